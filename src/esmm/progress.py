@@ -1,0 +1,84 @@
+"""Progress and notices, on standard error. Nothing is shown outside `shown()`."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator, Sized
+from contextlib import contextmanager
+from contextvars import ContextVar
+from datetime import timedelta
+from typing import TypeVar
+
+from rich.console import Console, RenderableType
+from rich.progress import BarColumn, Progress, ProgressColumn, Task, TextColumn
+from rich.text import Text
+
+SECONDS_BETWEEN_LINES = 15  # where there is no terminal to animate
+
+Rows = TypeVar("Rows", bound=Sized)
+_console: ContextVar[Console | None] = ContextVar("console", default=None)
+
+
+def plain_console(*, stderr: bool = False) -> Console:
+    """A console that shows users' text as it is, whatever brackets or colons it holds."""
+    console = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    if not console.is_terminal:
+        console.width = 120
+    return console
+
+
+@contextmanager
+def shown(enabled: bool = True) -> Iterator[None]:
+    token = _console.set(plain_console(stderr=True) if enabled else None)
+    try:
+        yield
+    finally:
+        _console.reset(token)
+
+
+def notice(message: RenderableType) -> None:
+    if console := _console.get():
+        console.print(message, soft_wrap=isinstance(message, str))
+
+
+class _Pace(ProgressColumn):
+    def render(self, task: Task) -> Text:
+        text = f"{task.completed:,.0f} rows"
+        if task.elapsed and task.completed:
+            rate = task.completed / task.elapsed
+            text += f", {rate:,.0f} rows/s"
+            if task.total and task.total > task.completed:
+                text += f", {timedelta(seconds=round((task.total - task.completed) / rate))} left"
+        return Text(text)
+
+
+@contextmanager
+def bar(label: str, total: int | None) -> Iterator[Callable[[int], None]]:
+    """Yield a function that counts rows as done."""
+    console = _console.get()
+    if console is None:
+        yield lambda rows: None
+        return
+    animated = console.is_interactive or console.is_jupyter
+    columns = TextColumn(label, markup=False), BarColumn(), _Pace()
+    progress = Progress(*columns, console=console, transient=True, redirect_stdout=False)
+    task = progress.add_task(label, total=total)
+    last_line = time.monotonic()
+
+    def advance(rows: int) -> None:
+        nonlocal last_line
+        progress.advance(task, rows)
+        if not animated and time.monotonic() - last_line > SECONDS_BETWEEN_LINES:
+            notice(f"{label}: {_Pace().render(progress.tasks[0])}")
+            last_line = time.monotonic()
+
+    if animated:
+        with progress:
+            yield advance
+    else:
+        yield advance
+
+
+def track(label: str, batches: Iterable[Rows], total: int | None) -> Iterator[Rows]:
+    with bar(label, total) as advance:
+        for batch in batches:
+            yield batch
+            advance(len(batch))
