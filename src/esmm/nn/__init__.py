@@ -1,0 +1,1 @@
+"""Embeddings, towers and losses. Nothing here knows of files."""

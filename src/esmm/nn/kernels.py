@@ -1,0 +1,91 @@
+"""The CPU's gather and update of embedding rows.
+
+`offsets` and `weights` are None where each bag holds one id; Numba then compiles them away.
+Each output row is written by one thread in a fixed order, so results don't depend on timing.
+"""
+
+import numpy as np
+from numba import prange
+from numpy.typing import NDArray
+
+from esmm.jit import parallel_kernel
+
+Floats = NDArray[np.float32]
+
+
+@parallel_kernel
+def pool(
+    table: Floats,
+    starts: NDArray[np.int64],
+    codes: NDArray[np.int32],
+    offsets: NDArray[np.int64] | None,
+    weights: Floats | None,
+    pooled: Floats,
+) -> None:
+    """Fill `pooled`, [bags, width], with each bag's weighted sum of rows."""
+    fields, width = len(starts), table.shape[1]
+    for record in prange(len(pooled) // fields):
+        for field in range(fields):
+            bag = np.int64(record) * fields + field
+            first, end = (bag, bag + 1) if offsets is None else (offsets[bag], offsets[bag + 1])
+            total = pooled[bag]
+            for column in range(width):
+                total[column] = 0
+            for entry in range(first, end):
+                vector = table[starts[field] + codes[entry]]
+                weight = np.float32(1) if weights is None else weights[entry]
+                for column in range(width):
+                    total[column] += weight * vector[column]
+
+
+@parallel_kernel
+def adagrad(  # noqa: C901 - helpers would each be compiled, and the first run waits for that
+    table: Floats,
+    squares: Floats,
+    slots: NDArray[np.int32],
+    starts: NDArray[np.int64],
+    codes: NDArray[np.int32],
+    offsets: NDArray[np.int64] | None,
+    weights: Floats | None,
+    gradient: Floats,
+    rate: float,
+) -> None:
+    """One row-wise Adagrad step on the rows that the bags touch, given `pool`'s gradient.
+
+    A row's gradients are summed before its one update. `slots`, -1 between calls, says where in
+    `sums` each touched row is. Fields own their rows, so they can go in parallel.
+    """
+    fields, width = len(starts), table.shape[1]
+    for thread_field in prange(fields):
+        field = np.int64(thread_field)
+        entries = 0
+        for bag in range(field, len(gradient), fields):
+            entries += 1 if offsets is None else offsets[bag + 1] - offsets[bag]
+        rows = np.empty(entries, np.int64)
+        sums = np.empty((entries, width), np.float32)
+        touched = 0
+        for bag in range(field, len(gradient), fields):
+            first, end = (bag, bag + 1) if offsets is None else (offsets[bag], offsets[bag + 1])
+            incoming = gradient[bag]
+            for entry in range(first, end):
+                row = starts[field] + codes[entry]
+                if slots[row] < 0:
+                    slots[row], rows[touched] = touched, row
+                    for column in range(width):
+                        sums[touched, column] = 0
+                    touched += 1
+                total = sums[slots[row]]
+                weight = np.float32(1) if weights is None else weights[entry]
+                for column in range(width):
+                    total[column] += weight * incoming[column]
+        for slot in range(touched):
+            row, total = rows[slot], sums[slot]
+            square = np.float32(0)
+            for column in range(width):
+                square += total[column] * total[column]
+            squares[row] += square / np.float32(width)
+            step = np.float32(rate) / np.sqrt(squares[row])
+            vector = table[row]
+            for column in range(width):
+                vector[column] -= step * total[column]
+            slots[row] = -1
