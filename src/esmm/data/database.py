@@ -1,0 +1,52 @@
+"""DuckDB, for counting and joining beyond memory."""
+
+import errno
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+import pyarrow as pa
+
+from esmm.files import Scratch, mapped
+
+if TYPE_CHECKING:
+    from duckdb import DuckDBPyConnection
+
+MOST_THREADS = 4  # each needs memory of its own
+
+
+def on_disk(batches: Iterable[pa.RecordBatch], schema: pa.Schema, scratch: Scratch) -> pa.Table:
+    """A table that DuckDB can scan, and that takes no memory."""
+    file = scratch.file()
+    with pa.ipc.new_stream(file, schema) as writer:
+        for batch in batches:
+            writer.write_batch(batch)
+    return pa.ipc.open_stream(pa.py_buffer(mapped(file))).read_all()
+
+
+@contextmanager
+def database(scratch: Scratch, **tables: pa.Table) -> Iterator["DuckDBPyConnection"]:
+    """A connection that sees `tables`, downloads nothing and spills to `scratch`."""
+    import duckdb  # scoring never needs it
+
+    threads = min(MOST_THREADS, pa.cpu_count())
+    with duckdb.connect(
+        config={
+            "autoinstall_known_extensions": False,
+            "autoload_known_extensions": False,
+            "temp_directory": str(scratch.unused_name()),
+            "threads": threads,
+            "memory_limit": f"{256 * (threads + 1)}MB",
+        }
+    ) as connection:
+        connection.execute("SET enable_progress_bar = false")
+        for name, table in tables.items():
+            connection.register(name, table)
+        try:
+            yield connection
+        except duckdb.IOException as error:
+            raise OSError(errno.EIO, str(error)) from None
+        except RuntimeError as error:
+            if "interrupted" in str(error):  # DuckDB's word for Ctrl-C
+                raise KeyboardInterrupt from None
+            raise

@@ -1,0 +1,113 @@
+"""Labels from a table of events, such as a warehouse's clicks or orders."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from esmm import progress
+from esmm.data.database import database, on_disk
+from esmm.data.ids import keys
+from esmm.data.log import Log
+from esmm.data.roles import Role, looks_like_time, role_of
+from esmm.data.schema import first_time
+from esmm.data.survey import survey
+from esmm.data.times import DAY, seconds
+from esmm.errors import DataError
+from esmm.files import Scratch
+from esmm.settings import KeyedTable, Settings
+
+_KEYED = pa.schema({"key": pa.string(), "time": pa.float64(), "row": pa.int64()})
+
+_REPEATED_KEY = """
+    SELECT key, count(*) FROM impressions WHERE key <> '' AND key IN (SELECT key FROM events)
+    GROUP BY key HAVING count(*) > 1 ORDER BY key LIMIT 1
+"""
+_BY_KEY = """
+    SELECT any_value(row) AS row FROM (SELECT DISTINCT key FROM events)
+    LEFT JOIN (FROM impressions WHERE key <> '') USING (key) GROUP BY key
+"""
+_BY_KEY_AND_TIME = """
+    SELECT shown.row FROM (SELECT DISTINCT key, time + $slack AS time FROM events) AS event
+    ASOF LEFT JOIN (
+        SELECT key, time, max(row) AS row FROM impressions WHERE key <> '' GROUP BY key, time
+    ) AS shown ON event.key = shown.key AND event.time >= shown.time
+"""
+
+
+def matched_rows(
+    log: Log, time: Role | None, source: KeyedTable, settings: Settings, scratch: Scratch
+) -> NDArray[np.int64]:
+    """The numbers of the impressions that have an event, in order."""
+    table = Log.open(source.table, settings)
+    for name in source.keys:
+        table.require(name, "It is named as the events' key. ")
+        log.require(name, f"It is the key of {table.name}. ")
+    time = time if time and log.names.find(time.name) else None
+    event_time, has_clock = _time_of(table, time, source.keys, settings)
+    timed = time is not None and event_time is not None
+
+    events = on_disk(_keyed(table, source.keys, event_time if timed else None), _KEYED, scratch)
+    impressions = on_disk(_keyed(log, source.keys, time if timed else None), _KEYED, scratch)
+    with database(scratch, events=events, impressions=impressions) as db:
+        repeated = db.execute(_REPEATED_KEY).fetchone()
+        if repeated and not timed:
+            lacking = f"{table.name} needs a time column with no gaps, for when each event happened"
+            if time is None:
+                lacking = f"{log.name} needs a time column: name it with --time"
+            key = ", ".join(repeated[0].split("\x1f"))
+            raise DataError(
+                f"The key {key!r} of {table.name} matches {repeated[1]:,} impressions. To find the "
+                f"latest one before the event, {lacking}. Or use a key that names one impression."
+            )
+        if timed:
+            # A date stands for the end of its day. Where the key alone names the impression, a day
+            # is allowed for clocks and zones that differ.
+            slack = (0 if has_clock else DAY - 1e-3) + (0 if repeated else DAY)
+            found = db.sql(_BY_KEY_AND_TIME, params={"slack": slack}).to_arrow_table()["row"]
+        else:
+            found = db.sql(_BY_KEY).to_arrow_table()["row"]
+
+    rows = np.unique(found.drop_null().to_numpy())
+    if not len(rows):
+        raise DataError(
+            f"None of the {len(events):,} events in {table.name} matches an impression of "
+            f"{log.name} on {', '.join(source.keys)}. Check the key, and that the periods agree."
+        )
+    progress.notice(
+        f"{table.name}: {len(events):,} events mark {len(rows):,} impressions; "
+        f"{len(events) - len(rows) - found.null_count:,} are repeats and "
+        f"{found.null_count:,} have no impression{' before them' * timed}."
+    )
+    return rows
+
+
+def _time_of(
+    table: Log, time: Role | None, key: Sequence[str], settings: Settings
+) -> tuple[Role | None, bool]:
+    """The events' time column, and whether it has a time of day."""
+    own_keys = {table.require(name) for name in key}
+    columns = [name for name in table.columns if name not in own_keys | table.from_folders]
+    tallies = survey(table, columns) if time else {}
+    namesake = table.names.find(time.name) if time else None
+    roles = {
+        name: role_of(name, tally, "date", settings.date_order)
+        for name, tally in tallies.items()
+        if name == namesake or looks_like_time(name, tally)
+    }
+    found = first_time(roles, tallies)
+    if found is None:
+        return None, False
+    tally = tallies[found.name]
+    return found, tally.has_clock or not looks_like_time(found.name, tally)
+
+
+def _keyed(log: Log, key: Sequence[str], time: Role | None) -> Iterator[pa.RecordBatch]:
+    batches = log.batches(list(dict.fromkeys([*key, *([time.name] if time else [])])))
+    for batch in progress.track("Matching events", batches, log.rows):
+        when = seconds(batch[time.name], time.date_order) if time else np.zeros(len(batch))
+        if time:
+            batch[time.name].refuse(np.isnan(when), "is no time, and events are matched by time.")
+        row = np.arange(batch.start, batch.start + len(batch))
+        yield pa.record_batch([keys([batch[name] for name in key]).expand(), when, row], _KEYED)

@@ -1,0 +1,44 @@
+"""A log joined with its side tables: the rows as the encoder sees them."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from esmm import progress
+from esmm.data.columns import Batch
+from esmm.data.log import Log
+from esmm.data.roles import Role
+from esmm.data.sides import KeptSide, Side
+
+
+@dataclass
+class Impressions:
+    log: Log
+    sides: Sequence[Side]
+    roles: Sequence[Role]
+
+    def batches(self, label: str, also: Sequence[str] = ()) -> Iterator[Batch]:
+        """The rows in order, with each role's column and the log's columns `also`.
+
+        A side table's lists are not copied into the rows; the batch's links lead to them.
+        """
+        own = [role.name for role in self.roles if role.side is None]
+        own += [name for side in self.sides for name in side.key]
+        for name in own:
+            self.log.require(name, "The model needs it. ")
+        batches = self.log.batches(list(dict.fromkeys([*own, *also])))
+        for batch in progress.track(label, batches, self.log.rows):
+            links = tuple(side.link(batch) for side in self.sides)
+            joined = {
+                role.name: side.column(role, link)
+                for index, (side, link) in enumerate(zip(self.sides, links, strict=True))
+                for role in self.roles
+                if role.side == index and role.kind != "list" and isinstance(side, KeptSide)
+            }
+            yield replace(batch, columns=batch.columns | joined, links=links)
+
+    def records(self, label: str, side: int, roles: Sequence[Role]) -> Iterator[Batch]:
+        """A side table's own rows, with the columns of `roles`."""
+        table = self.sides[side].table
+        batches = table.batches([role.source for role in roles])
+        for batch in progress.track(label, batches, len(self.sides[side])):
+            yield replace(batch, columns={role.name: batch[role.source] for role in roles})

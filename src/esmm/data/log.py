@@ -1,0 +1,166 @@
+"""A log: any number of files or frames, read as one table in batches."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from esmm.data import paths
+from esmm.data.columns import Batch, Column, Names
+from esmm.data.readers import aliccp
+from esmm.data.readers.delimited import DelimitedPart
+from esmm.data.readers.frames import FramePart
+from esmm.data.readers.jsonlines import JsonLinesPart
+from esmm.data.readers.parquet import ParquetPart
+from esmm.data.readers.part import Part
+from esmm.errors import DataError, choices
+from esmm.settings import DateOrder, Settings
+
+MOST_COLUMNS = 5000
+_UNNAMED = re.compile(r"\s*|Unnamed: \d+|__index_level_\d+__", re.IGNORECASE)
+
+
+class Log:
+    """Columns are matched between parts by name, in any order and letter case."""
+
+    def __init__(self, parts: Sequence[Part], date_order: DateOrder | None = None) -> None:
+        self.parts, self.date_order = parts, date_order
+        self.name = parts[0].name + (f" and {len(parts) - 1:,} more" if len(parts) > 1 else "")
+        self.columns: list[str] = []
+        self.from_folders: set[str] = set()
+        self.has_unnamed = False
+        for part in parts:
+            _check_header(part)
+            known, own = Names(self.columns), Names(part.columns)
+            folders = [name for name in part.folders if not own.find(name)]
+            named = [name for name in part.columns if not _UNNAMED.fullmatch(name)]
+            self.columns += [name for name in named + folders if not known.find(name)]
+            self.from_folders.update(folders)
+            self.has_unnamed |= len(named) < len(part.columns)
+        self.names = Names(self.columns)
+        sizes = [part.rows for part in parts]
+        self.rows = None if None in sizes else sum(size or 0 for size in sizes)
+
+    @classmethod
+    def open(cls, data: Any, settings: Settings) -> "Log":
+        """`data` is a file, folder, glob or frame, or a list of them."""
+        sources = _listed(data)
+        files = paths.files_among(sources)
+        companions = {aliccp.common_path(path) for path in files if aliccp.is_skeleton(path)}
+        parts = [
+            _open_file(path, settings.encoding)
+            for path in files
+            # Spark writes an empty file for a partition with no rows.
+            if path not in companions and (len(files) == 1 or path.stat().st_size)
+        ]
+        if frames := [FramePart(source) for source in sources if not paths.is_path(source)]:
+            if files:
+                raise DataError("Give either paths or tables as one log, not both.")
+            return cls(frames, settings.date_order)
+        if not parts:
+            raise DataError("There are no rows to read: name a file that is not empty.")
+        return cls(parts, settings.date_order)
+
+    def require(self, name: str, remedy: str = "") -> str:
+        """The log's own spelling of a column's name."""
+        if (found := self.names.find(name)) is None:
+            raise DataError(
+                f"{self.name} has no column {name!r}. {remedy}{choices(name, self.columns)}"
+            )
+        return found
+
+    def batches(self, columns: Sequence[str]) -> Iterator[Batch]:
+        sources = [self._sources(part, columns) for part in self.parts]
+        start = 0
+        for part, source in zip(self.parts, sources, strict=True):
+            first = 0
+            stored = list(dict.fromkeys(name for name in source.values() if name in part.columns))
+            for records in part.read(stored):
+                if rows := len(records):
+                    place = partial(_place, part, first)
+                    arrays = (_array(part, records, source[name]) for name in columns)
+                    found = {
+                        name: Column(
+                            source[name], array, place, part.decimal_comma, self.date_order
+                        )
+                        for name, array in zip(columns, arrays, strict=True)
+                    }
+                    yield Batch(found, start + first, rows)
+                    first += rows
+            start += first
+        self.rows = start
+
+    def _sources(self, part: Part, columns: Sequence[str]) -> dict[str, str]:
+        """What `part` calls each of `columns`."""
+        own, folders = Names(part.columns), Names(part.folders)
+        sources = {}
+        for name in columns:
+            if (source := own.find(name) or folders.find(name)) is None:
+                self.require(name)
+                raise DataError(
+                    f"{part.name} has no column {name!r}, which other files of the log have. "
+                    "Leave out the file, or train with --ignore for the column."
+                )
+            sources[name] = source
+        return sources
+
+
+def input_files(data: Any, settings: Settings) -> list[Path]:
+    """Every file that a run reads, and so must not write."""
+    tables = [
+        keyed.table for keyed in (settings.clicks, settings.conversions, *settings.join) if keyed
+    ]
+    files = paths.files_among(
+        s for group in (data, settings.valid, *tables) for s in _listed(group)
+    )
+    return files + [aliccp.common_path(path) for path in files if aliccp.is_skeleton(path)]
+
+
+def _listed(data: Any) -> Sequence[Any]:
+    return data if isinstance(data, list | tuple) else [data]
+
+
+def _place(part: Part, first: int, row: int) -> str:
+    return part.place(first + row)
+
+
+def _array(part: Part, records: pa.RecordBatch, name: str) -> pa.Array:
+    if name in part.folders and name not in part.columns:
+        return pa.repeat(part.folders[name], len(records))
+    return records[name]
+
+
+def _check_header(part: Part) -> None:
+    if len(part.columns) > MOST_COLUMNS:
+        raise DataError(
+            f"{part.name} has {len(part.columns):,} columns, and the limit is {MOST_COLUMNS:,}."
+        )
+    for name, count in Counter(part.columns).items():
+        if count > 1 and not _UNNAMED.fullmatch(name):
+            raise DataError(
+                f"{part.name} has {count} columns called {name!r}. Rename them, or add a header "
+                "if that is a row of data."
+            )
+
+
+def _open_file(path: Path, encoding: str | None) -> Part:
+    form = paths.form(path)
+    if not path.is_file():
+        raise DataError(
+            f"{path} is not a regular file. A log is read more than once: save it first."
+        )
+    if form in paths.UNREADABLE:
+        raise DataError(f"{path}: {form} files can't be read. Save it as CSV or Parquet.")
+    part: Part
+    if aliccp.is_skeleton(path):
+        part = aliccp.AliCcpPart(path)
+    elif form in paths.PARQUET:
+        part = ParquetPart(path)
+    else:
+        part = (JsonLinesPart if form in paths.JSON_LINES else DelimitedPart)(path, encoding)
+    part.folders = paths.folder_columns(path)
+    return part

@@ -1,0 +1,82 @@
+"""Numbers, from numeric columns or from text in either decimal notation."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from esmm.data.columns import Column
+from esmm.data.text import MISSING_AMOUNT, Distinct, as_numpy, matches, tidy
+
+LARGEST_EXACT = 2**53  # from here on, a float can't tell neighbouring whole numbers apart
+_UNIT = r"^([-+]?)[$€£¥￥] ?|[ \x{a0}]?[$€£¥%]$"
+_SPACES = r" '\x{a0}\x{202f}"
+
+
+class Numbers(NamedTuple):
+    values: NDArray[np.float64]  # NaN where missing or bad
+    bad: NDArray[np.bool_]
+    unexpected_comma: bool = False  # read with decimal commas, which the file gave no sign of
+
+
+def numbers(column: Column) -> NDArray[np.float64]:
+    """NaN where missing; anything else that is no number is an error."""
+    parsed = try_numbers(column)
+    column.refuse(parsed.bad, "is not a number. Correct it, or empty the cell.")
+    return parsed.values
+
+
+def try_numbers(column: Column) -> Numbers:
+    if not column.is_text:
+        return _from_typed(column.values)
+    if not column.decimal_comma:
+        try:
+            # A cast that fails is slow, so a few values go first.
+            _from_plain(column.values[:64])
+            return Numbers(_from_plain(column.values), np.zeros(len(column), bool))
+        except pa.ArrowInvalid:
+            pass
+    distinct = Distinct.of(column.values)
+    text = pc.replace_substring_regex(tidy(distinct.values, MISSING_AMOUNT), _UNIT, r"\1")
+    text = pc.replace_substring(text, "\N{MINUS SIGN}", "-")
+    values, bad, _ = _from_notation(text, column.decimal_comma)
+    unexpected_comma = False
+    if (
+        bad.any()
+        and (other := _from_notation(text, not column.decimal_comma)).bad.sum() < bad.sum()
+    ):
+        values, bad, unexpected_comma = other.values, other.bad, not column.decimal_comma
+    return Numbers(values[distinct.of_row], bad[distinct.of_row], unexpected_comma)
+
+
+def _from_typed(array: pa.Array) -> Numbers:
+    if pa.types.is_decimal(array.type):
+        array = array.cast(pa.string())  # rounds as the same digits in a text file do
+    try:
+        return Numbers(as_numpy(array.cast(pa.float64(), safe=False)), np.zeros(len(array), bool))
+    except pa.ArrowNotImplementedError:
+        return Numbers(np.full(len(array), np.nan), as_numpy(array.is_valid()))
+
+
+def _from_plain(text: pa.Array) -> NDArray[np.float64]:
+    gaps = pc.is_in(text, pa.array(["", "NULL"]))
+    return as_numpy((pc.if_else(gaps, None, text) if gaps.true_count else text).cast(pa.float64()))
+
+
+def _from_notation(text: pa.Array, decimal_comma: bool) -> Numbers:
+    point, thousands = (",", f"[.{_SPACES}]") if decimal_comma else (r"\.", f"[,{_SPACES}]")
+    whole = rf"(\d+|[1-9]\d{{0,2}}({thousands}\d{{3}})+)"
+    good = matches(text, rf"(?i)^[-+]?(({whole}({point}\d*)?|{point}\d+)(e[-+]?\d+)?|inf(inity)?)$")
+    plain = pc.replace_substring_regex(pc.if_else(good, text, None), thousands, "")
+    values = as_numpy(pc.replace_substring(plain, ",", ".").cast(pa.float64()))
+    return Numbers(values, ~good & as_numpy(text.is_valid()))
+
+
+def is_zero_padded(column: Column) -> bool:
+    """Whether a value is written as a code is, like 007."""
+    if not column.is_text:
+        return False
+    text = pc.utf8_ltrim_whitespace(column.values)
+    return bool(matches(text.filter(pc.starts_with(text, "0")).unique(), r"^0\d").any())

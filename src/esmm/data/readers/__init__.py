@@ -1,0 +1,1 @@
+"""One reader for each form that a log comes in."""

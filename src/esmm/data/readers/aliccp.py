@@ -1,0 +1,122 @@
+"""Ali-CCP, the paper's data set, in its two raw files.
+
+    sample_skeleton_X.csv   sample_id,click,conversion,common_feature_index,feature_num,features
+    common_features_X.csv   common_feature_index,feature_num,features
+
+`features` joins its entries with byte 1, and an entry is: field, byte 2, id, byte 3, weight. Any
+field may repeat or be absent, so each becomes a column of weighted lists named after it.
+"""
+
+import re
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from esmm.data.paths import form
+from esmm.data.readers.textfile import LONGEST_LINE, TextPart
+from esmm.data.text import as_numpy
+from esmm.errors import DataError, excerpt
+
+SKELETON, COMMON, KEY = "sample_skeleton_", "common_features_", "common_feature_index"
+_LEADING = {SKELETON: ["sample_id", "click", "conversion", KEY], COMMON: [KEY]}
+_PUBLISHED = {
+    SKELETON: "205 206 207 210 216 301 508 509 702 853",
+    COMMON: "101 109_14 110_14 121 122 124 125 126 127 127_14 128 129 150_14",
+}
+_ENTRY = re.compile(r"([^\x01-\x03]+)\x02[^\x01-\x03]+\x03[-+]?[\d.]+(?:[eE][-+]?\d+)?")
+_AS_TABLE = bytes.maketrans(b"\x01\x02\x03", b"\n,,")
+_HEAD_LINES = 1000
+
+
+def is_skeleton(path: Path) -> bool:
+    return path.name.startswith(SKELETON) and form(path) == ".csv"
+
+
+def common_path(skeleton: Path) -> Path:
+    return skeleton.with_name(skeleton.name.replace(SKELETON, COMMON, 1))
+
+
+class AliCcpPart(TextPart):
+    def __init__(self, path: Path) -> None:
+        super().__init__(path, "utf-8")
+        kind = SKELETON if is_skeleton(path) else COMMON
+        self.leading = _LEADING[kind]
+        head = "".join(islice(self.lines(), _HEAD_LINES))
+        found = set(re.findall(r"[,\x01]([^,\x01\x02\n]+)\x02", head))
+        self.fields = sorted(found | set(_PUBLISHED[kind].split()))
+        self.columns = self.leading + self.fields
+
+    def read(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
+        names = [*self.leading, "count", "features"]
+        fields = [name for name in columns if name in self.fields]
+        with self.open_bytes() as file:
+            try:
+                for batch in pyarrow.csv.open_csv(
+                    file,
+                    pyarrow.csv.ReadOptions(column_names=names, block_size=2 * LONGEST_LINE),
+                    pyarrow.csv.ParseOptions(quote_char=False),
+                    pyarrow.csv.ConvertOptions(
+                        column_types=dict.fromkeys(names, pa.string()) | {"count": pa.int64()}
+                    ),
+                ):
+                    arrays = {name: batch[name] for name in self.leading}
+                    yield pa.record_batch(arrays | (self._lists(batch, fields) if fields else {}))
+            except pa.ArrowInvalid as error:
+                self._check_lines()
+                raise DataError(f"{self.name} can't be read as Ali-CCP: {error}") from None
+
+    def _lists(self, batch: pa.RecordBatch, fields: list[str]) -> dict[str, pa.Array]:
+        text = batch["features"]
+        counts = as_numpy(pc.count_substring(text, "\x02"))
+        if (counts != as_numpy(batch["count"])).any():
+            raise pa.ArrowInvalid("a line's feature count is wrong")
+        # With its three separators swapped, a batch's entries are a CSV table of their own.
+        joined = pc.binary_join(pa.ListArray.from_arrays([0, len(text)], text), "\x01")[0]
+        types = {"field": pa.dictionary(pa.int32(), pa.string()), "id": pa.string()}
+        types["weight"] = pa.float32()
+        entries = pyarrow.csv.read_csv(
+            pa.py_buffer(joined.as_buffer().to_pybytes().translate(_AS_TABLE) + b"\n"),
+            pyarrow.csv.ReadOptions(column_names=list(types)),
+            pyarrow.csv.ParseOptions(quote_char=False),
+            pyarrow.csv.ConvertOptions(column_types=types, null_values=[]),
+        )
+        field = entries["field"].combine_chunks()
+        known = pc.index_in(field.dictionary, pa.array(self.fields))
+        if known.null_count:
+            raise pa.ArrowInvalid("a field is unknown")
+        field_of = as_numpy(known).astype(np.int16)[as_numpy(field.indices)]
+        row_of = np.repeat(np.arange(len(batch)), counts)
+        pairs = entries.select(["id", "weight"]).to_struct_array().combine_chunks()
+
+        def list_column(name: str) -> pa.Array:
+            own = np.flatnonzero(field_of == self.fields.index(name))
+            offsets = np.append(0, np.bincount(row_of[own], minlength=len(batch)).cumsum())
+            return pa.LargeListArray.from_arrays(offsets, pairs.take(own))
+
+        return {name: list_column(name) for name in fields}
+
+    def _check_lines(self) -> None:
+        """Find the line at fault. Slow, and used only once there is one."""
+        for number, line in self.filled_lines():
+            if fault := self._fault(line.rstrip("\r\n").split(",")):
+                raise DataError(f"{self.name}, line {number:,}: {fault}. Mend or remove the line.")
+
+    def _fault(self, cells: list[str]) -> str | None:
+        if len(cells) != len(self.leading) + 2:
+            return f"it has {len(cells)} cells, and Ali-CCP has {len(self.leading) + 2}"
+        entries = cells[-1].split("\x01") if cells[-1] else []
+        if cells[-2] != str(len(entries)):
+            return f"it declares {excerpt(cells[-2])} features and holds {len(entries)}"
+        for entry in entries:
+            if not (parts := _ENTRY.fullmatch(entry)):
+                return f"{excerpt(entry)} is not a field, an id and a weight"
+            if parts[1] not in self.fields:
+                return (
+                    f"field {parts[1]!r} is neither Ali-CCP's nor in the first {_HEAD_LINES} lines"
+                )
+        return None

@@ -1,0 +1,73 @@
+"""JSON Lines: one object a line. Values are kept as text, as in a CSV file."""
+
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+import pyarrow as pa
+
+from esmm.data.readers.textfile import LONGEST_LINE, TextPart
+from esmm.errors import DataError, excerpt
+
+# Numbers stay as written, so that neither a 64-bit id nor a late 1.6 among integers is rounded.
+_decode = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str).decode
+
+
+class JsonLinesPart(TextPart):
+    def __init__(self, path: Path, encoding: str | None) -> None:
+        super().__init__(path, encoding)
+        # Writers leave out a key whose value is missing, so any line may bring a new column.
+        names: dict[str, Any] = {}
+        self.rows = 0
+        for objects in self._chunks():
+            self.rows += len(objects)
+            for record in objects:
+                names.update(record)
+        self.columns = list(names)
+
+    def read(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
+        for objects in self._chunks():
+            names = columns or self.columns[:1]
+            yield pa.record_batch({name: _array([o.get(name) for o in objects]) for name in names})
+
+    def _chunks(self) -> Iterator[list[dict[str, Any]]]:
+        objects, size = [], 0
+        for number, line in self.filled_lines():
+            try:
+                record = _decode(line)
+            except (ValueError, RecursionError):
+                self._refuse(number, line)
+            if not isinstance(record, dict):
+                self._refuse(number, line)
+            objects.append(record)
+            size += len(line)
+            if size > LONGEST_LINE:
+                yield objects
+                objects, size = [], 0
+        if objects:
+            yield objects
+
+    def _refuse(self, number: int, line: str) -> NoReturn:
+        raise DataError(
+            f"{self.name}, line {number:,}: {excerpt(line.strip())} is not one whole JSON object. "
+            "Mend or remove the line."
+        ) from None
+
+
+def _array(values: list[Any]) -> pa.Array:
+    for kind in (pa.string(), pa.bool_()):
+        try:
+            return pa.array(values, kind)
+        except (pa.ArrowInvalid, pa.ArrowTypeError):
+            continue
+    return pa.array(map(_as_text, values), pa.string())
+
+
+def _as_text(value: Any) -> str | None:
+    """An array becomes a list's text, and an object a weighted list's."""
+    if isinstance(value, dict):
+        value = [f"{name}:{weight}" for name, weight in value.items()]
+    if isinstance(value, list):
+        return f"[{'|'.join(str(item) for item in value if item is not None)}]"
+    return None if value is None else str(value)

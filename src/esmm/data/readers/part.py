@@ -1,0 +1,31 @@
+"""What every reader offers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+
+import pyarrow as pa
+
+BATCH_ROWS = 1 << 17
+BATCH_VALUES = 1 << 22  # so that wide rows and long lists come in shorter batches
+
+
+class Part(ABC):
+    """One file or frame of a log."""
+
+    name: str
+    columns: list[str]
+    rows: int | None = None  # an estimate is enough: it only feeds progress bars
+    decimal_comma = False
+    folders: Mapping[str, str] = {}  # columns that the file's path holds
+
+    @abstractmethod
+    def read(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
+        """All the rows in order, with at least `columns`."""
+
+    def place(self, row: int) -> str:
+        """Where a person finds the row with this number, counted from 0."""
+        return f"{self.name}, row {row + 1:,}"
+
+
+def batch_rows(rows: int, values: int) -> int:
+    return max(1, min(BATCH_ROWS, BATCH_VALUES * rows // max(values, 1)))

@@ -1,0 +1,78 @@
+"""What the readers of text files share: compression, encoding and the longest line."""
+
+import codecs
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import islice
+from pathlib import Path
+from typing import TextIO
+
+import charset_normalizer
+import pyarrow as pa
+
+from esmm.data.paths import COMPRESSIONS
+from esmm.data.readers.part import Part
+from esmm.errors import DataError, SettingsError
+
+LONGEST_LINE = 4 << 20  # bytes; also how much is parsed at a time
+HEAD = 1 << 18
+ENCODINGS = ["utf_8", "utf_16", "utf_32", "gb18030", "cp1252"]
+
+
+class TextPart(Part):
+    def __init__(self, path: Path, encoding: str | None) -> None:
+        self.path, self.name = path, str(path)
+        self.compression = COMPRESSIONS.get(path.suffix.lower())
+        with self.open_bytes() as file:
+            head = file.read(HEAD)
+        if len(head) == HEAD and (end := head.rfind(b"\n")) > 0:
+            head = head[: end + end % 2]  # whole characters, in UTF-16 too
+        if not head.strip():
+            raise DataError(f"{self.name} is empty.")
+        if not self.compression:
+            self.rows = path.stat().st_size * head.count(b"\n") // len(head)
+        if encoding is None:
+            best = charset_normalizer.from_bytes(head, cp_isolation=ENCODINGS, threshold=1).best()
+            encoding = best.encoding if best else "utf-8"
+        try:
+            self.encoding = codecs.lookup(encoding).name
+        except LookupError:
+            raise SettingsError(f"Unknown encoding {encoding!r}. Try utf-8 or cp1252.") from None
+
+    @contextmanager
+    def open_bytes(self) -> Iterator[pa.NativeFile]:
+        with pa.input_stream(self.name, compression=self.compression) as file:
+            try:
+                yield file
+            except UnicodeError:
+                raise DataError(
+                    f"{self.name} is not {self.encoding} text. Name its encoding with --encoding."
+                ) from None
+            except OSError as error:
+                if error.errno:
+                    raise
+                raise DataError(f"{self.name} is cut short or damaged: {error}") from None
+
+    @contextmanager
+    def open_text(self) -> Iterator[TextIO]:
+        with self.open_bytes() as file:
+            encoding = "utf-8-sig" if self.encoding == "utf-8" else self.encoding
+            yield io.TextIOWrapper(file, encoding, newline="")
+
+    def lines(self) -> Iterator[str]:
+        with self.open_text() as text:
+            for number, line in enumerate(iter(lambda: text.readline(LONGEST_LINE), ""), 1):
+                if len(line) == LONGEST_LINE:
+                    raise DataError(
+                        f"{self.name}, line {number:,} is over {LONGEST_LINE >> 20} MB, the limit "
+                        "for a line."
+                    )
+                yield line
+
+    def filled_lines(self) -> Iterator[tuple[int, str]]:
+        return ((number, line) for number, line in enumerate(self.lines(), 1) if line.strip())
+
+    def place(self, row: int) -> str:
+        number, _ = next(islice(self.filled_lines(), row, None))
+        return f"{self.name}, line {number:,}"

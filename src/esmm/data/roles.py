@@ -1,0 +1,147 @@
+"""What a column is taken as, decided from its tally. The model records it, and scoring obeys."""
+
+import re
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from esmm.data import times
+from esmm.data.lists import BRACKETED, WEIGHT
+from esmm.data.survey import FEW_NUMBERS, Tally
+from esmm.settings import DateOrder
+
+# "whole" is a whole number that may be an id or an amount, and is encoded as both. "time" is when
+# the impression happened, and "date" any other time, which is encoded as its age.
+Kind = Literal["category", "number", "whole", "list", "time", "date"]
+
+MOSTLY = 0.9
+FEW_WORDS = 3
+LIST_SHARE = 0.005
+_TIME_WORDS = {"time", "timestamp", "ts", "date", "datetime", "dt", "day", "at", "epoch"}
+_YEAR_1995, _YEAR_2050 = 7.9e8, 2.5e9
+
+
+class Role(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    name: str  # unique among the model's columns
+    source: str  # its name in its own table
+    kind: Kind
+    side: int | None = None  # which side table holds it
+    commas: bool = False  # lists: a comma parts ids
+    weighted: bool = False  # lists: ids end in ":weight"
+    date_order: DateOrder | None = None
+
+
+def role_of(name: str, tally: Tally, kind: Kind | None, date_order: DateOrder | None) -> Role:
+    """`kind` is what the user said that the column is, if anything."""
+    kind = kind or _kind_of(name, tally)
+    role = Role(name=name, source=name, kind=kind)
+    if kind == "list":
+        return role.model_copy(update=_list_spelling(tally))
+    if kind in ("time", "date"):
+        return role.model_copy(update={"date_order": date_order or _date_order(tally)})
+    return role
+
+
+def looks_like_time(name: str, tally: Tally) -> bool:
+    if tally.words:
+        return max(tally.times.values(), default=0) >= tally.filled / 2
+    # Ten digits may as well be an id, so a number needs both a time's range and a time's name.
+    words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
+    if not tally.numbers or _TIME_WORDS.isdisjoint(words):
+        return False
+    low, high = times.from_numbers([tally.low, tally.high])
+    return bool(_YEAR_1995 < low <= high < _YEAR_2050 and tally.high < 2 * tally.low)
+
+
+def is_serial(tally: Tally) -> bool:
+    """Whether whole numbers that never repeat are a count of rows or ids, and no amount."""
+    span = tally.high - tally.low
+    return tally.increasing or span < 2 * tally.numbers or max(-tally.low, tally.high) >= 1e9
+
+
+def _kind_of(name: str, tally: Tally) -> Kind:
+    if tally.typed_list:
+        return "list"
+    if looks_like_time(name, tally):
+        return "date"
+    if _has_decimal_commas(tally):
+        return "number"
+    if _is_list(tally):
+        return "list"
+    if tally.first_word is not None:
+        amounts = len(tally.some_numbers) > FEW_NUMBERS
+        mostly_numbers = tally.numbers >= (MOSTLY if amounts else 0.99) * tally.filled
+        if not tally.code_like and (
+            mostly_numbers or (amounts and len(tally.examples) <= FEW_WORDS)
+        ):
+            tally.first_word.fail(
+                f"is not a number, though {tally.numbers:,} of the column's {tally.filled:,} "
+                "values are. Correct it or empty the cell; if these are ids, name the column "
+                "with --categorical."
+            )
+        return "category"
+    if tally.fractional:
+        return "number"
+    return "category" if tally.code_like else "whole"
+
+
+def _has_decimal_commas(tally: Tally) -> bool:
+    """Whether values such as "1,5" are numbers, in a file that gives no sign of them."""
+    words = [word.strip() for word in tally.examples]
+    if tally.first_word is None or tally.fractional or tally.with_comma < tally.words:
+        return False
+    if not all(re.fullmatch(r"-?[\d.]+,\d+", word) for word in words):
+        return False
+    if any(re.search(r"^-|\.|,0\d", word) for word in words):
+        return True
+    # A program that writes 4 for 4,00 doesn't write 3,50.
+    if not (tally.numbers and any(re.search(r",\d+0$", word) for word in words)):
+        tally.first_word.fail(
+            "could be one number or a list of two ids. Name the column with --numeric or --list."
+        )
+    return False
+
+
+def _is_list(tally: Tally) -> bool:
+    if tally.examples and all(re.match(BRACKETED, word.strip()) for word in tally.examples):
+        return True
+    if tally.with_bar > max(1, LIST_SHARE * tally.filled) or tally.with_bar == tally.filled > 0:
+        return True
+    if tally.with_comma <= max(1, LIST_SHARE * tally.filled):
+        return False
+    if any(re.match(r"\s*[\[(].*[\])]\s*$", word) for word in tally.examples):
+        return False  # ranges, such as (250,500]
+    with_comma = [word.strip() for word in tally.examples if "," in word]
+    if all(re.fullmatch(r"-?\d+,\d+", word) for word in with_comma) and tally.fractional:
+        return False
+    # "Portland, OR" is one value. A list has no spaces, or makes many values from few ids.
+    items = {item.strip() for word in with_comma for item in word.split(",")}
+    return not any(" " in word for word in with_comma) or len(items) < len(with_comma)
+
+
+def _list_spelling(tally: Tally) -> dict[str, bool]:
+    marked = tally.with_bar or any("," in word for word in tally.examples if tally.typed_list)
+    words = (word.strip("[]") for word in tally.examples)
+    items = [item.strip("'\" ") for word in words for item in re.split(r"[|,]", word)]
+    weighted = sum(bool(re.search(WEIGHT, item)) for item in items) > len(items) / 2
+    return {"commas": not marked, "weighted": weighted}
+
+
+def _date_order(tally: Tally) -> DateOrder | None:
+    """None where the column's spelling has no order to settle."""
+    if not tally.times:
+        return None
+    best = max(tally.times, key=tally.times.__getitem__)
+    if tally.times[best] < tally.filled and best in tally.first_non_time:
+        tally.first_non_time[best].fail(
+            f"is not a time, though {tally.times[best]:,} of the column's {tally.filled:,} values "
+            "are. Correct it or empty the cell; if these are labels, name the column with "
+            "--categorical."
+        )
+    if min(tally.times.values()) < tally.times[best]:
+        return best
+    if tally.ambiguous_date is not None:
+        tally.ambiguous_date.fail(times.AMBIGUOUS)
+    return None

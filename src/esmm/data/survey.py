@@ -1,0 +1,138 @@
+"""The first pass over a table: what each column's values look like, from all rows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from esmm import progress
+from esmm.data import times
+from esmm.data.columns import Cell, Column
+from esmm.data.lists import is_list
+from esmm.data.log import Log
+from esmm.data.numbers import LARGEST_EXACT, is_zero_padded, try_numbers
+from esmm.data.text import matches
+from esmm.data.threads import for_each
+from esmm.errors import DataError
+from esmm.settings import DateOrder
+
+EXAMPLES = 2000
+FEW_NUMBERS = 20
+
+
+@dataclass
+class Tally:
+    """Evidence about one column. A word is any value that is neither missing nor a number."""
+
+    rows: int = 0
+    numbers: int = 0
+    words: int = 0
+    first_word: Cell | None = None
+    examples: dict[str, None] = field(default_factory=dict)  # the first distinct words
+
+    low: float = np.inf
+    high: float = -np.inf
+    last: float = -np.inf
+    increasing: bool = True
+    fractional: bool = False
+    code_like: bool = False  # zero-padded, or too long for a float
+    some_numbers: set[float] = field(default_factory=set)
+
+    with_bar: int = 0
+    with_comma: int = 0
+    typed_list: bool = False
+
+    times: dict[DateOrder, int] = field(default_factory=dict)  # how many parse, in each order
+    first_non_time: dict[DateOrder, Cell] = field(default_factory=dict)
+    ambiguous_date: Cell | None = None
+    has_clock: bool = False
+
+    @property
+    def filled(self) -> int:
+        return self.numbers + self.words
+
+    def add(self, column: Column) -> None:
+        self.rows += len(column)
+        if is_list(column.values.type):
+            self.typed_list = True
+            self.words += len(column)
+            if pa.types.is_string(column.values.type.value_type):
+                self._keep_examples(column.values[:EXAMPLES].flatten())
+            return
+        values, is_word, unexpected_comma = try_numbers(column)
+        if unexpected_comma:  # "1,5" may as well be a list, which the whole column must decide
+            is_word = is_word | matches(column.values, ",")
+            values = np.where(is_word, np.nan, values)
+        self._add_numbers(column, values)
+        if is_word.any():
+            self._add_words(column, is_word)
+        elif self.numbers and not self.first_non_time:
+            cell = column.cell(int(np.isnan(values).argmin()))
+            self.first_non_time = dict.fromkeys(("dmy", "mdy", "ymd"), cell)
+
+    def _add_numbers(self, column: Column, values: NDArray[np.float64]) -> None:
+        present = values[~np.isnan(values)]
+        if not len(present):
+            return
+        self.numbers += len(present)
+        low, high = present.min(), present.max()
+        self.low, self.high = min(self.low, low), max(self.high, high)
+        if low > 1e8 and not self.has_clock:  # it may be a Unix time
+            self.has_clock = bool((times.from_numbers(present[:64]) % times.DAY > 0).any())
+        if self.increasing:
+            self.increasing = present[0] > self.last and bool((present[1:] > present[:-1]).all())
+            self.last = present[-1]
+        if len(self.some_numbers) <= FEW_NUMBERS:
+            self.some_numbers.update(pc.unique(present)[: FEW_NUMBERS + 1].to_pylist())
+        if self.fractional:
+            return
+        self.fractional = bool((present != np.floor(present)).any())
+        if max(-low, high) >= LARGEST_EXACT:
+            exact = not pa.types.is_floating(column.values.type)
+            if column.is_text:
+                exact = bool(matches(column.values, r"^\s*-?\d{16}").any())
+            self.code_like |= exact
+            self.fractional |= not exact
+        self.code_like = self.code_like or is_zero_padded(column)
+
+    def _add_words(self, column: Column, is_word: NDArray[np.bool_]) -> None:
+        self.words += int(is_word.sum())
+        self.first_word = self.first_word or column.cell(int(is_word.argmax()))
+        if column.is_text:
+            words = column.values.filter(is_word)
+            self._keep_examples(words)
+            self.with_bar += pc.match_substring(words, "|").true_count
+            self.with_comma += pc.match_substring(words, ",").true_count
+            if self.times or times.any_written_as_time(words[:64]):
+                self._add_times(column)
+        elif times.is_time(column.values.type):
+            self._add_times(column)
+
+    def _add_times(self, column: Column) -> None:
+        readings = times.readings(column, column.date_order)
+        for order, (seconds, bad) in readings.items():
+            self.times[order] = self.times.get(order, 0) + int(np.isfinite(seconds).sum())
+            self.has_clock |= bool((seconds % times.DAY > 0).any())
+            if bad.any():
+                self.first_non_time.setdefault(order, column.cell(int(bad.argmax())))
+        if len(readings) == 2 and (differ := times.differ(*readings.values())).any():
+            self.ambiguous_date = self.ambiguous_date or column.cell(int(differ.argmax()))
+
+    def _keep_examples(self, words: pa.Array) -> None:
+        if len(self.examples) < EXAMPLES:
+            new = words.drop_null().unique()[:EXAMPLES].to_pylist()
+            self.examples = dict.fromkeys(islice(self.examples | dict.fromkeys(new), EXAMPLES))
+
+
+def survey(log: Log, columns: Sequence[str]) -> dict[str, Tally]:
+    tallies = {name: Tally() for name in columns}
+    for batch in progress.track("Reading", log.batches(columns), log.rows):
+        pairs = [(tallies[name], batch[name]) for name in columns]
+        for_each(lambda pair: pair[0].add(pair[1]), pairs, len(batch))
+    if not log.rows:
+        raise DataError(f"{log.name} has a header and no rows.")
+    return tallies

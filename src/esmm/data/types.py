@@ -1,0 +1,30 @@
+"""Arrow's many types, narrowed to the few that the parsers know."""
+
+import pyarrow as pa
+
+
+def _plain_type(kind: pa.DataType) -> pa.DataType:
+    """The one type that stands for Arrow's many kinds of text, or of list."""
+    types = pa.types
+    if types.is_dictionary(kind):
+        return _plain_type(kind.value_type)
+    if types.is_map(kind):
+        pair = [("key", _plain_type(kind.key_type)), ("value", _plain_type(kind.item_type))]
+        return pa.large_list(pa.struct(pair))
+    if types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind):
+        return pa.large_list(_plain_type(kind.value_type))
+    texts = pa.null(), pa.large_string(), pa.string_view(), pa.binary(), pa.large_binary()
+    return pa.string() if kind in texts or types.is_time(kind) else kind
+
+
+def plain(array: pa.Array) -> pa.Array:
+    if isinstance(array, pa.ExtensionArray):
+        array = array.storage
+    if pa.types.is_dictionary(array.type):
+        return plain(array.dictionary).take(array.indices)
+    if pa.types.is_duration(array.type):
+        return array.cast(pa.duration("us"), safe=False).cast(pa.int64())
+    if pa.types.is_fixed_size_binary(array.type):  # a UUID, say
+        return pa.array([value and value.hex() for value in array.to_pylist()], pa.string())
+    kind = _plain_type(array.type)
+    return array if kind == array.type else array.cast(kind)

@@ -1,0 +1,73 @@
+"""Writing a table in batches, as the CSV or Parquet that its name asks for."""
+
+import csv
+import io
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+import pyarrow.parquet as pq
+
+from esmm.data.paths import PARQUET
+from esmm.data.types import plain
+from esmm.errors import DataError, SettingsError
+from esmm.files import check_output, whole_file
+
+SEPARATORS = {".csv": ",", ".tsv": "\t"}
+
+
+def check_table_output(path: Path, inputs: Iterable[Path] = ()) -> None:
+    check_output(path, inputs)
+    if path.suffix.lower() not in PARQUET | set(SEPARATORS):
+        raise SettingsError(
+            f"Can't tell what to write to {path}. End it in .csv, .tsv or .parquet."
+        )
+
+
+class TableWriter:
+    def __init__(self, file: BinaryIO, suffix: str, stack: ExitStack) -> None:
+        self.file, self.separator, self.stack = file, SEPARATORS.get(suffix), stack
+        self.writer: Any = None
+
+    def write(self, batch: pa.RecordBatch) -> None:
+        if self.separator:
+            batch = pa.record_batch(list(map(as_text_cells, batch.columns)), batch.schema.names)
+        if self.writer is None:
+            self.writer = self.stack.enter_context(self._open(batch.schema))
+        self.writer.write_batch(batch)
+
+    def _open(self, schema: pa.Schema) -> Any:
+        if self.separator is None:
+            # Scores never repeat, so a dictionary of them would only cost time.
+            repeating = [field.name for field in schema if not pa.types.is_floating(field.type)]
+            return pq.ParquetWriter(self.file, schema, use_dictionary=repeating)
+        header = io.StringIO()  # Arrow would quote every name
+        csv.writer(header, delimiter=self.separator, lineterminator="\n").writerow(schema.names)
+        self.file.write(header.getvalue().encode())
+        options = pyarrow.csv.WriteOptions(include_header=False, delimiter=self.separator)
+        return pyarrow.csv.CSVWriter(self.file, schema, write_options=options)
+
+
+@contextmanager
+def table_writer(path: Path) -> Iterator[TableWriter]:
+    check_table_output(path)
+    with whole_file(path) as file, ExitStack() as stack:
+        yield TableWriter(file, path.suffix.lower(), stack)
+
+
+def as_text_cells(array: pa.Array) -> pa.Array:
+    """What a text file can hold: a list becomes `a|b`."""
+    try:
+        array = plain(array)
+        if pa.types.is_nested(array.type):
+            items = array.cast(pa.large_list(pa.string()))
+            return pc.binary_join(items, "|")
+    except pa.ArrowException:
+        raise DataError(
+            f"A column of {array.type} can't go in a text file. Write Parquet."
+        ) from None
+    return array
