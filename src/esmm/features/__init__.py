@@ -1,0 +1,1 @@
+"""Fitting the encoder, applying it, and the encoded log on disk."""

@@ -1,0 +1,114 @@
+"""The second pass over a log: how often each id occurs, and a sample of each amount."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from esmm import progress
+from esmm.data.database import database, on_disk
+from esmm.data.impressions import Impressions
+from esmm.data.text import Distinct
+from esmm.features.values import Aspect, aspects, is_shared, read_values
+from esmm.files import Scratch
+
+SAMPLE_ROWS = 50_000
+
+_PARTIAL = pa.schema({"field": pa.int32(), "value": pa.string(), "n": pa.int64()})
+_TOTALS = (
+    "CREATE TEMP TABLE totals AS SELECT field, value, sum(n)::BIGINT AS n FROM partial GROUP BY ALL"
+)
+_SUMMARY = """
+    SELECT field, count(*), count(*) FILTER (n >= $least),
+        coalesce(sum(n) FILTER (value <> '' AND n > 1) / sum(n) FILTER (value <> ''), 0)
+    FROM totals GROUP BY field ORDER BY field
+"""
+_VOCABULARIES = "SELECT value FROM totals WHERE n >= $least ORDER BY field, value"
+
+
+class Counts(NamedTuple):
+    vocabulary: pa.Array  # the values that are frequent enough, sorted
+    distinct: int
+    repeated: float  # the share of rows whose value is in another row too
+
+
+@dataclass
+class Amounts:
+    """A fair sample of a column, and its extremes from all rows."""
+
+    samples: list[NDArray[np.float32]]
+    low: float = np.inf
+    high: float = -np.inf
+    has_gaps: bool = False
+
+    def add(self, amounts: NDArray[np.float32], sampled: NDArray[np.int64]) -> None:
+        self.samples.append(amounts[sampled])
+        self.low = float(np.fmin(self.low, np.fmin.reduce(amounts)))
+        self.high = float(np.fmax(self.high, np.fmax.reduce(amounts)))
+        self.has_gaps |= bool(np.isnan(amounts).any())
+
+
+class Census:
+    """Counts go to disk batch by batch and are summed there, since an id may never repeat."""
+
+    def __init__(self, impressions: Impressions, min_count: int, scratch: Scratch) -> None:
+        self.impressions = impressions
+        keys = [(role.name, aspect) for role in impressions.roles for aspect in aspects(role)]
+        self._field = {key: index for index, key in enumerate(keys)}
+        self.amounts: dict[str, Amounts] = defaultdict(lambda: Amounts([]))
+        self.counts = dict.fromkeys(keys, Counts(pa.array([], pa.large_string()), 0, 0))
+
+        partial = on_disk(self._partial_counts(), _PARTIAL, scratch)
+        with database(scratch, partial=partial) as db:
+            db.execute(_TOTALS)
+            summary = db.execute(_SUMMARY, {"least": min_count}).fetchall()
+            values = db.sql(_VOCABULARIES, params={"least": min_count}).to_arrow_table()["value"]
+        start = 0
+        for field, distinct, kept, repeated in summary:
+            vocabulary = values[start : start + kept].cast(pa.large_string()).combine_chunks()
+            self.counts[keys[field]] = Counts(vocabulary, distinct, repeated)
+            start += kept
+
+    def _partial_counts(self) -> Iterator[pa.RecordBatch]:
+        impressions, rows = self.impressions, self.impressions.log.rows or 0
+        # Sampled by row number, so that neither the format nor the batches change the sample.
+        sample = np.sort(np.random.default_rng(0).choice(rows, min(rows, SAMPLE_ROWS), False))
+        uses = [np.zeros(len(side) + 1, np.int64) for side in impressions.sides]
+        own = [role for role in impressions.roles if not is_shared(role)]
+        for batch in impressions.batches("Counting"):
+            first, end = np.searchsorted(sample, [batch.start, batch.start + len(batch)])
+            for name, values in read_values(own, batch).items():
+                for aspect, ids in values.ids.items():
+                    yield self._count(name, aspect, ids)
+                if values.amounts is not None:
+                    self.amounts[name].add(values.amounts, sample[first:end] - batch.start)
+            for side_uses, link in zip(uses, batch.links, strict=True):
+                np.add.at(side_uses, link, 1)
+        for side, side_uses in enumerate(uses):
+            yield from self._shared_counts(side, side_uses)
+
+    def _shared_counts(self, index: int, uses: NDArray[np.int64]) -> Iterator[pa.RecordBatch]:
+        """An id in a side table's list counts once for each impression that links to it."""
+        if uses[-1]:
+            key = ", ".join(self.impressions.sides[index].key)
+            progress.notice(
+                f"{uses[-1]:,} of {uses.sum():,} impressions have no row in the side table on "
+                f"{key}; its columns are missing for them."
+            )
+        roles = [role for role in self.impressions.roles if is_shared(role) and role.side == index]
+        for batch in self.impressions.records("Counting", index, roles) if roles else ():
+            record_uses = uses[batch.start : batch.start + len(batch)]
+            for name, (_, _, lists) in read_values(roles, batch).items():
+                assert lists is not None
+                yield self._count(name, "value", lists.items, record_uses.repeat(lists.lengths))
+
+    def _count(
+        self, name: str, aspect: Aspect, ids: Distinct, uses: NDArray[np.int64] | None = None
+    ) -> pa.RecordBatch:
+        counts = np.bincount(ids.of_row, uses, len(ids.values)).astype(np.int64)
+        field = np.full(len(counts), self._field[name, aspect], np.int32)
+        return pa.record_batch([field, ids.values, counts], _PARTIAL).filter(counts > 0)

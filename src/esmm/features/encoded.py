@@ -1,0 +1,82 @@
+"""Encoded rows: codes and numbers in flat arrays, in memory or mapped from disk."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from esmm.jit import kernel
+
+Rows = NDArray[np.int64]
+
+
+class Ids(NamedTuple):
+    """One embedding table's codes, laid out as `esmm.nn.embeddings.Bags` describes."""
+
+    fields: int
+    codes: NDArray[np.int32]
+    offsets: NDArray[np.int64] | None = None
+    weights: NDArray[np.float32] | None = None
+    owners: Rows | None = None
+
+    def take(self, rows: Rows, *, mean: bool = False) -> tuple["Ids", NDArray[np.float32]]:
+        """These rows' ids, and the total weight of each of their lists, [rows, lists].
+
+        With `mean`, each list's weights are scaled to add up to one.
+        """
+        if self.offsets is None or self.weights is None:
+            no_lists = np.empty((len(rows), 0), np.float32)
+            return Ids(self.fields, self.codes.take(rows, axis=0)), no_lists
+        owners = None
+        if self.owners is not None:
+            rows, owners = np.unique(self.owners[rows], return_inverse=True)
+        arrays = _read_only(self.codes), _read_only(self.offsets), _read_only(self.weights)
+        codes, offsets, weights, totals = _take_lists(*arrays, rows, self.fields, mean)
+        taken = Ids(self.fields, codes, offsets, weights, owners)
+        return taken, totals if owners is None else totals[owners]
+
+
+class Encoded(NamedTuple):
+    tables: list[Ids]
+    numbers: NDArray[np.float32]  # [rows, numbers] normal scores, NaN where missing
+
+    @property
+    def rows(self) -> int:
+        return len(self.numbers)
+
+
+def _read_only(array: NDArray[Any]) -> NDArray[Any]:
+    """As a memory map is, so that the kernel is compiled once for both."""
+    view = array.view()
+    view.flags.writeable = False
+    return view
+
+
+@kernel
+def _take_lists(
+    codes: NDArray[np.int32],
+    offsets: NDArray[np.int64],
+    weights: NDArray[np.float32],
+    rows: Rows,
+    fields: int,
+    mean: bool,
+) -> tuple[NDArray[np.int32], NDArray[np.int64], NDArray[np.float32], NDArray[np.float32]]:
+    entries = 0
+    for row in rows:
+        entries += offsets[(row + 1) * fields] - offsets[row * fields]
+    new_codes, new_weights = np.empty(entries, np.int32), np.empty(entries, np.float32)
+    new_offsets = np.zeros(len(rows) * fields + 1, np.int64)
+    totals = np.empty((len(rows), fields), np.float32)
+    at = 0
+    for index, row in enumerate(rows):
+        for field in range(fields):
+            first, end = offsets[row * fields + field], offsets[row * fields + field + 1]
+            total = 0.0
+            for entry in range(first, end):
+                total += abs(weights[entry])
+            scale = 1 / total if mean and total > 0 else 1.0
+            for entry in range(first, end):
+                new_codes[at], new_weights[at] = codes[entry], weights[entry] * scale
+                at += 1
+            new_offsets[index * fields + field + 1], totals[index, field] = at, min(total, 1e30)
+    return new_codes, new_offsets, new_weights, totals

@@ -1,0 +1,68 @@
+"""From a log's counts to an encoder, without the columns that can't hold for a later row."""
+
+from statistics import NormalDist
+
+import numpy as np
+
+from esmm.data.columns import Names
+from esmm.data.roles import Role
+from esmm.data.schema import Schema
+from esmm.features.counting import Amounts, Census, Counts
+from esmm.features.encoder import Encoder, Field, Scale
+from esmm.features.values import aspects, has_amounts
+from esmm.files import Scratch
+from esmm.settings import Settings
+
+LEAST_REPEATED = 0.02  # below this share of rows, ids are taken never to repeat
+_EDGE = 3.0  # the largest normal score
+_LEVELS = np.array([NormalDist().cdf(score) for score in np.linspace(-_EDGE, _EDGE, 61)])
+
+
+def fit_encoder(schema: Schema, settings: Settings, scratch: Scratch) -> Encoder:
+    """Columns that turn out to be of no use are added to `schema.left_out`."""
+    census = Census(schema.impressions, settings.min_count, scratch)
+    widths = Names(settings.dim)
+    fields, scales = [], []
+    for role in schema.impressions.roles:
+        named = widths.find(role.name)
+        dim = settings.dim[named] if named else settings.default_dim
+        counts = {aspect: census.counts[role.name, aspect] for aspect in aspects(role)}
+        faults = {aspect: _fault(role, found) for aspect, found in counts.items()}
+        own_fields = [
+            Field(role, aspect, dim, counts[aspect].vocabulary)
+            for aspect, fault in faults.items()
+            if fault is None
+        ]
+        fault = next((fault for fault in faults.values() if fault), "constant")
+        is_id = role.name in schema.serial and counts["value"].repeated < LEAST_REPEATED
+        scale = _scale(role, census.amounts[role.name]) if has_amounts(role) else None
+        if scale is not None and not is_id:
+            scales.append(scale)
+        elif not own_fields:
+            schema.left_out[role.name] = fault
+        fields += own_fields
+    return Encoder(sorted(fields, key=lambda field: field.table), scales, schema.time)
+
+
+def _fault(role: Role, counts: Counts) -> str | None:
+    """Why these ids get no embedding, if they don't."""
+    if not counts.distinct:
+        return "always empty"
+    if role.kind != "list" and counts.distinct == 1:
+        return "constant"
+    if role.kind != "list" and counts.repeated < LEAST_REPEATED:
+        return "a row number, or ids that never repeat"
+    return None if len(counts.vocabulary) else "no value is as frequent as --min-count"
+
+
+def _scale(role: Role, amounts: Amounts) -> Scale | None:
+    """None where the column holds no information."""
+    if amounts.low > amounts.high or (amounts.low == amounts.high and not amounts.has_gaps):
+        return None
+    sample = np.concatenate([*amounts.samples, [amounts.low, amounts.high]])
+    sample = np.sort(sample[~np.isnan(sample)])
+    knots = np.unique([amounts.low, *sample[(_LEVELS * len(sample)).astype(int)], amounts.high])
+    # Tied values share the middle of their ranks.
+    ranks = (sample.searchsorted(knots, "left") + sample.searchsorted(knots, "right")) / 2
+    scores = np.array([NormalDist().inv_cdf(rank) for rank in ranks / len(sample)])
+    return Scale(role, knots, scores, amounts.has_gaps)

@@ -1,0 +1,76 @@
+"""The ids and amounts that each role gives. Fitting and encoding both read through this."""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from esmm.data.columns import Batch
+from esmm.data.ids import ids, ids_of_numbers, whole_ids
+from esmm.data.lists import Lists, lists
+from esmm.data.numbers import numbers
+from esmm.data.roles import Role
+from esmm.data.text import Distinct
+from esmm.data.threads import for_each
+from esmm.data.times import DAY, seconds
+
+Aspect = Literal["value", "hour", "weekday"]
+
+
+class Values(NamedTuple):
+    ids: dict[Aspect, Distinct]
+    amounts: NDArray[np.float32] | None = None  # NaN where missing
+    lists: Lists | None = None
+
+
+def aspects(role: Role) -> tuple[Aspect, ...]:
+    """The keys of `Values.ids`."""
+    if role.kind == "time":
+        return "hour", "weekday"
+    return () if role.kind in ("number", "date") else ("value",)
+
+
+def has_amounts(role: Role) -> bool:
+    return role.kind in ("number", "whole", "date")
+
+
+def is_shared(role: Role) -> bool:
+    """Whether the values stay in their side table, and are not copied into each impression."""
+    return role.kind == "list" and role.side is not None
+
+
+def read_values(roles: Sequence[Role], batch: Batch) -> dict[str, Values]:
+    now = np.full(len(batch), np.nan)
+    for role in roles:
+        if role.kind == "time":
+            now = seconds(batch[role.name], role.date_order)
+    found = for_each(lambda role: _read(role, batch, now), roles, len(batch))
+    return {role.name: values for role, values in zip(roles, found, strict=True)}
+
+
+def _read(role: Role, batch: Batch, now: NDArray[np.float64]) -> Values:
+    column = batch[role.name]
+    match role.kind:
+        case "category":
+            return Values({"value": ids(column)})
+        case "number":
+            return Values({}, _single(numbers(column)))
+        case "whole":
+            amounts = numbers(column)
+            return Values({"value": whole_ids(column, amounts)}, _single(amounts))
+        case "list":
+            found = lists(column, commas=role.commas, weighted=role.weighted)
+            return Values({"value": found.items}, lists=found)
+        case "time":
+            hour = np.floor(now / 3600)
+            weekday = (np.floor(now / DAY) + 3) % 7  # 1970 began on a Thursday; Monday is 0
+            return Values({"hour": ids_of_numbers(hour % 24), "weekday": ids_of_numbers(weekday)})
+        case "date":
+            return Values({}, _single((now - seconds(column, role.date_order)) / DAY))
+
+
+def _single(amounts: NDArray[np.float64]) -> NDArray[np.float32]:
+    """In single precision, a column saved as float32 and as its digits is the same."""
+    largest = np.finfo(np.float32).max
+    return np.clip(amounts, -largest, largest).astype(np.float32)
