@@ -1,0 +1,49 @@
+"""Click and conversion probabilities from a raw impression log, with ESMM (Ma et al., 2018)."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from esmm.errors import DataError, EsmmError, ModelFileError, SettingsError
+
+if TYPE_CHECKING:
+    from esmm.data.simulator import simulate
+    from esmm.estimator import ESMM, load
+    from esmm.nn.embeddings import Bags, Embeddings
+    from esmm.nn.losses import esmm_loss
+    from esmm.nn.network import ESMMNetwork, Logits, funnel
+
+__all__ = [
+    "ESMM",
+    "Bags",
+    "DataError",
+    "ESMMNetwork",
+    "Embeddings",
+    "EsmmError",
+    "Logits",
+    "ModelFileError",
+    "SettingsError",
+    "esmm_loss",
+    "funnel",
+    "load",
+    "simulate",
+]
+
+# Imported on first use, so that `esmm --help` doesn't wait for PyTorch.
+_HOMES = {
+    "data.simulator": ["simulate"],
+    "estimator": ["ESMM", "load"],
+    "nn.embeddings": ["Bags", "Embeddings"],
+    "nn.losses": ["esmm_loss"],
+    "nn.network": ["ESMMNetwork", "Logits", "funnel"],
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"esmm.{module}"), name)
+    raise AttributeError(f"module 'esmm' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

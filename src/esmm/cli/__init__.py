@@ -1,0 +1,49 @@
+"""The command line: options in, text out."""
+
+import errno
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from cyclopts import CycloptsError
+
+from esmm.cli.commands import app
+from esmm.errors import EsmmError
+
+BAD_INPUT, BAD_USAGE, INTERRUPTED = 1, 2, 130
+
+
+def main() -> None:
+    # A scheduler's stop tidies up as Ctrl-C does.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    sys.exit(run(sys.argv[1:]))
+
+
+def run(arguments: Sequence[str]) -> int:
+    """Run one command. A fault that the user can mend is one message and a non-zero status."""
+    try:
+        app(arguments, exit_on_error=False, print_error=False, result_action="return_none")
+        sys.stdout.flush()
+    except CycloptsError as error:
+        return _fail(f"{error} See --help.", BAD_USAGE)
+    except EsmmError as error:
+        return _fail(str(error))
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return BAD_INPUT
+    except OSError as error:
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        remedy = " Free some space, or choose another place with --out or --scratch." * full
+        where = f": {error.filename}" if error.filename else ""
+        return _fail(f"{error.strerror or error}{where}.{remedy}")
+    except MemoryError:
+        return _fail("Out of memory. Raise --min-count, or lower --dim.")
+    except KeyboardInterrupt:
+        return _fail("Interrupted. Nothing was written.", INTERRUPTED)
+    return 0
+
+
+def _fail(message: str, status: int = BAD_INPUT) -> int:
+    print(f"esmm: {message}", file=sys.stderr)
+    return status

@@ -1,0 +1,155 @@
+"""The commands. Each imports what it needs when it runs, so that `--help` is instant."""
+
+import json
+from contextlib import ExitStack
+from importlib.metadata import version
+from pathlib import Path
+from typing import Annotated, Any
+
+from cyclopts import App, Parameter
+
+from esmm import progress
+from esmm.cli.options import FLAGS, with_settings
+from esmm.errors import SettingsError
+from esmm.files import Scratch, check_output
+from esmm.settings import OF_EVALUATE, OF_PREDICT, Settings
+from esmm.shop import Shop
+
+app = App(
+    name="esmm",
+    help="Click and conversion probabilities from a raw impression log.",
+    version=lambda: version("esmm"),
+    default_parameter=Parameter(negative=False),
+    help_format="plaintext",
+    suppress_keyboard_interrupt=False,
+)
+
+Data = Annotated[
+    list[str],
+    Parameter(metavar="DATA", json_list=False, help="Files, folders or globs, read as one log."),
+]
+ModelPath = Annotated[Path, Parameter(metavar="MODEL", help="A file that esmm train wrote.")]
+
+_OF_INSPECT = [name for name, flag in FLAGS.items() if flag.group in ("Labels", "Columns")]
+
+
+@app.command(sort_key=0)
+def demo(*, rows: int = 200_000, seed: int = 0) -> None:
+    """Simulate a shop, train, evaluate and show the results.
+
+    Args:
+        rows: Impressions to train on.
+        seed: The seed of the log and of the model.
+    """
+    from esmm.cli.demo import run_demo
+
+    run_demo(rows, seed)
+
+
+@app.command(sort_key=1)
+def simulate(
+    *,
+    rows: int,
+    out: Path,
+    truth: Path | None = None,
+    seed: int = 0,
+    shop: Annotated[Shop | None, Parameter(name="*", group="Shop")] = None,
+) -> None:
+    """Write a simulated log whose true rates are known.
+
+    Args:
+        rows: Impressions to write.
+        out: The log, as .csv or .parquet.
+        truth: Also write each row's true pctr, pcvr and pctcvr to this file.
+        seed: Another seed gives other impressions of the same shop.
+    """
+    from esmm.data.simulator import simulated_batches
+    from esmm.data.writer import table_writer
+
+    if truth and truth.resolve() == out.resolve():
+        raise SettingsError("--out and --truth need a file each.")
+    with progress.shown(), progress.bar("Simulating", rows) as advance, ExitStack() as stack:
+        writers = [stack.enter_context(table_writer(path)) for path in (out, truth) if path]
+        for batches in simulated_batches(shop or Shop(), rows, seed):
+            for writer, batch in zip(writers, batches, strict=False):
+                writer.write(batch)
+            advance(len(batches[0]))
+    print(f"Wrote {rows:,} impressions to {out}" + (f", true rates to {truth}." if truth else "."))
+
+
+@app.command(sort_key=2)
+@with_settings([*_OF_INSPECT, "min_count", "scratch", "quiet"])
+def inspect(data: Data, /, *, settings: dict[str, Any]) -> None:
+    """Show what each column would be taken as, and the funnel's counts."""
+    from esmm.data.log import Log
+    from esmm.training.preparation import prepare
+
+    chosen = Settings.of(settings)
+    with progress.shown(not chosen.quiet), Scratch(chosen.scratch) as scratch:
+        prepared = prepare(Log.open(data, chosen), chosen, scratch)
+    print(f"{prepared.dataset.funnel}\n{prepared.column_table()}")
+    if objection := prepared.objection():
+        print(f"\nTraining would stop. {objection}")
+
+
+@app.command(sort_key=3)
+@with_settings(FLAGS)
+def train(data: Data, /, *, out: Path, settings: dict[str, Any]) -> None:
+    """Train a model on a log.
+
+    Args:
+        out: The model file to write.
+    """
+    from esmm.data.log import input_files
+
+    check_output(out, input_files(data, Settings.of(settings)))
+    from esmm.estimator import ESMM
+
+    model = ESMM(**settings).fit(data)
+    model.save(out)
+    print(f"{model.summary_}\n\nWrote {out} ({out.stat().st_size / 1e6:,.1f} MB).")
+
+
+@app.command(sort_key=4)
+@with_settings(OF_PREDICT)
+def predict(
+    model: ModelPath,
+    data: Data,
+    /,
+    *,
+    out: Path,
+    keep: Annotated[list[str] | None, Parameter(metavar="COL", json_list=False)] = None,
+    settings: dict[str, Any],
+) -> None:
+    """Write pctr, pcvr and pctcvr for each row, in the rows' order.
+
+    Args:
+        out: The scores, as .csv or .parquet.
+        keep: Copy this column to the output, in front of the scores.
+    """
+    from esmm.estimator import load
+
+    check_output(out, [model])
+    rows = load(model).predict_to(data, out, keep or (), **settings)
+    print(f"Wrote {rows:,} rows of scores to {out}.")
+
+
+@app.command(sort_key=5)
+@with_settings(OF_EVALUATE)
+def evaluate(
+    model: ModelPath,
+    data: Data,
+    /,
+    *,
+    as_json: Annotated[bool, Parameter(name="--json")] = False,
+    settings: dict[str, Any],
+) -> None:
+    """Show AUC, log loss and calibration on a labelled log.
+
+    Args:
+        as_json: Print one JSON object with the keys ctr, cvr and ctcvr.
+    """
+    from esmm.estimator import load
+
+    figures = load(model).evaluate(data, **settings)
+    print(json.dumps(figures.to_dict(), indent=2) if as_json else figures)

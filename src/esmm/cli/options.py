@@ -1,0 +1,75 @@
+"""Flags made from the settings, so that each is defined once."""
+
+import inspect
+from collections.abc import Callable, Collection
+from functools import wraps
+from pathlib import Path
+from typing import Annotated, Any
+
+from cyclopts import Group, Parameter
+
+from esmm.files import check_output
+from esmm.settings import Flag, Settings, read_config
+
+Command = Callable[..., None]
+
+FLAGS = {
+    name: next(item for item in field.metadata if isinstance(item, Flag))
+    for name, field in Settings.model_fields.items()
+}
+_GROUPS = {
+    name: Group.create_ordered(name) for name in dict.fromkeys(f.group for f in FLAGS.values())
+}
+_CONFIG = Parameter(metavar="FILE.toml", help="Settings under the flags' names. Flags win.")
+
+
+def with_settings(names: Collection[str]) -> Callable[[Command], Command]:
+    """Give a command `--config` and the flags `names`, and pass it what was set as `settings`.
+
+    Flags stay text here; `Settings` converts and checks them as it does Python's and TOML's.
+    """
+
+    def decorate(command: Command) -> Command:
+        @wraps(command)
+        def with_flags(*arguments: Any, config: Path | None = None, **options: Any) -> None:
+            stored = read_config(config) if config else {}
+            # One file serves every command, so each takes the settings that apply to it.
+            Settings.of(stored)
+            settings = {name: value for name, value in stored.items() if name in names}
+            settings |= {name: options.pop(name) for name in names if name in options}
+            if config and (out := options.get("out")):
+                check_output(out, [config])
+            command(*arguments, **options, settings=settings)
+
+        own = [p for p in inspect.signature(command).parameters.values() if p.name != "settings"]
+        added = {"config": Annotated[Path | None, _CONFIG]} | {name: _flag(name) for name in names}
+        parameters = own + [
+            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=kind)
+            for name, kind in added.items()
+        ]
+        del with_flags.__wrapped__
+        with_flags.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        with_flags.__annotations__ = {p.name: p.annotation for p in parameters}
+        return with_flags
+
+    return decorate
+
+
+def default_text(name: str) -> str:
+    default = Settings.model_fields[name].default
+    if not FLAGS[name].placeholder or default in (None, (), {}):
+        return ""
+    return ",".join(map(str, default)) if isinstance(default, tuple) else str(default).lower()
+
+
+def _flag(name: str) -> Any:
+    flag, default = FLAGS[name], default_text(name)
+    description = f"{Settings.model_fields[name].description}"
+    kind = list[str] if flag.repeats else str if flag.placeholder else bool
+    parameter = Parameter(
+        group=_GROUPS[flag.group],
+        metavar=flag.placeholder or None,
+        help=f"{description} Default: {default}." if default else description,
+        json_list=False,
+    )
+    return Annotated[kind | None, parameter]

@@ -1,0 +1,130 @@
+"""`ESMM`: the public face. The command line is a thin layer over it."""
+
+import os
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Self
+
+import pyarrow as pa
+
+from esmm import progress
+from esmm.data.log import Log, input_files
+from esmm.data.readers.frames import FramePart
+from esmm.data.writer import check_table_output, table_writer
+from esmm.errors import EsmmError, SettingsError, choices
+from esmm.files import Scratch, check_output
+from esmm.metrics.evaluation import Evaluation
+from esmm.model import scoring
+from esmm.model.file import load_model, save_model
+from esmm.model.model import Model
+from esmm.nn.network import ESMMNetwork
+from esmm.settings import OF_EVALUATE, OF_PREDICT, Settings
+from esmm.training.run import Summary, run
+
+PathLike = str | os.PathLike[str]
+
+
+class ESMM:
+    """Click and conversion probabilities from a raw impression log.
+
+    Settings are those of `esmm train`, with underscores for dashes. They may be given here or to
+    `fit`. `data` is a file, folder or glob, a pandas, Polars or Arrow table, or a list of them.
+
+    >>> model = ESMM(seed=0).fit("log.csv", click="click", conversion="conversion")
+    >>> scores = model.predict("candidates.csv")
+    """
+
+    summary_: Summary
+    """How training went. A loaded model has none."""
+
+    def __init__(self, **settings: Any) -> None:
+        Settings.of(settings)
+        self._given = settings
+        self._fitted: Model | None = None
+        self._inputs: list[Path] = []
+
+    def fit(self, data: Any, **settings: Any) -> Self:
+        """Train from scratch. `settings` hold for this call, over the constructor's."""
+        chosen = Settings.of(self._given | settings)
+        with progress.shown(not chosen.quiet), Scratch(chosen.scratch) as scratch:
+            self._fitted, self.summary_ = run(Log.open(data, chosen), chosen, scratch)
+        self._inputs = [path.resolve() for path in input_files(data, chosen)]
+        return self
+
+    def predict(self, data: Any, keep: str | Sequence[str] = (), **settings: Any) -> Any:
+        """The columns `keep`, then pctr, pcvr and pctcvr, one row for each row of `data`.
+
+        The result is the kind of frame that came in, or an Arrow table for files.
+        """
+        with self._reading(data, settings, OF_PREDICT) as (log, chosen, scratch):
+            batches = scoring.predictions(self._model, log, keep, chosen, scratch)
+            table = pa.Table.from_batches(batches)
+        first = log.parts[0]
+        return first.like(table) if isinstance(first, FramePart) else table
+
+    def predict_to(
+        self, data: Any, out: PathLike, keep: str | Sequence[str] = (), **settings: Any
+    ) -> int:
+        """As `predict`, streamed to a CSV or Parquet file. Returns the number of rows."""
+        with self._reading(data, settings, OF_PREDICT) as (log, chosen, scratch):
+            check_table_output(Path(out), [*input_files(data, chosen), *self._inputs])
+            batches = scoring.predictions(self._model, log, keep, chosen, scratch)
+            with table_writer(Path(out)) as writer:
+                for batch in batches:
+                    writer.write(batch)
+        return log.rows or 0
+
+    def evaluate(self, data: Any, **settings: Any) -> Evaluation:
+        """AUC, log loss and calibration. Labels are found as in training, unless told otherwise."""
+        with self._reading(data, settings, OF_EVALUATE) as (log, chosen, scratch):
+            if "weight" not in settings:
+                chosen = scoring.with_usable_weight(chosen, log)
+            return scoring.evaluate(self._model, log, chosen, scratch)
+
+    def save(self, path: PathLike) -> None:
+        check_output(Path(path), self._inputs)
+        save_model(self._model, Path(path))
+
+    @property
+    def settings_(self) -> Settings:
+        return self._model.settings
+
+    @property
+    def network_(self) -> ESMMNetwork:
+        return self._model.network
+
+    @property
+    def columns_(self) -> list[str]:
+        """The columns that `predict` needs."""
+        own = [role.name for role in self._model.encoder.roles if role.side is None]
+        return sorted({*own, *(name for side in self._model.sides for name in side.key)})
+
+    def __repr__(self) -> str:
+        shown = (f"{name}={value!r}" for name, value in self._given.items())
+        return f"ESMM({', '.join(shown)})"
+
+    @property
+    def _model(self) -> Model:
+        if self._fitted is None:
+            raise EsmmError("This model is not trained. Call fit, or open one with esmm.load.")
+        return self._fitted
+
+    @contextmanager
+    def _reading(
+        self, data: Any, given: Mapping[str, Any], allowed: Collection[str]
+    ) -> Iterator[tuple[Log, Settings, Scratch]]:
+        for name in given:
+            if name not in allowed:
+                raise SettingsError(f"Unknown setting {name!r} here. {choices(name, allowed)}")
+        chosen = self._model.settings.for_other_rows(given)
+        with progress.shown(not chosen.quiet), Scratch(chosen.scratch) as scratch:
+            yield Log.open(data, chosen), chosen, scratch
+
+
+def load(path: PathLike) -> ESMM:
+    """Open a model that `ESMM.save` or `esmm train` wrote."""
+    model = load_model(Path(path))
+    estimator = ESMM(**model.settings.model_dump(exclude_defaults=True))
+    estimator._fitted = model
+    return estimator

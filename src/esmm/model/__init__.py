@@ -1,0 +1,1 @@
+"""A trained model: the encoder with its network, how it scores, and its file."""

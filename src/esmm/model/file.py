@@ -1,0 +1,123 @@
+"""The model file: named arrays in the safetensors format, so that opening one runs no code.
+
+`docs/model-file.md` lists what it holds.
+"""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import safetensors
+import safetensors.numpy
+import torch
+from numpy.typing import NDArray
+from pydantic import BaseModel
+
+from esmm.data.roles import Role
+from esmm.data.sides import KeptSide
+from esmm.errors import ModelFileError
+from esmm.features.encoder import Encoder, Field, Scale
+from esmm.features.values import Aspect
+from esmm.files import whole_file
+from esmm.model.model import Model
+from esmm.settings import Settings
+
+FORMAT = 1
+
+Arrays = dict[str, NDArray[Any]]
+
+
+class _Description(BaseModel):
+    settings: Settings
+    time: Role | None
+    fields: list[tuple[Role, Aspect, int]]
+    scales: list[tuple[Role, bool]]
+    side_keys: list[tuple[str, ...]]
+
+
+def save_model(model: Model, path: Path) -> None:
+    encoder = model.encoder
+    description = _Description(
+        settings=model.settings,
+        time=encoder.time,
+        fields=[(field.role, field.aspect, field.dim) for field in encoder.fields],
+        scales=[(scale.role, scale.has_gaps) for scale in encoder.scales],
+        side_keys=[side.key for side in model.sides],
+    )
+    arrays: Arrays = {"description": np.frombuffer(description.model_dump_json().encode(), "u1")}
+    for index, field in enumerate(encoder.fields):
+        arrays[f"vocabulary.{index}"] = _table_bytes(pa.table({"value": field.vocabulary}))
+    for index, scale in enumerate(encoder.scales):
+        arrays[f"scale.{index}"] = np.stack([scale.knots, scale.scores])
+    for index, side in enumerate(model.sides):
+        arrays[f"side.{index}"] = _table_bytes(side.values)
+    for name, weights in model.network.state_dict().items():
+        arrays[f"network.{name}"] = weights.cpu().numpy()
+    header = json.dumps({"format": FORMAT, "sha256": _checksum(arrays)})
+    with whole_file(path) as file:
+        file.write(safetensors.numpy.save(arrays, {"esmm": header}))
+
+
+def load_model(path: Path) -> Model:
+    if not path.is_file():
+        raise ModelFileError(f"There is no model file at {path}.")
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            header = json.loads(file.metadata()["esmm"])
+            if header["format"] > FORMAT:
+                raise ModelFileError(
+                    f"{path} has format {header['format']}, from a newer release; this one reads "
+                    f"up to format {FORMAT}. Upgrade esmm."
+                )
+            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        if _checksum(arrays) != header["sha256"]:
+            raise ValueError("its checksum is wrong")
+        return _model_of(arrays)
+    except ModelFileError:
+        raise
+    except (safetensors.SafetensorError, KeyError, TypeError, ValueError, RuntimeError) as error:
+        raise ModelFileError(
+            f"{path} is damaged, or is not an esmm model. Copy it again, or train again."
+        ) from error
+
+
+def _model_of(arrays: Arrays) -> Model:
+    stored = _Description.model_validate_json(arrays["description"].tobytes())
+    fields = [
+        Field(role, aspect, dim, _table(arrays[f"vocabulary.{index}"])["value"].combine_chunks())
+        for index, (role, aspect, dim) in enumerate(stored.fields)
+    ]
+    scales = [
+        Scale(role, arrays[f"scale.{index}"][0], arrays[f"scale.{index}"][1], has_gaps)
+        for index, (role, has_gaps) in enumerate(stored.scales)
+    ]
+    sides = [KeptSide(_table(arrays[f"side.{at}"]), key) for at, key in enumerate(stored.side_keys)]
+    with torch.random.fork_rng(devices=[]):  # opening a model leaves the caller's seed alone
+        model = Model(stored.settings, Encoder(fields, scales, stored.time), sides)
+    weights = {name: arrays[f"network.{name}"] for name in model.network.state_dict()}
+    model.network.load_state_dict({name: torch.from_numpy(w) for name, w in weights.items()})
+    return model
+
+
+def _checksum(arrays: Arrays) -> str:
+    digest = hashlib.sha256()
+    for name, array in sorted(arrays.items()):
+        digest.update(f"{name} {array.dtype.name} {array.shape}".encode())
+        digest.update(array.ravel().data)
+    return digest.hexdigest()
+
+
+def _table_bytes(table: pa.Table) -> NDArray[np.uint8]:
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, table.schema) as writer:
+        writer.write_table(table)
+    return np.frombuffer(sink.getvalue(), np.uint8)
+
+
+def _table(data: NDArray[np.uint8]) -> pa.Table:
+    table = pa.ipc.open_stream(pa.py_buffer(data)).read_all()
+    table.validate(full=True)  # a stranger's offsets could point anywhere
+    return table

@@ -1,0 +1,104 @@
+"""The check for columns that give a label away, because they were written after it was known."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from esmm.data.columns import Names
+from esmm.features.dataset import Dataset
+from esmm.features.encoded import Encoded, Rows
+from esmm.features.encoder import Encoder
+from esmm.metrics.figures import Scored, figures
+
+SAMPLE = 20_000  # rows of each class
+LEAST_ROWS = 10
+LEAKING_AUC = 0.97  # an honest column has been seen to reach 0.92
+BINS = 32
+# A value of a column with few values leaks if it is common, and all but implies the label.
+FEW_VALUES, IMPLIES, LEAST_IMPLIED, LEAST_SHARE = BINS + 2, 0.99, 100, 0.1
+
+MISSING = -1
+
+
+class Leak(NamedTuple):
+    column: str
+    evidence: str
+
+
+def find_leaks(encoder: Encoder, dataset: Dataset, trusted: Names) -> list[Leak]:
+    click, conversion, _ = dataset.labels
+    funnel, rng = dataset.funnel, np.random.default_rng(0)
+    classes = funnel.rows - funnel.clicks, funnel.clicks - funnel.conversions, funnel.conversions
+    chance = np.minimum(1, SAMPLE / np.maximum(classes, 1))
+    chunks = []
+    for start in range(0, funnel.rows, 1 << 20):
+        at = slice(start, start + (1 << 20))
+        stage = click[at].astype(np.uint8) + conversion[at]
+        chunks.append(start + np.flatnonzero(rng.random(len(stage)) < chance[stage]))
+    rows = np.concatenate(chunks)
+    clicked, converted = click[rows], conversion[rows]
+    weight = 1 / chance[clicked.astype(np.uint8) + converted]
+
+    leaks: dict[str, Leak] = {}
+    for name, values in _columns(encoder, dataset.features, rows):
+        if name in leaks or trusted.find(name):
+            continue
+        evidence = _evidence(values[clicked], converted[clicked], weight[clicked], "conversions")
+        if evidence := _evidence(values, clicked, weight, "clicks") or evidence:
+            leaks[name] = Leak(name, evidence)
+    return sorted(leaks.values())
+
+
+def _columns(encoder: Encoder, encoded: Encoded, rows: Rows) -> Iterator[tuple[str, NDArray[Any]]]:
+    """Each feature as whole numbers from MISSING up: bins, codes, or a list's first code."""
+    for index, scale in enumerate(encoder.scales):
+        scores = encoded.numbers[rows, index]
+        present = np.sort(scores[~np.isnan(scores)])
+        edges = np.unique(present[:: len(present) // BINS + 1])
+        yield scale.role.name, np.where(np.isnan(scores), MISSING, edges.searchsorted(scores))
+    for fields, ids in zip(encoder.tables.values(), encoded.tables, strict=True):
+        records = rows if ids.owners is None else ids.owners[rows]
+        for index, field in enumerate(fields):
+            if ids.offsets is None:
+                codes = ids.codes[rows, index]
+                gaps = (codes == 1) & (field.vocabulary[0].as_py() == "")
+            else:
+                bag = records * len(fields) + index
+                gaps = ids.offsets[bag] == ids.offsets[bag + 1]
+                codes = ids.codes.take(ids.offsets[bag], mode="clip")
+            yield field.role.name, np.where(gaps, MISSING, codes)
+
+
+def _evidence(
+    values: NDArray[Any], label: NDArray[np.bool_], weight: NDArray[np.float64], positives: str
+) -> str | None:
+    if min(label.sum(), (~label).sum()) < LEAST_ROWS:
+        return None
+    others = "other rows" if positives == "clicks" else "other clicks"
+    is_set = values != MISSING
+    set_shares = [np.average(is_set[rows], weights=weight[rows]) for rows in (label, ~label)]
+    if abs(set_shares[0] - set_shares[1]) >= 2 * LEAKING_AUC - 1:
+        return f"is set in {set_shares[0]:.0%} of {positives} and {set_shares[1]:.0%} of {others}"
+
+    distinct, value = np.unique(values, return_inverse=True)
+    # Each half is scored by the other's rates, so that an id seen once tells nothing.
+    half = np.where(label, label.cumsum(), (~label).cumsum()) % 2
+    hits, misses = (
+        np.bincount(2 * value + half, weight * rows, 2 * len(distinct)).reshape(-1, 2)
+        for rows in (label, ~label)
+    )
+    odds = (hits / hits.sum() + 1 / len(label)) / (misses / misses.sum() + 1 / len(label))
+    auc = figures(lambda: [Scored(label, (odds / (1 + odds))[value, 1 - half], weight)], "", "").auc
+    if auc is not None and auc >= LEAKING_AUC:
+        return f"alone tells {positives} from {others} with an AUC of {auc:.3f}"
+
+    hit, miss = hits.sum(axis=1), misses.sum(axis=1)
+    implying = (hit >= IMPLIES * (hit + miss)) & (np.bincount(value) >= LEAST_IMPLIED)
+    share = hit[implying].sum() / hit.sum()
+    rest_is_rare = hit[~implying].sum() < miss[~implying].sum()
+    if len(distinct) <= FEW_VALUES and share >= LEAST_SHARE and rest_is_rare:
+        rate = hit[implying].sum() / (hit + miss)[implying].sum()
+        return f"has values whose rows are {rate:.1%} {positives}, and hold {share:.0%} of them all"
+    return None

@@ -1,0 +1,107 @@
+"""Everything before the first step: read, profile, encode and check a log."""
+
+import shlex
+from dataclasses import dataclass, replace
+
+from rich.cells import cell_len
+
+from esmm.data.columns import Names
+from esmm.data.labels import Labeller
+from esmm.data.log import Log
+from esmm.data.roles import Role
+from esmm.data.schema import find_schema
+from esmm.data.sides import KeptSide
+from esmm.features.dataset import Dataset, encode_dataset
+from esmm.features.encoder import Encoder
+from esmm.features.fitting import fit_encoder
+from esmm.files import Scratch
+from esmm.settings import Settings
+from esmm.training.leaks import Leak, find_leaks
+
+LEAST_ROWS = 10
+
+
+@dataclass(frozen=True)
+class Prepared:
+    name: str
+    encoder: Encoder
+    sides: list[KeptSide]
+    dataset: Dataset
+    left_out: dict[str, str]
+    leaks: list[Leak]
+
+    def columns(self) -> dict[str, str]:
+        """What each column was taken as, or why it was left out."""
+        taken = {role.name: self._describe(role) for role in self.encoder.roles}
+        unused = {
+            name: reason if reason.startswith("the ") else f"left out: {reason}"
+            for name, reason in self.left_out.items()
+            if name not in taken
+        }
+        return dict(sorted(taken.items())) | unused
+
+    def column_table(self) -> str:
+        columns = {
+            name if name.isprintable() else repr(name): as_ for name, as_ in self.columns().items()
+        }
+        width = min(40, max(map(cell_len, columns)))
+        lines = [
+            f"  {name}{' ' * (width - cell_len(name))}  {as_}" for name, as_ in columns.items()
+        ]
+        return "\n".join(["Columns:", *lines])
+
+    def objection(self) -> str | None:
+        """Why nothing true can be learned from this log, if that is so."""
+        funnel = self.dataset.funnel
+        if not funnel.click_weight:
+            return f"{self.name} has no clicks in its {funnel.rows:,} rows. Check --click."
+        if not funnel.conversion_weight:
+            return (
+                f"{self.name} has no conversions among its {funnel.clicks:,} clicks. Check "
+                "--conversion, or use a longer log."
+            )
+        if funnel.rows < LEAST_ROWS:
+            return f"{self.name} has {funnel.rows} rows, and training needs {LEAST_ROWS} or more."
+        if not self.encoder.roles:
+            return f"{self.name} has no column that can be a feature. {self.column_table()}"
+        if not self.leaks:
+            return None
+        flags = " ".join(f"--ignore {shlex.quote(leak.column)}" for leak in self.leaks)
+        lines = [
+            f"In {self.name}, these columns all but give a label away:",
+            *(f"  {leak.column!r} {leak.evidence}" for leak in self.leaks),
+            "A column written after the click or the conversion won't be there when you score.",
+            f"Leave them out with: {flags}",
+            "Keep one that is known when the impression is shown with --trust.",
+        ]
+        return "\n".join(lines)
+
+    def _describe(self, role: Role) -> str:
+        fields = [field for field in self.encoder.fields if field.role == role]
+        values = f"{sum(len(field.vocabulary) for field in fields):,} values"
+        text = {
+            "category": f"category, {values}",
+            "number": "number",
+            "whole": f"number and category, {values}" if fields else "number",
+            "list": f"{'weighted ' * role.weighted}list, {values}",
+            "time": ", ".join(["time of the impression", *(field.aspect for field in fields)]),
+            "date": "time, as its age at the impression",
+        }[role.kind]
+        return text if role.side is None else f"{text} (side table)"
+
+
+def prepare(log: Log, settings: Settings, scratch: Scratch) -> Prepared:
+    labeller = Labeller(log, settings)
+    labeller.check_first_rows()
+    schema = find_schema(log, settings)
+    labeller.match_events(schema.time, scratch)
+    encoder = fit_encoder(schema, settings, scratch)
+    impressions = replace(schema.impressions, roles=encoder.roles)
+    dataset = encode_dataset(encoder, impressions, labeller, scratch)
+    leaks = find_leaks(encoder, dataset, Names(settings.trust))
+    sides = [
+        side.only([role for role in encoder.roles if role.side == index])
+        for index, side in enumerate(impressions.sides)
+        if isinstance(side, KeptSide)
+    ]
+    return Prepared(log.name, encoder, sides, dataset, schema.left_out, leaks)
