@@ -125,6 +125,6 @@ class ESMM:
 def load(path: PathLike) -> ESMM:
     """Open a model that `ESMM.save` or `esmm train` wrote."""
     model = load_model(Path(path))
-    estimator = ESMM(**model.settings.model_dump(exclude_defaults=True))
+    estimator = ESMM(**model.settings.model_dump())
     estimator._fitted = model
     return estimator

@@ -40,7 +40,7 @@ def run(arguments: Sequence[str]) -> int:
     except MemoryError:
         return _fail("Out of memory. Raise --min-count, or lower --dim.")
     except KeyboardInterrupt:
-        return _fail("Interrupted. Nothing was written.", INTERRUPTED)
+        return _fail("Interrupted.", INTERRUPTED)
     return 0
 
 

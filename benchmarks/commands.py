@@ -1,0 +1,34 @@
+"""Running the command line as a user does, with its time and memory."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+
+class Run(NamedTuple):
+    output: str
+    seconds: float
+    private_gb: float  # without mapped files, which the system drops when it needs the room
+    resident_gb: float
+
+
+def esmm(*arguments) -> Run:
+    """Linux only: memory is read from /proc twenty times a second."""
+    command = [sys.executable, "-m", "esmm", *map(os.fspath, arguments)]
+    started, peaks = time.perf_counter(), {"RssAnon": 0, "VmHWM": 0}
+    with tempfile.TemporaryFile("w+") as output:
+        process = subprocess.Popen(command, stdout=output)
+        while process.poll() is None:
+            for line in Path(f"/proc/{process.pid}/status").read_text().splitlines():
+                name, _, value = line.partition(":")
+                if name in peaks:
+                    peaks[name] = max(peaks[name], int(value.split()[0]) * 1024 / 1e9)
+            time.sleep(0.05)
+        if process.returncode:
+            raise SystemExit(f"Failed: {' '.join(command)}")
+        output.seek(0)
+        return Run(output.read(), time.perf_counter() - started, *peaks.values())

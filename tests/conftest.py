@@ -1,0 +1,48 @@
+import os
+from pathlib import Path
+from types import SimpleNamespace
+
+import hypothesis
+import pytest
+
+import esmm
+from esmm.cli import run
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def cli(capsys):
+    def call(*arguments):
+        capsys.readouterr()
+        status = run([str(argument) for argument in arguments])
+        out, err = capsys.readouterr()
+        return SimpleNamespace(status=status, out=out, err=err)
+
+    return call
+
+
+@pytest.fixture(scope="session")
+def shop():
+    """A small simulated log. Tests must not change it."""
+    return esmm.simulate(3000, users=150, items=60, ctr=0.3, cvr=0.3)[0].to_pandas()
+
+
+@pytest.fixture(scope="session")
+def trained(shop):
+    return esmm.ESMM(quiet=True, epochs=3).fit(shop)
+
+
+@pytest.fixture(scope="session")
+def public_logs():
+    default = Path(__file__).parents[2] / "shared" / "data"
+    folder = Path(os.environ.get("ESMM_PUBLIC_LOGS", default))
+    if not folder.is_dir():
+        pytest.skip("the public logs are absent; name their folder in ESMM_PUBLIC_LOGS")
+    return folder

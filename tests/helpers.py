@@ -1,0 +1,41 @@
+import subprocess
+import sys
+
+import numpy as np
+import pandas as pd
+
+import esmm
+
+SCORES = ["pctr", "pcvr", "pctcvr"]
+
+
+def fit(data, **settings):
+    return esmm.ESMM(**{"quiet": True, "epochs": 2} | settings).fit(data)
+
+
+def scores(model, data, **settings):
+    """[rows, 3], from any kind of input."""
+    found = model.predict(data, **settings)
+    return np.column_stack([np.asarray(found[name]) for name in SCORES])
+
+
+def labelled(rows=400, ctr=0.4, cvr=0.4, seed=0, **columns):
+    """A log whose columns cycle through the given values. The rates may differ by row."""
+    rng = np.random.default_rng(seed)
+    log = pd.DataFrame(
+        {
+            name: [values[row % len(values)] for row in range(rows)]
+            for name, values in columns.items()
+        }
+    )
+    log["click"] = (rng.random(rows) < np.resize(ctr, rows)).astype(int)
+    log["conversion"] = log["click"] * (rng.random(rows) < np.resize(cvr, rows))
+    return log
+
+
+def command(*arguments):
+    return [sys.executable, "-m", "esmm", *map(str, arguments)]
+
+
+def in_new_process(*arguments, **options):
+    return subprocess.run(command(*arguments), capture_output=True, text=True, **options)

@@ -1,0 +1,131 @@
+"""What training learns, held against the simulator's true rates."""
+
+import numpy as np
+import pytest
+import torch
+from helpers import fit, labelled, scores
+from sklearn.metrics import roc_auc_score
+
+import esmm
+from esmm.data.log import Log
+from esmm.files import Scratch
+from esmm.model.model import Model
+from esmm.settings import Settings
+from esmm.training import batches
+from esmm.training.batches import Split
+from esmm.training.preparation import prepare
+from esmm.training.step import Trainer
+
+SHOP = {"users": 1000, "items": 300, "ctr": 0.15, "cvr": 0.25}
+
+
+def prepared(log, **settings):
+    settings = Settings.of(settings)
+    with Scratch(None) as scratch:
+        return prepare(Log.open(log, settings), settings, scratch), settings
+
+
+@pytest.mark.parametrize("preset", [None, "paper"])
+def test_pcvr_follows_the_truth_on_unclicked_rows_too(preset):
+    model = fit(esmm.simulate(200_000, **SHOP)[0], epochs=6, preset=preset)
+    test, truth = (table.to_pandas() for table in esmm.simulate(50_000, seed=1, **SHOP))
+    found, unclicked = model.predict(test), test.click == 0
+    assert np.corrcoef(found.pcvr[unclicked], truth.pcvr[unclicked])[0, 1] > 0.8
+    selection_bias = truth.pcvr[~unclicked].mean() - truth.pcvr[unclicked].mean()
+    error = found.pcvr[unclicked].mean() - truth.pcvr[unclicked].mean()
+    assert abs(error) < selection_bias / 2
+    assert roc_auc_score(test.click, found.pctr) > roc_auc_score(test.click, truth.pctr) - 0.03
+
+
+def test_the_paper_preset_adds_nothing():
+    model = fit(labelled(user="abcde", item="xyz"), preset="paper")
+    shapes = {name: tuple(weights.shape) for name, weights in model.network_.named_parameters()}
+    assert shapes.pop("embeddings.0.weight") == (6 + 4, 18)
+    for tower in ("ctr_tower", "cvr_tower"):
+        layers = [shapes.pop(f"{tower}.weights.{layer}") for layer in range(3)]
+        assert layers == [(1, 36, 200), (1, 200, 80), (1, 80, 1)]
+    assert all("biases" in name for name in shapes)
+    assert (model.settings_.pooling, model.settings_.unseen_rate) == ("sum", 0)
+
+
+def test_training_stops_early_and_keeps_the_best_state(shop):
+    held_out = shop[2000:]
+    model = fit(shop[:2000], valid=held_out, epochs=200, learning_rate=0.01)
+    history = model.summary_.history
+    assert history.best.epoch < history.checks[-1].epoch < 200
+    assert history.best.loss == min(check.loss for check in history.checks)
+    kept = model.evaluate(held_out)
+    assert kept == model.summary_.validation
+    assert kept.ctr.logloss + kept.ctcvr.logloss == pytest.approx(history.best.loss, rel=1e-5)
+
+
+def test_each_column_has_its_own_width(shop):
+    model = fit(shop, feature=["brand", "country", "device"], dim=["4", "Brand=12"], members=2)
+    tables = model.network_.embeddings.tables
+    assert [(table.fields, table.dim, table.members) for table in tables] == [(2, 4, 2), (1, 12, 2)]
+
+
+def test_a_log_of_numbers_alone():
+    x = np.random.default_rng(1).normal(size=3000)
+    log = labelled(3000, ctr=1 / (1 + np.exp(-x)), x=np.exp(5 * x))
+    assert np.corrcoef(scores(fit(log, epochs=10), log)[:, 0], x)[0, 1] > 0.9
+
+
+def test_an_epoch_has_each_row_once_and_is_mixed_on_a_sorted_log(monkeypatch):
+    monkeypatch.setattr(batches, "WINDOW", 8192)
+    log = labelled(100_001, ctr=0.2, item="abc").sort_values("click")
+    dataset = prepared(log)[0].dataset
+    training, validation = Split.by_fold(dataset, seed=0)
+    epoch = list(training.shuffled(2048, np.random.default_rng(0)))
+    rows = np.concatenate([*epoch, *validation.in_order(1000)])
+    np.testing.assert_array_equal(np.sort(rows), np.arange(len(log)))
+    assert sum(map(len, epoch)) == len(training) == pytest.approx(90_000, rel=0.01)
+    rates = [dataset.labels.click[rows].mean() for rows in epoch[:-1]]
+    np.testing.assert_allclose(rates, 0.2, atol=0.04)
+
+
+def test_the_step_never_reads_a_value_back_from_its_device():
+    """Meta tensors have no values, and can't be mixed with the host's."""
+    found, settings = prepared(esmm.simulate(2000, histories=True, users=300)[0], members=2)
+    model = Model(settings, found.encoder, found.sides)
+    model.to(torch.device("meta"))
+    trainer = Trainer(model, mean_weight=1)
+    shapes = []
+    trainer._update_towers = lambda gradients, rate: shapes.extend(g.shape for g in gradients)
+    trainer.step(found.dataset, np.arange(64))
+    assert shapes == [weights.shape for weights in trainer.towers]
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+def test_cuda_trains_the_model_that_the_cpu_does(shop):
+    cpu, cuda = (fit(shop, device=device, unseen_rate=0) for device in ("cpu", "cuda"))
+    np.testing.assert_allclose(scores(cuda, shop), scores(cpu, shop), atol=0.01)
+
+
+def test_simulated_labels_follow_their_true_rates():
+    tables = esmm.simulate(300_000, carts=True, histories=True, ctr=0.2, cvr=0.3)
+    log, truth = (table.to_pandas() for table in tables)
+    clicked = log.click == 1
+    assert log.click.mean() == pytest.approx(0.2, rel=0.03)
+    for rate, label in [(truth.pctr, log.click), (truth.pcvr[clicked], log.conversion[clicked])]:
+        fifth = rate.rank(pct=True) // 0.2001
+        np.testing.assert_allclose(
+            label.groupby(fifth).mean(), rate.groupby(fifth).mean(), atol=0.01
+        )
+    assert truth.pcvr[clicked].mean() > 1.2 * truth.pcvr[~clicked].mean()
+    assert log.click[log.position == 1].mean() > 2 * log.click[log.position == 10].mean()
+    assert log.item_id.value_counts()[:40].sum() > 0.2 * len(log)
+    assert (log.cart <= log.click).all()
+    assert (
+        log.conversion[log.cart == 1].mean() > 3 * log.conversion[clicked & (log.cart == 0)].mean()
+    )
+    assert log.history.map(len).min() == 0 < log.history.map(len).median()
+
+
+def test_simulated_delays_hide_late_conversions():
+    log, truth = (table.to_pandas() for table in esmm.simulate(200_000, delay=2, days=20))
+    assert (log.converted_at.notna() == log.conversion).all()
+    early, late = slice(0, 50_000), slice(195_000, None)
+    assert (log.converted_at - log.time)[early].mean().days in (1, 2)
+    assert log.conversion[early].sum() == pytest.approx(truth.pctcvr[early].sum(), rel=0.1)
+    assert log.conversion[late].sum() < 0.3 * truth.pctcvr[late].sum()
