@@ -25,6 +25,8 @@ class Shop:
     """Add `history`, a list of items that the user has liked."""
     delay: float = 0
     """Mean days to a conversion. Adds `converted_at`; those after the log's end are not seen."""
+    drift: float = 0
+    """How far items' logits and the overall rates move from the first day to the last."""
     shop_seed: int = 0
     """The seed of the users and items."""
 

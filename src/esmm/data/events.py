@@ -51,7 +51,7 @@ def matched_rows(
     events = on_disk(_keyed(table, source.keys, event_time if timed else None), _KEYED, scratch)
     impressions = on_disk(_keyed(log, source.keys, time if timed else None), _KEYED, scratch)
     with database(scratch, events=events, impressions=impressions) as db:
-        repeated = db.execute(_REPEATED_KEY).fetchone()
+        repeated = next(iter(db.execute(_REPEATED_KEY).fetchall()), None)
         if repeated and not timed:
             lacking = f"{table.name} needs a time column with no gaps, for when each event happened"
             if time is None:

@@ -72,9 +72,12 @@ class _World:
         self.style = 0.45 * normal((CATEGORIES, TASTES))[self.category]
         self.style += 0.2 * normal((items, TASTES))
         self.device_fit = normal((len(DEVICES), CATEGORIES))
+        self.trend = shop.drift * (normal((2, items)) - 0.3)
 
         # Intercepts that give the shop its rates, found on a sample.
-        _, click, conversion = self._impressions(rng, rng.integers(0, 7 * DAY, 100_000))
+        _, click, conversion = self._impressions(
+            rng, START + rng.integers(0, int(shop.days * DAY) + 1, 100_000)
+        )
         self.click_base = _intercept(click, shop.ctr, np.ones_like(click))
         self.conversion_base = _intercept(conversion, shop.cvr, _sigmoid(click + self.click_base))
         self.history = self._histories(rng) if shop.histories else None
@@ -115,13 +118,14 @@ class _World:
 
         liking = np.einsum("ij,ij->i", self.taste[user], self.style[item])
         evening = np.cos(2 * np.pi * (time // 3600 % 24 - 20) / 24)
-        click = (
+        drift = self.trend[:, item] * ((time - START) / (self.shop.days * DAY) - 0.5)
+        click = drift[0] + (
             0.5 * (self.intent[user] + self.appeal[item] + liking)
             + 0.3 * (self.curiosity[user] + self.device_fit[device, self.category[item]])
             + 0.2 * evening
             - 0.6 * np.log(position)
         )
-        conversion = (
+        conversion = drift[1] + (
             0.8 * self.intent[user]
             + 0.5 * (self.quality[item] + liking + (device == DEVICES.index("desktop")))
             - 0.7 * self.thrift[user] * np.where(price_shown, dearness, 0.5)

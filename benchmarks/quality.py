@@ -1,0 +1,102 @@
+"""esmm with its defaults beside five peers, on the same splits of real and simulated logs.
+
+Usage: python benchmarks/quality.py DATA_FOLDER [--logs NAME ...] [--systems NAME ...] [--seeds N]
+
+A system is a peer, `esmm`, or `esmm` with settings, as in `esmm:members=1,method=esmm`. Results
+are cached by the rows and by the code that made them, so a second run trains only what changed.
+"""
+
+import argparse
+import ast
+import hashlib
+import json
+import time
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from logs import LOGS, REAL
+from peers import PEERS
+from sklearn.metrics import log_loss, roc_auc_score
+
+import esmm
+
+HERE = Path(__file__).parent
+CACHE = HERE / ".cache"
+
+
+def run_esmm(system, split, seed):
+    settings = dict(pair.split("=") for pair in system.partition(":")[2].split(",") if pair)
+    # The hour is for the peers: esmm finds it in the time.
+    train = split.train.drop(columns="hour", errors="ignore")
+    found = esmm.ESMM(seed=seed, quiet=True, **settings).fit(train).predict(split.test)
+    return found.pctr.to_numpy(float), found.pcvr.to_numpy(float)
+
+
+def figures(split, pctr, pcvr):
+    click, conversion = (split.test[name].to_numpy() == 1 for name in ("click", "conversion"))
+    tasks = {"cvr": (conversion[click], pcvr[click])}
+    if not click.all():
+        tasks |= {"ctr": (click, pctr), "ctcvr": (conversion, pctr * pcvr)}
+    found = {}
+    for task, (label, score) in tasks.items():
+        found[f"{task} auc"] = roc_auc_score(label, score)
+        found[f"{task} logloss"] = log_loss(label, score)
+        found[f"{task} calibration"] = score.mean() / label.mean()
+    if split.true_pcvr is not None:
+        found["pcvr error"] = np.abs(pcvr - split.true_pcvr).mean()
+    return found
+
+
+def measure(system, split, seed):
+    sources = [HERE / "peers.py"] if system in PEERS else Path(esmm.__file__).parent.rglob("*.py")
+    code = [ast.dump(ast.parse(path.read_text())) for path in sorted(sources)]
+    rows = int(pd.util.hash_pandas_object(split.train).sum())
+    key = json.dumps([system, seed, rows, split.ids, split.amounts, code])
+    cached = CACHE / f"{hashlib.sha256(key.encode()).hexdigest()}.json"
+    if not cached.exists():
+        started = time.process_time()
+        scores = PEERS[system](split, seed) if system in PEERS else run_esmm(system, split, seed)
+        seconds = time.process_time() - started
+        CACHE.mkdir(exist_ok=True)
+        cached.write_text(json.dumps(figures(split, *scores) | {"cpu seconds": seconds}))
+    return json.loads(cached.read_text())
+
+
+def report(runs):
+    means = runs.drop(columns="seed").groupby(["log", "system"], sort=False).mean()
+    order = ["auc", "logloss", "calibration", "error", "seconds"]
+    columns = sorted(means, key=lambda name: (order.index(name.split()[1]), len(name), name))
+    print(means[columns].round(4).to_string(na_rep=""))
+
+    aucs = means[[name for name in columns if name.endswith("auc")]].unstack("system")
+    aucs.loc[aucs.index == "hillstrom", "cvr auc"] = np.nan  # chance, for everyone
+    by_system = aucs.stack(0)
+    best_peer = by_system[by_system.columns.intersection(list(PEERS))].max(axis=1)
+    for system in by_system.columns.difference(list(PEERS)) if best_peer.notna().any() else ():
+        lead = (by_system[system] - best_peer).unstack()
+        real = lead.index.isin([log.__name__ for log in REAL])
+        lead.loc["mean of the real logs"] = lead[real].mean()
+        print(f"\nLead of {system} over the best peer:\n{lead.round(4).to_string(na_rep='')}")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--logs", nargs="+", choices=LOGS, default=list(LOGS))
+    parser.add_argument("--systems", nargs="+", default=["esmm", *PEERS])
+    parser.add_argument("--seeds", type=int, default=3)
+    options = parser.parse_args()
+    runs = []
+    for log in options.logs:
+        for seed in range(options.seeds):
+            split = LOGS[log](options.data, seed)
+            runs += [
+                {"log": log, "system": system, "seed": seed} | measure(system, split, seed)
+                for system in options.systems
+            ]
+    report(pd.DataFrame(runs))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,121 @@
+"""Logs that come as several tables: events for labels, and side tables for features."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from helpers import fit, labelled, scores
+
+import esmm
+from esmm.data.events import matched_rows
+from esmm.data.log import Log
+from esmm.data.roles import Role
+from esmm.files import Scratch
+from esmm.settings import Settings
+
+
+def matches(impressions, events, key, timed=True):
+    settings = Settings.of({"clicks": (pd.DataFrame(events), key)})
+    time = Role(name="time", source="time", kind="time") if timed else None
+    with Scratch(None) as scratch:
+        log = Log.open(pd.DataFrame(impressions), settings)
+        return matched_rows(log, time, settings.clicks, settings, scratch).tolist()
+
+
+def test_event_tables_give_the_model_and_figures_that_label_columns_do(cli, shop):
+    log = shop.assign(impression=[f"i{n}" for n in range(len(shop))])
+    log.drop(columns=["click", "conversion"]).to_csv("impressions.csv", index=False)
+    clicks = log.loc[log.click == 1, ["impression"]].assign(dwell=3)
+    lost = pd.DataFrame({"impression": ["x", "y"], "dwell": 1})
+    pd.concat([clicks, clicks[:5], lost]).to_csv("clicks.csv", index=False)
+    log.loc[log.conversion == 1, ["impression"]].to_parquet("orders.parquet")
+
+    events = "--clicks", "clicks.csv:impression", "--conversions", "orders.parquet:impression"
+    result = cli("train", "impressions.csv", *events, "--out", "m.esmm", "--epochs", 2)
+    assert f"mark {len(clicks)} impressions; 5 are repeats and 2 have no impression" in result.err
+    model, plain = esmm.load("m.esmm"), fit(shop)
+    np.testing.assert_array_equal(scores(model, shop), scores(plain, shop))
+    assert model.evaluate("impressions.csv") == plain.evaluate(shop)
+    assert model.evaluate(shop, click="click", conversion="conversion") == plain.evaluate(shop)
+
+
+SHOWN = {
+    "user": [1, 1, 1, 2, None],
+    "item": list("aaaba"),
+    "time": pd.to_datetime([f"2024-01-0{day} 12:00" for day in (3, 1, 5, 4, 1)]),
+}
+
+
+def test_an_event_goes_to_the_latest_impression_before_it():
+    when = ["2024-01-04 09:00", "2024-01-03 12:00", "2024-01-04 11:00", "2024-01-09 00:01"]
+    events = {"USER": ["1", "1", "2", ""], "item": list("aaba"), "ordered_at": when}
+    assert matches(SHOWN, events, "user,item") == [0]
+
+
+def test_an_event_with_a_date_alone_counts_from_the_end_of_its_day():
+    assert matches(SHOWN, {"user": [1], "day": ["2024-01-05"]}, "user") == [2]
+
+
+def test_a_key_that_names_one_impression_forgives_clocks_but_not_old_events():
+    events = {"id": [0, 2], "at": ["2024-01-03 11:59", "2023-12-01 10:00"]}
+    assert matches(SHOWN | {"id": range(5)}, events, "id") == [0]
+
+
+def test_a_repeated_key_says_which_time_it_needs():
+    with pytest.raises(esmm.DataError, match=r"'1' .* matches 3 impressions.*when each event"):
+        matches(SHOWN, {"user": [1]}, "user")
+    with pytest.raises(esmm.DataError, match="name it with --time"):
+        matches(SHOWN, {"user": [1], "day": ["2024-01-05"]}, "user", timed=False)
+    with pytest.raises(esmm.DataError, match="None of the 1 events"):
+        matches(SHOWN, {"user": [7]}, "user")
+
+
+@pytest.fixture(scope="module")
+def warehouse():
+    log = esmm.simulate(3000, users=150, items=60, ctr=0.3, cvr=0.3, histories=True)[0].to_pandas()
+    log["listed"] = pd.Timestamp("2025-01-01") + pd.to_timedelta(log.item_id % 50, "D")
+    of_user, of_item = ["age", "country", "history"], ["category", "brand", "listed"]
+    users = log.drop_duplicates("user_id")[["user_id", *of_user]].sample(frac=1, random_state=0)
+    items = log.drop_duplicates("item_id")[["item_id", *of_item]]
+    return log, log.drop(columns=of_user + of_item), users, items
+
+
+def test_side_tables_give_the_joined_logs_model_and_are_kept(warehouse):
+    joined, log, users, items = warehouse
+    users.assign(email="private").to_parquet("users.parquet")
+    items.to_csv("items.csv", index=False)
+    fit(log, join=["users.parquet:user_id", "items.csv:item_id"]).save("m.esmm")
+    Path("users.parquet").unlink()
+    model = esmm.load("m.esmm")
+    assert b"private" not in Path("m.esmm").read_bytes()
+    assert model.columns_ == ["device", "item_id", "position", "price", "time", "user_id"]
+    np.testing.assert_allclose(scores(model, log), scores(fit(joined), joined), atol=2e-3)
+
+
+def test_fresher_side_tables_and_unknown_keys(warehouse):
+    _, log, users, items = warehouse
+    model = fit(log, join=[(users, "user_id"), (items, "item_id")])
+    before, changed = scores(model, log), (log.user_id == log.user_id[0]).to_numpy()
+    fresh = users[users.user_id != log.user_id[0]]
+    after = scores(model, log, join=[(fresh, "user_id")])
+    np.testing.assert_allclose(after[~changed], before[~changed], atol=1e-6)
+    assert np.isfinite(after).all()
+    assert (after[changed] != before[changed]).all()
+    np.testing.assert_array_equal(scores(model, log), before)
+    with pytest.raises(esmm.SettingsError, match="no side table on brand"):
+        model.predict(log, join=[(items.drop_duplicates("brand"), "brand")])
+    with pytest.raises(esmm.DataError, match="no column 'age'"):
+        model.predict(log, join=[(users.drop(columns="age"), "user_id")])
+
+
+def test_a_side_column_does_not_hide_the_logs_own():
+    side = pd.DataFrame({"item": list("abc"), "price": [1.5, 2.5, 3.5]})
+    columns = fit(labelled(item="abc", price=[0.5, 9.5]), join=[(side, "item")]).summary_.columns
+    assert (columns["price"], columns["item.price"]) == ("number", "number (side table)")
+
+
+def test_repeated_keys_are_refused():
+    Path("items.csv").write_text("item,colour\n1,red\n2,blue\n1.0,green\n")
+    with pytest.raises(esmm.DataError, match=r"line 4, column 'item': '1\.0' repeats"):
+        fit(labelled(item=[1, 2]), join="items.csv:item")
