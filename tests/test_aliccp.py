@@ -58,10 +58,9 @@ def test_histories_are_learned_and_other_records_score():
     rng = np.random.default_rng(0)
     for name in ("train", "test"):
         keen = rng.random(300) < 0.5
-        common = [
-            f"{name}{n},{features(*[('110_14', 10 * k + id_, 0.7) for id_ in rng.integers(0, 10, 5)])}"
-            for n, k in enumerate(keen)
-        ]
+        liked = 10 * keen[:, None] + rng.integers(0, 10, (300, 5))
+        histories = (features(*[("110_14", shop, 0.7) for shop in shops]) for shops in liked)
+        common = [f"{name}{n},{history}" for n, history in enumerate(histories)]
         record = rng.integers(0, 300, 3000)
         click = (rng.random(3000) < 0.1 + 0.5 * keen[record]).astype(int)
         skeleton = [

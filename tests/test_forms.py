@@ -15,6 +15,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import esmm
+from esmm.data.log import Log
+from esmm.data.readers import textfile
+from esmm.settings import Settings
 
 CITIES = ["Zürich", "São Paulo", "Malmö", "Portland, OR", 'The "Loop"']
 
@@ -150,3 +153,14 @@ def test_names_and_values_stay_text():
     log.drop(columns="history").to_csv("it's.csv", index=False)
     model = fit("it's.csv", quiet=False, scratch="a'[b]")
     assert model.summary_.columns[name].startswith("category, 4 values")
+
+
+@pytest.mark.parametrize("odd", ['"two\nlines, ""quoted"""', '5" screen'])
+@pytest.mark.parametrize("block", [40, 97, 1000])
+def test_rows_are_whole_wherever_a_block_ends(monkeypatch, odd, block):
+    monkeypatch.setattr(textfile, "BLOCK", block)
+    text = "n,note\n" + "".join(f"{n},{'plain' if n % 7 else odd}\n" for n in range(300))
+    Path("log.csv").write_text(text)
+    batches = Log.open("log.csv", Settings()).batches(["note"])
+    found = [note for batch in batches for note in batch["note"].values.to_pylist()]
+    assert found == pd.read_csv("log.csv").note.tolist()

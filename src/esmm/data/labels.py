@@ -71,8 +71,9 @@ class Labeller:
     def check_first_rows(self) -> None:
         """Find a wrong label column now, and not after a pass over a large log."""
         for batch in self.log.batches(self.columns):
-            for name in {*self.columns} - {self.settings.weight}:
-                _binary(batch[name])
+            for name in self.columns:
+                if name != self.settings.weight:
+                    _binary(batch[name])
             return
 
     def match_events(self, time: Role | None, scratch: Scratch) -> None:

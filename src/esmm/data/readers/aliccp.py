@@ -15,10 +15,9 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.csv
 
 from esmm.data.paths import form
-from esmm.data.readers.textfile import LONGEST_LINE, TextPart
+from esmm.data.readers.textfile import TextPart, parse_csv
 from esmm.data.text import as_numpy
 from esmm.errors import DataError, excerpt
 
@@ -30,6 +29,11 @@ _PUBLISHED = {
 }
 _ENTRY = re.compile(r"([^\x01-\x03]+)\x02[^\x01-\x03]+\x03[-+]?[\d.]+(?:[eE][-+]?\d+)?")
 _AS_TABLE = bytes.maketrans(b"\x01\x02\x03", b"\n,,")
+_ENTRY_TYPES = {
+    "field": pa.dictionary(pa.int32(), pa.string()),
+    "id": pa.string(),
+    "weight": pa.float32(),
+}
 _HEAD_LINES = 1000
 
 
@@ -52,23 +56,17 @@ class AliCcpPart(TextPart):
         self.columns = self.leading + self.fields
 
     def read(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
-        names = [*self.leading, "count", "features"]
+        types = dict.fromkeys(self.leading, pa.string())
+        types |= {"count": pa.int64(), "features": pa.string()}
         fields = [name for name in columns if name in self.fields]
-        with self.open_bytes() as file:
-            try:
-                for batch in pyarrow.csv.open_csv(
-                    file,
-                    pyarrow.csv.ReadOptions(column_names=names, block_size=2 * LONGEST_LINE),
-                    pyarrow.csv.ParseOptions(quote_char=False),
-                    pyarrow.csv.ConvertOptions(
-                        column_types=dict.fromkeys(names, pa.string()) | {"count": pa.int64()}
-                    ),
-                ):
-                    arrays = {name: batch[name] for name in self.leading}
-                    yield pa.record_batch(arrays | (self._lists(batch, fields) if fields else {}))
-            except pa.ArrowInvalid as error:
-                self._check_lines()
-                raise DataError(f"{self.name} can't be read as Ali-CCP: {error}") from None
+        try:
+            for block in self.blocks():
+                batch = parse_csv(block, types, quote_char=False)
+                arrays = {name: batch[name] for name in self.leading}
+                yield pa.record_batch(arrays | (self._lists(batch, fields) if fields else {}))
+        except pa.ArrowInvalid as error:
+            self._check_lines()
+            raise DataError(f"{self.name} can't be read as Ali-CCP: {error}") from None
 
     def _lists(self, batch: pa.RecordBatch, fields: list[str]) -> dict[str, pa.Array]:
         text = batch["features"]
@@ -77,21 +75,15 @@ class AliCcpPart(TextPart):
             raise pa.ArrowInvalid("a line's feature count is wrong")
         # With its three separators swapped, a batch's entries are a CSV table of their own.
         joined = pc.binary_join(pa.ListArray.from_arrays([0, len(text)], text), "\x01")[0]
-        types = {"field": pa.dictionary(pa.int32(), pa.string()), "id": pa.string()}
-        types["weight"] = pa.float32()
-        entries = pyarrow.csv.read_csv(
-            pa.py_buffer(joined.as_buffer().to_pybytes().translate(_AS_TABLE) + b"\n"),
-            pyarrow.csv.ReadOptions(column_names=list(types)),
-            pyarrow.csv.ParseOptions(quote_char=False),
-            pyarrow.csv.ConvertOptions(column_types=types, null_values=[]),
-        )
-        field = entries["field"].combine_chunks()
+        table = joined.as_buffer().to_pybytes().translate(_AS_TABLE)
+        entries = parse_csv(table, _ENTRY_TYPES, quote_char=False)
+        field = entries["field"]
         known = pc.index_in(field.dictionary, pa.array(self.fields))
         if known.null_count:
             raise pa.ArrowInvalid("a field is unknown")
         field_of = as_numpy(known).astype(np.int16)[as_numpy(field.indices)]
         row_of = np.repeat(np.arange(len(batch)), counts)
-        pairs = entries.select(["id", "weight"]).to_struct_array().combine_chunks()
+        pairs = entries.select(["id", "weight"]).to_struct_array()
 
         def list_column(name: str) -> pa.Array:
             own = np.flatnonzero(field_of == self.fields.index(name))

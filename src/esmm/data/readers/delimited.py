@@ -11,10 +11,9 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.csv
 
 from esmm import progress
-from esmm.data.readers.textfile import LONGEST_LINE, TextPart
+from esmm.data.readers.textfile import LONGEST_LINE, TextPart, parse_csv
 from esmm.errors import DataError, excerpt
 
 SEPARATORS = ",;\t|"
@@ -45,19 +44,18 @@ class DelimitedPart(TextPart):
     def read(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
         check_lines = cache(self._check_lines)
         empty_rows = 0
-        with self.open_bytes() as file:
+        for index, block in enumerate(self.blocks()):
             try:
-                for batch in self._parse(file):
-                    # An unclosed quote swallows the lines after it, and Arrow doesn't object.
-                    if any(map(_holds_line_break, batch.columns)):
-                        check_lines()
-                    filled = _without_empty_rows(batch)
-                    empty_rows += len(batch) - len(filled)
-                    yield filled.rename_columns(self.columns)
+                batch = self._parse(block, skip_rows=0 if index else self.header_line)
             except pa.ArrowInvalid as error:
                 check_lines()
-                if any(islice(self._rows(), 1)):
-                    raise DataError(f"{self.name} can't be read: {error}") from None
+                raise DataError(f"{self.name} can't be read: {error}") from None
+            # An unclosed quote swallows the lines after it, and Arrow doesn't object.
+            if any(map(_holds_line_break, batch.columns)):
+                check_lines()
+            filled = _without_empty_rows(batch)
+            empty_rows += len(batch) - len(filled)
+            yield filled.rename_columns(self.columns)
         if empty_rows and not self._empty_rows_told:
             progress.notice(f"{self.name}: passed over {empty_rows:,} rows with every cell empty.")
             self._empty_rows_told = True
@@ -66,24 +64,15 @@ class DelimitedPart(TextPart):
         line, _ = next(islice(self._rows(), row, None))
         return f"{self.name}, line {line:,}"
 
-    def _parse(self, file: pa.NativeFile) -> pyarrow.csv.CSVStreamingReader:
-        names = [str(index) for index in range(len(self.columns))]
-        blank = self.separator + ' \t"'
-        return pyarrow.csv.open_csv(
-            file,
-            pyarrow.csv.ReadOptions(
-                column_names=names,
-                skip_rows=self.header_line,
-                encoding=self.encoding,
-                block_size=LONGEST_LINE,
-            ),
-            pyarrow.csv.ParseOptions(
-                delimiter=self.separator,
-                newlines_in_values=True,
-                invalid_row_handler=lambda row: "error" if row.text.strip(blank) else "skip",
-            ),
-            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
-        )
+    def _parse(self, block: bytes, skip_rows: int) -> pa.RecordBatch:
+        types = {str(index): pa.string() for index in range(len(self.columns))}
+        dialect = {"delimiter": self.separator, "newlines_in_values": True}
+        try:
+            return parse_csv(block, types, skip_rows, **dialect)
+        except pa.ArrowInvalid:
+            # A blank row may have too few cells.
+            blank = rb"(?m)^[%b \t]+(?=\r?$)" % self.separator.encode()
+            return parse_csv(re.sub(blank, b"", block), types, skip_rows, **dialect)
 
     def _rows(self) -> Iterator[tuple[int, list[str]]]:
         """Each row with the line that it starts on. Slow, and used only to locate a fault."""

@@ -2,20 +2,23 @@
 
 import codecs
 import io
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 import charset_normalizer
 import pyarrow as pa
+import pyarrow.csv
 
 from esmm.data.paths import COMPRESSIONS
 from esmm.data.readers.part import Part
 from esmm.errors import DataError, SettingsError
 
-LONGEST_LINE = 4 << 20  # bytes; also how much is parsed at a time
+LONGEST_LINE = 4 << 20  # bytes
+BLOCK = 2 * LONGEST_LINE
 HEAD = 1 << 18
 ENCODINGS = ["utf_8", "utf_16", "utf_32", "gb18030", "cp1252"]
 
@@ -70,9 +73,53 @@ class TextPart(Part):
                     )
                 yield line
 
+    def blocks(self) -> Iterator[bytes]:
+        """The file as UTF-8, in pieces that end where a row does.
+
+        Arrow's own streaming reader runs far ahead on other threads, and can abort the process if
+        it ends while they hold a Python object.
+        """
+        with self.open_bytes() as file:
+            text, rest = pa.transcoding_input_stream(file, self.encoding, "utf-8"), b""
+            while more := text.read(BLOCK):
+                block = rest + more
+                end = _end_of_last_row(block)
+                rest = block[end:]
+                if len(rest) > LONGEST_LINE:
+                    deque(self.lines(), maxlen=0)  # names the line
+                if end:
+                    yield block[:end]
+            if rest.strip():
+                yield rest
+
     def filled_lines(self) -> Iterator[tuple[int, str]]:
         return ((number, line) for number, line in enumerate(self.lines(), 1) if line.strip())
 
     def place(self, row: int) -> str:
         number, _ = next(islice(self.filled_lines(), row, None))
         return f"{self.name}, line {number:,}"
+
+
+def parse_csv(
+    text: bytes, types: dict[str, pa.DataType], skip_rows: int = 0, **dialect: Any
+) -> pa.RecordBatch:
+    """Rows with these columns and no header. Nothing is taken as missing."""
+    table = pyarrow.csv.read_csv(
+        pa.array([text + b"\n"]).buffers()[2],  # a copy that Arrow owns, for its threads
+        pyarrow.csv.ReadOptions(
+            column_names=list(types), skip_rows=skip_rows, block_size=LONGEST_LINE
+        ),
+        pyarrow.csv.ParseOptions(**dialect),
+        pyarrow.csv.ConvertOptions(column_types=types, null_values=[]),
+    )
+    return pa.record_batch([column.combine_chunks() for column in table.columns], list(types))
+
+
+def _end_of_last_row(block: bytes) -> int:
+    """The last line end outside quotes or, if a stray quote upsets the count, the very last."""
+    last = end = (block.rfind(b"\n") + 1) or (block.rfind(b"\r") + 1)
+    quotes = block.count(b'"', 0, end)
+    while quotes % 2:
+        start = block.rfind(b"\n", 0, block.rfind(b'"', 0, end)) + 1
+        quotes, end = quotes - block.count(b'"', start, end), start
+    return end or last
