@@ -42,9 +42,7 @@ def _binned(split, least):
     for name in split.amounts:
         edges = np.unique(np.nanquantile(split.train[name], np.linspace(0, 1, 17)))
         for frame, log in zip(frames, (split.train, split.test), strict=True):
-            frame[name] = np.where(
-                log[name].isna(), 0, 1 + edges[:-1].searchsorted(log[name], "right")
-            )
+            frame[name] = np.where(log[name].isna(), 0, 1 + edges.searchsorted(log[name], "right"))
     return frames
 
 
@@ -141,7 +139,7 @@ def _train_network(network, forward, train, test, split, seed):
         network.eval()
         return torch.cat([forward(chunk) for chunk in rows.split(8192)])
 
-    losses = []
+    losses, patience = [], 3 if len(x) > 500_000 else 6
     for half in (h for _ in range(50) for h in learn[torch.randperm(len(learn))].chunk(2)):
         network.train()
         for rows in half.tensor_split(max(1, len(half) // size)):
@@ -151,7 +149,7 @@ def _train_network(network, forward, train, test, split, seed):
         losses.append(loss(predict(x[held_out]), y[held_out]).item())
         if losses[-1] == min(losses):
             best = copy.deepcopy(network.state_dict())
-        elif min(losses) < min(losses[-3:]):
+        elif min(losses) < min(losses[-patience:]):
             break
     network.load_state_dict(best)
     pctr, pctcvr = predict(test).double().numpy().T

@@ -48,11 +48,24 @@ def figures(split, pctr, pcvr):
     return found
 
 
+def code_of(system):
+    """A peer's function and the helpers that it calls, or all of esmm. Comments don't count."""
+    if system not in PEERS:
+        sources = sorted(Path(esmm.__file__).parent.rglob("*.py"))
+        return [ast.dump(ast.parse(path.read_text())) for path in sources]
+    tree = ast.parse((HERE / "peers.py").read_text())
+    functions = {
+        node.name: ast.dump(node) for node in tree.body if isinstance(node, ast.FunctionDef)
+    }
+    code = [functions.pop(system)]
+    for text in code:
+        code += [functions.pop(name) for name in list(functions) if f"'{name}'" in text]
+    return code
+
+
 def measure(system, split, seed):
-    sources = [HERE / "peers.py"] if system in PEERS else Path(esmm.__file__).parent.rglob("*.py")
-    code = [ast.dump(ast.parse(path.read_text())) for path in sorted(sources)]
     rows = int(pd.util.hash_pandas_object(split.train).sum())
-    key = json.dumps([system, seed, rows, split.ids, split.amounts, code])
+    key = json.dumps([system, seed, rows, split.ids, split.amounts, code_of(system)])
     cached = CACHE / f"{hashlib.sha256(key.encode()).hexdigest()}.json"
     if not cached.exists():
         started = time.process_time()

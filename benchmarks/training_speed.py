@@ -36,11 +36,14 @@ def make_log(rows):
 
 
 def time_esmm(log):
-    """All of `fit`, from raw values: profiling, encoding, the leak check and validation too."""
-    model = esmm.ESMM(dim=DIM, hidden=HIDDEN, batch_size=BATCH, epochs=1, min_count=1, quiet=True)
+    """The training loop with its validations, and all of `fit` from raw values."""
+    # The paper's preset leaves the same network as the peer's: embeddings under two towers.
+    model = esmm.ESMM(
+        preset="paper", dim=DIM, hidden=HIDDEN, batch_size=BATCH, epochs=1, quiet=True
+    )
     started = time.perf_counter()
-    model.fit(log, categorical=FIELDS, device="cpu")
-    return time.perf_counter() - started
+    summary = model.fit(log, categorical=FIELDS, min_count=1, device="cpu").summary_
+    return 0.9 * len(log) / summary.history.rows_per_second, time.perf_counter() - started
 
 
 def time_deepctr(log):
@@ -55,7 +58,7 @@ def time_deepctr(log):
     )
     model.compile("adam", ["binary_crossentropy"] * 2)
     inputs = {name: log[name].to_numpy() for name in FIELDS}
-    labels = log[["click", "conversion"]].to_numpy()
+    labels = log[["click", "conversion"]].to_numpy(copy=True)
     started = time.perf_counter()
     model.fit(inputs, labels, batch_size=BATCH, epochs=1, verbose=0)
     return time.perf_counter() - started
@@ -66,12 +69,12 @@ def main(rows):
     trained = log[: rows * 9 // 10]  # esmm holds a tenth out
     time_esmm(log[:20_000])  # compiles the kernels
     time_deepctr(log[:20_000])
-    runs = [(time_esmm(log), time_deepctr(trained)) for _ in range(REPEATS)]
-    ours, theirs = (len(trained) / statistics.median(times) for times in zip(*runs, strict=True))
+    runs = [(*time_esmm(log), time_deepctr(trained)) for _ in range(REPEATS)]
+    rates = [len(trained) / statistics.median(times) for times in zip(*runs, strict=True)]
     print(f"{len(trained):,} rows, {torch.get_num_threads()} threads, median of {REPEATS} runs")
-    print(f"esmm           {ours:>10,.0f} rows/s")
-    print(f"DeepCTR-Torch  {theirs:>10,.0f} rows/s")
-    print(f"ratio          {ours / theirs:>10.1f}")
+    names = "esmm, training loop", "esmm, all of fit", "DeepCTR-Torch, fit"
+    for name, rate in zip(names, rates, strict=True):
+        print(f"{name:<22}{rate:>10,.0f} rows/s{rate / rates[-1]:>6.1f}x")
 
 
 if __name__ == "__main__":

@@ -39,7 +39,9 @@ def test_every_id_and_weight_is_kept_and_a_record_is_stored_once():
     with Scratch(None) as scratch:
         prepared = prepare(Log.open(".", settings), settings, scratch)
     rows = [{}, {}]
-    tables = zip(prepared.encoder.tables.values(), prepared.dataset.features.tables, strict=True)
+    tables = zip(
+        prepared.encoder.list_tables.values(), prepared.dataset.features.lists, strict=True
+    )
     for fields, stored in tables:
         ids, _ = stored.take(np.arange(2))
         assert len(ids.codes) == len(stored.codes) == (3 if ids.owners is None else 4)

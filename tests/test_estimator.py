@@ -87,7 +87,7 @@ def test_a_model_is_not_saved_over_its_log(shop):
 
 
 def test_a_loaded_model_has_its_settings(shop):
-    model = fit(shop, preset="paper", ramps=8, dim={"brand": 3}, ignore="age")
+    model = fit(shop, preset="paper", hidden=[9], dim={"brand": 3}, ignore="age")
     model.save("m.esmm")
     loaded = esmm.load("m.esmm")
     assert loaded.settings_.model_dump() == model.settings_.model_dump()

@@ -6,7 +6,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from esmm.features.encoded import Ids
+from esmm.features.encoded import Ragged
 from esmm.nn.embeddings import Bags, Table
 from esmm.nn.touched import INITIAL_SQUARES, TouchedRows, TouchedRowsOnCPU
 
@@ -92,7 +92,9 @@ def test_taking_lists_matches_python(lists, mean, shared):
     rng = np.random.default_rng(0)
     owners = rng.integers(0, len(lists), len(lists)) if shared else None
     rows = rng.integers(0, len(lists), 7)
-    taken, totals = Ids(2, codes, offsets, codes.astype(np.float32), owners).take(rows, mean=mean)
+    taken, totals = Ragged(2, codes, offsets, codes.astype(np.float32), owners).take(
+        rows, mean=mean
+    )
     for index, row in enumerate(rows):
         for field, wanted in enumerate(lists[owners[row] if shared else row]):
             bag = 2 * (taken.owners[index] if shared else index) + field

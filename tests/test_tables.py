@@ -8,7 +8,7 @@ import pytest
 from helpers import fit, labelled, scores
 
 import esmm
-from esmm.data.events import matched_rows
+from esmm.data.events import match
 from esmm.data.log import Log
 from esmm.data.roles import Role
 from esmm.files import Scratch
@@ -20,7 +20,7 @@ def matches(impressions, events, key, timed=True):
     time = Role(name="time", source="time", kind="time") if timed else None
     with Scratch(None) as scratch:
         log = Log.open(pd.DataFrame(impressions), settings)
-        return matched_rows(log, time, settings.clicks, settings, scratch).tolist()
+        return match(log, time, settings.clicks, settings, scratch).rows.tolist()
 
 
 def test_event_tables_give_the_model_and_figures_that_label_columns_do(cli, shop):

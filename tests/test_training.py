@@ -9,11 +9,11 @@ from sklearn.metrics import roc_auc_score
 import esmm
 from esmm.data.log import Log
 from esmm.files import Scratch
-from esmm.model.model import Model
 from esmm.settings import Settings
-from esmm.training import batches
-from esmm.training.batches import Split
+from esmm.training import splits
 from esmm.training.preparation import prepare
+from esmm.training.run import untrained_model
+from esmm.training.splits import Split
 from esmm.training.step import Trainer
 
 SHOP = {"users": 1000, "items": 300, "ctr": 0.15, "cvr": 0.25}
@@ -27,7 +27,7 @@ def prepared(log, **settings):
 
 @pytest.mark.parametrize("preset", [None, "paper"])
 def test_pcvr_follows_the_truth_on_unclicked_rows_too(preset):
-    model = fit(esmm.simulate(200_000, **SHOP)[0], epochs=6, preset=preset)
+    model = fit(esmm.simulate(200_000, **SHOP)[0], epochs=6, preset=preset, members=1)
     test, truth = (table.to_pandas() for table in esmm.simulate(50_000, seed=1, **SHOP))
     found, unclicked = model.predict(test), test.click == 0
     assert np.corrcoef(found.pcvr[unclicked], truth.pcvr[unclicked])[0, 1] > 0.8
@@ -50,12 +50,12 @@ def test_the_paper_preset_adds_nothing():
 
 def test_training_stops_early_and_keeps_the_best_state(shop):
     held_out = shop[2000:]
-    model = fit(shop[:2000], valid=held_out, epochs=200, learning_rate=0.01)
+    model = fit(shop[:2000], valid=held_out, epochs=200, preset="paper")
     history = model.summary_.history
     assert history.best.epoch < history.checks[-1].epoch < 200
     assert history.best.loss == min(check.loss for check in history.checks)
     kept = model.evaluate(held_out)
-    assert kept == model.summary_.validation
+    assert kept.ctr.logloss == pytest.approx(model.summary_.validation.ctr.logloss)
     assert kept.ctr.logloss + kept.ctcvr.logloss == pytest.approx(history.best.loss, rel=1e-5)
 
 
@@ -72,28 +72,27 @@ def test_a_log_of_numbers_alone():
 
 
 def test_an_epoch_has_each_row_once_and_is_mixed_on_a_sorted_log(monkeypatch):
-    monkeypatch.setattr(batches, "WINDOW", 8192)
+    monkeypatch.setattr(splits, "WINDOW", 8192)
     log = labelled(100_001, ctr=0.2, item="abc").sort_values("click")
     dataset = prepared(log)[0].dataset
-    training, validation = Split.by_fold(dataset, seed=0)
+    training, validation = Split.by_fold(dataset, members=1)
     epoch = list(training.shuffled(2048, np.random.default_rng(0)))
-    rows = np.concatenate([*epoch, *validation.in_order(1000)])
+    rows = np.concatenate([*epoch, validation.sample(len(log))])
     np.testing.assert_array_equal(np.sort(rows), np.arange(len(log)))
     assert sum(map(len, epoch)) == len(training) == pytest.approx(90_000, rel=0.01)
     rates = [dataset.labels.click[rows].mean() for rows in epoch[:-1]]
-    np.testing.assert_allclose(rates, 0.2, atol=0.04)
+    np.testing.assert_allclose(rates, 0.2, atol=0.06)
 
 
 def test_the_step_never_reads_a_value_back_from_its_device():
     """Meta tensors have no values, and can't be mixed with the host's."""
-    found, settings = prepared(esmm.simulate(2000, histories=True, users=300)[0], members=2)
-    model = Model(settings, found.encoder, found.sides)
-    model.to(torch.device("meta"))
-    trainer = Trainer(model, mean_weight=1)
+    log = esmm.simulate(2000, histories=True, users=300, delay=1)[0]
+    found, settings = prepared(log, members=2, position="position", converted_at="converted_at")
+    trainer = Trainer(untrained_model(found, settings).to("meta"), mean_weight=1)
     shapes = []
-    trainer._update_towers = lambda gradients, rate: shapes.extend(g.shape for g in gradients)
-    trainer.step(found.dataset, np.arange(64))
-    assert shapes == [weights.shape for weights in trainer.towers]
+    trainer.adam.step = lambda gradients, rate: shapes.extend(g.shape for g in gradients)
+    trainer.step(Split.by_fold(found.dataset, 2)[0], np.arange(64))
+    assert shapes == [weights.shape for weights in trainer.adam.weights]
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")

@@ -20,7 +20,7 @@ def pooled(model, frame):
     """Each row's concatenated embeddings."""
     inner = model._model
     [batch] = Log.open(frame, inner.settings).batches(list(frame))
-    bags, _ = inner.inputs(inner.encoder.encode(batch, {}), np.arange(len(frame)))
+    bags = inner.inputs(inner.encoder.encode(batch, {}), np.arange(len(frame))).bags
     return torch.cat(inner.network.embeddings(bags), dim=2)[0].detach().numpy()
 
 
@@ -106,7 +106,7 @@ def test_all_three_scores_come_without_labels(trained, shop):
 def test_scores_survive_reloading_in_fresh_processes(shop):
     shop.to_csv("log.csv", index=False)
     shop[:50].to_csv("new.csv", index=False)
-    model = fit("log.csv", dropout=0.3, min_count=7, ramps=3, dim={"brand": 3})
+    model = fit("log.csv", dropout=0.3, min_count=7, crosses=2, dim={"brand": 3})
     model.save("m.esmm")
     Path("log.csv").unlink()
     for _ in range(2):

@@ -78,9 +78,9 @@ class ESMM:
     def evaluate(self, data: Any, **settings: Any) -> Evaluation:
         """AUC, log loss and calibration. Labels are found as in training, unless told otherwise."""
         with self._reading(data, settings, OF_EVALUATE) as (log, chosen, scratch):
-            if "weight" not in settings:
-                chosen = scoring.with_usable_weight(chosen, log)
-            return scoring.evaluate(self._model, log, chosen, scratch)
+            return scoring.evaluate(
+                self._model, log, scoring.fitted_to(log, chosen, settings), scratch
+            )
 
     def save(self, path: PathLike) -> None:
         check_output(Path(path), self._inputs)

@@ -23,12 +23,23 @@ from esmm.errors import SettingsError, choices, excerpt
 
 EVERY_COLUMN = ""  # the key in `dim` for columns that it doesn't name
 DEFAULT_DIM = 8
-PAPER = {"hidden": (200, 80), "pooling": "sum", "ramps": 0, "unseen_rate": 0, "averaging": False}
+PAPER = {
+    "method": "esmm",
+    "hidden": (200, 80),
+    "pooling": "sum",
+    "members": 1,
+    "statistics": False,
+    "unseen_rate": 0,
+    "averaging": False,
+    "calibrate": False,
+}
 PAPER_DIM = 18
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 
 # What the calls on a trained model take.
 OF_PREDICT = ("join", "encoding", "date_order", "scratch", "quiet")
-OF_EVALUATE = ("click", "conversion", "clicks", "conversions", "weight", *OF_PREDICT)
+_OF_LABELS = ("click", "conversion", "clicks", "conversions", "converted_at", "window", "as_of")
+OF_EVALUATE = (*_OF_LABELS, "weight", "unclicked_kept", *OF_PREDICT)
 
 DateOrder = Literal["dmy", "mdy", "ymd"]
 
@@ -60,6 +71,10 @@ def _keyed_table(value: Any) -> Any:
 
 def _without_frame(keyed: KeyedTable) -> tuple[str | None, tuple[str, ...]]:
     return str(keyed.table) if isinstance(keyed.table, str | os.PathLike) else None, keyed.keys
+
+
+def _as_text(value: Any) -> Any:
+    return None if value is None else str(value)  # TOML and Python have times of their own
 
 
 def _dims(value: Any) -> Any:
@@ -96,6 +111,17 @@ class Settings(BaseModel):
     conversions: Annotated[Keyed | None, Flag("Labels", "TABLE:KEY[,KEY]")] = Field(
         None, description="Take conversions from this table of events."
     )
+    converted_at: Annotated[str | None, Flag("Labels", "COL")] = Field(
+        None, description="When the conversion came, so that fresh clicks aren't taken as failures."
+    )
+    window: Annotated[
+        str, Field(pattern=r"^(\d*[1-9]\d*(\.\d+)?|0\.\d*[1-9]\d*)[smhdw]$"), Flag("Labels", "7d")
+    ] = Field("7d", description="A later conversion counts as none. In s, m, h, d or w.")
+    as_of: Annotated[str | None, BeforeValidator(_as_text), Flag("Labels", "TIME")] = Field(
+        None,
+        exclude=True,
+        description="When the labels were taken. By default the log's last time.",
+    )
 
     feature: Annotated[Names, Flag("Columns", "COL", repeats=True)] = Field(
         (), description="Use only these columns as features."
@@ -118,8 +144,17 @@ class Settings(BaseModel):
     time: Annotated[str | None, Flag("Columns", "COL")] = Field(
         None, description="When the impression happened. By default the first time with no gaps."
     )
+    group: Annotated[str | None, Flag("Columns", "COL")] = Field(
+        None, description="Rows that belong together, such as a search, and are never split apart."
+    )
+    position: Annotated[str | None, Flag("Columns", "COL")] = Field(
+        None, description="The slot shown. Scoring takes the first slot where it is absent."
+    )
     weight: Annotated[str | None, Flag("Columns", "COL")] = Field(
         None, description="Row weights: 2 counts as the row written twice."
+    )
+    unclicked_kept: Annotated[float, Field(ge=1e-6, le=1), Flag("Columns", "X")] = Field(
+        1, description="The share of unclicked rows that a down-sampled log kept."
     )
     join: Annotated[
         tuple[Keyed, ...], BeforeValidator(_many), Flag("Columns", "TABLE:KEY", repeats=True)
@@ -131,8 +166,8 @@ class Settings(BaseModel):
         None, exclude=True, description="How to read dates such as 01/02/24."
     )
 
-    method: Annotated[Literal["esmm"], Flag("Model", "NAME")] = Field(
-        "esmm", description="What is trained."
+    method: Annotated[Literal["esmm-plus", "esmm"], Flag("Model", "NAME")] = Field(
+        "esmm-plus", description="esmm is the paper's loss; esmm-plus adds a CVR term on clicks."
     )
     preset: Annotated[Literal["paper"] | None, Flag("Model", "paper")] = Field(
         None, description="The paper's model, with nothing added."
@@ -143,8 +178,8 @@ class Settings(BaseModel):
     hidden: Annotated[
         tuple[PositiveInt, ...], BeforeValidator(_comma_separated), Flag("Model", "N,N")
     ] = Field((64, 32), description="Widths of each tower's hidden layers.")
-    members: Annotated[PositiveInt, Flag("Model", "N")] = Field(
-        1, description="Networks trained side by side and averaged."
+    members: Annotated[PositiveInt | None, Flag("Model", "N")] = Field(
+        None, description="Networks that are averaged. By default 5, or 1 past 500,000 rows."
     )
     loss_weights: Annotated[
         tuple[NonNegativeFloat, PositiveFloat],
@@ -154,11 +189,17 @@ class Settings(BaseModel):
     pooling: Annotated[Literal["mean", "sum"], Flag("Model", "mean|sum")] = Field(
         "mean", description="How a list's weighted embeddings become one."
     )
-    min_count: Annotated[PositiveInt, Flag("Model", "N")] = Field(
-        2, description="Rows that a value needs for an embedding of its own."
+    min_count: Annotated[PositiveInt | None, Flag("Model", "N")] = Field(
+        None, description="A rarer value counts as unseen. By default 2, or 1 on a small log."
     )
-    ramps: Annotated[int, Field(ge=0, le=64), Flag("Model", "N")] = Field(
-        8, description="Piecewise-linear inputs per number, between its quantiles."
+    statistics: Annotated[bool, Flag("Model", "true|false")] = Field(
+        True, description="Give the towers each value's rates and effects, from other folds."
+    )
+    crosses: Annotated[int, Field(ge=0, le=32), Flag("Model", "N")] = Field(
+        6, description="At most this many pairs of columns get effects, for each label."
+    )
+    calibrate: Annotated[bool, Flag("Model", "true|false")] = Field(
+        True, description="Fit a last correction on held-out rows."
     )
 
     epochs: Annotated[PositiveInt, Flag("Training", "N")] = Field(
@@ -204,7 +245,7 @@ class Settings(BaseModel):
     def of(cls, given: Mapping[str, Any]) -> Self:
         """Check `given`, and word what is wrong for a user."""
         try:
-            return cls(**given)
+            settings = cls(**given)
         except ValidationError as error:
             fault = error.errors()[0]
             name = str(fault["loc"][0])
@@ -214,16 +255,26 @@ class Settings(BaseModel):
                 reason = fault["msg"].removeprefix("Value error, ")
                 message = f"The setting {name!r} can't be {excerpt(given[name])}: {reason}."
             raise SettingsError(message) from None
+        if not settings.converted_at and (
+            settings.as_of or settings.window != cls.model_fields["window"].default
+        ):
+            raise SettingsError("--window and --as-of need --converted-at, each conversion's time.")
+        return settings
 
     @property
     def default_dim(self) -> int:
         return self.dim.get(EVERY_COLUMN, PAPER_DIM if self.preset == "paper" else DEFAULT_DIM)
+
+    @property
+    def window_seconds(self) -> float:
+        return float(self.window[:-1]) * _SECONDS[self.window[-1]]
 
     def for_other_rows(self, given: Mapping[str, Any]) -> Self:
         """A trained model's settings, with those that a later call gives laid over them."""
         # A label column named now takes the place of the event table used in training.
         replaced = {f"{label}s": None for label in ("click", "conversion") if label in given}
         own = dict(self) | {"join": (), "valid": None, "encoding": None, "date_order": None}
+        own["as_of"] = None
         return self.of(own | replaced | dict(given))
 
 

@@ -1,6 +1,7 @@
 """Labels from a table of events, such as a warehouse's clicks or orders."""
 
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -25,27 +26,38 @@ _REPEATED_KEY = """
     GROUP BY key HAVING count(*) > 1 ORDER BY key LIMIT 1
 """
 _BY_KEY = """
-    SELECT any_value(row) AS row FROM (SELECT DISTINCT key FROM events)
+    SELECT any_value(row) AS row, 0.0::DOUBLE AS time FROM (SELECT DISTINCT key FROM events)
     LEFT JOIN (FROM impressions WHERE key <> '') USING (key) GROUP BY key
 """
 _BY_KEY_AND_TIME = """
-    SELECT shown.row FROM (SELECT DISTINCT key, time + $slack AS time FROM events) AS event
+    SELECT shown.row, event.time
+    FROM (SELECT DISTINCT key, time, time + $slack AS latest FROM events) AS event
     ASOF LEFT JOIN (
         SELECT key, time, max(row) AS row FROM impressions WHERE key <> '' GROUP BY key, time
-    ) AS shown ON event.key = shown.key AND event.time >= shown.time
+    ) AS shown ON event.key = shown.key AND event.latest >= shown.time
 """
 
 
-def matched_rows(
-    log: Log, time: Role | None, source: KeyedTable, settings: Settings, scratch: Scratch
-) -> NDArray[np.int64]:
-    """The numbers of the impressions that have an event, in order."""
+class Matches(NamedTuple):
+    rows: NDArray[np.int64]  # of the impressions that have an event, in order
+    times: NDArray[np.float64]  # of each one's first event
+
+
+def match(
+    log: Log,
+    time: Role | None,
+    source: KeyedTable,
+    settings: Settings,
+    scratch: Scratch,
+    time_column: str | None = None,
+) -> Matches:
+    """`time_column` names the events' time, which is otherwise found as the log's is."""
     table = Log.open(source.table, settings)
     for name in source.keys:
         table.require(name, "It is named as the events' key. ")
         log.require(name, f"It is the key of {table.name}. ")
     time = time if time and log.names.find(time.name) else None
-    event_time, has_clock = _time_of(table, time, source.keys, settings)
+    event_time, has_clock = _time_of(table, time, source.keys, time_column)
     timed = time is not None and event_time is not None
 
     events = on_disk(_keyed(table, source.keys, event_time if timed else None), _KEYED, scratch)
@@ -65,11 +77,13 @@ def matched_rows(
             # A date stands for the end of its day. Where the key alone names the impression, a day
             # is allowed for clocks and zones that differ.
             slack = (0 if has_clock else DAY - 1e-3) + (0 if repeated else DAY)
-            found = db.sql(_BY_KEY_AND_TIME, params={"slack": slack}).to_arrow_table()["row"]
+            found = db.sql(_BY_KEY_AND_TIME, params={"slack": slack}).to_arrow_table()
         else:
-            found = db.sql(_BY_KEY).to_arrow_table()["row"]
+            found = db.sql(_BY_KEY).to_arrow_table()
 
-    rows = np.unique(found.drop_null().to_numpy())
+    lost = found["row"].null_count
+    found = found.drop_null().sort_by("time")
+    rows, first = np.unique(found["row"].to_numpy(), return_index=True)
     if not len(rows):
         raise DataError(
             f"None of the {len(events):,} events in {table.name} matches an impression of "
@@ -77,27 +91,31 @@ def matched_rows(
         )
     progress.notice(
         f"{table.name}: {len(events):,} events mark {len(rows):,} impressions; "
-        f"{len(events) - len(rows) - found.null_count:,} are repeats and "
-        f"{found.null_count:,} have no impression{' before them' * timed}."
+        f"{len(events) - len(rows) - lost:,} are repeats and "
+        f"{lost:,} have no impression{' before them' * timed}."
     )
-    return rows
+    return Matches(rows, found["time"].to_numpy()[first])
 
 
 def _time_of(
-    table: Log, time: Role | None, key: Sequence[str], settings: Settings
+    table: Log, time: Role | None, key: Sequence[str], named: str | None
 ) -> tuple[Role | None, bool]:
     """The events' time column, and whether it has a time of day."""
     own_keys = {table.require(name) for name in key}
     columns = [name for name in table.columns if name not in own_keys | table.from_folders]
+    if named:
+        columns = [table.require(named, "--converted-at names it. ")]
     tallies = survey(table, columns) if time else {}
-    namesake = table.names.find(time.name) if time else None
+    namesake = table.names.find(named or time.name) if time else None
     roles = {
-        name: role_of(name, tally, "date", settings.date_order)
+        name: role_of(name, tally, "date", table.date_order)
         for name, tally in tallies.items()
         if name == namesake or looks_like_time(name, tally)
     }
     found = first_time(roles, tallies)
     if found is None:
+        if named:
+            raise DataError(f"{table.name} needs a time in every row of {named!r}.")
         return None, False
     tally = tallies[found.name]
     return found, tally.has_clock or not looks_like_time(found.name, tally)

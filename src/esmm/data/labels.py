@@ -4,26 +4,42 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from esmm import progress
 from esmm.data.columns import Batch, Column
-from esmm.data.events import matched_rows
+from esmm.data.events import Matches, match
 from esmm.data.log import Log
 from esmm.data.numbers import try_numbers
 from esmm.data.roles import Role
 from esmm.data.schema import label_columns
+from esmm.data.times import DAY, seconds
 from esmm.errors import DataError, SettingsError
 from esmm.files import Scratch
 from esmm.settings import Settings
 
 LARGEST_WEIGHT = 1e15  # so that sums of weights stay finite in float32
+_REMEDIES = {
+    "click label": "Name the click label with --click, or its events with --clicks. ",
+    "conversion label": "Name it with --conversion, or its events with --conversions. ",
+    "time of the conversion": "--converted-at names it. ",
+    "row weight": "--weight names it. ",
+}
 
 
 class Labels(NamedTuple):
     click: NDArray[np.bool_]
     conversion: NDArray[np.bool_]  # never without its click
     weight: NDArray[np.float32]
+    time: NDArray[np.float64]  # of the impression; NaN where it is not known or not needed
+    delay: NDArray[np.float32]  # seconds to the conversion, NaN without --converted-at
+
+    def at(
+        self, rows: NDArray[np.int64]
+    ) -> tuple[NDArray[np.bool_], NDArray[np.bool_], NDArray[np.float32]]:
+        """These rows' click, conversion and weight."""
+        return self.click[rows], self.conversion[rows], self.weight[rows]
 
 
 @dataclass
@@ -32,6 +48,7 @@ class Funnel:
     clicks: int = 0
     conversions: int = 0
     conversions_without_click: int = 0
+    late_conversions: int = 0
     row_weight: float = 0
     click_weight: float = 0
     conversion_weight: float = 0
@@ -56,47 +73,63 @@ class Labeller:
 
     def __init__(self, log: Log, settings: Settings) -> None:
         self.log, self.settings, self.funnel = log, settings, Funnel()
-        self.events: dict[str, NDArray[np.int64]] = {}
-        remedies = {
-            "click label": "Name the click label with --click, or its events with --clicks. ",
-            "conversion label": "Name it with --conversion, or its events with --conversions. ",
-            "row weight": "--weight names it. ",
-        }
+        self.events: dict[str, Matches] = {}
+        self.time: Role | None = None
+        self.as_of = _as_of(settings)
+        self.last_time = -np.inf
+
         wanted = label_columns(settings)
-        found = [log.require(name, remedies[what]) for what, name in wanted.items()]
+        if settings.converted_at and log.names.find(settings.converted_at):
+            if not log.names.find(settings.conversion):  # its time says all
+                wanted.pop("conversion label", None)
+        elif settings.conversions:  # the time is the events' own
+            wanted.pop("time of the conversion", None)
+        found = [log.require(name, _REMEDIES[what]) for what, name in wanted.items()]
         if len(set(found)) < len(found):
-            raise SettingsError("The click, the conversion and the weight need a column each.")
+            raise SettingsError(f"The {', the '.join(wanted)} need a column each.")
         self.columns = list(wanted.values())
 
     def check_first_rows(self) -> None:
         """Find a wrong label column now, and not after a pass over a large log."""
         for batch in self.log.batches(self.columns):
             for name in self.columns:
-                if name != self.settings.weight:
+                if name in (self.settings.click, self.settings.conversion):
                     _binary(batch[name])
             return
 
-    def match_events(self, time: Role | None, scratch: Scratch) -> None:
-        for label in ("click", "conversion"):
-            if source := getattr(self.settings, f"{label}s"):
+    def start(self, time: Role | None, scratch: Scratch, *, read_time: bool = False) -> None:
+        """Match the event tables, now that the impressions' `time` is known."""
+        settings = self.settings
+        if settings.converted_at and time is None:
+            raise DataError("--converted-at needs the time of the impression. Name it with --time.")
+        if time and (read_time or settings.converted_at):
+            self.time = time
+            self.columns.append(time.name)
+        own_time = None if settings.converted_at in self.columns else settings.converted_at
+        for label, event_time in (("click", None), ("conversion", own_time)):
+            if source := getattr(settings, f"{label}s"):
                 if source.table is None:
                     raise SettingsError(f"The model's {label}s came from a table. Give {label}s=.")
-                self.events[label] = matched_rows(self.log, time, source, self.settings, scratch)
+                self.events[label] = match(self.log, time, source, settings, scratch, event_time)
 
     def read(self, batch: Batch) -> Labels:
-        click, converted = self._label(batch, "click"), self._label(batch, "conversion")
-        weight = np.ones(len(batch), np.float32)
-        if self.settings.weight is not None:
-            column = batch[self.settings.weight]
-            values = try_numbers(column).values
-            column.refuse(
-                ~((values >= 0) & (values <= LARGEST_WEIGHT)),
-                f"is not a weight. Give each row a number from 0 to {LARGEST_WEIGHT:g}.",
-            )
-            weight = values.astype(np.float32)
-        conversion = converted & click
-
+        (click, _), (converted, when) = (
+            self._label(batch, "click"),
+            self._label(batch, "conversion"),
+        )
+        time = np.full(len(batch), np.nan)
+        if self.time is not None:
+            time = seconds(batch[self.time.name], self.time.date_order)
+        delay = np.full(len(batch), np.nan, np.float32)
         funnel = self.funnel
+        if self.settings.converted_at:
+            converted, when = self._timed(batch, converted, when, time)
+            delay[:] = np.maximum(when - time, 0)
+            late = converted & ((delay > self.settings.window_seconds) | (when > self.as_of))
+            funnel.late_conversions += int(late.sum())
+            converted = converted & ~late
+        conversion, weight = converted & click, self._weight(batch, click)
+
         funnel.rows += len(batch)
         funnel.clicks += int(click.sum())
         funnel.conversions += int(conversion.sum())
@@ -104,7 +137,12 @@ class Labeller:
         funnel.row_weight += float(weight.sum(dtype=np.float64))
         funnel.click_weight += float(weight[click].sum(dtype=np.float64))
         funnel.conversion_weight += float(weight[conversion].sum(dtype=np.float64))
-        return Labels(click, conversion, weight)
+        return Labels(click, conversion, weight, time, delay)
+
+    @property
+    def end(self) -> float:
+        """Until when conversions were seen, once every row has been read."""
+        return self.last_time if np.isinf(self.as_of) else self.as_of
 
     def report(self) -> None:
         if not self.funnel.rows:
@@ -114,15 +152,69 @@ class Labeller:
                 f"{self.log.name}: {stray:,} conversions have no click. ESMM can't express them, "
                 "so they count as impressions with neither."
             )
+        if self.settings.converted_at:
+            progress.notice(
+                f"{self.log.name}: conversions are as of {np.datetime64(int(self.end), 's')}; "
+                f"{self.funnel.late_conversions:,} came after that or after the window of "
+                f"{self.settings.window}, and count as none."
+            )
+        if (kept := self.settings.unclicked_kept) < 1:
+            progress.notice(
+                f"{self.log.name} is taken to hold {kept:g} of its unclicked rows. For a full log, "
+                "give --unclicked-kept 1."
+            )
 
-    def _label(self, batch: Batch, label: str) -> NDArray[np.bool_]:
-        if label not in self.events:
-            return _binary(batch[getattr(self.settings, label)])
-        rows = self.events[label]
-        first, end = np.searchsorted(rows, [batch.start, batch.start + len(batch)])
-        marked = np.zeros(len(batch), bool)
-        marked[rows[first:end] - batch.start] = True
-        return marked
+    def _label(self, batch: Batch, label: str) -> tuple[NDArray[np.bool_], NDArray[np.float64]]:
+        """Which rows are positive and, from an event table, since when."""
+        marked, when = np.zeros(len(batch), bool), np.full(len(batch), np.nan)
+        if label in self.events:
+            rows, times = self.events[label]
+            own = slice(*np.searchsorted(rows, [batch.start, batch.start + len(batch)]))
+            marked[rows[own] - batch.start], when[rows[own] - batch.start] = True, times[own]
+        elif (name := getattr(self.settings, label)) in self.columns:
+            marked = _binary(batch[name])
+        return marked, when
+
+    def _timed(
+        self,
+        batch: Batch,
+        converted: NDArray[np.bool_],
+        when: NDArray[np.float64],
+        time: NDArray[np.float64],
+    ) -> tuple[NDArray[np.bool_], NDArray[np.float64]]:
+        assert self.time is not None
+        batch[self.time.name].refuse(np.isnan(time), "is no time, and --converted-at needs one.")
+        if (name := self.settings.converted_at) in self.columns:
+            column = batch[name]
+            when = seconds(column, self.time.date_order)
+            if self.settings.conversion not in self.columns and not self.settings.conversions:
+                converted = ~np.isnan(when)
+            column.refuse(converted & np.isnan(when), "is no time, though the row converted.")
+            column.refuse(
+                converted & (when < time - DAY),
+                "is over a day before its impression. Give the conversion's time, not its delay.",
+            )
+        self.last_time = max(self.last_time, time.max(), when[converted].max(initial=-np.inf))
+        return converted, when
+
+    def _weight(self, batch: Batch, click: NDArray[np.bool_]) -> NDArray[np.float32]:
+        weight = np.where(click, 1, 1 / self.settings.unclicked_kept)
+        if self.settings.weight is not None:
+            column = batch[self.settings.weight]
+            values = try_numbers(column).values
+            column.refuse(
+                ~((values >= 0) & (values <= LARGEST_WEIGHT)),
+                f"is not a weight. Give each row a number from 0 to {LARGEST_WEIGHT:g}.",
+            )
+            weight = weight * values
+        return weight.astype(np.float32)
+
+
+def _as_of(settings: Settings) -> float:
+    if settings.as_of is None:
+        return np.inf
+    column = Column("--as-of", pa.array([settings.as_of]), lambda _: "The settings")
+    return float(seconds(column, settings.date_order)[0])
 
 
 def _binary(column: Column) -> NDArray[np.bool_]:

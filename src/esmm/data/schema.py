@@ -19,6 +19,8 @@ class Schema:
     impressions: Impressions
     time: Role | None  # also where it is no feature, since events are matched by it
     left_out: dict[str, str]  # with the reason
+    position: str | None
+    group: str | None
     serial: set[str]  # whole numbers that are ids, should they turn out never to repeat
 
 
@@ -58,7 +60,8 @@ def find_schema(log: Log, settings: Settings) -> Schema:
         if not isinstance(side, CommonRecords):
             sides[index] = KeptSide.of(side, [role for role in used if role.side == index])
     serial = {role.name for role in used if role.kind == "whole" and is_serial(tallies[role.name])}
-    return Schema(Impressions(log, sides, used), time, left_out, serial)
+    impressions = Impressions(log, sides, used)
+    return Schema(impressions, time, left_out, wishes.position, wishes.group, serial)
 
 
 def first_time(roles: dict[str, Role], tallies: dict[str, Tally]) -> Role | None:
@@ -122,6 +125,10 @@ class _Wishes:
 
         self.time = log.require(settings.time, "--time names it. ") if settings.time else None
         self.kinds: dict[str, Kind] = {self.time: "time"} if self.time else {}
+        self.group = log.require(settings.group, "--group names it. ") if settings.group else None
+        self.position = settings.position and log.require(
+            settings.position, "--position names it. "
+        )
         for setting, kind in _KIND_SETTINGS.items():
             for name in resolve(setting):
                 if self.kinds.setdefault(name, kind) != kind:
@@ -141,6 +148,11 @@ class _Wishes:
         others = [name for name in names.exact if features and name not in features]
         self.not_features = dict.fromkeys(others, "not named by --feature")
         self.not_features |= dict.fromkeys(resolve("ignore"), "named by --ignore") | labels
+        if self.position:
+            self.not_features[self.position] = "the position, a term of its own on the click logit"
+        if self.group:  # encoded as ids, to draw the folds by
+            self.kinds[self.group] = "category"
+            self.not_features.pop(self.group, None)
 
 
 def label_columns(settings: Settings) -> dict[str, str]:
@@ -148,6 +160,7 @@ def label_columns(settings: Settings) -> dict[str, str]:
     wanted = {
         "click label": None if settings.clicks else settings.click,
         "conversion label": None if settings.conversions else settings.conversion,
+        "time of the conversion": settings.converted_at,
         "row weight": settings.weight,
     }
     return {what: name for what, name in wanted.items() if name is not None}

@@ -84,7 +84,7 @@ class Tally:
         if low > 1e8 and not self.has_clock:  # it may be a Unix time
             self.has_clock = bool((times.from_numbers(present[:64]) % times.DAY > 0).any())
         if self.increasing:
-            self.increasing = present[0] > self.last and bool((present[1:] > present[:-1]).all())
+            self.increasing = present[0] >= self.last and bool((present[1:] >= present[:-1]).all())
             self.last = present[-1]
         if len(self.some_numbers) <= FEW_NUMBERS:
             self.some_numbers.update(pc.unique(present)[: FEW_NUMBERS + 1].to_pylist())

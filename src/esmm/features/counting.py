@@ -11,23 +11,28 @@ from numpy.typing import NDArray
 
 from esmm import progress
 from esmm.data.database import database, on_disk
-from esmm.data.impressions import Impressions
+from esmm.data.numbers import numbers
+from esmm.data.roles import Role
+from esmm.data.schema import Schema
 from esmm.data.text import Distinct
 from esmm.features.values import Aspect, aspects, is_shared, read_values
 from esmm.files import Scratch
+from esmm.settings import Settings
 
 SAMPLE_ROWS = 50_000
+SMALL_LOG = 1_000_000  # rows; past it, values seen once would fill the memory
 
 _PARTIAL = pa.schema({"field": pa.int32(), "value": pa.string(), "n": pa.int64()})
 _TOTALS = (
     "CREATE TEMP TABLE totals AS SELECT field, value, sum(n)::BIGINT AS n FROM partial GROUP BY ALL"
 )
-_SUMMARY = """
-    SELECT field, count(*), count(*) FILTER (n >= $least),
+_KEPT = "n >= $least[field + 1]"
+_SUMMARY = f"""
+    SELECT field, count(*), count(*) FILTER ({_KEPT}),
         coalesce(sum(n) FILTER (value <> '' AND n > 1) / sum(n) FILTER (value <> ''), 0)
     FROM totals GROUP BY field ORDER BY field
 """
-_VOCABULARIES = "SELECT value FROM totals WHERE n >= $least ORDER BY field, value"
+_VOCABULARIES = f"SELECT value FROM totals WHERE {_KEPT} ORDER BY field, value"
 
 
 class Counts(NamedTuple):
@@ -52,21 +57,37 @@ class Amounts:
         self.has_gaps |= bool(np.isnan(amounts).any())
 
 
+def _least(role: Role, schema: Schema, settings: Settings) -> int:
+    """How many rows a value needs to be in the vocabulary."""
+    if role.name == schema.group:  # any two rows of a group must stay together
+        return 2
+    # One row says something to the statistics, and nothing to an embedding.
+    is_small = (schema.impressions.log.rows or 0) <= SMALL_LOG
+    return settings.min_count or (
+        1 if is_small and settings.statistics and role.kind != "list" else 2
+    )
+
+
 class Census:
     """Counts go to disk batch by batch and are summed there, since an id may never repeat."""
 
-    def __init__(self, impressions: Impressions, min_count: int, scratch: Scratch) -> None:
-        self.impressions = impressions
+    def __init__(self, schema: Schema, settings: Settings, scratch: Scratch) -> None:
+        self.impressions = impressions = schema.impressions
+        self.position, self.positions = schema.position, Amounts([])
         keys = [(role.name, aspect) for role in impressions.roles for aspect in aspects(role)]
         self._field = {key: index for index, key in enumerate(keys)}
         self.amounts: dict[str, Amounts] = defaultdict(lambda: Amounts([]))
         self.counts = dict.fromkeys(keys, Counts(pa.array([], pa.large_string()), 0, 0))
 
+        least = [
+            _least(role, schema, settings) for role in impressions.roles for _ in aspects(role)
+        ]
+        limits = {"least": [*least, 0]}  # never empty, so that it has a type
         partial = on_disk(self._partial_counts(), _PARTIAL, scratch)
         with database(scratch, partial=partial) as db:
             db.execute(_TOTALS)
-            summary = db.execute(_SUMMARY, {"least": min_count}).fetchall()
-            values = db.sql(_VOCABULARIES, params={"least": min_count}).to_arrow_table()["value"]
+            summary = db.execute(_SUMMARY, limits).fetchall()
+            values = db.sql(_VOCABULARIES, params=limits).to_arrow_table()["value"]
         start = 0
         for field, distinct, kept, repeated in summary:
             vocabulary = values[start : start + kept].cast(pa.large_string()).combine_chunks()
@@ -79,13 +100,16 @@ class Census:
         sample = np.sort(np.random.default_rng(0).choice(rows, min(rows, SAMPLE_ROWS), False))
         uses = [np.zeros(len(side) + 1, np.int64) for side in impressions.sides]
         own = [role for role in impressions.roles if not is_shared(role)]
-        for batch in impressions.batches("Counting"):
+        for batch in impressions.batches("Counting", also=[self.position] if self.position else []):
             first, end = np.searchsorted(sample, [batch.start, batch.start + len(batch)])
             for name, values in read_values(own, batch).items():
                 for aspect, ids in values.ids.items():
                     yield self._count(name, aspect, ids)
                 if values.amounts is not None:
                     self.amounts[name].add(values.amounts, sample[first:end] - batch.start)
+            if self.position:
+                shown = numbers(batch[self.position]).astype(np.float32)
+                self.positions.add(shown, sample[first:end] - batch.start)
             for side_uses, link in zip(uses, batch.links, strict=True):
                 np.add.at(side_uses, link, 1)
         for side, side_uses in enumerate(uses):

@@ -1,5 +1,6 @@
 """Encoded rows: codes and numbers in flat arrays, in memory or mapped from disk."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,39 +11,43 @@ from esmm.jit import kernel
 Rows = NDArray[np.int64]
 
 
-class Ids(NamedTuple):
-    """One embedding table's codes, laid out as `esmm.nn.embeddings.Bags` describes."""
+class Ragged(NamedTuple):
+    """One embedding table's lists, laid out as `esmm.nn.embeddings.Bags` describes."""
 
     fields: int
     codes: NDArray[np.int32]
-    offsets: NDArray[np.int64] | None = None
-    weights: NDArray[np.float32] | None = None
+    offsets: NDArray[np.int64]
+    weights: NDArray[np.float32]
     owners: Rows | None = None
 
-    def take(self, rows: Rows, *, mean: bool = False) -> tuple["Ids", NDArray[np.float32]]:
-        """These rows' ids, and the total weight of each of their lists, [rows, lists].
+    def take(self, rows: Rows, *, mean: bool = False) -> tuple["Ragged", NDArray[np.float32]]:
+        """These rows' lists, and the total weight of each, [rows, fields].
 
         With `mean`, each list's weights are scaled to add up to one.
         """
-        if self.offsets is None or self.weights is None:
-            no_lists = np.empty((len(rows), 0), np.float32)
-            return Ids(self.fields, self.codes.take(rows, axis=0)), no_lists
         owners = None
         if self.owners is not None:
             rows, owners = np.unique(self.owners[rows], return_inverse=True)
         arrays = _read_only(self.codes), _read_only(self.offsets), _read_only(self.weights)
         codes, offsets, weights, totals = _take_lists(*arrays, rows, self.fields, mean)
-        taken = Ids(self.fields, codes, offsets, weights, owners)
+        taken = Ragged(self.fields, codes, offsets, weights, owners)
         return taken, totals if owners is None else totals[owners]
 
 
 class Encoded(NamedTuple):
-    tables: list[Ids]
+    codes: NDArray[np.int32]  # [rows, fields with one id]
     numbers: NDArray[np.float32]  # [rows, numbers] normal scores, NaN where missing
+    slots: NDArray[np.uint8]  # [rows] the position, from 0
+    lists: list[Ragged]
 
     @property
     def rows(self) -> int:
-        return len(self.numbers)
+        return len(self.codes)
+
+
+def chunks(rows: int, size: int = 1 << 16) -> Iterator[slice]:
+    """For work on mapped arrays in memory that doesn't follow their length."""
+    return (slice(start, min(start + size, rows)) for start in range(0, rows, size))
 
 
 def _read_only(array: NDArray[Any]) -> NDArray[Any]:

@@ -13,10 +13,12 @@ from numpy.typing import NDArray
 from esmm.data.columns import Batch
 from esmm.data.ids import positions
 from esmm.data.impressions import Impressions
+from esmm.data.log import Log
+from esmm.data.numbers import numbers
 from esmm.data.roles import Role
 from esmm.data.threads import for_each
-from esmm.features.encoded import Encoded, Ids
-from esmm.features.store import IdsFile
+from esmm.features.encoded import Encoded, Ragged
+from esmm.features.store import RaggedFile
 from esmm.features.values import Aspect, Values, is_shared, read_values
 from esmm.files import Scratch
 
@@ -49,6 +51,11 @@ class Field:
         side = self.role.side if is_shared(self.role) else None
         return TableKey(self.role.kind == "list", -1 if side is None else side, self.dim)
 
+    @property
+    def missing_code(self) -> int:
+        """-1 where gaps were too rare for a code of their own."""
+        return 1 if self.vocabulary[0].as_py() == "" else -1
+
     def codes(self, values: Values) -> NDArray[np.int32]:
         distinct, of_row = values.ids[self.aspect]
         return (positions(distinct, self.vocabulary) + 1).astype(np.int32)[of_row]
@@ -70,10 +77,26 @@ class Scale:
 
 
 @dataclass(frozen=True)
+class Position:
+    """The slots in which an impression can be shown."""
+
+    column: str
+    slots: NDArray[np.float64]  # in order; each stands for the positions up to the next
+
+    def apply(self, batch: Batch) -> NDArray[np.uint8]:
+        """The first slot, wherever the batch doesn't say."""
+        if self.column not in batch.columns:
+            return np.zeros(len(batch), np.uint8)
+        shown = np.nan_to_num(numbers(batch[self.column]), nan=-np.inf)
+        return self.slots[1:].searchsorted(shown, "right").astype(np.uint8)
+
+
+@dataclass(frozen=True)
 class Encoder:
-    fields: Sequence[Field]  # in the order of their tables
+    fields: Sequence[Field]  # in the order of their tables, so those with one id come first
     scales: Sequence[Scale]
     time: Role | None
+    position: Position | None
 
     @cached_property
     def roles(self) -> list[Role]:
@@ -84,48 +107,62 @@ class Encoder:
         return list(dict.fromkeys(used))
 
     @cached_property
-    def tables(self) -> dict[TableKey, list[Field]]:
-        return {key: list(run) for key, run in groupby(self.fields, lambda field: field.table)}
+    def singles(self) -> list[Field]:
+        return [field for field in self.fields if not field.table.is_list]
 
-    def encode(self, batch: Batch, shared: Mapping[TableKey, Ids]) -> Encoded:
+    @cached_property
+    def list_tables(self) -> dict[TableKey, list[Field]]:
+        lists = self.fields[len(self.singles) :]
+        return {key: list(run) for key, run in groupby(lists, lambda field: field.table)}
+
+    def optional_columns(self, log: Log) -> list[str]:
+        return (
+            [self.position.column] if self.position and log.names.find(self.position.column) else []
+        )
+
+    def encode(self, batch: Batch, shared: Mapping[TableKey, Ragged]) -> Encoded:
         """`shared` is what `encode_shared` gave."""
+        rows = len(batch)
         values = read_values([role for role in self.roles if not is_shared(role)], batch)
-        tables = [
-            shared[key]._replace(owners=batch.links[key.shared_side])
-            if key in shared
-            else _table_ids(fields, values, len(batch))
-            for key, fields in self.tables.items()
-        ]
-        scores = for_each(lambda s: s.apply(values[s.role.name]), self.scales, len(batch))
-        numbers = np.column_stack(scores) if scores else np.empty((len(batch), 0), np.float32)
-        return Encoded(tables, numbers)
+        codes = for_each(lambda field: field.codes(values[field.role.name]), self.singles, rows)
+        scores = for_each(lambda scale: scale.apply(values[scale.role.name]), self.scales, rows)
+        return Encoded(
+            np.column_stack(codes) if codes else np.empty((rows, 0), np.int32),
+            np.column_stack(scores) if scores else np.empty((rows, 0), np.float32),
+            self.position.apply(batch) if self.position else np.zeros(rows, np.uint8),
+            [
+                shared[key]._replace(owners=batch.links[key.shared_side])
+                if key in shared
+                else _ragged(fields, values, rows)
+                for key, fields in self.list_tables.items()
+            ],
+        )
 
     def encode_shared(
         self, impressions: Impressions, side: int, scratch: Scratch
-    ) -> dict[TableKey, Ids]:
+    ) -> dict[TableKey, Ragged]:
         """A side table's lists, once for all the impressions that link to them."""
         shared = {}
-        for key, fields in self.tables.items():
+        for key, fields in self.list_tables.items():
             if key.shared_side != side:
                 continue
-            file, roles = IdsFile(scratch), [field.role for field in fields]
+            file, roles = RaggedFile(scratch), [field.role for field in fields]
             for batch in impressions.records("Encoding shared lists", side, roles):
-                file.append(_table_ids(fields, read_values(roles, batch), len(batch)))
+                file.append(_ragged(fields, read_values(roles, batch), len(batch)))
             nothing = np.empty(0, np.int32), np.zeros(len(fields) + 1, np.int64)
-            file.append(Ids(len(fields), *nothing, np.empty(0, np.float32)))  # for unknown keys
+            file.append(Ragged(len(fields), *nothing, np.empty(0, np.float32)))  # for unknown keys
             shared[key] = file.finish()
         return shared
 
 
-def _table_ids(fields: Sequence[Field], values: Mapping[str, Values], rows: int) -> Ids:
+def _ragged(fields: Sequence[Field], values: Mapping[str, Values], rows: int) -> Ragged:
+    """The fields' lists, interleaved row by row."""
     codes = for_each(lambda field: field.codes(values[field.role.name]), fields, rows)
     lists = [found for field in fields if (found := values[field.role.name].lists) is not None]
-    if not lists:
-        return Ids(len(fields), np.column_stack(codes))
     offsets = np.append(0, np.column_stack([found.lengths for found in lists]).cumsum())
     all_codes, weights = np.empty(offsets[-1], np.int32), np.empty(offsets[-1], np.float32)
     for index, (lengths, _, own_weights) in enumerate(lists):
         shift = offsets[index : -1 : len(fields)] - (lengths.cumsum() - lengths)
         places = np.repeat(shift, lengths) + np.arange(len(own_weights))
         all_codes[places], weights[places] = codes[index], own_weights
-    return Ids(len(fields), all_codes, offsets, weights)
+    return Ragged(len(fields), all_codes, offsets, weights)

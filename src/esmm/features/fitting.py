@@ -3,24 +3,26 @@
 from statistics import NormalDist
 
 import numpy as np
+from numpy.typing import NDArray
 
 from esmm.data.columns import Names
 from esmm.data.roles import Role
 from esmm.data.schema import Schema
 from esmm.features.counting import Amounts, Census, Counts
-from esmm.features.encoder import Encoder, Field, Scale
+from esmm.features.encoder import Encoder, Field, Position, Scale
 from esmm.features.values import aspects, has_amounts
 from esmm.files import Scratch
 from esmm.settings import Settings
 
 LEAST_REPEATED = 0.02  # below this share of rows, ids are taken never to repeat
+MOST_SLOTS = 200
 _EDGE = 3.0  # the largest normal score
 _LEVELS = np.array([NormalDist().cdf(score) for score in np.linspace(-_EDGE, _EDGE, 61)])
 
 
 def fit_encoder(schema: Schema, settings: Settings, scratch: Scratch) -> Encoder:
     """Columns that turn out to be of no use are added to `schema.left_out`."""
-    census = Census(schema.impressions, settings.min_count, scratch)
+    census = Census(schema, settings, scratch)
     widths = Names(settings.dim)
     fields, scales = [], []
     for role in schema.impressions.roles:
@@ -41,7 +43,8 @@ def fit_encoder(schema: Schema, settings: Settings, scratch: Scratch) -> Encoder
         elif not own_fields:
             schema.left_out[role.name] = fault
         fields += own_fields
-    return Encoder(sorted(fields, key=lambda field: field.table), scales, schema.time)
+    position = Position(schema.position, _slots(census.positions)) if schema.position else None
+    return Encoder(sorted(fields, key=lambda field: field.table), scales, schema.time, position)
 
 
 def _fault(role: Role, counts: Counts) -> str | None:
@@ -53,6 +56,12 @@ def _fault(role: Role, counts: Counts) -> str | None:
     if role.kind != "list" and counts.repeated < LEAST_REPEATED:
         return "a row number, or ids that never repeat"
     return None if len(counts.vocabulary) else "no value is as frequent as --min-count"
+
+
+def _slots(positions: Amounts) -> NDArray[np.float64]:
+    sample = np.sort(np.concatenate(positions.samples))
+    sample = sample[~np.isnan(sample)]
+    return np.unique(np.append(sample[:: len(sample) // MOST_SLOTS + 1], np.float64(positions.low)))
 
 
 def _scale(role: Role, amounts: Amounts) -> Scale | None:

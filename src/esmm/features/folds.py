@@ -1,23 +1,133 @@
-"""Each training row's fold, which keeps neighbouring rows together.
+"""Each training row's fold. Related rows share one, so that none is predicted from its siblings.
 
-Neighbours are often one search or one visit. Split between training and validation, they would
-make a model that learns their ids by heart look good.
+A row is trained on what the other folds say about its values. Were a search split, its rows would
+give each other's clicks away, and the model would lean on evidence that a new search never has.
 """
+
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
-FOLDS = 10
+from esmm import progress
+from esmm.data.schema import Schema
+from esmm.errors import DataError
+from esmm.features.dataset import FOLDS, Dataset
+from esmm.features.dispersion import dispersion
+from esmm.features.encoded import chunks
+from esmm.features.encoder import UNKNOWN, Encoder
+from esmm.features.fitting import LEAST_REPEATED
+from esmm.features.store import written
+from esmm.files import Scratch
+
 LONGEST_RUN = 128
 LEAST_RUNS = 200  # in a short log the runs shrink, so that every fold still spans it
+SAMPLE = 500_000
+# Rows that compete for a few clicks, as a search's do, vary far less than chance allows.
+GROUP_CLICKS, GROUP_DISPERSION = 5, -4
 
 
 def run_length(rows: int) -> int:
     return max(1, min(LONGEST_RUN, rows // LEAST_RUNS))
 
 
-def draw_folds(rows: int, seed: int) -> NDArray[np.uint8]:
-    """The fold of each run. Any ten runs from a multiple of ten go to the ten folds."""
-    runs = -(-rows // run_length(rows))
-    tens = np.tile(np.arange(FOLDS, dtype=np.uint8), (-(-runs // FOLDS), 1))
-    return np.random.default_rng(seed).permuted(tens, axis=1).ravel()[:runs]
+def with_folds(
+    encoder: Encoder, dataset: Dataset, group: str | None, seed: int, scratch: Scratch
+) -> Dataset:
+    """By the declared group, else by period, else by a group that shows itself, else by runs."""
+    rng, rows, run = np.random.default_rng(seed), len(dataset), run_length(len(dataset))
+    of_run = _deal(rows // run + 1, rng)
+    edges = None if group else _period_edges(dataset.labels.time)
+    names = [field.role.name for field in encoder.singles]
+    column = names.index(group) if group in names else None
+    if group is None and edges is None and (column := _find_group(encoder, dataset)) is not None:
+        progress.notice(f"Rows with the same {names[column]!r} compete for clicks: kept together.")
+    if column is not None:
+        field = encoder.singles[column]
+        if field.size <= FOLDS:
+            raise DataError(f"--group needs {FOLDS} groups or more, and {group!r} has fewer.")
+        of_group = _deal(field.size, rng)
+    of_period = _deal(FOLDS, rng)
+
+    def folds_of(at: slice) -> NDArray[np.uint8]:
+        folds: NDArray[np.uint8] = of_run[np.arange(at.start, at.stop) // run]
+        if column is not None:
+            codes = dataset.features.codes[at, column]
+            alone = (codes == UNKNOWN) | (codes == field.missing_code)
+            return np.where(alone, folds, of_group[codes])
+        if edges is not None:
+            time = dataset.labels.time[at]
+            return np.where(np.isnan(time), folds, of_period[edges.searchsorted(time, "right")])
+        return folds
+
+    return replace(dataset, folds=written(map(folds_of, chunks(rows)), scratch))
+
+
+def without_passing_ids(
+    encoder: Encoder, dataset: Dataset, schema: Schema, scratch: Scratch
+) -> tuple[Encoder, Dataset]:
+    """Leave out ids that stay within one fold, as request ids do: a later row won't have them."""
+    codes, numbers = dataset.features.codes, dataset.features.numbers
+    kept, passing = [], set()
+    for column, field in enumerate(encoder.singles):
+        counts, folds_seen = np.zeros(field.size, np.int64), np.zeros(field.size, np.int64)
+        for at in chunks(len(dataset)):
+            np.add.at(counts, codes[at, column], 1)
+            np.bitwise_or.at(folds_seen, codes[at, column], 1 << dataset.folds[at].astype(np.int64))
+        if field.missing_code > 0 and field.role.name == schema.group:
+            folds_seen[field.missing_code] = 0
+        recurring = counts[1:][np.bitwise_count(folds_seen[1:]) > 1].sum()
+        if recurring >= LEAST_REPEATED * len(dataset):
+            kept.append(column)
+        else:
+            passing.add(field.role.name)
+    if not passing:
+        return encoder, dataset
+
+    ids = passing & schema.serial
+    amounts = [index for index, scale in enumerate(encoder.scales) if scale.role.name not in ids]
+    schema.left_out |= dict.fromkeys(sorted(passing), "its values never come back later")
+    if schema.group in passing:
+        schema.left_out[schema.group] = "the group"
+    fields = [encoder.singles[column] for column in kept] + [*encoder.fields[codes.shape[1] :]]
+    features = dataset.features._replace(
+        codes=written((codes[at][:, kept] for at in chunks(len(dataset))), scratch),
+        numbers=written((numbers[at][:, amounts] for at in chunks(len(dataset))), scratch),
+    )
+    scales = [encoder.scales[index] for index in amounts]
+    return replace(encoder, fields=fields, scales=scales), replace(dataset, features=features)
+
+
+def _deal(count: int, rng: np.random.Generator) -> NDArray[np.uint8]:
+    """Folds for things in a row. Each ten from the start go to the ten folds."""
+    tens = np.tile(np.arange(FOLDS, dtype=np.uint8), (count // FOLDS + 1, 1))
+    return rng.permuted(tens, axis=1).ravel()[:count]
+
+
+def _period_edges(time: NDArray[np.float64]) -> NDArray[np.float64] | None:
+    """Periods with equally many rows, unless the times are too coarse for that."""
+    sample = np.sort(time[:: len(time) // SAMPLE + 1])
+    if not len(sample := sample[~np.isnan(sample)]):
+        return None
+    starts = sample[np.arange(FOLDS) * len(sample) // FOLDS]
+    return starts[1:] if (np.diff(starts) > 0).all() else None
+
+
+def _find_group(encoder: Encoder, dataset: Dataset) -> int | None:
+    click, step = dataset.labels.click, len(dataset) // SAMPLE + 1
+    rate = dataset.funnel.clicks / len(dataset)
+    scores = {}
+    for column, field in enumerate(encoder.singles):
+        if field.size > max(FOLDS, dataset.funnel.clicks / GROUP_CLICKS):
+            # A large log is sampled by value, since whole groups are needed.
+            codes = dataset.features.codes[:, column]
+            sampled = [
+                at.start + np.flatnonzero(codes[at] % step == step - 1) for at in chunks(len(codes))
+            ]
+            rows = np.concatenate(sampled)
+            variance = np.full(len(rows), rate * (1 - rate))
+            scores[column] = dispersion(
+                codes[rows].astype(np.int64), field.size, click[rows] - rate, variance
+            )
+    best = min(scores, key=scores.__getitem__, default=None)
+    return best if best is not None and scores[best] < GROUP_DISPERSION else None

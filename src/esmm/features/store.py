@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from esmm.features.encoded import Ids
+from esmm.features.encoded import Ragged
 from esmm.files import Scratch, mapped
 
 
@@ -34,28 +34,30 @@ class ArrayFiles:
         ]
 
 
-class IdsFile:
-    """One table's ids. Of shared lists, which are stored already, only the owners are added."""
+def written(arrays: Iterable[NDArray[Any]], scratch: Scratch) -> NDArray[Any]:
+    """One array on disk, from its pieces."""
+    file = ArrayFiles(scratch, 1)
+    for array in arrays:
+        file.append([array])
+    return file.finish()[0]
+
+
+class RaggedFile:
+    """One table's lists. Of shared lists, which are stored already, only the owners are added."""
 
     def __init__(self, scratch: Scratch) -> None:
-        self.scratch = scratch
-        self.arrays: ArrayFiles | None = None
-        self.entries = 0
+        self.own, self.owners = ArrayFiles(scratch, 3), ArrayFiles(scratch, 1)
 
-    def append(self, ids: Ids) -> None:
-        parts: dict[str, Any] = {"codes": ids.codes}
-        if ids.owners is not None:
-            parts = {"owners": ids.owners}
-        elif ids.offsets is not None:
-            # The leading zero is written once.
-            offsets = ids.offsets if self.arrays is None else ids.offsets[1:] + self.entries
-            parts |= {"offsets": offsets, "weights": ids.weights}
-            self.entries += len(ids.codes)
-        self.arrays = self.arrays or ArrayFiles(self.scratch, len(parts))
-        self.arrays.append(parts.values())
-        self.last, self.names = ids, list(parts)
+    def append(self, lists: Ragged) -> None:
+        self.last = lists
+        if lists.owners is not None:
+            self.owners.append([lists.owners])
+            return
+        entries, offsets, _ = self.own.lengths
+        ends = lists.offsets[1:] + entries if offsets else lists.offsets  # one leading zero
+        self.own.append([lists.codes, ends, lists.weights])
 
-    def finish(self) -> Ids:
-        assert self.arrays is not None
-        stored: dict[str, Any] = dict(zip(self.names, self.arrays.finish(), strict=True))
-        return self.last._replace(**stored)
+    def finish(self) -> Ragged:
+        if self.last.owners is not None:
+            return self.last._replace(owners=self.owners.finish()[0])
+        return Ragged(self.last.fields, *self.own.finish())

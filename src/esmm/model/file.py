@@ -19,10 +19,11 @@ from pydantic import BaseModel
 from esmm.data.roles import Role
 from esmm.data.sides import KeptSide
 from esmm.errors import ModelFileError
-from esmm.features.encoder import Encoder, Field, Scale
+from esmm.features.encoder import Encoder, Field, Position, Scale
 from esmm.features.values import Aspect
 from esmm.files import whole_file
 from esmm.model.model import Model
+from esmm.nn.evidence import Cross, Evidence, Terms
 from esmm.settings import Settings
 
 FORMAT = 1
@@ -36,6 +37,8 @@ class _Description(BaseModel):
     fields: list[tuple[Role, Aspect, int]]
     scales: list[tuple[Role, bool]]
     side_keys: list[tuple[str, ...]]
+    position: tuple[str, list[float]] | None
+    crosses: list[Cross]
 
 
 def save_model(model: Model, path: Path) -> None:
@@ -46,6 +49,10 @@ def save_model(model: Model, path: Path) -> None:
         fields=[(field.role, field.aspect, field.dim) for field in encoder.fields],
         scales=[(scale.role, scale.has_gaps) for scale in encoder.scales],
         side_keys=[side.key for side in model.sides],
+        position=(encoder.position.column, encoder.position.slots.tolist())
+        if encoder.position
+        else None,
+        crosses=model.evidence.terms.crosses if model.evidence else [],
     )
     arrays: Arrays = {"description": np.frombuffer(description.model_dump_json().encode(), "u1")}
     for index, field in enumerate(encoder.fields):
@@ -54,8 +61,9 @@ def save_model(model: Model, path: Path) -> None:
         arrays[f"scale.{index}"] = np.stack([scale.knots, scale.scores])
     for index, side in enumerate(model.sides):
         arrays[f"side.{index}"] = _table_bytes(side.values)
-    for name, weights in model.network.state_dict().items():
-        arrays[f"network.{name}"] = weights.cpu().numpy()
+    if model.evidence is not None:
+        arrays |= {f"evidence.{n}": getattr(model.evidence, n).numpy() for n in Evidence.TABLES}
+    arrays |= {name: weights.numpy() for name, weights in model.state_dict().items()}
     header = json.dumps({"format": FORMAT, "sha256": _checksum(arrays)})
     with whole_file(path) as file:
         file.write(safetensors.numpy.save(arrays, {"esmm": header}))
@@ -95,10 +103,17 @@ def _model_of(arrays: Arrays) -> Model:
         for index, (role, has_gaps) in enumerate(stored.scales)
     ]
     sides = [KeptSide(_table(arrays[f"side.{at}"]), key) for at, key in enumerate(stored.side_keys)]
+    position = (
+        Position(stored.position[0], np.array(stored.position[1])) if stored.position else None
+    )
+    encoder, evidence = Encoder(fields, scales, stored.time, position), None
+    if stored.settings.statistics:
+        terms = Terms([field.size for field in encoder.singles], len(scales), stored.crosses)
+        tables = (torch.from_numpy(arrays[f"evidence.{name}"]) for name in Evidence.TABLES)
+        evidence = Evidence(terms, *tables)
     with torch.random.fork_rng(devices=[]):  # opening a model leaves the caller's seed alone
-        model = Model(stored.settings, Encoder(fields, scales, stored.time), sides)
-    weights = {name: arrays[f"network.{name}"] for name in model.network.state_dict()}
-    model.network.load_state_dict({name: torch.from_numpy(w) for name, w in weights.items()})
+        model = Model(stored.settings, encoder, sides, evidence)
+    model.load_state_dict({name: torch.from_numpy(arrays[name]) for name in model.state_dict()})
     return model
 
 

@@ -1,6 +1,6 @@
 """A trained model on a new log: its scores, and its figures."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -14,7 +14,8 @@ from esmm.data.log import Log
 from esmm.data.sides import CommonRecords, KeptSide, Side
 from esmm.data.writer import as_text_cells
 from esmm.errors import DataError, SettingsError
-from esmm.features.encoded import Ids
+from esmm.features.delays import maturity
+from esmm.features.encoded import Ragged
 from esmm.features.encoder import TableKey
 from esmm.features.store import ArrayFiles
 from esmm.files import Scratch
@@ -47,20 +48,30 @@ def predictions(
 
 def evaluate(model: Model, log: Log, settings: Settings, scratch: Scratch) -> Evaluation:
     labeller = Labeller(log, settings)
-    labeller.match_events(model.encoder.time, scratch)
+    labeller.start(model.encoder.time, scratch)
     arrays = ArrayFiles(scratch, len(Labels._fields) + 2)
     for batch, (pctr, pcvr, _) in _scored(model, log, labeller.columns, settings, scratch):
-        arrays.append([*labeller.read(batch), pctr, pcvr])
+        arrays.append([pctr, pcvr, *labeller.read(batch)])
     labeller.report()
-    return evaluation(*arrays.finish())
+    pctr, pcvr, *rest = arrays.finish()
+    labels = Labels(*rest)
+    return evaluation(*labels[:3], pctr, pcvr, maturity(labels, labeller, scratch))
 
 
-def with_usable_weight(settings: Settings, log: Log) -> Settings:
-    """A model trained on a weighted sample is often judged on a full log, which has no weights."""
-    if settings.weight is None or log.names.find(settings.weight):
-        return settings
-    progress.notice(f"{log.name} has no column {settings.weight!r}, so its rows count equally.")
-    return settings.model_copy(update={"weight": None})
+def fitted_to(log: Log, settings: Settings, given: Container[str] = ()) -> Settings:
+    """Without the model's weights or conversion times, where `log` lacks them and `given` too.
+
+    A model trained on a fresh or weighted sample is often judged on a full and final log.
+    """
+    effects = {"weight": "its rows count equally"}
+    if not settings.conversions:
+        effects["converted_at"] = "its conversions are taken as final"
+    for name, effect in effects.items():
+        column = getattr(settings, name)
+        if column and name not in given and not log.names.find(column):
+            progress.notice(f"{log.name} has no column {column!r}, so {effect}.")
+            settings = settings.model_copy(update={name: None})
+    return settings
 
 
 def impressions_for(model: Model, log: Log, settings: Settings) -> Impressions:
@@ -83,7 +94,7 @@ def _scored(
     model: Model, log: Log, also: Sequence[str], settings: Settings, scratch: Scratch
 ) -> Iterator[tuple[Batch, NDArray[np.float32]]]:
     impressions = impressions_for(model, log, settings)
-    shared: dict[TableKey, Ids] = {}
+    shared: dict[TableKey, Ragged] = {}
     for index, side in enumerate(impressions.sides):
         is_own = side in model.sides
         lists = model.shared_lists.get(index) if is_own else None
@@ -92,7 +103,7 @@ def _scored(
         if is_own:
             model.shared_lists[index] = lists
         shared |= lists
-    for batch in impressions.batches("Scoring", also):
+    for batch in impressions.batches("Scoring", [*also, *model.encoder.optional_columns(log)]):
         yield batch, model.score(model.encoder.encode(batch, shared))
 
 

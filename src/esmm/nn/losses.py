@@ -26,7 +26,36 @@ def esmm_loss(
 
     ctr_term = -torch.where(click.bool(), log_ctr, log_no_click)
     ctcvr_term = -torch.where(click.bool() & conversion.bool(), log_ctcvr, log_no_conversion)
-    losses = term_weights[0] * ctr_term + term_weights[1] * ctcvr_term
+    return _mean(term_weights[0] * ctr_term + term_weights[1] * ctcvr_term, weight)
+
+
+def esmm_plus_loss(
+    logits: Logits,
+    click: Tensor,
+    conversion: Tensor,
+    weight: Tensor | None = None,
+    term_weights: tuple[float, float] = (1.0, 1.0),
+) -> Tensor:
+    """`esmm_loss` plus CE(conversion, pCVR) on the clicked rows.
+
+    The product's term blames a missing conversion on both towers, though the click is known. This
+    one tells the CVR tower directly, which matters most where many clicks convert.
+    """
+    sign = 2 * conversion.to(logits.conversion.dtype) - 1
+    cvr_term = -logsigmoid(sign * logits.conversion) * click
+    return esmm_loss(logits, click, conversion, weight, term_weights) + _mean(cvr_term, weight)
+
+
+def seen_so_far(logits: Logits, maturity: Tensor) -> Logits:
+    """With pCVR * maturity for pCVR: the chance of a conversion that has been seen by now."""
+    denominator = torch.logaddexp(-logits.conversion, (-maturity).log1p().clamp(min=-1e4))
+    return Logits(logits.click, maturity.log() - denominator)
+
+
+def _mean(losses: Tensor, weight: Tensor | None) -> Tensor:
     if weight is None:
         return losses.mean()
     return (losses * weight).mean() / weight.mean().clamp(min=torch.finfo(losses.dtype).tiny)
+
+
+OBJECTIVES = {"esmm": esmm_loss, "esmm-plus": esmm_plus_loss}

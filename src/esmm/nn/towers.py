@@ -28,6 +28,7 @@ class Tower(nn.Module):
         return torch.baddbmm(last_bias, x, last_weight).squeeze(2)
 
     @torch.no_grad()
-    def start_at(self, rate: float) -> None:
-        """Begin near the base rate, so that the first steps aren't spent on finding it."""
-        self.biases[-1].fill_(torch.tensor(rate).logit(eps=1e-6))
+    def start_at(self, logit: float) -> None:
+        """Begin at one logit for all rows, so that no step is spent on undoing a random start."""
+        self.weights[-1].zero_()
+        self.biases[-1].fill_(logit)

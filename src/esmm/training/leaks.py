@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from esmm.data.columns import Names
 from esmm.features.dataset import Dataset
-from esmm.features.encoded import Encoded, Rows
+from esmm.features.encoded import Encoded, Rows, chunks
 from esmm.features.encoder import Encoder
 from esmm.metrics.figures import Scored, figures
 
@@ -28,16 +28,15 @@ class Leak(NamedTuple):
 
 
 def find_leaks(encoder: Encoder, dataset: Dataset, trusted: Names) -> list[Leak]:
-    click, conversion, _ = dataset.labels
+    click, conversion = dataset.labels.click, dataset.labels.conversion
     funnel, rng = dataset.funnel, np.random.default_rng(0)
     classes = funnel.rows - funnel.clicks, funnel.clicks - funnel.conversions, funnel.conversions
     chance = np.minimum(1, SAMPLE / np.maximum(classes, 1))
-    chunks = []
-    for start in range(0, funnel.rows, 1 << 20):
-        at = slice(start, start + (1 << 20))
+    sampled = []
+    for at in chunks(funnel.rows):
         stage = click[at].astype(np.uint8) + conversion[at]
-        chunks.append(start + np.flatnonzero(rng.random(len(stage)) < chance[stage]))
-    rows = np.concatenate(chunks)
+        sampled.append(at.start + np.flatnonzero(rng.random(len(stage)) < chance[stage]))
+    rows = np.concatenate(sampled)
     clicked, converted = click[rows], conversion[rows]
     weight = 1 / chance[clicked.astype(np.uint8) + converted]
 
@@ -58,17 +57,16 @@ def _columns(encoder: Encoder, encoded: Encoded, rows: Rows) -> Iterator[tuple[s
         present = np.sort(scores[~np.isnan(scores)])
         edges = np.unique(present[:: len(present) // BINS + 1])
         yield scale.role.name, np.where(np.isnan(scores), MISSING, edges.searchsorted(scores))
-    for fields, ids in zip(encoder.tables.values(), encoded.tables, strict=True):
-        records = rows if ids.owners is None else ids.owners[rows]
+    for index, field in enumerate(encoder.singles):
+        codes = encoded.codes[rows, index]
+        yield field.role.name, np.where(codes == field.missing_code, MISSING, codes)
+    for fields, lists in zip(encoder.list_tables.values(), encoded.lists, strict=True):
+        records = rows if lists.owners is None else lists.owners[rows]
         for index, field in enumerate(fields):
-            if ids.offsets is None:
-                codes = ids.codes[rows, index]
-                gaps = (codes == 1) & (field.vocabulary[0].as_py() == "")
-            else:
-                bag = records * len(fields) + index
-                gaps = ids.offsets[bag] == ids.offsets[bag + 1]
-                codes = ids.codes.take(ids.offsets[bag], mode="clip")
-            yield field.role.name, np.where(gaps, MISSING, codes)
+            bag = records * len(fields) + index
+            first = lists.codes.take(lists.offsets[bag], mode="clip")
+            is_empty = lists.offsets[bag] == lists.offsets[bag + 1]
+            yield field.role.name, np.where(is_empty, MISSING, first)
 
 
 def _evidence(

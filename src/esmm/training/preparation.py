@@ -14,6 +14,7 @@ from esmm.data.sides import KeptSide
 from esmm.features.dataset import Dataset, encode_dataset
 from esmm.features.encoder import Encoder
 from esmm.features.fitting import fit_encoder
+from esmm.features.folds import with_folds, without_passing_ids
 from esmm.files import Scratch
 from esmm.settings import Settings
 from esmm.training.leaks import Leak, find_leaks
@@ -94,10 +95,12 @@ def prepare(log: Log, settings: Settings, scratch: Scratch) -> Prepared:
     labeller = Labeller(log, settings)
     labeller.check_first_rows()
     schema = find_schema(log, settings)
-    labeller.match_events(schema.time, scratch)
+    labeller.start(schema.time, scratch, read_time=True)
     encoder = fit_encoder(schema, settings, scratch)
     impressions = replace(schema.impressions, roles=encoder.roles)
     dataset = encode_dataset(encoder, impressions, labeller, scratch)
+    dataset = with_folds(encoder, dataset, schema.group, settings.seed, scratch)
+    encoder, dataset = without_passing_ids(encoder, dataset, schema, scratch)
     leaks = find_leaks(encoder, dataset, Names(settings.trust))
     sides = [
         side.only([role for role in encoder.roles if role.side == index])

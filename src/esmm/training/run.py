@@ -6,19 +6,23 @@ from dataclasses import dataclass
 import torch
 
 from esmm import progress
-from esmm.data.labels import Funnel, Labeller, Labels
+from esmm.data.labels import Funnel, Labeller
 from esmm.data.log import Log
 from esmm.errors import DataError, SettingsError
 from esmm.features.dataset import encode_dataset
-from esmm.features.store import ArrayFiles
 from esmm.files import Scratch
-from esmm.metrics.evaluation import Evaluation, evaluation
+from esmm.metrics.evaluation import Evaluation
 from esmm.model.model import Model
-from esmm.model.scoring import impressions_for, with_usable_weight
+from esmm.model.scoring import fitted_to, impressions_for
 from esmm.settings import Settings
-from esmm.training.batches import WINDOW, Split
+from esmm.training.calibration import HeldOut
 from esmm.training.loop import History, train
-from esmm.training.preparation import prepare
+from esmm.training.preparation import Prepared, prepare
+from esmm.training.splits import Split
+from esmm.training.statistics import fit_evidence
+
+MEMBERS, LARGE_LOG = 5, 500_000  # on a large log, more members gain little
+MOST_VALIDATED = 1_000_000  # rows
 
 
 @dataclass(frozen=True)
@@ -43,29 +47,52 @@ def run(log: Log, settings: Settings, scratch: Scratch) -> tuple[Model, Summary]
     started = time.perf_counter()
     device = _device(settings.device)
     valid = None if settings.valid is None else Log.open(settings.valid, settings)
-    labeller = None if valid is None else Labeller(valid, with_usable_weight(settings, valid))
+    labeller = None if valid is None else Labeller(valid, fitted_to(valid, settings))
     prepared = prepare(log, settings, scratch)
     if objection := prepared.objection():
         raise DataError(objection)
     progress.notice(prepared.column_table())
+    dataset = prepared.dataset
+    members = settings.members or (MEMBERS if len(dataset) <= LARGE_LOG else 1)
 
     with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
         torch.manual_seed(settings.seed)
-        model = Model(settings, prepared.encoder, prepared.sides)
+        model = untrained_model(prepared, settings.model_copy(update={"members": members}))
         if labeller is None:
-            training, validation = Split.by_fold(prepared.dataset, settings.seed)
+            training, validation = Split.by_fold(dataset, members)
         else:
-            labeller.match_events(model.encoder.time, scratch)
+            labeller.start(model.encoder.time, scratch)
             impressions = impressions_for(model, labeller.log, settings.for_other_rows({}))
-            held_out = encode_dataset(model.encoder, impressions, labeller, scratch)
-            training, validation = Split.whole(prepared.dataset), Split.whole(held_out)
-        model.to(device)
-        history = train(model, training, validation)
+            own = encode_dataset(model.encoder, impressions, labeller, scratch)
+            training, validation = Split.whole(dataset, members), Split.whole(own, members)
+        rows = validation.sample(MOST_VALIDATED)
+        history = train(model.to(device), training, validation, rows)
 
-    figures = _evaluate(model, validation, scratch)
-    model.to(torch.device("cpu"))
+    held_out = HeldOut.of(model, validation, rows)
+    model.cpu()
+    if settings.calibrate:
+        model.correction.blend.copy_(torch.from_numpy(held_out.blend()))
+    if model.evidence is not None:
+        model.evidence.keep_last_lane()
+    figures = held_out.figures(model.correction.blend.double().numpy())
     seconds = time.perf_counter() - started
-    return model, Summary(prepared.dataset.funnel, prepared.columns(), history, figures, seconds)
+    return model, Summary(dataset.funnel, prepared.columns(), history, figures, seconds)
+
+
+@torch.no_grad()
+def untrained_model(prepared: Prepared, settings: Settings) -> Model:
+    """It starts from the additive model where there is one, and else from the base rates."""
+    encoder, funnel = prepared.encoder, prepared.dataset.funnel
+    if settings.statistics:
+        evidence, of_slots = fit_evidence(encoder, prepared.dataset, settings)
+        model, start = Model(settings, encoder, prepared.sides, evidence), [0.0, 0.0]
+        model.correction.slots.copy_(torch.from_numpy(of_slots))
+    else:
+        model = Model(settings, encoder, prepared.sides, None)
+        start = torch.tensor([funnel.ctr, funnel.cvr]).logit(eps=1e-6).tolist()
+    model.network.ctr_tower.start_at(start[0])
+    model.network.cvr_tower.start_at(start[1])
+    return model
 
 
 def _device(name: str) -> torch.device:
@@ -75,11 +102,3 @@ def _device(name: str) -> torch.device:
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
         raise SettingsError(f"PyTorch finds no device {name!r} here. Use --device cpu.")
     return device
-
-
-def _evaluate(model: Model, split: Split, scratch: Scratch) -> Evaluation:
-    arrays = ArrayFiles(scratch, len(Labels._fields) + 2)
-    for rows in split.in_order(WINDOW):
-        pctr, pcvr, _ = model.score(split.dataset.features, rows)
-        arrays.append([*(label[rows] for label in split.dataset.labels), pctr, pcvr])
-    return evaluation(*arrays.finish())

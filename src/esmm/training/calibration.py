@@ -1,0 +1,88 @@
+"""The last correction, and the figures of the rows that it is fitted on."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from esmm.features.encoded import Rows, chunks
+from esmm.metrics.evaluation import Evaluation, evaluation
+from esmm.model.model import SCORING_ROWS, Model
+from esmm.training.splits import Split
+
+UNCORRECTED = np.array([1.0, 1.0, 0.0])
+# How far the towers' weight, the rest's and the constant are expected to move. Few held-out
+# conversions then move them little.
+LEEWAY = np.array([0.5, 0.2, 0.05])
+STEPS = 12
+
+Floats = NDArray[np.float64]
+
+
+class HeldOut(NamedTuple):
+    """Validation rows, each scored by the members that never trained on it."""
+
+    split: Split
+    rows: Rows
+    parts: NDArray[np.float32]  # [2, rows, 3]: what `Correction.blend` weighs
+
+    @classmethod
+    @torch.no_grad()
+    def of(cls, model: Model, split: Split, rows: Rows) -> "HeldOut":
+        dataset, parts = split.dataset, np.ones((2, len(rows), 3), np.float32)
+        for at in chunks(len(rows), SCORING_ROWS):
+            folds = dataset.folds[rows[at]]
+            inputs = model.inputs(dataset.features, rows[at], model.tensor(folds).int())
+            towers = torch.stack(model.network(inputs.bags, inputs.numbers)).cpu().numpy()
+            parts[:, at, 0] = np.einsum(
+                "tmr,mr->tr", towers, split.uses[:, folds] / split.uses[:, folds].sum(0)
+            )
+            parts[:, at, 1] = model.correction.rest(inputs.additive, inputs.slot).cpu().numpy()
+        return cls(split, rows, parts)
+
+    def blend(self) -> Floats:
+        dataset = self.split.dataset
+        click, conversion, weight = dataset.labels.at(self.rows)
+        maturity = dataset.maturity[self.rows][click]
+        of_click = _fit(self.parts[0], click, weight, np.ones(len(click), np.float32))
+        return np.stack(
+            [of_click, _fit(self.parts[1, click], conversion[click], weight[click], maturity)]
+        )
+
+    def figures(self, blend: Floats) -> Evaluation:
+        dataset = self.split.dataset
+        pctr, pcvr = _sigmoid(np.einsum("trk,tk->tr", self.parts, blend)).astype(np.float32)
+        click, conversion, weight = dataset.labels.at(self.rows)
+        return evaluation(click, conversion, weight, pctr, pcvr, dataset.maturity[self.rows])
+
+
+def _fit(
+    parts: NDArray[np.float32],
+    hit: NDArray[np.bool_],
+    weight: NDArray[np.float32],
+    maturity: NDArray[np.float32],
+) -> Floats:
+    """Logistic regression on the parts, drawn towards no correction, by Fisher scoring."""
+    if not (hits := weight[hit].astype(float)).any():
+        return UNCORRECTED
+    scaled = weight * (hits.sum() / (hits**2).sum())
+    uncorrected = parts @ UNCORRECTED
+    # Centred so, a change of weight leaves the overall rate alone.
+    sway = scaled * maturity * _sigmoid(uncorrected) * _sigmoid(-uncorrected) + 1e-30
+    centre = np.append(np.average(parts[:, :2], axis=0, weights=sway), 0)
+    centred, change = parts - centre, np.zeros(3)
+    for _ in range(STEPS):
+        rate = _sigmoid(uncorrected + centred @ change)
+        seen = rate * maturity
+        scale = scaled * (1 - rate) / (1 - seen + 1e-12)
+        slope = (scale * (hit - seen)) @ centred - change / LEEWAY**2
+        information = (centred.T * (scale * seen * (1 - rate))) @ centred + np.diag(LEEWAY**-2)
+        change += (step := np.linalg.solve(information, slope).clip(-0.5, 0.5))
+        if np.abs(step).max() < 1e-4:
+            break
+    return np.asarray(UNCORRECTED + change - [0, 0, centre @ change])
+
+
+def _sigmoid(logits: Floats) -> Floats:
+    return np.asarray(np.exp(-np.logaddexp(0, -logits)))

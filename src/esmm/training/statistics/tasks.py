@@ -1,0 +1,62 @@
+"""The two labels in one form: clicks over all rows, and conversions over the clicked ones."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from esmm.features.dataset import Dataset
+from esmm.features.encoded import Rows, chunks
+from esmm.nn.evidence import Terms
+
+
+class Trials(NamedTuple):
+    hit: NDArray[np.float64]
+    weight: NDArray[np.float64]
+    maturity: NDArray[np.float64]  # the chance that a hit would have been seen
+
+
+@dataclass(frozen=True)
+class Task:
+    dataset: Dataset
+    is_click: bool
+    unit: float  # the weight that counts as one row, so that the weights' scale doesn't matter
+    rate: float
+
+    def own(self, rows: Rows) -> Rows:
+        return rows if self.is_click else rows[self.dataset.labels.click[rows]]
+
+    def sample(self, most: int) -> Rows:
+        funnel, rng = self.dataset.funnel, np.random.default_rng(0)
+        share = most / (funnel.rows if self.is_click else funnel.clicks)
+        pieces = (self.own(np.arange(at.start, at.stop)) for at in chunks(funnel.rows))
+        return np.concatenate([rows[rng.random(len(rows)) < share] for rows in pieces])
+
+    def trials(self, rows: Rows) -> Trials:
+        labels = self.dataset.labels
+        hit = (labels.click if self.is_click else labels.conversion)[rows]
+        maturity = np.ones(len(rows)) if self.is_click else self.dataset.maturity[rows]
+        weight = labels.weight[rows].astype(float) / self.unit
+        return Trials(hit.astype(float), weight, maturity.astype(float))
+
+    def codes(self, terms: Terms, rows: Rows) -> NDArray[np.int64]:
+        """[rows, 1 + terms]. The first is the slot for clicks, and for conversions one constant."""
+        features = self.dataset.features
+        inputs = (torch.from_numpy(array.take(rows, axis=0)) for array in features[:2])
+        slots = features.slots[rows].astype(np.int64) * self.is_click + 1
+        return np.column_stack([slots, terms(*inputs).numpy()])
+
+
+def tasks_of(dataset: Dataset) -> list[Task]:
+    tasks = []
+    for is_click in (True, False):
+        plain, sums = Task(dataset, is_click, 1, 0), np.zeros(3)
+        for at in chunks(len(dataset)):
+            hit, weight, maturity = plain.trials(plain.own(np.arange(at.start, at.stop)))
+            sums += [(hit * weight).sum(), (hit * weight**2).sum(), (weight * maturity).sum()]
+        hits, squares, tries = sums
+        rate = float(np.clip(hits / tries, 1e-9, 0.999))
+        tasks.append(Task(dataset, is_click, squares / hits, rate))
+    return tasks

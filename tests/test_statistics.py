@@ -1,0 +1,86 @@
+"""The rates and effects that the towers are given."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from helpers import fit, labelled, scores
+from sklearn.linear_model import LogisticRegression
+
+from esmm.data.log import Log
+from esmm.features.delays import delay_distribution
+from esmm.features.dispersion import dispersion
+from esmm.files import Scratch
+from esmm.settings import Settings
+from esmm.training.preparation import prepare
+from esmm.training.statistics import fit_evidence
+
+RNG = np.random.default_rng(0)
+
+
+def evidence_of(log):
+    settings = Settings()
+    with Scratch(None) as scratch:
+        prepared = prepare(Log.open(log, settings), settings, scratch)
+    return fit_evidence(prepared.encoder, prepared.dataset, settings)[0], prepared.dataset
+
+
+def findings(evidence, dataset, lanes):
+    codes, numbers, _, _ = dataset.features
+    return evidence(torch.tensor(codes), torch.tensor(numbers), torch.tensor(lanes).int())
+
+
+def test_a_row_never_sees_its_own_label():
+    # Users differ a lot, so each label weighs much, and is still noise beside the true rate.
+    user = RNG.integers(0, 4000, 20_000)
+    ctr = RNG.beta(2, 2, 4000)[user]
+    log = labelled(20_000, ctr=ctr, user=[f"u{n}" for n in user])
+    evidence, dataset = evidence_of(log)
+
+    def leakage(lanes):
+        inputs, logits, _ = findings(evidence, dataset, lanes)
+        return max(abs(np.corrcoef(x, log.click - ctr)[0, 1]) for x in [*inputs.T, *logits])
+
+    assert leakage(dataset.folds) < 0.03
+    assert leakage(np.full(len(log), 10)) > 0.2
+
+
+def test_effects_agree_with_logistic_regression():
+    a = RNG.integers(0, 20, 40_000)
+    b = (a + RNG.integers(0, 8, len(a))) % 20
+    logit = RNG.normal(size=20)[a] / 2 + RNG.normal(size=20)[b] / 2 - 1
+    names = np.array([f"v{n}" for n in range(20)])
+    log = labelled(len(a), ctr=1 / (1 + np.exp(-logit)), a=names[a], b=names[b])
+    ones = pd.get_dummies(log[["a", "b"]])
+    wanted = LogisticRegression().fit(ones, log.click).decision_function(ones)
+    evidence, dataset = evidence_of(log)
+    found = findings(evidence, dataset, np.full(len(log), 10)).logits[0].numpy()
+    assert np.abs(found - wanted).mean() < 0.05
+    assert not evidence.terms.crosses
+
+
+def test_the_pair_that_interacts_is_crossed():
+    a, b, c = RNG.integers(0, 12, (3, 20_000))
+    ctr = np.where((a + c) % 2, 0.45, 0.15)
+    log = labelled(
+        len(a),
+        ctr=ctr,
+        **{name: [f"v{n}" for n in x] for name, x in zip("abc", (a, b, c), strict=True)},
+    )
+    assert [cross[:2] for cross in evidence_of(log)[0].terms.crosses] == [(0, 2)]
+    assert np.abs(scores(fit(log, members=1), log)[:, 0] - ctr).mean() < 0.04
+
+
+def test_dispersion_is_its_sum_over_pairs():
+    codes, residual, variance = RNG.integers(0, 9, 60), RNG.normal(size=60), RNG.random(60)
+    same = (codes[:, None] == codes) & ~np.eye(60, dtype=bool) & (codes > 0)
+    weight = same / (1 + np.bincount(codes, variance)[codes] / 10) ** 2
+    plain = residual @ weight @ residual / np.sqrt(2 * variance @ weight**2 @ variance)
+    assert dispersion(codes, 9, residual, variance) == pytest.approx(plain)
+
+
+def test_delays_are_recovered_though_long_ones_are_cut_off():
+    delays, ages = RNG.exponential(3, 100_000), RNG.uniform(0, 10, 100_000)
+    seen = delays < np.minimum(ages, 7)
+    times, shares = delay_distribution(delays[seen], ages[seen], np.ones(seen.sum()), window=7)
+    np.testing.assert_allclose(shares, np.expm1(-times / 3) / np.expm1(-7 / 3), atol=0.015)
