@@ -18,7 +18,7 @@ from esmm.metrics.evaluation import Evaluation
 from esmm.model import scoring
 from esmm.model.file import load_model, save_model
 from esmm.model.model import Model
-from esmm.nn.network import ESMMNetwork
+from esmm.nn.network import ESMMNetwork, Scores
 from esmm.settings import OF_EVALUATE, OF_PREDICT, Settings
 from esmm.training.run import Summary, run
 
@@ -61,7 +61,11 @@ class ESMM:
             batches = scoring.predictions(self._model, log, keep, chosen, scratch)
             table = pa.Table.from_batches(batches)
         first = log.parts[0]
-        return first.like(table) if isinstance(first, FramePart) else table
+        return (
+            first.like(table, kept=table.num_columns - len(Scores._fields))
+            if isinstance(first, FramePart)
+            else table
+        )
 
     def predict_to(
         self, data: Any, out: PathLike, keep: str | Sequence[str] = (), **settings: Any

@@ -224,7 +224,7 @@ class Settings(BaseModel):
         0, description="The same seed gives the same model."
     )
     valid: Annotated[Any, Flag("Training", "DATA")] = Field(
-        None, exclude=True, description="Validate on these rows, not on a tenth of the log."
+        None, exclude=True, description="Validate on these rows, and train on the whole log."
     )
     device: Annotated[
         str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$"), Flag("Training", "auto|cpu|cuda")

@@ -20,7 +20,7 @@ class Column:
     name: str
     original: pa.Array  # as the source holds it; all text from a text file
     place: Callable[[int], str] = "row {}".format  # may read the file again: call it to fail only
-    decimal_comma: bool = False
+    decimal_comma: bool | None = False
     date_order: DateOrder | None = None  # where the user has said it
 
     def __len__(self) -> int:

@@ -12,7 +12,6 @@ from esmm.data.database import database, on_disk
 from esmm.data.ids import keys
 from esmm.data.log import Log
 from esmm.data.roles import Role, looks_like_time, role_of
-from esmm.data.schema import first_time
 from esmm.data.survey import survey
 from esmm.data.times import DAY, seconds
 from esmm.errors import DataError
@@ -52,7 +51,7 @@ def match(
     time_column: str | None = None,
 ) -> Matches:
     """`time_column` names the events' time, which is otherwise found as the log's is."""
-    table = Log.open(source.table, settings)
+    table = Log.open(source.table, settings, "the event table")
     for name in source.keys:
         table.require(name, "It is named as the events' key. ")
         log.require(name, f"It is the key of {table.name}. ")
@@ -65,7 +64,10 @@ def match(
     with database(scratch, events=events, impressions=impressions) as db:
         repeated = next(iter(db.execute(_REPEATED_KEY).fetchall()), None)
         if repeated and not timed:
-            lacking = f"{table.name} needs a time column with no gaps, for when each event happened"
+            lacking = (
+                f"{table.name} needs one time column with no gaps, for when each event happened "
+                "(among several, give it the name of the log's)"
+            )
             if time is None:
                 lacking = f"{log.name} needs a time column: name it with --time"
             key = ", ".join(repeated[0].split("\x1f"))
@@ -89,10 +91,11 @@ def match(
             f"None of the {len(events):,} events in {table.name} matches an impression of "
             f"{log.name} on {', '.join(source.keys)}. Check the key, and that the periods agree."
         )
+    before = f" before their {event_time.name!r}" if event_time else ""
     progress.notice(
         f"{table.name}: {len(events):,} events mark {len(rows):,} impressions; "
         f"{len(events) - len(rows) - lost:,} are repeats and "
-        f"{lost:,} have no impression{' before them' * timed}."
+        f"{lost:,} have no impression{before}."
     )
     return Matches(rows, found["time"].to_numpy()[first])
 
@@ -112,11 +115,14 @@ def _time_of(
         for name, tally in tallies.items()
         if name == namesake or looks_like_time(name, tally)
     }
-    found = first_time(roles, tallies)
-    if found is None:
-        if named:
-            raise DataError(f"{table.name} needs a time in every row of {named!r}.")
+    whole = [role for name, role in roles.items() if tallies[name].filled == tallies[name].rows]
+    if named and not whole:
+        raise DataError(f"{table.name} needs a time in every row of {named!r}.")
+    # Of several, only one that has the log's name for it is sure to be the event's own.
+    whole = [role for role in whole if role.name == namesake] or whole
+    if len(whole) != 1:
         return None, False
+    [found] = whole
     tally = tallies[found.name]
     return found, tally.has_clock or not looks_like_time(found.name, tally)
 

@@ -16,7 +16,10 @@ def ids(column: Column) -> Distinct:
     """Each row's id as text, "" where it is missing."""
     kind = column.values.type
     if pa.types.is_nested(kind):
-        column.refuse(as_numpy(column.values.is_valid()), "is a list or a record, not one id.")
+        column.refuse(
+            as_numpy(column.values.is_valid()),
+            "is a list or a record, not one id. Use --list or --ignore.",
+        )
         return Distinct.of(pa.repeat("", len(column)))
     if pa.types.is_floating(kind):
         amounts = as_numpy(column.values.cast(pa.float64()))

@@ -15,6 +15,7 @@ class Impressions:
     log: Log
     sides: Sequence[Side]
     roles: Sequence[Role]
+    reported: bool = False  # whether a pass has told of the keys that side tables lack
 
     def batches(self, label: str, also: Sequence[str] = ()) -> Iterator[Batch]:
         """The rows in order, with each role's column and the log's columns `also`.
@@ -26,8 +27,11 @@ class Impressions:
         for name in own:
             self.log.require(name, "The model needs it. ")
         batches = self.log.batches(list(dict.fromkeys([*own, *also])))
+        unmatched = dict.fromkeys(self.sides, 0)
         for batch in progress.track(label, batches, self.log.rows):
             links = tuple(side.link(batch) for side in self.sides)
+            for side, link in zip(self.sides, links, strict=True):
+                unmatched[side] += int((link == len(side)).sum())
             joined = {
                 role.name: side.column(role, link)
                 for index, (side, link) in enumerate(zip(self.sides, links, strict=True))
@@ -35,6 +39,13 @@ class Impressions:
                 if role.side == index and role.kind != "list" and isinstance(side, KeptSide)
             }
             yield replace(batch, columns=batch.columns | joined, links=links)
+        for side, count in unmatched.items():
+            if count and not self.reported:
+                progress.notice(
+                    f"{count:,} of {self.log.rows:,} impressions have no row in the side table on "
+                    f"{', '.join(side.key)}; its columns are missing for them."
+                )
+        self.reported = True
 
     def records(self, label: str, side: int, roles: Sequence[Role]) -> Iterator[Batch]:
         """A side table's own rows, with the columns of `roles`."""

@@ -1,5 +1,6 @@
 """Each row's click, conversion and weight, checked and counted."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,8 +14,8 @@ from esmm.data.events import Matches, match
 from esmm.data.log import Log
 from esmm.data.numbers import try_numbers
 from esmm.data.roles import Role
-from esmm.data.schema import label_columns
 from esmm.data.times import DAY, seconds
+from esmm.data.wishes import label_columns
 from esmm.errors import DataError, SettingsError
 from esmm.files import Scratch
 from esmm.settings import Settings
@@ -80,7 +81,7 @@ class Labeller:
 
         wanted = label_columns(settings)
         if settings.converted_at and log.names.find(settings.converted_at):
-            if not log.names.find(settings.conversion):  # its time says all
+            if settings.conversion == "conversion" and not log.names.find(settings.conversion):
                 wanted.pop("conversion label", None)
         elif settings.conversions:  # the time is the events' own
             wanted.pop("time of the conversion", None)
@@ -194,7 +195,13 @@ class Labeller:
                 converted & (when < time - DAY),
                 "is over a day before its impression. Give the conversion's time, not its delay.",
             )
-        self.last_time = max(self.last_time, time.max(), when[converted].max(initial=-np.inf))
+            column.refuse(
+                converted & (when > time + 3650 * DAY),
+                "is over ten years after its impression. Empty the cell if nothing converted.",
+            )
+        # A stray late time must not make every row look old.
+        in_window = when[converted & (when <= time + self.settings.window_seconds)]
+        self.last_time = max(self.last_time, time.max(), in_window.max(initial=-np.inf))
         return converted, when
 
     def _weight(self, batch: Batch, click: NDArray[np.bool_]) -> NDArray[np.float32]:
@@ -213,8 +220,11 @@ class Labeller:
 def _as_of(settings: Settings) -> float:
     if settings.as_of is None:
         return np.inf
-    column = Column("--as-of", pa.array([settings.as_of]), lambda _: "The settings")
-    return float(seconds(column, settings.date_order)[0])
+    column = Column("--as-of", pa.array([settings.as_of]), date_order=settings.date_order)
+    with suppress(DataError):
+        if np.isfinite(time := float(seconds(column, None)[0])):
+            return time
+    raise SettingsError(f"--as-of can't be {settings.as_of!r}. Write it as 2024-02-13 08:30:00.")
 
 
 def _binary(column: Column) -> NDArray[np.bool_]:

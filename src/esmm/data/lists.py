@@ -14,7 +14,7 @@ from esmm.data.numbers import try_numbers
 from esmm.data.text import Distinct, as_numpy, matches, tidy
 
 LONGEST_LIST = 100_000
-BRACKETED = r"(?s)^\[.*\]$"  # as JSON, Python and NumPy print a list
+BRACKETED = r"(?s)^(\[.*\]|\{.*\})$"  # as JSON, Python, NumPy and PostgreSQL print a list
 WEIGHT = r":\s*(?P<weight>[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)\s*$"
 
 
@@ -68,8 +68,8 @@ def split(column: Column, *, commas: bool) -> pa.Array:
     text = tidy(column.values if column.is_text else ids(column).expand())
     if commas:
         text = pc.replace_substring(text, ",", "|")
-    if pc.starts_with(text, "[").true_count:
-        bare = pc.replace_substring_regex(text, r"""^\[\s*['"]?|['"]?\s*\]$""", "")
+    if pc.starts_with(text, "[").true_count or pc.starts_with(text, "{").true_count:
+        bare = pc.replace_substring_regex(text, r"""^[\[{]\s*['"]?|['"]?\s*[\]}]$""", "")
         bare = pc.replace_substring_regex(bare, r"""['"]?\s*[,|]\s*['"]?|['"]\s+['"]""", "|")
         spaced = matches(text, r"^\[[-\d\s.]*\]$")
         bare = pc.if_else(spaced, pc.replace_substring_regex(bare, r"\s+", "|"), bare)

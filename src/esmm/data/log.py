@@ -46,7 +46,7 @@ class Log:
         self.rows = None if None in sizes else sum(size or 0 for size in sizes)
 
     @classmethod
-    def open(cls, data: Any, settings: Settings) -> "Log":
+    def open(cls, data: Any, settings: Settings, frame_name: str = "the table") -> "Log":
         """`data` is a file, folder, glob or frame, or a list of them."""
         sources = _listed(data)
         files = paths.files_among(sources)
@@ -57,7 +57,9 @@ class Log:
             # Spark writes an empty file for a partition with no rows.
             if path not in companions and (len(files) == 1 or path.stat().st_size)
         ]
-        if frames := [FramePart(source) for source in sources if not paths.is_path(source)]:
+        if frames := [
+            FramePart(source, frame_name) for source in sources if not paths.is_path(source)
+        ]:
             if files:
                 raise DataError("Give either paths or tables as one log, not both.")
             return cls(frames, settings.date_order)

@@ -1,5 +1,6 @@
 """Numbers, from numeric columns or from text in either decimal notation."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -21,8 +22,17 @@ class Numbers(NamedTuple):
     unexpected_comma: bool = False  # read with decimal commas, which the file gave no sign of
 
 
-def numbers(column: Column) -> NDArray[np.float64]:
-    """NaN where missing; anything else that is no number is an error."""
+def numbers(column: Column, decimal_comma: bool = False) -> NDArray[np.float64]:
+    """NaN where missing; anything else that is no number is an error.
+
+    `decimal_comma` is what training saw. It settles 1,125 and 1.250 where the file doesn't.
+    """
+    if (
+        decimal_comma
+        and column.is_text
+        and (column.decimal_comma is None or matches(column.values, ",").any())
+    ):
+        column = replace(column, decimal_comma=True)
     parsed = try_numbers(column)
     column.refuse(parsed.bad, "is not a number. Correct it, or empty the cell.")
     return parsed.values
@@ -39,16 +49,20 @@ def try_numbers(column: Column) -> Numbers:
         except pa.ArrowInvalid:
             pass
     distinct = Distinct.of(column.values)
-    text = pc.replace_substring_regex(tidy(distinct.values, MISSING_AMOUNT), _UNIT, r"\1")
+    text = tidy(distinct.values, MISSING_AMOUNT)
+    if not pc.is_in(text.drop_null(), pa.array(["t", "f"])).false_count:  # PostgreSQL's booleans
+        text = pc.if_else(pc.equal(text, "t"), "1", "0")
+    units = np.where(matches(text, "%$"), 100, 1)
+    text = pc.replace_substring_regex(text, _UNIT, r"\1")
     text = pc.replace_substring(text, "\N{MINUS SIGN}", "-")
-    values, bad, _ = _from_notation(text, column.decimal_comma)
+    values, bad, _ = _from_notation(text, bool(column.decimal_comma))
     unexpected_comma = False
     if (
         bad.any()
         and (other := _from_notation(text, not column.decimal_comma)).bad.sum() < bad.sum()
     ):
         values, bad, unexpected_comma = other.values, other.bad, not column.decimal_comma
-    return Numbers(values[distinct.of_row], bad[distinct.of_row], unexpected_comma)
+    return Numbers((values / units)[distinct.of_row], bad[distinct.of_row], unexpected_comma)
 
 
 def _from_typed(array: pa.Array) -> Numbers:

@@ -74,8 +74,8 @@ def _data_files(folder: Path) -> Iterable[Path]:
 
 
 def _is_marker(name: str) -> bool:
-    """Hidden files, and what Spark and Office leave beside the data."""
-    return name.startswith((".", "_", "~$")) and "=" not in name
+    """Hidden files, notes, and what Spark and Office leave beside the data."""
+    return name.upper().startswith((".", "_", "~$", "README", "LICENSE")) and "=" not in name
 
 
 def _in_order(paths: Iterable[Path]) -> list[Path]:

@@ -30,7 +30,9 @@ class Role(BaseModel):
     side: int | None = None  # which side table holds it
     commas: bool = False  # lists: a comma parts ids
     weighted: bool = False  # lists: ids end in ":weight"
+    decimal_comma: bool = False
     date_order: DateOrder | None = None
+    relative: bool = False  # times: seconds from some start, and no dates
 
 
 def role_of(name: str, tally: Tally, kind: Kind | None, date_order: DateOrder | None) -> Role:
@@ -40,8 +42,10 @@ def role_of(name: str, tally: Tally, kind: Kind | None, date_order: DateOrder | 
     if kind == "list":
         return role.model_copy(update=_list_spelling(tally))
     if kind in ("time", "date"):
-        return role.model_copy(update={"date_order": date_order or _date_order(tally)})
-    return role
+        relative = not tally.words and bool(times.from_numbers([tally.low])[0] < times.EARLIEST)
+        order = date_order or _date_order(tally)
+        return role.model_copy(update={"date_order": order, "relative": relative})
+    return role.model_copy(update={"decimal_comma": tally.decimal_comma and kind != "category"})
 
 
 def looks_like_time(name: str, tally: Tally) -> bool:
@@ -123,7 +127,7 @@ def _is_list(tally: Tally) -> bool:
 
 def _list_spelling(tally: Tally) -> dict[str, bool]:
     marked = tally.with_bar or any("," in word for word in tally.examples if tally.typed_list)
-    words = (word.strip("[]") for word in tally.examples)
+    words = (word.strip("[]{}") for word in tally.examples)
     items = [item.strip("'\" ") for word in words for item in re.split(r"[|,]", word)]
     weighted = sum(bool(re.search(WEIGHT, item)) for item in items) > len(items) / 2
     return {"commas": not marked, "weighted": weighted}

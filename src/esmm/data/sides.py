@@ -119,7 +119,7 @@ def _settled(column: Column, role: Role) -> pa.Array:
         case "list":
             return lists(column, commas=role.commas, weighted=role.weighted).to_arrow()
         case "number" | "whole":
-            return pa.array(numbers(column))
+            return pa.array(numbers(column, role.decimal_comma))
         case "time" | "date":
             microseconds = pa.array(seconds(column, role.date_order) * 1e6, from_pandas=True)
             return microseconds.cast(pa.int64(), safe=False).cast(pa.timestamp("us"))

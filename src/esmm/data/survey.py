@@ -40,6 +40,7 @@ class Tally:
     increasing: bool = True
     fractional: bool = False
     code_like: bool = False  # zero-padded, or too long for a float
+    decimal_comma: bool = False
     some_numbers: set[float] = field(default_factory=set)
 
     with_bar: int = 0
@@ -64,6 +65,7 @@ class Tally:
                 self._keep_examples(column.values[:EXAMPLES].flatten())
             return
         values, is_word, unexpected_comma = try_numbers(column)
+        self.decimal_comma |= unexpected_comma or bool(column.decimal_comma)
         if unexpected_comma:  # "1,5" may as well be a list, which the whole column must decide
             is_word = is_word | matches(column.values, ",")
             values = np.where(is_word, np.nan, values)

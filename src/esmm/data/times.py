@@ -17,6 +17,7 @@ from esmm.data.text import MISSING_AMOUNT, Distinct, as_numpy, matches, tidy
 from esmm.settings import DateOrder
 
 DAY = 86_400
+EARLIEST = 1.6e8  # 1975. A smaller number counts from some other start than Unix time's.
 AMBIGUOUS = "could be day first or month first. Say which with --date-order dmy or mdy."
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 _MONTH = rf"(?:{'|'.join(_MONTHS)})[a-z]*"
@@ -79,15 +80,18 @@ def readings(column: Column, order: DateOrder | None) -> dict[DateOrder, Reading
 
 
 def from_numbers(numbers: ArrayLike) -> Seconds:
-    """Dates such as 20240213 or 20240213083000, or Unix times in seconds down to nanoseconds."""
+    """Dates from 20240213 to 20240213083000, or Unix times in seconds down to nanoseconds."""
     values = np.asarray(numbers, np.float64)
     unit = np.select([values >= 1e17, values >= 1e14, values >= 1e11], [1e9, 1e6, 1e3], 1)
-    with_clock = (values >= 1.9e13) & (values < 2.2e13)
-    is_date = with_clock | ((values >= 1.9e7) & (values < 2.2e7))
     times = np.where(np.isfinite(values), values / unit, np.nan)
-    digits = np.where(with_clock, values, values * 1e6)[is_date]
-    month, day, hour, minute, second = (digits // 100**place % 100 for place in (4, 3, 2, 1, 0))
-    times[is_date] = _midnight(digits // 100**5, month, day) + hour * 3600 + minute * 60 + second
+    for length in (8, 10, 12, 14):
+        is_date = (values >= 1.9 * 10 ** (length - 1)) & (values < 2.2 * 10 ** (length - 1))
+        digits = values[is_date] * 10 ** (14 - length)
+        month, day, hour, minute, second = (digits // 100**at % 100 for at in (4, 3, 2, 1, 0))
+        dates = _midnight(digits // 100**5, month, day) + hour * 3600 + minute * 60 + second
+        # Ten digits are Unix seconds too, from 2030 on.
+        if length != 10 or (np.isfinite(dates) & (hour < 24)).all():
+            times[is_date] = dates
     return times
 
 

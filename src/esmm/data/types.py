@@ -19,6 +19,10 @@ def _plain_type(kind: pa.DataType) -> pa.DataType:
 
 def plain(array: pa.Array) -> pa.Array:
     if isinstance(array, pa.ExtensionArray):
+        if array.type.extension_name == "pandas.interval":  # what pandas.cut gives
+            return pa.array(
+                [r and "{left} to {right}".format(**r) for r in array.storage.to_pylist()]
+            )
         array = array.storage
     if pa.types.is_dictionary(array.type):
         return plain(array.dictionary).take(array.indices)

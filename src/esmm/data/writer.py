@@ -65,7 +65,8 @@ def as_text_cells(array: pa.Array) -> pa.Array:
         array = plain(array)
         if pa.types.is_nested(array.type):
             items = array.cast(pa.large_list(pa.string()))
-            return pc.binary_join(items, "|")
+            filled = pa.LargeListArray.from_arrays(items.offsets, items.values.fill_null(""))
+            return pc.binary_join(filled, "|")
     except pa.ArrowException:
         raise DataError(
             f"A column of {array.type} can't go in a text file. Write Parquet."

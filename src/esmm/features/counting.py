@@ -9,7 +9,6 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from esmm import progress
 from esmm.data.database import database, on_disk
 from esmm.data.numbers import numbers
 from esmm.data.roles import Role
@@ -39,6 +38,9 @@ class Counts(NamedTuple):
     vocabulary: pa.Array  # the values that are frequent enough, sorted
     distinct: int
     repeated: float  # the share of rows whose value is in another row too
+
+
+NO_COUNTS = Counts(pa.array([], pa.large_string()), 0, 0)
 
 
 @dataclass
@@ -77,7 +79,7 @@ class Census:
         keys = [(role.name, aspect) for role in impressions.roles for aspect in aspects(role)]
         self._field = {key: index for index, key in enumerate(keys)}
         self.amounts: dict[str, Amounts] = defaultdict(lambda: Amounts([]))
-        self.counts = dict.fromkeys(keys, Counts(pa.array([], pa.large_string()), 0, 0))
+        self.counts = dict.fromkeys(keys, NO_COUNTS)
 
         least = [
             _least(role, schema, settings) for role in impressions.roles for _ in aspects(role)
@@ -117,12 +119,6 @@ class Census:
 
     def _shared_counts(self, index: int, uses: NDArray[np.int64]) -> Iterator[pa.RecordBatch]:
         """An id in a side table's list counts once for each impression that links to it."""
-        if uses[-1]:
-            key = ", ".join(self.impressions.sides[index].key)
-            progress.notice(
-                f"{uses[-1]:,} of {uses.sum():,} impressions have no row in the side table on "
-                f"{key}; its columns are missing for them."
-            )
         roles = [role for role in self.impressions.roles if is_shared(role) and role.side == index]
         for batch in self.impressions.records("Counting", index, roles) if roles else ():
             record_uses = uses[batch.start : batch.start + len(batch)]

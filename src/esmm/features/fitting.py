@@ -8,7 +8,9 @@ from numpy.typing import NDArray
 from esmm.data.columns import Names
 from esmm.data.roles import Role
 from esmm.data.schema import Schema
-from esmm.features.counting import Amounts, Census, Counts
+from esmm.errors import DataError
+from esmm.features.counting import NO_COUNTS, Amounts, Census, Counts
+from esmm.features.dataset import FOLDS
 from esmm.features.encoder import Encoder, Field, Position, Scale
 from esmm.features.values import aspects, has_amounts
 from esmm.files import Scratch
@@ -26,6 +28,8 @@ def fit_encoder(schema: Schema, settings: Settings, scratch: Scratch) -> Encoder
     widths = Names(settings.dim)
     fields, scales = [], []
     for role in schema.impressions.roles:
+        if role.name in schema.left_out:  # a time that is read only to give other times their age
+            continue
         named = widths.find(role.name)
         dim = settings.dim[named] if named else settings.default_dim
         counts = {aspect: census.counts[role.name, aspect] for aspect in aspects(role)}
@@ -43,6 +47,12 @@ def fit_encoder(schema: Schema, settings: Settings, scratch: Scratch) -> Encoder
         elif not own_fields:
             schema.left_out[role.name] = fault
         fields += own_fields
+    if schema.position and not np.isfinite([census.positions.low, census.positions.high]).all():
+        raise DataError(
+            f"--position needs slot numbers, and {schema.position!r} is empty or infinite."
+        )
+    if schema.group and census.counts.get((schema.group, "value"), NO_COUNTS).distinct < FOLDS:
+        raise DataError(f"--group needs {FOLDS} groups or more, and {schema.group!r} has fewer.")
     position = Position(schema.position, _slots(census.positions)) if schema.position else None
     return Encoder(sorted(fields, key=lambda field: field.table), scales, schema.time, position)
 

@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 
 from esmm import progress
 from esmm.data.schema import Schema
-from esmm.errors import DataError
 from esmm.features.dataset import FOLDS, Dataset
 from esmm.features.dispersion import dispersion
 from esmm.features.encoded import chunks
@@ -44,8 +43,6 @@ def with_folds(
         progress.notice(f"Rows with the same {names[column]!r} compete for clicks: kept together.")
     if column is not None:
         field = encoder.singles[column]
-        if field.size <= FOLDS:
-            raise DataError(f"--group needs {FOLDS} groups or more, and {group!r} has fewer.")
         of_group = _deal(field.size, rng)
     of_period = _deal(FOLDS, rng)
 

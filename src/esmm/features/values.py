@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 from esmm.data.columns import Batch
 from esmm.data.ids import ids, ids_of_numbers, whole_ids
 from esmm.data.lists import Lists, lists
-from esmm.data.numbers import numbers
+from esmm.data.numbers import numbers, try_numbers
 from esmm.data.roles import Role
 from esmm.data.text import Distinct
 from esmm.data.threads import for_each
-from esmm.data.times import DAY, seconds
+from esmm.data.times import DAY, EARLIEST, seconds
 
 Aspect = Literal["value", "hour", "weekday"]
 
@@ -44,7 +44,7 @@ def read_values(roles: Sequence[Role], batch: Batch) -> dict[str, Values]:
     now = np.full(len(batch), np.nan)
     for role in roles:
         if role.kind == "time":
-            now = seconds(batch[role.name], role.date_order)
+            now = _times(role, batch)
     found = for_each(lambda role: _read(role, batch, now), roles, len(batch))
     return {role.name: values for role, values in zip(roles, found, strict=True)}
 
@@ -55,9 +55,9 @@ def _read(role: Role, batch: Batch, now: NDArray[np.float64]) -> Values:
         case "category":
             return Values({"value": ids(column)})
         case "number":
-            return Values({}, _single(numbers(column)))
+            return Values({}, _single(numbers(column, role.decimal_comma)))
         case "whole":
-            amounts = numbers(column)
+            amounts = numbers(column, role.decimal_comma)
             return Values({"value": whole_ids(column, amounts)}, _single(amounts))
         case "list":
             found = lists(column, commas=role.commas, weighted=role.weighted)
@@ -67,7 +67,18 @@ def _read(role: Role, batch: Batch, now: NDArray[np.float64]) -> Values:
             weekday = (np.floor(now / DAY) + 3) % 7  # 1970 began on a Thursday; Monday is 0
             return Values({"hour": ids_of_numbers(hour % 24), "weekday": ids_of_numbers(weekday)})
         case "date":
-            return Values({}, _single((now - seconds(column, role.date_order)) / DAY))
+            return Values({}, _single((now - _times(role, batch)) / DAY))
+
+
+def _times(role: Role, batch: Batch) -> NDArray[np.float64]:
+    column = batch[role.name]
+    times = seconds(column, role.date_order)
+    if not role.relative and (early := (times > 0) & (times < EARLIEST)).any():
+        is_number = np.isfinite(try_numbers(column).values)
+        column.refuse(
+            early & is_number, "is no date, as it was in training. Write it as 2024-02-13."
+        )
+    return times
 
 
 def _single(amounts: NDArray[np.float64]) -> NDArray[np.float32]:

@@ -30,13 +30,15 @@ def predictions(
 ) -> Iterator[pa.RecordBatch]:
     """The columns `keep` as they were, then the scores, in the log's order."""
     keep = [keep] if isinstance(keep, str) else keep
-    keep = list(dict.fromkeys(log.require(name, "--keep names it. ") for name in keep))
+    keep = list(dict.fromkeys(log.require(str(name), "--keep names it. ") for name in keep))
     for name in set(keep).intersection(Scores._fields):
         raise SettingsError(f"Can't keep {name!r}: a score has that name. Rename the column.")
     types = _kept_types(log, keep)
     schema = pa.schema(types | dict.fromkeys(Scores._fields, pa.float32()))
     scored = _scored(model, log, keep, settings, scratch)
-    yield pa.RecordBatch.from_pylist([], schema)  # so that a log with no rows has its columns
+    yield pa.record_batch(
+        [pa.nulls(0, kind) for kind in schema.types], schema
+    )  # in case of no rows
     for batch, scores in scored:
         originals = [batch[name].original for name in keep]
         kept = [
@@ -79,7 +81,7 @@ def impressions_for(model: Model, log: Log, settings: Settings) -> Impressions:
     roles = model.encoder.roles
     sides: list[Side] = list(model.sides)
     for table, key in settings.join:
-        fresh = Side(Log.open(table, settings), key)
+        fresh = Side(Log.open(table, settings, "the side table"), key)
         index = _replaced_side(model, fresh)
         own = [role for role in roles if role.side == index]
         sides[index] = KeptSide.of(Side(fresh.table, sides[index].key), own)

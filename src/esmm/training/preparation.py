@@ -54,6 +54,10 @@ class Prepared:
     def objection(self) -> str | None:
         """Why nothing true can be learned from this log, if that is so."""
         funnel = self.dataset.funnel
+        if funnel.conversions and not funnel.conversion_weight:
+            return f"In {self.name}, every conversion has a weight of 0. Check --weight."
+        if funnel.late_conversions and not funnel.conversions:
+            return f"In {self.name}, every conversion is too late. Check --window and --as-of."
         if not funnel.click_weight:
             return f"{self.name} has no clicks in its {funnel.rows:,} rows. Check --click."
         if not funnel.conversion_weight:

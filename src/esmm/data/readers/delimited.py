@@ -26,7 +26,9 @@ class DelimitedPart(TextPart):
     def __init__(self, path: Path, encoding: str | None) -> None:
         super().__init__(path, encoding)
         head = list(islice(self.lines(), HEAD_LINES))
-        self.separator = max(SEPARATORS, key=lambda mark: _regularity(_records(head, mark)))
+        # Bars below a first line without any are lists, not separators.
+        separators = SEPARATORS if "|" in head[0] else SEPARATORS.replace("|", "")
+        self.separator = max(separators, key=lambda mark: _regularity(_records(head, mark)))
         records = _records(head, self.separator)
         if not records:
             raise DataError(f"{self.name} is empty.")
@@ -36,9 +38,9 @@ class DelimitedPart(TextPart):
         self.header_line, self.columns = next(
             (line, cells) for line, cells in records if _filled(cells) >= 0.7 * fullest
         )
-        self.decimal_comma = self.separator == ";" and any(
-            re.fullmatch(r"\W*[\d.]+,\d+\W*", cell) for _, cells in records for cell in cells
-        )
+        if self.separator == ";":
+            cells = (cell for _, cells in records for cell in cells)
+            self.decimal_comma = any(re.fullmatch(r"\W*[\d.]+,\d+\W*", c) for c in cells) or None
         self._empty_rows_told = False
 
     def read(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
@@ -67,6 +69,7 @@ class DelimitedPart(TextPart):
     def _parse(self, block: bytes, skip_rows: int) -> pa.RecordBatch:
         types = {str(index): pa.string() for index in range(len(self.columns))}
         dialect = {"delimiter": self.separator, "newlines_in_values": True}
+        dialect["ignore_empty_lines"] = len(self.columns) > 1  # else each is a missing value
         try:
             return parse_csv(block, types, skip_rows, **dialect)
         except pa.ArrowInvalid:
@@ -81,8 +84,8 @@ class DelimitedPart(TextPart):
         line = self.header_line + 1
         try:
             for cells in reader:
-                if _filled(cells) or len(cells) == len(self.columns) == 1:
-                    yield line, cells
+                if _filled(cells) or len(self.columns) == 1:
+                    yield line, cells or [""]
                 line = self.header_line + reader.line_num + 1
         except csv.Error:
             raise DataError(

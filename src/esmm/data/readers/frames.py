@@ -38,13 +38,15 @@ class FramePart(Part):
         series = self.frame.get_column(self._labels[name])
         try:
             return series.to_arrow()
-        except (pa.ArrowInvalid, pa.ArrowTypeError, OverflowError):
+        except (pa.ArrowException, OverflowError):
             # pandas lets one column mix numbers and text, as a text file does.
             return pa.array([None if value is None else str(value) for value in series.to_list()])
 
-    def like(self, table: pa.Table) -> Any:
-        """`table` as the kind of frame that came in, under the same index."""
-        native = nw.from_arrow(table, backend=self.frame.implementation).to_native()
-        if (index := nw.maybe_get_index(self.frame)) is not None and len(index) == len(table):
-            native.index = index
-        return native
+    def like(self, table: pa.Table, kept: int) -> Any:
+        """`table`, whose first `kept` columns are this frame's, as the same kind of frame."""
+        backend = self.frame.implementation
+        if not backend.is_pandas_like() or len(table) != self.rows:
+            return nw.from_arrow(table, backend=backend).to_native()
+        # Through Arrow, pandas would lose its index, and turn integers with gaps into floats.
+        own = self.frame.to_native()[[self._labels[name] for name in table.column_names[:kept]]]
+        return own.assign(**{name: table[name].to_numpy() for name in table.column_names[kept:]})

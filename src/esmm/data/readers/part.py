@@ -15,7 +15,7 @@ class Part(ABC):
     name: str
     columns: list[str]
     rows: int | None = None  # an estimate is enough: it only feeds progress bars
-    decimal_comma = False
+    decimal_comma: bool | None = False  # None where the file's form allows it, and shows none
     folders: Mapping[str, str] = {}  # columns that the file's path holds
 
     @abstractmethod

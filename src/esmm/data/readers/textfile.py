@@ -90,7 +90,7 @@ class TextPart(Part):
                 if end:
                     yield block[:end]
             if rest.strip():
-                yield rest
+                yield rest + b"\n"
 
     def filled_lines(self) -> Iterator[tuple[int, str]]:
         return ((number, line) for number, line in enumerate(self.lines(), 1) if line.strip())
@@ -105,7 +105,7 @@ def parse_csv(
 ) -> pa.RecordBatch:
     """Rows with these columns and no header. Nothing is taken as missing."""
     table = pyarrow.csv.read_csv(
-        pa.array([text + b"\n"]).buffers()[2],  # a copy that Arrow owns, for its threads
+        pa.array([text or b"\n"]).buffers()[2],  # a copy that Arrow owns, for its threads
         pyarrow.csv.ReadOptions(
             column_names=list(types), skip_rows=skip_rows, block_size=LONGEST_LINE
         ),
