@@ -112,3 +112,12 @@ def test_a_newer_format_is_named(trained):
     safetensors.numpy.save_file(safetensors.numpy.load_file("m.esmm"), "new.esmm", header)
     with pytest.raises(esmm.ModelFileError, match="newer release"):
         esmm.load("new.esmm")
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT + 1))
+def test_every_released_format_opens_and_scores_as_it_did(version):
+    """Each is a model of simulated rows with every kind of column, beside its scores."""
+    stored = Path(__file__).parent / "stored" / f"format-{version}"
+    rows = stored.with_suffix(".csv")
+    found = scores(esmm.load(stored.with_suffix(".esmm")), rows)
+    np.testing.assert_allclose(found, pd.read_csv(rows)[SCORES], atol=1e-6)
