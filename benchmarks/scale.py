@@ -84,4 +84,4 @@ def main(sizes):
 
 
 if __name__ == "__main__":
-    main([int(rows) for rows in sys.argv[1:]] or [1_000_000, 2_000_000])
+    main([int(rows) for rows in sys.argv[1:]] or [1_000_000, 6_000_000])
