@@ -34,7 +34,7 @@ _OF_INSPECT = [name for name, flag in FLAGS.items() if flag.group in ("Labels", 
 
 
 @app.command(sort_key=0)
-def demo(*, rows: int = 200_000, seed: int = 0) -> None:
+def demo(*, rows: int = 100_000, seed: int = 0) -> None:
     """Simulate a shop, train, evaluate and show the results.
 
     Args:
