@@ -1,6 +1,6 @@
 """Encoded rows: codes and numbers in flat arrays, in memory or mapped from disk."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -48,6 +48,13 @@ class Encoded(NamedTuple):
 def chunks(rows: int, size: int = 1 << 16) -> Iterator[slice]:
     """For work on mapped arrays in memory that doesn't follow their length."""
     return (slice(start, min(start + size, rows)) for start in range(0, rows, size))
+
+
+def sample_of(rows: int, own: Callable[[Rows], Rows], share: float) -> Rows:
+    """In order, each of the rows that `own` keeps with the chance `share`."""
+    rng = np.random.default_rng(0)
+    pieces = (own(np.arange(at.start, at.stop)) for at in chunks(rows))
+    return np.concatenate([piece[rng.random(len(piece)) < share] for piece in pieces])
 
 
 def _read_only(array: NDArray[Any]) -> NDArray[Any]:

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from esmm.features.dataset import FOLDS, Dataset
-from esmm.features.encoded import Rows, chunks
+from esmm.features.encoded import Rows, chunks, sample_of
 from esmm.features.folds import run_length
 
 WINDOW = 1 << 18  # rows shuffled at a time
@@ -37,9 +37,7 @@ class Split:
 
     def sample(self, most: int) -> Rows:
         """Up to about `most` rows from all over the log, in order."""
-        rng, share = np.random.default_rng(0), most / max(1, len(self))
-        pieces = (self._own(np.arange(at.start, at.stop)) for at in chunks(len(self.dataset)))
-        return np.concatenate([rows[rng.random(len(rows)) < share] for rows in pieces])
+        return sample_of(len(self.dataset), self._own, most / max(1, len(self)))
 
     def shuffled(self, size: int, rng: np.random.Generator) -> Iterator[Rows]:
         """One epoch's batches.

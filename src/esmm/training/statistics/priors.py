@@ -42,9 +42,12 @@ def fit_priors(
         of_clicks = _Fit(tasks[0], samples[0], terms, slots)
         return [of_clicks, _Fit(tasks[1], samples[1], terms, slots, of_clicks.effects)]
 
-    crosses = sorted({cross for fit in fits(terms) for cross in fit.crosses(most_crosses)})
-    terms = Terms(terms.sizes[: terms.fields], terms.numbers, crosses)
-    return terms, [fit.prior for fit in fits(terms)]
+    fitted = fits(terms)
+    if crosses := sorted({cross for fit in fitted for cross in fit.crosses(most_crosses)}):
+        del fitted  # its sample is as large as the next
+        terms = Terms(terms.sizes[: terms.fields], terms.numbers, crosses)
+        fitted = fits(terms)
+    return terms, [fit.prior for fit in fitted]
 
 
 class _Fit:

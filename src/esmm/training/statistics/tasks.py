@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from esmm.features.dataset import Dataset
-from esmm.features.encoded import Rows, chunks
+from esmm.features.encoded import Rows, chunks, sample_of
 from esmm.nn.evidence import Terms
 
 
@@ -29,10 +29,9 @@ class Task:
         return rows if self.is_click else rows[self.dataset.labels.click[rows]]
 
     def sample(self, most: int) -> Rows:
-        funnel, rng = self.dataset.funnel, np.random.default_rng(0)
+        funnel = self.dataset.funnel
         share = most / (funnel.rows if self.is_click else funnel.clicks)
-        pieces = (self.own(np.arange(at.start, at.stop)) for at in chunks(funnel.rows))
-        return np.concatenate([rows[rng.random(len(rows)) < share] for rows in pieces])
+        return sample_of(funnel.rows, self.own, share)
 
     def trials(self, rows: Rows) -> Trials:
         labels = self.dataset.labels
