@@ -140,6 +140,16 @@ def test_fresh_clicks_are_not_taken_as_failures():
     assert figures.cvr.calibration == pytest.approx(1, abs=0.08)
 
 
+def test_rates_that_drift_are_predicted_as_they_stand_at_the_end():
+    log = simulated(0, rows=180_000, drift=1.5, days=30)
+    past, future = log[:170_000], log[170_000:]
+    assert past.pctr.mean() > 1.1 * future.pctr.mean()
+    model = fit(past.drop(columns=["pctr", "pcvr", "pctcvr"]), members=1)
+    check(model, future)
+    later = future.assign(time=future.time + pd.Timedelta(weeks=52))
+    pd.testing.assert_frame_equal(model.predict(later), model.predict(future))
+
+
 def test_conversion_times_come_from_a_column_or_from_the_orders():
     log = simulated(0, rows=5000, delay=3, days=10).assign(id=range(5000))
     orders = log.loc[log.conversion == 1, ["id", "converted_at"]]

@@ -18,8 +18,8 @@ from esmm.training.statistics import fit_evidence
 RNG = np.random.default_rng(0)
 
 
-def evidence_of(log):
-    settings = Settings()
+def evidence_of(log, **settings):
+    settings = Settings(**settings)
     with Scratch(None) as scratch:
         prepared = prepare(Log.open(log, settings), settings, scratch)
     return fit_evidence(prepared.encoder, prepared.dataset, settings)[0], prepared.dataset
@@ -57,6 +57,23 @@ def test_effects_agree_with_logistic_regression():
     found = findings(evidence, dataset, np.full(len(log), 10)).logits[0].numpy()
     assert np.abs(found - wanted).mean() < 0.05
     assert not evidence.terms.crosses
+
+
+def test_a_number_gets_a_slope_that_few_rows_can_settle():
+    x = np.random.default_rng(1).normal(size=1500)
+    evidence, dataset = evidence_of(labelled(len(x), ctr=1 / (1 + np.exp(-x / 2)), x=x))
+    found = findings(evidence, dataset, np.full(len(x), 10)).logits[0].numpy()
+    assert np.corrcoef(found, x)[0, 1] > 0.98
+
+
+def test_a_group_that_spans_periods_goes_by_its_first_time():
+    group = np.arange(4000) // 20
+    hours = 3 * group + np.arange(4000) % 20 * 5
+    time = pd.Timestamp("2025-01-01") + pd.to_timedelta(hours, "h")
+    log = labelled(4000, item="abc", search=group, time=time)
+    dataset = evidence_of(log, group="search")[1]
+    assert (pd.Series(dataset.folds).groupby(group).nunique() == 1).all()
+    assert (np.diff(dataset.periods[dataset.folds]) >= 0).all()
 
 
 def test_the_pair_that_interacts_is_crossed():

@@ -24,6 +24,8 @@ class Dataset:
     funnel: Funnel
     maturity: NDArray[np.float32]  # the chance that a row's conversion would have been seen by now
     folds: NDArray[np.uint8]
+    # Where the folds are periods that can show a trend: the middle of each, then 1 for the end.
+    periods: NDArray[np.float32] | None = None
 
     def __len__(self) -> int:
         return self.funnel.rows

@@ -5,16 +5,18 @@ give each other's clicks away, and the model would lean on evidence that a new s
 """
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from esmm import progress
 from esmm.data.schema import Schema
+from esmm.data.times import DAY
 from esmm.features.dataset import FOLDS, Dataset
 from esmm.features.dispersion import dispersion
 from esmm.features.encoded import chunks
-from esmm.features.encoder import UNKNOWN, Encoder
+from esmm.features.encoder import UNKNOWN, Encoder, Field
 from esmm.features.fitting import LEAST_REPEATED
 from esmm.features.store import written
 from esmm.files import Scratch
@@ -24,6 +26,9 @@ LEAST_RUNS = 200  # in a short log the runs shrink, so that every fold still spa
 SAMPLE = 500_000
 # Rows that compete for a few clicks, as a search's do, vary far less than chance allows.
 GROUP_CLICKS, GROUP_DISPERSION = 5, -4
+SHORTEST_TREND = 7  # days. Within a week, a trend can't be told from the weekdays' effects.
+
+Times = NDArray[np.float64]
 
 
 def run_length(rows: int) -> int:
@@ -33,31 +38,36 @@ def run_length(rows: int) -> int:
 def with_folds(
     encoder: Encoder, dataset: Dataset, group: str | None, seed: int, scratch: Scratch
 ) -> Dataset:
-    """By the declared group, else by period, else by a group that shows itself, else by runs."""
+    """By period, else by a group, else by runs. A declared group goes by its first time."""
     rng, rows, run = np.random.default_rng(seed), len(dataset), run_length(len(dataset))
-    of_run = _deal(rows // run + 1, rng)
-    edges = None if group else _period_edges(dataset.labels.time)
+    of_run, of_period = _deal(rows // run + 1, rng), _deal(FOLDS, rng)
+    codes, time = dataset.features.codes, dataset.labels.time
     names = [field.role.name for field in encoder.singles]
     column = names.index(group) if group in names else None
-    if group is None and edges is None and (column := _find_group(encoder, dataset)) is not None:
+    if column is not None:
+        time = _first_times(time, codes[:, column], encoder.singles[column], scratch)
+    periods = _periods(time)
+    if group is None and not periods and (column := _find_group(encoder, dataset)) is not None:
         progress.notice(f"Rows with the same {names[column]!r} compete for clicks: kept together.")
     if column is not None:
         field = encoder.singles[column]
         of_group = _deal(field.size, rng)
-    of_period = _deal(FOLDS, rng)
 
     def folds_of(at: slice) -> NDArray[np.uint8]:
         folds: NDArray[np.uint8] = of_run[np.arange(at.start, at.stop) // run]
         if column is not None:
-            codes = dataset.features.codes[at, column]
-            alone = (codes == UNKNOWN) | (codes == field.missing_code)
-            return np.where(alone, folds, of_group[codes])
-        if edges is not None:
-            time = dataset.labels.time[at]
-            return np.where(np.isnan(time), folds, of_period[edges.searchsorted(time, "right")])
+            folds = np.where(
+                _is_alone(codes[at, column], field), folds, of_group[codes[at, column]]
+            )
+        if periods:
+            by_time = of_period[periods.edges.searchsorted(time[at], "right")]
+            folds = np.where(np.isnan(time[at]), folds, by_time)
         return folds
 
-    return replace(dataset, folds=written(map(folds_of, chunks(rows)), scratch))
+    folds, middles = written(map(folds_of, chunks(rows)), scratch), None
+    if periods and periods.days > SHORTEST_TREND:
+        middles = np.append(periods.middles[of_period.argsort()], 1).astype(np.float32)
+    return replace(dataset, folds=folds, periods=middles)
 
 
 def without_passing_ids(
@@ -101,13 +111,37 @@ def _deal(count: int, rng: np.random.Generator) -> NDArray[np.uint8]:
     return rng.permuted(tens, axis=1).ravel()[:count]
 
 
-def _period_edges(time: NDArray[np.float64]) -> NDArray[np.float64] | None:
+def _is_alone(codes: NDArray[np.int32], field: Field) -> NDArray[np.bool_]:
+    return np.asarray((codes == UNKNOWN) | (codes == field.missing_code))
+
+
+def _first_times(time: Times, groups: NDArray[np.int32], field: Field, scratch: Scratch) -> Times:
+    first = np.full(field.size, np.nan)
+    for at in chunks(len(time)):
+        np.fmin.at(first, groups[at], time[at])
+    pieces = (
+        np.where(_is_alone(groups[at], field), time[at], first[groups[at]])
+        for at in chunks(len(time))
+    )
+    return written(pieces, scratch)
+
+
+class _Periods(NamedTuple):
+    edges: Times
+    middles: Times  # by their rows: -1 is the log's start, and 1 its end
+    days: float
+
+
+def _periods(time: Times) -> _Periods | None:
     """Periods with equally many rows, unless the times are too coarse for that."""
     sample = np.sort(time[:: len(time) // SAMPLE + 1])
     if not len(sample := sample[~np.isnan(sample)]):
         return None
     starts = sample[np.arange(FOLDS) * len(sample) // FOLDS]
-    return starts[1:] if (np.diff(starts) > 0).all() else None
+    if not (np.diff(starts) > 0).all():
+        return None
+    start, end = np.quantile(sample, [0.001, 0.999])  # stray times don't count
+    return _Periods(starts[1:], np.linspace(-0.9, 0.9, FOLDS), (end - start) / DAY)
 
 
 def _find_group(encoder: Encoder, dataset: Dataset) -> int | None:

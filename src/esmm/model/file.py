@@ -26,7 +26,7 @@ from esmm.model.model import Model
 from esmm.nn.evidence import Cross, Evidence, Terms
 from esmm.settings import Settings
 
-FORMAT = 1
+FORMAT = 2
 
 Arrays = dict[str, NDArray[Any]]
 
@@ -39,6 +39,7 @@ class _Description(BaseModel):
     side_keys: list[tuple[str, ...]]
     position: tuple[str, list[float]] | None
     crosses: list[Cross]
+    bins: tuple[int, ...] = (4, 16)  # format 1 had these, and didn't say so
 
 
 def save_model(model: Model, path: Path) -> None:
@@ -53,6 +54,7 @@ def save_model(model: Model, path: Path) -> None:
         if encoder.position
         else None,
         crosses=model.evidence.terms.crosses if model.evidence else [],
+        bins=model.evidence.terms.bins if model.evidence else (),
     )
     arrays: Arrays = {"description": np.frombuffer(description.model_dump_json().encode(), "u1")}
     for index, field in enumerate(encoder.fields):
@@ -108,7 +110,8 @@ def _model_of(arrays: Arrays) -> Model:
     )
     encoder, evidence = Encoder(fields, scales, stored.time, position), None
     if stored.settings.statistics:
-        terms = Terms([field.size for field in encoder.singles], len(scales), stored.crosses)
+        sizes = [field.size for field in encoder.singles]
+        terms = Terms(sizes, len(scales), stored.crosses, stored.bins)
         tables = (torch.from_numpy(arrays[f"evidence.{name}"]) for name in Evidence.TABLES)
         evidence = Evidence(terms, *tables)
     with torch.random.fork_rng(devices=[]):  # opening a model leaves the caller's seed alone

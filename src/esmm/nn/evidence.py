@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-BINS = (4, 16)  # a number is a term at each, so that neighbouring bins share what they learn
+BINS = (4, 16, 64)  # a number is a term at each, so that neighbouring bins share what they learn
 
 
 class Cross(NamedTuple):
@@ -36,23 +36,32 @@ class Terms(nn.Module):
     pairs: Tensor
     starts: Tensor
 
-    def __init__(self, sizes: Sequence[int], numbers: int, crosses: Sequence[Cross] = ()) -> None:
+    def __init__(
+        self,
+        sizes: Sequence[int],
+        numbers: int,
+        crosses: Sequence[Cross] = (),
+        bins: Sequence[int] = BINS,
+    ) -> None:
         super().__init__()
-        self.fields, self.numbers, self.crosses = len(sizes), numbers, list(crosses)
+        self.fields, self.numbers, self.crosses, self.bins = len(sizes), numbers, crosses, bins
         self.sizes = [
             *sizes,
-            *[bins + 2 for _ in range(numbers) for bins in BINS],
+            *[count + 2 for _ in range(numbers) for count in bins],
             *(cross.buckets + 1 for cross in crosses),
         ]
         pairs = [(*cross, self.sizes[cross.second]) for cross in crosses]
         buffers = {
-            "edges": torch.special.ndtri(torch.arange(1, BINS[-1]) / BINS[-1]),
-            "merged": BINS[-1] // torch.tensor(BINS),
+            "edges": torch.special.ndtri(torch.arange(1, bins[-1]) / bins[-1]),
+            "merged": bins[-1] // torch.tensor(bins),
             "pairs": torch.tensor(pairs, dtype=torch.int64).view(-1, 4).T.contiguous(),
             "starts": torch.tensor([0, *accumulate(self.sizes)][:-1], dtype=torch.int64),
         }
         for name, buffer in buffers.items():
             self.register_buffer(name, buffer, persistent=False)
+
+    def crossed(self, crosses: Sequence[Cross]) -> "Terms":
+        return Terms(self.sizes[: self.fields], self.numbers, crosses, self.bins)
 
     def forward(self, codes: Tensor, scores: Tensor) -> Tensor:
         """[rows, fields] codes and [rows, numbers] normal scores to [rows, terms] codes."""

@@ -10,12 +10,13 @@ from esmm.features.encoded import Rows, chunks
 from esmm.metrics.evaluation import Evaluation, evaluation
 from esmm.model.model import SCORING_ROWS, Model
 from esmm.training.splits import Split
+from esmm.training.statistics.tasks import slope_and_information
 
 UNCORRECTED = np.array([1.0, 1.0, 0.0])
 # How far the towers' weight, the rest's and the constant are expected to move. Few held-out
 # conversions then move them little.
 LEEWAY = np.array([0.5, 0.2, 0.05])
-STEPS = 12
+STEPS, BLOCKS = 12, 30
 
 Floats = NDArray[np.float64]
 
@@ -69,19 +70,28 @@ def _fit(
     scaled = weight * (hits.sum() / (hits**2).sum())
     uncorrected = parts @ UNCORRECTED
     # Centred so, a change of weight leaves the overall rate alone.
-    sway = scaled * maturity * _sigmoid(uncorrected) * _sigmoid(-uncorrected) + 1e-30
+    rate = maturity * _sigmoid(uncorrected)
+    sway = scaled * rate * _sigmoid(-uncorrected) + 1e-30
+    scaled = scaled / _clumping(scaled * (hit - rate), sway)
     centre = np.append(np.average(parts[:, :2], axis=0, weights=sway), 0)
     centred, change = parts - centre, np.zeros(3)
     for _ in range(STEPS):
         rate = _sigmoid(uncorrected + centred @ change)
-        seen = rate * maturity
-        scale = scaled * (1 - rate) / (1 - seen + 1e-12)
-        slope = (scale * (hit - seen)) @ centred - change / LEEWAY**2
-        information = (centred.T * (scale * seen * (1 - rate))) @ centred + np.diag(LEEWAY**-2)
+        of_rows, curves = slope_and_information(rate, hit, scaled, maturity)
+        slope = of_rows @ centred - change / LEEWAY**2
+        information = (centred.T * curves) @ centred + np.diag(LEEWAY**-2)
         change += (step := np.linalg.solve(information, slope).clip(-0.5, 0.5))
         if np.abs(step).max() < 1e-4:
             break
     return np.asarray(UNCORRECTED + change - [0, 0, centre @ change])
+
+
+def _clumping(residuals: Floats, variances: Floats) -> float:
+    """How many rows count as one, where neighbours err together, as one user's do."""
+    block = np.arange(len(residuals)) * BLOCKS // len(residuals)
+    sums, expected = np.bincount(block, residuals), np.bincount(block, variances)
+    own = sums - expected * sums.sum() / expected.sum()
+    return max(1.0, float(own @ own / expected.sum()))
 
 
 def _sigmoid(logits: Floats) -> Floats:

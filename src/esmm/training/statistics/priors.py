@@ -1,8 +1,9 @@
-"""How much each term's effects vary, and which pairs of terms interact. Both come from a sample."""
+"""How much each column's effects vary, which pairs interact and what drifts, all from a sample."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import combinations
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,99 +11,141 @@ from numpy.typing import NDArray
 from esmm.features.dispersion import dispersion
 from esmm.features.encoded import Rows, chunks
 from esmm.jit import kernel
-from esmm.nn.evidence import Cross, Terms, crossed_codes
-from esmm.training.statistics.tasks import Task
+from esmm.nn.evidence import Cross, crossed_codes
+from esmm.training.statistics.design import FIRST_TERM, INTERCEPT, SLOT, Design
+from esmm.training.statistics.tasks import Task, slope_and_information
 
 SAMPLE_ROWS, SAMPLE_CELLS = 300_000, 10_000_000
 ROUNDS = 10
+INTERCEPT_VARIANCE, FIRST_VARIANCE = 0.1, 0.05
 TYPICAL_VARIANCE = 0.003  # counts as one more effect. Most terms have next to none.
 TRANSFER_VARIANCE = 0.25
 CROSSED_TERMS = 24  # the strongest, whose pairs are tried
+MOST_TRENDS = 4
 LEAST_DISPERSION = 3
 MOST_BUCKETS = 131_071  # a prime, so that pairs spread evenly
 
 Floats = NDArray[np.float64]
+Candidate = TypeVar("Candidate")
 
 
 class Prior(NamedTuple):
-    """For the slot and each term: an effect is drawn around `transfer` times its click effect."""
+    """For each column: an effect is drawn around `transfer` times its click effect."""
 
     variances: Floats
     transfer: Floats
 
 
 def fit_priors(
-    terms: Terms, tasks: Sequence[Task], slots: int, most_crosses: int
-) -> tuple[Terms, list[Prior]]:
-    """`terms` with crosses, and each task's prior."""
-    most_rows = min(SAMPLE_ROWS, SAMPLE_CELLS // (len(terms.sizes) + 1))
+    design: Design, tasks: Sequence[Task], most_crosses: int, may_trend: Sequence[int]
+) -> tuple[Design, list[Prior]]:
+    """`design` with crosses and trends, and each task's prior."""
+    most_rows = min(SAMPLE_ROWS, SAMPLE_CELLS // len(design.sizes))
     samples = [task.sample(most_rows) for task in tasks]
 
-    def fits(terms: Terms) -> list["_Fit"]:
-        of_clicks = _Fit(tasks[0], samples[0], terms, slots)
-        return [of_clicks, _Fit(tasks[1], samples[1], terms, slots, of_clicks.effects)]
+    def fits(design: Design) -> list["_Fit"]:
+        of_clicks = _Fit(tasks[0], samples[0], design)
+        return [of_clicks, _Fit(tasks[1], samples[1], design, of_clicks.effects)]
 
-    fitted = fits(terms)
-    if crosses := sorted({cross for fit in fitted for cross in fit.crosses(most_crosses)}):
+    fitted = fits(design)
+    crosses = sorted({cross for fit in fitted for cross in fit.crosses(most_crosses)})
+    trending = sorted({column for fit in fitted for column in fit.trends(may_trend)})
+    if crosses or trending:
         del fitted  # its sample is as large as the next
-        terms = Terms(terms.sizes[: terms.fields], terms.numbers, crosses)
-        fitted = fits(terms)
-    return terms, [fit.prior for fit in fitted]
+        design = replace(design, terms=design.terms.crossed(crosses), trending=tuple(trending))
+        fitted = fits(design)
+    return design, [fit.prior for fit in fitted]
 
 
 class _Fit:
-    """The additive model on a sample, with each term's prior fitted too (empirical Bayes)."""
+    """The additive model on a sample, with each column's prior fitted too (empirical Bayes)."""
 
     def __init__(
-        self, task: Task, rows: Rows, terms: Terms, slots: int, of_clicks: Sequence[Floats] = ()
+        self, task: Task, rows: Rows, design: Design, of_clicks: Sequence[Floats] = ()
     ) -> None:
-        self.sizes, self.trials = [slots + 1, *terms.sizes], task.trials(rows)
-        self.codes = np.empty((len(self.sizes), len(rows)), np.int32)
+        self.task, self.rows, self.design, self.trials = task, rows, design, task.trials(rows)
+        sizes = design.sizes
+        self.codes = np.empty((len(sizes), len(rows)), np.int32)
+        self.amounts = np.empty((len(sizes) - design.first_slope, len(rows)), np.float32)
         for at in chunks(len(rows), 1 << 14):
-            self.codes[:, at] = task.codes(terms, rows[at]).T
+            codes, amounts = design.columns(task, rows[at])
+            self.codes[:, at], self.amounts[:, at] = codes.T, amounts.T
         self.odds = np.full(len(rows), task.rate / (1 - task.rate))
-        self.effects = [np.zeros(size) for size in self.sizes]
-        self.prior = Prior(np.full(len(self.sizes), 0.05), np.zeros(len(self.sizes)))
-        self.explained = np.zeros(len(self.sizes))
-        for _ in range(ROUNDS):
-            for term, size in enumerate(self.sizes):
-                self._refit(term, of_clicks[term] if of_clicks and term else np.zeros(size))
+        self.effects = [np.zeros(size) for size in sizes]
+        self.prior = Prior(np.full(len(sizes), FIRST_VARIANCE), np.zeros(len(sizes)))
+        self.prior.variances[INTERCEPT] = INTERCEPT_VARIANCE
+        self.explained = np.zeros(len(sizes))
+        # Slopes go first, so that bins are left with only what bends.
+        order = [*range(design.first_slope, len(sizes)), *range(SLOT, design.first_slope)]
+        for column in order * ROUNDS:
+            transfers = of_clicks and column != SLOT
+            self._refit(column, of_clicks[column] if transfers else np.zeros(sizes[column]))
 
-    def _refit(self, term: int, of_clicks: Floats) -> None:
-        variance, transfer = self.prior.variances[term], self.prior.transfer[term]
-        effects, centres = self.effects[term], transfer * of_clicks
+    def _refit(self, column: int, of_clicks: Floats) -> None:
+        variance, transfer = self.prior.variances[column], self.prior.transfer[column]
+        effects, centres = self.effects[column], transfer * of_clicks
+        slope = column - self.design.first_slope
+        amounts = self.amounts[slope] if slope >= 0 else np.empty(0, np.float32)
         state = effects, centres, variance, self.odds
-        information = _newton_step(self.codes[term], *state, *self.trials)
+        information = _newton_step(self.codes[column], amounts, *state, *self.trials)
         determined, own = information / (information + 1 / variance), effects - centres
-        self.prior.variances[term] = (own @ own + TYPICAL_VARIANCE) / (determined.sum() + 1)
+        self.prior.variances[column] = (own @ own + TYPICAL_VARIANCE) / (determined.sum() + 1)
         pull = of_clicks @ own / variance - transfer / TRANSFER_VARIANCE
-        self.prior.transfer[term] += pull / (
+        self.prior.transfer[column] += pull / (
             determined @ of_clicks**2 / variance + 1 / TRANSFER_VARIANCE
         )
-        self.explained[term] = information @ effects**2
+        self.explained[column] = information @ effects**2
 
     def crosses(self, most: int) -> list[Cross]:
         """The pairs of terms between whose values the residuals vary most."""
+        design, residuals = self.design, self._residuals()
+        ranked = np.argsort(-self.explained[FIRST_TERM : design.first_slope], kind="stable")
+        ranked = ranked[~np.isin(FIRST_TERM + ranked, design.sloped)]  # too fine to be crossed
+        sizes, codes, scores = design.terms.sizes, self.codes[FIRST_TERM:], {}
+        for first, second in (
+            combinations(sorted(ranked[:CROSSED_TERMS].tolist()), 2) if most else ()
+        ):
+            buckets = min(sizes[first] * sizes[second], MOST_BUCKETS)
+            crossed = crossed_codes(
+                codes[first].astype(np.int64), codes[second], sizes[second], buckets
+            )
+            scores[Cross(first, second, buckets)] = dispersion(crossed, buckets + 1, *residuals)
+        return _highest(scores, most)
+
+    def trends(self, columns: Sequence[int]) -> list[int]:
+        """Those of `columns` whose values' residuals rise or fall with time."""
+        dataset = self.task.dataset
+        if dataset.periods is None:
+            return []
+        when, (residual, variance) = dataset.periods[dataset.folds[self.rows]], self._residuals()
+        residual, variance = residual * when, variance * when**2
+
+        def score(column: int, residual: Floats) -> float:
+            codes = self.codes[column].astype(np.int64)
+            return dispersion(codes, self.design.sizes[column], residual, variance)
+
+        overall = _highest({INTERCEPT: score(INTERCEPT, residual)}, 1)
+        own = residual - variance * residual.sum() / max(variance.sum(), 1e-30)
+        return overall + _highest({column: score(column, own) for column in columns}, MOST_TRENDS)
+
+    def _residuals(self) -> tuple[Floats, Floats]:
+        """Each row's, and its variance."""
         hit, weight, maturity = self.trials
         rate = maturity * self.odds / (1 + self.odds)
-        residual = weight * (hit - rate)
-        variance = weight * rate * (1 - rate)
-        variance *= (residual**2).sum() / max(variance.sum(), 1e-30)  # weights make it vary more
-        strongest = np.sort(1 + np.argsort(-self.explained[1:], kind="stable")[:CROSSED_TERMS])
-        scores = {}
-        for first, second in combinations(strongest.tolist(), 2) if most else ():
-            one, other = self.codes[first].astype(np.int64), self.codes[second]
-            buckets = min(self.sizes[first] * self.sizes[second], MOST_BUCKETS)
-            crossed = crossed_codes(one, other, self.sizes[second], buckets)
-            cross = Cross(first - 1, second - 1, buckets)
-            scores[cross] = dispersion(crossed, buckets + 1, residual, variance)
-        best = sorted(scores, key=scores.__getitem__, reverse=True)[:most]
-        return [cross for cross in best if scores[cross] > LEAST_DISPERSION]
+        residual, variance = weight * (hit - rate), weight * rate * (1 - rate)
+        # Weights make it vary more.
+        return residual, variance * (residual**2).sum() / max(variance.sum(), 1e-30)
+
+
+def _highest(scores: Mapping[Candidate, float], most: int) -> list[Candidate]:
+    best = sorted(scores, key=scores.__getitem__, reverse=True)[:most]
+    return [candidate for candidate in best if scores[candidate] > LEAST_DISPERSION]
 
 
 @kernel
 def _newton_step(
     codes: NDArray[np.int32],
+    amounts: NDArray[np.float32],
     effects: Floats,
     centres: Floats,
     prior: float,
@@ -111,31 +154,32 @@ def _newton_step(
     weight: Floats,
     maturity: Floats,
 ) -> Floats:
-    """Move one term's effects and the intercept together, in `effects` and the rows' `odds`.
+    """Move one column's effects and the intercept together, in `effects` and the rows' `odds`.
 
-    Returns the information that the rows hold about each effect.
+    `amounts` is empty unless the column is a slope. Returns the information that the rows hold
+    about each effect.
     """
-    slope, information = np.zeros(len(effects)), np.zeros(len(effects))
+    slope, information, shared = np.zeros((3, len(effects)))
+    pull, stiffness = 0.0, 1e-3  # on the intercept
     for row, code in enumerate(codes):
-        rate = odds[row] / (1 + odds[row])
-        seen = rate * maturity[row]
-        scale = weight[row] * (1 - rate) / (1 - seen + 1e-12)
-        slope[code] += scale * (hit[row] - seen)
-        information[code] += scale * seen * (1 - rate)
+        rate, amount = odds[row] / (1 + odds[row]), amounts[row] if len(amounts) else 1.0
+        of_row, curve = slope_and_information(rate, hit[row], weight[row], maturity[row])
+        pull, stiffness = pull + of_row, stiffness + curve
+        slope[code] += of_row * amount
+        shared[code] += curve * amount
+        information[code] += curve * amount * amount
 
-    pull, stiffness = slope[0], information[0] + 1e-3  # on the intercept; code 0 has no effect
+    information[0] = 0  # code 0 has no effect
     for code in range(1, len(effects)):
-        share = information[code] / (information[code] + 1 / prior)
-        pull += slope[code] - share * (slope[code] - (effects[code] - centres[code]) / prior)
-        stiffness += information[code] * (1 - share)
-    shift = min(1.0, max(-1.0, pull / stiffness))
-    factors = np.full(len(effects), np.exp(shift))
+        slope[code] -= (effects[code] - centres[code]) / prior
+        share = shared[code] / (information[code] + 1 / prior)
+        pull, stiffness = pull - share * slope[code], stiffness - share * shared[code]
+    shift, steps = min(1.0, max(-1.0, pull / stiffness)), np.zeros(len(effects))
     for code in range(1, len(effects)):
-        step = slope[code] - (effects[code] - centres[code]) / prior - information[code] * shift
-        step = min(1.0, max(-1.0, step / (information[code] + 1 / prior)))
-        effects[code] += step
-        factors[code] *= np.exp(step)
+        step = (slope[code] - shared[code] * shift) / (information[code] + 1 / prior)
+        steps[code] = min(1.0, max(-1.0, step))
+        effects[code] += steps[code]
+    factors = np.exp(steps + shift)
     for row, code in enumerate(codes):
-        odds[row] *= factors[code]
-    information[0] = 0
-    return information
+        odds[row] *= np.exp(steps[code] * amounts[row] + shift) if len(amounts) else factors[code]
+    return information  # type: ignore[no-any-return]

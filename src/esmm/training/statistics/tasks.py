@@ -1,15 +1,14 @@
 """The two labels in one form: clicks over all rows, and conversions over the clicked ones."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from esmm.features.dataset import Dataset
 from esmm.features.encoded import Rows, chunks, sample_of
-from esmm.nn.evidence import Terms
+from esmm.jit import inlined
 
 
 class Trials(NamedTuple):
@@ -40,12 +39,13 @@ class Task:
         weight = labels.weight[rows].astype(float) / self.unit
         return Trials(hit.astype(float), weight, maturity.astype(float))
 
-    def codes(self, terms: Terms, rows: Rows) -> NDArray[np.int64]:
-        """[rows, 1 + terms]. The first is the slot for clicks, and for conversions one constant."""
-        features = self.dataset.features
-        inputs = (torch.from_numpy(array.take(rows, axis=0)) for array in features[:2])
-        slots = features.slots[rows].astype(np.int64) * self.is_click + 1
-        return np.column_stack([slots, terms(*inputs).numpy()])
+
+@inlined
+def slope_and_information(rate: Any, hit: Any, weight: Any, maturity: Any) -> tuple[Any, Any]:
+    """Of the log-likelihood in the logit of `rate`, for numbers or arrays."""
+    seen = rate * maturity
+    scale = weight * (1 - rate) / (1 - seen + 1e-12)
+    return scale * (hit - seen), scale * seen * (1 - rate)
 
 
 def tasks_of(dataset: Dataset) -> list[Task]:
