@@ -8,6 +8,8 @@ from hypothesis import strategies as st
 
 from esmm.features.encoded import Ragged
 from esmm.nn.embeddings import Bags, Table
+from esmm.nn.evidence import Evidence
+from esmm.nn.terms import Cross, Terms
 from esmm.nn.touched import INITIAL_SQUARES, TouchedRows, TouchedRowsOnCPU
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
@@ -42,24 +44,46 @@ def random_bags(sizes, rows, ragged):
     dim=st.integers(1, 19),
     rows=st.integers(1, 20),
     ragged=st.booleans(),
+    members=st.integers(1, 3),
 )
-def test_gather_and_update_match_dense_adagrad(path, device, sizes, dim, rows, ragged):
+def test_gather_and_update_match_dense_adagrad(path, device, sizes, dim, rows, ragged, members):
     torch.manual_seed(rows)
-    table = Table(sizes, dim)
+    table = Table(sizes, dim, members)
     plain = table.weight.detach().clone().requires_grad_()
-    squares = torch.full((sum(sizes), 1), INITIAL_SQUARES)
+    squares = torch.full((sum(sizes), members), INITIAL_SQUARES)
     touched = path(table.to(device))
     for _ in range(3):
         bags, dense = random_bags(sizes, rows, ragged)
         bags = Bags._make(part if part is None else part.to(device) for part in bags)
         torch.testing.assert_close(touched.gather(bags).cpu(), dense @ plain)
 
-        incoming = torch.randn(len(dense), dim)
+        incoming = torch.randn(len(dense), members * dim)
         touched.update(bags, incoming.to(device), 0.1)
         [gradient] = torch.autograd.grad(dense @ plain, plain, incoming)
-        squares += gradient.square().mean(1, keepdim=True)
-        plain.data -= 0.1 * gradient / squares.sqrt()
+        squares += gradient.square().view(-1, members, dim).mean(2)
+        plain.data -= 0.1 * gradient / squares.sqrt().repeat_interleave(dim, dim=1)
         torch.testing.assert_close(table.weight.cpu(), plain)
+
+
+@given(
+    sizes=st.lists(st.integers(1, 30), max_size=3),
+    numbers=st.integers(1, 3),
+    rows=st.integers(1, 20),
+)
+def test_looking_up_evidence_matches_tensor_operations(sizes, numbers, rows):
+    torch.manual_seed(rows)
+    terms = Terms(sizes, numbers, [Cross(0, 2, 7, 66), Cross(1, 2, 131_071, 66)])
+    entries, lanes = sum(terms.sizes), 3
+    shapes = (lanes, 2), (entries, lanes, 4), (sum(sizes), lanes, 3)
+    embedded = torch.randint(9, (sum(sizes), lanes), dtype=torch.int32)
+    evidence = Evidence(terms, *map(torch.rand, shapes), embedded)
+    codes, scores = (
+        (torch.rand(rows, len(sizes)) * torch.tensor(sizes)).int(),
+        torch.randn(rows, numbers),
+    )
+    scores[scores > 1], scores[0, 0] = torch.nan, terms.edges[rows]
+    inputs = codes, scores, torch.randint(lanes, (rows,), dtype=torch.uint8)
+    torch.testing.assert_close(evidence(*inputs), evidence.in_tensors(*inputs))
 
 
 def test_with_one_column_the_update_is_pytorchs_adagrad():

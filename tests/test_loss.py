@@ -7,7 +7,6 @@ import torch
 from torch.nn.functional import binary_cross_entropy
 
 from esmm import Embeddings, ESMMNetwork, Logits, esmm_loss, funnel
-from esmm.nn.losses import esmm_plus_loss, seen_so_far
 
 
 def batch(rows=200):
@@ -47,22 +46,6 @@ def test_extreme_logits_lose_nothing(y, z):
         assert ours.item() == pytest.approx(plain.item(), rel=1e-5, abs=1e-6)
         found, wanted = torch.autograd.grad(ours, logits), torch.autograd.grad(plain, exact)
         assert [g.item() for g in found] == pytest.approx([g.item() for g in wanted], abs=1e-5)
-
-
-def test_esmm_plus_with_delays_is_its_formula():
-    logits, click, conversion = batch()
-    maturity = torch.rand_like(click).mul(1.5).clamp(0.01, 1)
-    p, q = logits.click[0].sigmoid(), logits.conversion[0].sigmoid() * maturity
-    plain = (
-        binary_cross_entropy(p, click)
-        + binary_cross_entropy(p * q, click * conversion)
-        + binary_cross_entropy(q, conversion, weight=click)
-    )
-    ours = esmm_plus_loss(seen_so_far(logits, maturity), click, conversion)
-    torch.testing.assert_close(ours, plain)
-    torch.testing.assert_close(
-        torch.autograd.grad(ours, logits), torch.autograd.grad(plain, logits)
-    )
 
 
 def test_a_weight_of_two_is_the_row_written_twice():

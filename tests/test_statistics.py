@@ -11,9 +11,10 @@ from esmm.data.log import Log
 from esmm.features.delays import delay_distribution
 from esmm.features.dispersion import dispersion
 from esmm.files import Scratch
+from esmm.nn.evidence import Evidence
 from esmm.settings import Settings
 from esmm.training.preparation import prepare
-from esmm.training.statistics import fit_evidence
+from esmm.training.statistics import fit_statistics
 
 RNG = np.random.default_rng(0)
 
@@ -22,12 +23,13 @@ def evidence_of(log, **settings):
     settings = Settings(**settings)
     with Scratch(None) as scratch:
         prepared = prepare(Log.open(log, settings), settings, scratch)
-    return fit_evidence(prepared.encoder, prepared.dataset, settings)[0], prepared.dataset
+    found = fit_statistics(prepared.encoder, prepared.dataset, settings)
+    return Evidence(found.terms, *map(torch.from_numpy, found.tables)), prepared.dataset
 
 
 def findings(evidence, dataset, lanes):
     codes, numbers, _, _ = dataset.features
-    return evidence(torch.tensor(codes), torch.tensor(numbers), torch.tensor(lanes).int())
+    return evidence(torch.tensor(codes), torch.tensor(numbers), torch.tensor(lanes).byte())
 
 
 def test_a_row_never_sees_its_own_label():

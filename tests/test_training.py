@@ -11,9 +11,10 @@ from esmm.data.log import Log
 from esmm.files import Scratch
 from esmm.settings import Settings
 from esmm.training import splits
+from esmm.training.fitting import untrained_model
 from esmm.training.preparation import prepare
-from esmm.training.run import untrained_model
 from esmm.training.splits import Split
+from esmm.training.statistics import fit_statistics
 from esmm.training.step import Trainer
 
 SHOP = {"users": 1000, "items": 300, "ctr": 0.15, "cvr": 0.25}
@@ -88,7 +89,8 @@ def test_the_step_never_reads_a_value_back_from_its_device():
     """Meta tensors have no values, and can't be mixed with the host's."""
     log = esmm.simulate(2000, histories=True, users=300, delay=1)[0]
     found, settings = prepared(log, members=2, position="position", converted_at="converted_at")
-    trainer = Trainer(untrained_model(found, settings).to("meta"), mean_weight=1)
+    model = untrained_model(found, fit_statistics(found.encoder, found.dataset, settings), settings)
+    trainer = Trainer(model.to("meta"), found.dataset.funnel)
     shapes = []
     trainer.adam.step = lambda gradients, rate: shapes.extend(g.shape for g in gradients)
     trainer.step(Split.by_fold(found.dataset, 2)[0], np.arange(64))

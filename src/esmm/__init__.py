@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from esmm.errors import DataError, EsmmError, ModelFileError, SettingsError
 
 if TYPE_CHECKING:
+    from esmm.comparison import compare
     from esmm.data.simulator import simulate
     from esmm.estimator import ESMM, load
     from esmm.nn.embeddings import Bags, Embeddings
@@ -22,6 +23,7 @@ __all__ = [
     "Logits",
     "ModelFileError",
     "SettingsError",
+    "compare",
     "esmm_loss",
     "funnel",
     "load",
@@ -30,6 +32,7 @@ __all__ = [
 
 # Imported on first use, so that `esmm --help` doesn't wait for PyTorch.
 _HOMES = {
+    "comparison": ["compare"],
     "data.simulator": ["simulate"],
     "estimator": ["ESMM", "load"],
     "nn.embeddings": ["Bags", "Embeddings"],

@@ -17,6 +17,7 @@ from esmm.files import Scratch, check_output
 from esmm.metrics.evaluation import Evaluation
 from esmm.model import scoring
 from esmm.model.file import load_model, save_model
+from esmm.model.judging import fitted_to, judge
 from esmm.model.model import Model
 from esmm.nn.network import ESMMNetwork, Scores
 from esmm.settings import OF_EVALUATE, OF_PREDICT, Settings
@@ -79,12 +80,34 @@ class ESMM:
                     writer.write(batch)
         return log.rows or 0
 
-    def evaluate(self, data: Any, **settings: Any) -> Evaluation:
-        """AUC, log loss and calibration. Labels are found as in training, unless told otherwise."""
+    def evaluate(
+        self,
+        data: Any,
+        *,
+        by: str | Sequence[str] = (),
+        against: "ESMM | PathLike | None" = None,
+        report: PathLike | None = None,
+        **settings: Any,
+    ) -> Evaluation:
+        """AUC, log loss and calibration. Labels are found as in training, unless told otherwise.
+
+        Args:
+            by: columns whose values each get figures of their own.
+            against: another model, or its file, to take paired differences from.
+            report: an HTML page to write.
+        """
+        other = against if against is None or isinstance(against, ESMM) else load(against)
         with self._reading(data, settings, OF_EVALUATE) as (log, chosen, scratch):
-            return scoring.evaluate(
-                self._model, log, scoring.fitted_to(log, chosen, settings), scratch
-            )
+            if report is not None:
+                models = [Path(against)] if isinstance(against, str | os.PathLike) else []
+                check_output(Path(report), [*input_files(data, chosen), *self._inputs, *models])
+            by, chosen = [by] if isinstance(by, str) else by, fitted_to(log, chosen, settings)
+            judged = judge(self._model, log, chosen, scratch, by, other._model if other else None)
+            if report is not None:
+                from esmm.report import write_report
+
+                write_report(Path(report), self._model, judged, scratch)
+        return judged.figures
 
     def save(self, path: PathLike) -> None:
         check_output(Path(path), self._inputs)

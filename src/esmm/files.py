@@ -1,6 +1,7 @@
 """Files that the product writes: outputs that appear whole or not at all, and scratch space."""
 
 import errno
+import itertools
 import mmap
 import os
 import secrets
@@ -26,6 +27,13 @@ def check_output(path: Path, inputs: Iterable[Path] = ()) -> None:
         raise SettingsError(f"Can't write {path}: it is a folder or a device. Name a file.")
     if any(source.exists() and path.samefile(source) for source in inputs):
         raise SettingsError(f"Can't write {path}: it is an input of this run. Choose another name.")
+
+
+def free_name(path: Path) -> Path:
+    """For a file that the user didn't name: `path`, numbered if need be, so nothing is replaced."""
+    folder = path.parent if os.access(path.parent, os.W_OK) else Path(tempfile.mkdtemp())
+    names = (f"{path.stem}{f'-{n}' * (n > 1)}{path.suffix}" for n in itertools.count(1))
+    return next(folder / name for name in names if not os.path.lexists(folder / name))
 
 
 @contextmanager

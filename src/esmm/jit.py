@@ -1,7 +1,8 @@
 """How the per-row kernels are compiled."""
 
 from collections.abc import Callable
-from typing import TypeVar, cast
+from contextlib import suppress
+from typing import Any, TypeVar, cast
 
 import numba
 from numba.extending import register_jitable
@@ -11,7 +12,7 @@ Kernel = TypeVar("Kernel", bound=Callable[..., object])
 
 def kernel(function: Kernel) -> Kernel:
     """Compile on first use, and keep the result between runs."""
-    return cast(Kernel, numba.njit(function, cache=True, nogil=True, error_model="numpy"))
+    return compiled(function)
 
 
 def inlined(function: Kernel) -> Kernel:
@@ -19,8 +20,9 @@ def inlined(function: Kernel) -> Kernel:
     return cast(Kernel, register_jitable(error_model="numpy")(function))
 
 
-def parallel_kernel(function: Kernel) -> Kernel:
-    """As `kernel`, with `numba.prange` loops spread over threads."""
-    # Reordered sums let loops vectorise; the full fastmath set would also assume no NaN.
-    options = {"parallel": True, "fastmath": {"reassoc", "contract"}, "error_model": "numpy"}
-    return cast(Kernel, numba.njit(function, cache=True, nogil=True, **options))
+def compiled(function: Kernel, **options: Any) -> Kernel:
+    dispatcher = numba.njit(function, nogil=True, error_model="numpy", **options)
+    # Where neither the install nor the user's cache folder can be written, each run compiles.
+    with suppress(RuntimeError):
+        dispatcher.enable_caching()
+    return cast(Kernel, dispatcher)

@@ -2,9 +2,9 @@
 
 import os
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self, get_args
 
 from pydantic import (
     BaseModel,
@@ -39,8 +39,21 @@ _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 # What the calls on a trained model take.
 OF_PREDICT = ("join", "encoding", "date_order", "scratch", "quiet")
 _OF_LABELS = ("click", "conversion", "clicks", "conversions", "converted_at", "window", "as_of")
-OF_EVALUATE = (*_OF_LABELS, "weight", "unclicked_kept", *OF_PREDICT)
+OF_EVALUATE = (*_OF_LABELS, "weight", "unclicked_kept", "group", *OF_PREDICT)
 
+MethodName = Literal[
+    "esmm-plus", "esmm", "likelihood",
+    "base", "aman", "oversampling", "unbias", "division", "esmm-ns",
+    "esm2", "escm2-ips", "escm2-dr", "mmoe", "ple",
+]  # fmt: skip
+METHOD_NAMES: tuple[str, ...] = get_args(MethodName)
+# Of several, validation chooses.
+STRENGTHS: dict[str, tuple[float, ...]] = {
+    "aman": (0.1, 0.2, 0.5, 1),
+    "oversampling": (2, 3, 5, 10),
+    "escm2-ips": (0.1,),
+    "escm2-dr": (0.1,),
+}
 DateOrder = Literal["dmy", "mdy", "ymd"]
 
 
@@ -111,6 +124,9 @@ class Settings(BaseModel):
     conversions: Annotated[Keyed | None, Flag("Labels", "TABLE:KEY[,KEY]")] = Field(
         None, description="Take conversions from this table of events."
     )
+    action: Annotated[str | None, Flag("Labels", "COL")] = Field(
+        None, description="A stage between click and conversion, such as add-to-cart, for esm2."
+    )
     converted_at: Annotated[str | None, Flag("Labels", "COL")] = Field(
         None, description="When the conversion came, so that fresh clicks aren't taken as failures."
     )
@@ -145,7 +161,9 @@ class Settings(BaseModel):
         None, description="When the impression happened. By default the first time with no gaps."
     )
     group: Annotated[str | None, Flag("Columns", "COL")] = Field(
-        None, description="Rows that belong together, such as a search, and are never split apart."
+        None,
+        description="Rows that belong together, such as a search: never split apart, and "
+        "given an AUC of their own.",
     )
     position: Annotated[str | None, Flag("Columns", "COL")] = Field(
         None, description="The slot shown. Scoring takes the first slot where it is absent."
@@ -166,9 +184,15 @@ class Settings(BaseModel):
         None, exclude=True, description="How to read dates such as 01/02/24."
     )
 
-    method: Annotated[Literal["esmm-plus", "esmm"], Flag("Model", "NAME")] = Field(
-        "esmm-plus", description="esmm is the paper's loss; esmm-plus adds a CVR term on clicks."
+    method: Annotated[MethodName, Flag("Model", "NAME")] = Field(
+        "esmm-plus", description=f"What is trained: {', '.join(METHOD_NAMES)}."
     )
+    strength: Annotated[PositiveFloat | None, Flag("Model", "X")] = Field(
+        None,
+        description="The rate of aman or the factor of oversampling, which validation chooses by "
+        "default; or the weight of escm2's term (0.1).",
+    )
+    objective: Callable[..., Any] | None = Field(None, exclude=True)  # a loss of the user's own
     preset: Annotated[Literal["paper"] | None, Flag("Model", "paper")] = Field(
         None, description="The paper's model, with nothing added."
     )
@@ -229,6 +253,14 @@ class Settings(BaseModel):
     device: Annotated[
         str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$"), Flag("Training", "auto|cpu|cuda")
     ] = Field("auto", exclude=True, description="Where to train.")
+    precision: Annotated[
+        Literal["auto", "float32", "bfloat16"], Flag("Training", "auto|float32|bfloat16")
+    ] = Field(
+        "auto",
+        exclude=True,
+        description="Of the hidden layers in training. auto is bfloat16 for layers of 128 or more, "
+        "on a CPU that has it.",
+    )
     scratch: Annotated[Path | None, Flag("Training", "DIR")] = Field(
         None, exclude=True, description="Where encoded rows go. By default the temporary folder."
     )
@@ -259,6 +291,17 @@ class Settings(BaseModel):
             settings.as_of or settings.window != cls.model_fields["window"].default
         ):
             raise SettingsError("--window and --as-of need --converted-at, each conversion's time.")
+        if settings.method == "esm2" and not settings.action:
+            raise SettingsError(
+                "The method esm2 needs --action, the column of a stage between click and "
+                "conversion, such as add-to-cart."
+            )
+        if settings.strength and settings.method not in STRENGTHS:
+            raise SettingsError(f"--strength is for the methods {', '.join(STRENGTHS)}.")
+        if settings.method in ("mmoe", "ple") and not settings.hidden:
+            raise SettingsError(
+                f"The method {settings.method} needs a hidden layer, for its experts."
+            )
         return settings
 
     @property
@@ -275,7 +318,7 @@ class Settings(BaseModel):
         replaced = {f"{label}s": None for label in ("click", "conversion") if label in given}
         own = dict(self) | {"join": (), "valid": None, "encoding": None, "date_order": None}
         own["as_of"] = None
-        return self.of(own | replaced | dict(given))
+        return self.of(own | replaced | dict(given)).model_copy(update={"action": None})
 
 
 def read_config(path: Path) -> dict[str, Any]:

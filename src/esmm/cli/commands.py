@@ -1,6 +1,7 @@
 """The commands. Each imports what it needs when it runs, so that `--help` is instant."""
 
 import json
+import sys
 from contextlib import ExitStack
 from importlib.metadata import version
 from pathlib import Path
@@ -11,7 +12,7 @@ from cyclopts import App, Parameter
 from esmm import progress
 from esmm.cli.options import FLAGS, with_settings
 from esmm.errors import SettingsError
-from esmm.files import Scratch, check_output
+from esmm.files import Scratch, check_output, free_name
 from esmm.settings import OF_EVALUATE, OF_PREDICT, Settings
 from esmm.shop import Shop
 
@@ -28,22 +29,26 @@ Data = Annotated[
     list[str],
     Parameter(metavar="DATA", json_list=False, help="Files, folders or globs, read as one log."),
 ]
+Columns = Annotated[list[str] | None, Parameter(metavar="COL", json_list=False)]
+Json = Annotated[bool, Parameter(name="--json")]
 ModelPath = Annotated[Path, Parameter(metavar="MODEL", help="A file that esmm train wrote.")]
 
+_NOT_COMPARED = "method", "strength"
 _OF_INSPECT = [name for name, flag in FLAGS.items() if flag.group in ("Labels", "Columns")]
 
 
 @app.command(sort_key=0)
-def demo(*, rows: int = 100_000, seed: int = 0) -> None:
+def demo(*, rows: int = 100_000, seed: int = 0, report: Path | None = None) -> None:
     """Simulate a shop, train, evaluate and show the results.
 
     Args:
         rows: Impressions to train on.
         seed: The seed of the log and of the model.
+        report: Where the HTML report goes. By default esmm-demo.html, or the next free name.
     """
     from esmm.cli.demo import run_demo
 
-    run_demo(rows, seed)
+    run_demo(rows, seed, report)
 
 
 @app.command(sort_key=1)
@@ -118,7 +123,7 @@ def predict(
     /,
     *,
     out: Path,
-    keep: Annotated[list[str] | None, Parameter(metavar="COL", json_list=False)] = None,
+    keep: Columns = None,
     settings: dict[str, Any],
 ) -> None:
     """Write pctr, pcvr and pctcvr for each row, in the rows' order.
@@ -141,15 +146,62 @@ def evaluate(
     data: Data,
     /,
     *,
-    as_json: Annotated[bool, Parameter(name="--json")] = False,
+    as_json: Json = False,
+    by: Columns = None,
+    against: Annotated[Path | None, Parameter(metavar="MODEL")] = None,
+    report: Annotated[Path | None, Parameter(metavar="FILE.html")] = None,
     settings: dict[str, Any],
 ) -> None:
-    """Show AUC, log loss and calibration on a labelled log.
+    """Show AUC, log loss and calibration on a labelled log, with their intervals.
 
     Args:
         as_json: Print one JSON object with the keys ctr, cvr and ctcvr.
+        by: Also give figures for each of this column's values.
+        against: Also give paired differences from this model.
+        report: Also write a page with curves, slices and the columns that matter.
     """
     from esmm.estimator import load
 
-    figures = load(model).evaluate(data, **settings)
+    if report:
+        check_output(report, [model])
+    figures = load(model).evaluate(data, by=by or (), against=against, report=report, **settings)
     print(json.dumps(figures.to_dict(), indent=2) if as_json else figures)
+    if report:
+        print(f"Wrote {report}.", file=sys.stderr)
+
+
+@app.command(sort_key=6)
+@with_settings([name for name in FLAGS if name not in _NOT_COMPARED])
+def compare(
+    data: Data,
+    /,
+    *,
+    test: Data,
+    method: Annotated[list[str] | None, Parameter(metavar="NAME", json_list=False)] = None,
+    repeats: int = 3,
+    fraction: Annotated[list[float] | None, Parameter(metavar="F")] = None,
+    plot: Annotated[Path | None, Parameter(metavar="FILE.svg")] = None,
+    as_json: Json = False,
+    settings: dict[str, Any],
+) -> None:
+    """Train several methods on one log, and judge them on another.
+
+    Args:
+        test: The rows to judge on.
+        method: As for train. By default the paper's seven and, without a preset, esmm-plus.
+        repeats: Runs of each method, each with its own seed.
+        fraction: Train on this share of the rows. Several give accuracy against training size.
+        plot: Where that plot goes. By default esmm-compare.svg, or the next free name.
+        as_json: Print one JSON object, with each method's means and runs.
+    """
+    from esmm import comparison
+    from esmm.comparison.results import check_plot
+    from esmm.data.log import input_files
+
+    if plot := plot or (free_name(Path("esmm-compare.svg")) if fraction else None):
+        check_plot(plot, input_files([*data, *test], Settings.of(settings)))
+    found = comparison.compare(data, test, method or (), repeats, fraction or (), **settings)
+    print(json.dumps(found.to_dict(), indent=2) if as_json else found)
+    if plot:
+        found.plot(plot)
+        print(f"Wrote {plot}.", file=sys.stderr)

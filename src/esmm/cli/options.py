@@ -14,8 +14,10 @@ from esmm.settings import Flag, Settings, read_config
 Command = Callable[..., None]
 
 FLAGS = {
-    name: next(item for item in field.metadata if isinstance(item, Flag))
+    name: item
     for name, field in Settings.model_fields.items()
+    for item in field.metadata
+    if isinstance(item, Flag)
 }
 _GROUPS = {
     name: Group.create_ordered(name) for name in dict.fromkeys(f.group for f in FLAGS.values())

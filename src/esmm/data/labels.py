@@ -24,6 +24,7 @@ LARGEST_WEIGHT = 1e15  # so that sums of weights stay finite in float32
 _REMEDIES = {
     "click label": "Name the click label with --click, or its events with --clicks. ",
     "conversion label": "Name it with --conversion, or its events with --conversions. ",
+    "action label": "--action names it. ",
     "time of the conversion": "--converted-at names it. ",
     "row weight": "--weight names it. ",
 }
@@ -35,6 +36,7 @@ class Labels(NamedTuple):
     weight: NDArray[np.float32]
     time: NDArray[np.float64]  # of the impression; NaN where it is not known or not needed
     delay: NDArray[np.float32]  # seconds to the conversion, NaN without --converted-at
+    action: NDArray[np.bool_]  # never without its click
 
     def at(
         self, rows: NDArray[np.int64]
@@ -53,6 +55,24 @@ class Funnel:
     row_weight: float = 0
     click_weight: float = 0
     conversion_weight: float = 0
+    actions: int = 0
+    actions_without_click: int = 0
+    action_weight: float = 0
+    after_action_weight: float = 0  # of conversions
+
+    def add(self, labels: Labels) -> None:
+        def weight_of(rows: NDArray[np.bool_]) -> float:
+            return float(labels.weight[rows].sum(dtype=np.float64))
+
+        self.rows += len(labels.click)
+        self.clicks += int(labels.click.sum())
+        self.conversions += int(labels.conversion.sum())
+        self.actions += int(labels.action.sum())
+        self.row_weight += float(labels.weight.sum(dtype=np.float64))
+        self.click_weight += weight_of(labels.click)
+        self.conversion_weight += weight_of(labels.conversion)
+        self.action_weight += weight_of(labels.action)
+        self.after_action_weight += weight_of(labels.action & labels.conversion)
 
     @property
     def ctr(self) -> float:
@@ -63,8 +83,9 @@ class Funnel:
         return self.conversion_weight / self.click_weight if self.click_weight else 0
 
     def __str__(self) -> str:
+        actions = f"{self.actions:,} actions, " if self.actions else ""
         return (
-            f"{self.rows:,} impressions, {self.clicks:,} clicks ({self.ctr:.2%}), "
+            f"{self.rows:,} impressions, {self.clicks:,} clicks ({self.ctr:.2%}), {actions}"
             f"{self.conversions:,} conversions ({self.cvr:.2%} of clicks)"
         )
 
@@ -94,7 +115,7 @@ class Labeller:
         """Find a wrong label column now, and not after a pass over a large log."""
         for batch in self.log.batches(self.columns):
             for name in self.columns:
-                if name in (self.settings.click, self.settings.conversion):
+                if name in (self.settings.click, self.settings.conversion, self.settings.action):
                     _binary(batch[name])
             return
 
@@ -129,16 +150,12 @@ class Labeller:
             late = converted & ((delay > self.settings.window_seconds) | (when > self.as_of))
             funnel.late_conversions += int(late.sum())
             converted = converted & ~late
-        conversion, weight = converted & click, self._weight(batch, click)
-
-        funnel.rows += len(batch)
-        funnel.clicks += int(click.sum())
-        funnel.conversions += int(conversion.sum())
+        acted, _ = self._label(batch, "action")
+        weight = self._weight(batch, click)
+        funnel.add(labels := Labels(click, converted & click, weight, time, delay, acted & click))
         funnel.conversions_without_click += int((converted & ~click).sum())
-        funnel.row_weight += float(weight.sum(dtype=np.float64))
-        funnel.click_weight += float(weight[click].sum(dtype=np.float64))
-        funnel.conversion_weight += float(weight[conversion].sum(dtype=np.float64))
-        return Labels(click, conversion, weight, time, delay)
+        funnel.actions_without_click += int((acted & ~click).sum())
+        return labels
 
     @property
     def end(self) -> float:
@@ -153,6 +170,15 @@ class Labeller:
                 f"{self.log.name}: {stray:,} conversions have no click. ESMM can't express them, "
                 "so they count as impressions with neither."
             )
+        if stray := self.funnel.actions_without_click:
+            action = self.settings.action
+            found = f"{self.log.name}: {stray:,} rows have the action {action!r} without a click"
+            if stray > self.funnel.actions:
+                raise DataError(
+                    f"{found}, and {self.funnel.actions:,} with one. --action names a stage that "
+                    "follows the click."
+                )
+            progress.notice(f"{found}. It follows the click, so they count as having neither.")
         if self.settings.converted_at:
             progress.notice(
                 f"{self.log.name}: conversions are as of {np.datetime64(int(self.end), 's')}; "

@@ -62,6 +62,7 @@ def label_columns(settings: Settings) -> dict[str, str]:
     wanted = {
         "click label": None if settings.clicks else settings.click,
         "conversion label": None if settings.conversions else settings.conversion,
+        "action label": settings.action,
         "time of the conversion": settings.converted_at,
         "row weight": settings.weight,
     }

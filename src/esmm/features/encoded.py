@@ -44,6 +44,14 @@ class Encoded(NamedTuple):
     def rows(self) -> int:
         return len(self.codes)
 
+    def take(self, rows: Rows) -> "Encoded":
+        """Shared lists stay where they are."""
+        lists = [
+            own.take(rows)[0] if own.owners is None else own._replace(owners=own.owners[rows])
+            for own in self.lists
+        ]
+        return Encoded(self.codes[rows], self.numbers[rows], self.slots[rows], lists)
+
 
 def chunks(rows: int, size: int = 1 << 16) -> Iterator[slice]:
     """For work on mapped arrays in memory that doesn't follow their length."""

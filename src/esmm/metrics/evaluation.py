@@ -1,16 +1,19 @@
-"""The three tasks' figures, each on the rows where it means something."""
+"""A model's figures on a log: overall, by slice, and against another model."""
 
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
+from esmm.metrics.figures import Difference, Figures, differences, figures
+from esmm.metrics.tasks import TASKS, Classes, Outcomes, Rates
+from esmm.tables import Table, cell, ends
 
-from esmm.features.encoded import chunks
-from esmm.metrics.figures import Figures, Scored, figures
-
-CHUNK = 1 << 18
+TITLES = {
+    "auc": "AUC",
+    "group_auc": "AUC within groups",
+    "logloss": "log loss",
+    "calibration": "predicted/observed",
+}
 
 
 @dataclass(frozen=True)
@@ -20,65 +23,114 @@ class Evaluation:
     ctr: Figures
     cvr: Figures
     ctcvr: Figures
+    slices: dict[str, dict[str, "Evaluation"]] = field(default_factory=dict)  # by column and value
+    against: dict[str, dict[str, Difference]] = field(default_factory=dict)  # by task and figure
+
+    @property
+    def tasks(self) -> dict[str, Figures]:
+        return {task: getattr(self, task) for task in TASKS}
 
     def to_dict(self) -> dict[str, dict[str, Any]]:
-        return asdict(self)
+        return {task: self[task] for task in TASKS}
 
     def __getitem__(self, task: str) -> dict[str, Any]:
-        return self.to_dict()[task]
+        found = asdict(self.tasks[task])
+        if self.slices:
+            found["slices"] = {
+                column: {value: own[task] for value, own in slices.items()}
+                for column, slices in self.slices.items()
+            }
+        if self.against:
+            found["against"] = {name: asdict(gap) for name, gap in self.against[task].items()}
+        return found
 
     def __str__(self) -> str:
-        def cell(figure: float | None, digits: int) -> str:
-            return "undefined" if figure is None else f"{figure:.{digits}f}"
+        sections = ["\n".join([str(self.table()), *self.notes()])]
+        if self.against:
+            sections.append(f"Less the other model's, on the same rows:\n{self.against_table()}")
+        return "\n\n".join([*sections, *(str(self.slice_table(column)) for column in self.slices)])
 
-        line = "{:<7}{:<9}{:>12}{:>11}{:>11}{:>11}{:>20}".format
-        lines = [line("", "over", "rows", "positives", "AUC", "log loss", "predicted/observed")]
-        notes, mature = [], "all"
+    def table(self) -> Table:
+        names = [name for name in TITLES if name in self.ctr.intervals]
+        over = "all", "clicked", "mature" if self.ctcvr.rows < self.ctr.rows else "all"
+        rows = [
+            [task.upper(), these, f"{found.rows:,}", f"{found.positives:,}"]
+            + [_with_interval(found, name) for name in names]
+            for (task, found), these in zip(self.tasks.items(), over, strict=True)
+        ]
+        return Table(["", "over", "rows", "positives", *(TITLES[name] for name in names)], rows, 2)
+
+    def notes(self) -> list[str]:
+        notes = ["In brackets are 95% intervals."]
         if fresh := self.ctr.rows - self.ctcvr.rows:
-            mature = "mature"
             notes.append(
                 f"CVR and CTCVR leave out {fresh:,} rows that are younger than the window."
             )
-        for task, over in (("CTR", "all"), ("CVR", "clicked"), ("CTCVR", mature)):
-            found: Figures = getattr(self, task.lower())
-            counts = f"{found.rows:,}", f"{found.positives:,}"
-            cells = cell(found.auc, 4), cell(found.logloss, 4), cell(found.calibration, 3)
-            lines.append(line(task, over, *counts, *cells))
-            if found.undefined:
-                notes.append(f"{task} AUC is undefined: {found.undefined}.")
-        return "\n".join(lines + notes)
+        reasons = ((task.upper(), found.undefined) for task, found in self.tasks.items())
+        return notes + [f"{task} AUC is undefined: {reason}." for task, reason in reasons if reason]
+
+    def against_table(self) -> Table:
+        rows = [
+            [
+                f"{task.upper()} {title}",
+                cell(getattr(self.tasks[task], name), 4),
+                cell(gaps[name].other, 4),
+                f"{cell(gaps[name].difference, 4, '+')}{ends(gaps[name].interval, 4, '+')}",
+                _verdict(name, gaps[name]),
+            ]
+            for task, gaps in self.against.items()
+            for name, title in TITLES.items()
+            if name in gaps
+        ]
+        return Table(["", "this model", "the other", "difference", "this model is"], rows)
+
+    def slice_table(self, column: str) -> Table:
+        rows = [
+            [value, f"{own.ctr.rows:,}", f"{own.ctr.positives:,}", f"{own.ctcvr.positives:,}"]
+            + [_with_interval(found, "auc", 3) for found in own.tasks.values()]
+            + [cell(found.calibration, 2) for found in (own.ctr, own.cvr)]
+            for value, own in self.slices[column].items()
+        ]
+        aucs = (f"{task.upper()} AUC" for task in TASKS)
+        ratios = "CTR pred./obs.", "CVR pred./obs."
+        return Table([column, "rows", "clicks", "conversions", *aucs, *ratios], rows)
 
 
 def evaluation(
-    click: NDArray[np.bool_],
-    conversion: NDArray[np.bool_],
-    weight: NDArray[np.float32],
-    pctr: NDArray[np.float32],
-    pcvr: NDArray[np.float32],
-    maturity: NDArray[np.float32] | None = None,
+    outcomes: Outcomes,
+    slices: Mapping[str, Classes] | None = None,
+    other: tuple[Rates, Rates] | None = None,
 ) -> Evaluation:
-    """The arrays may be memory maps. Conversions are judged on rows whose `maturity` is 1."""
-    pieces = list(chunks(len(click), CHUNK))
-
-    def is_mature(at: slice) -> NDArray[np.bool_]:
-        return np.ones_like(click[at]) if maturity is None else np.asarray(maturity[at] == 1)
-
-    def ctr() -> Iterator[Scored]:
-        return (Scored(click[at], pctr[at], weight[at]) for at in pieces)
-
-    def cvr() -> Iterator[Scored]:
-        for at in pieces:
-            rows = click[at] & is_mature(at)
-            yield Scored(conversion[at][rows], pcvr[at][rows], weight[at][rows])
-
-    def ctcvr() -> Iterator[Scored]:
-        for at in pieces:
-            rows = is_mature(at)
-            yield Scored(conversion[at][rows], (pctr[at] * pcvr[at])[rows], weight[at][rows])
-
-    old = "" if all(is_mature(at).all() for at in pieces) else "mature "
-    return Evaluation(
-        figures(ctr, "rows", "clicks"),
-        figures(cvr, f"{old}clicks", "conversions"),
-        figures(ctcvr, f"{old}rows", "conversions"),
+    """`other` is another model's pCTR and pCVR for the same rows."""
+    groups, old = outcomes.group_count, "mature " * outcomes.has_fresh_rows
+    words = ("rows", "clicks"), (f"{old}clicks", "conversions"), (f"{old}rows", "conversions")
+    ctr, cvr, ctcvr = (
+        figures(outcomes.of(task), groups, *own) for task, own in zip(TASKS, words, strict=True)
     )
+    sliced = {
+        column: {
+            name: evaluation(replace(outcomes, only=(of_row, code)))
+            for code, name in enumerate(names)
+        }
+        for column, (of_row, names) in (slices or {}).items()
+    }
+    against = {}
+    if other:
+        theirs = replace(outcomes, pctr=other[0], pcvr=other[1])
+        against = {task: differences(outcomes.of(task), theirs.of(task), groups) for task in TASKS}
+    return Evaluation(ctr, cvr, ctcvr, sliced, against)
+
+
+def _with_interval(found: Figures, name: str, digits: int = 4) -> str:
+    digits -= name == "calibration"
+    return cell(getattr(found, name), digits) + ends(found.intervals[name], digits)
+
+
+def _verdict(name: str, gap: Difference) -> str:
+    if gap.difference is None:
+        return ""
+    if not gap.is_clear:
+        return "not clearly different"
+    if name == "calibration":
+        return "higher" if gap.difference > 0 else "lower"
+    return "better" if (gap.difference > 0) == (name != "logloss") else "worse"

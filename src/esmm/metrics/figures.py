@@ -1,19 +1,12 @@
-"""AUC, log loss and calibration of one task: exact, in memory that follows the positives alone."""
+"""One task's figures with their intervals, alone and against another score on the same rows."""
 
-from collections.abc import Callable, Iterable
+import math
 from dataclasses import dataclass
-from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-_EPSILON = float(np.finfo(np.float32).eps)
-
-
-class Scored(NamedTuple):
-    label: NDArray[np.bool_]
-    score: NDArray[np.floating[Any]]
-    weight: NDArray[np.floating[Any]]
+from esmm.metrics.intervals import Interval, Spread, interval, margin_of
+from esmm.metrics.measures import Chunks, Measure, group_auc
 
 
 @dataclass(frozen=True)
@@ -25,55 +18,69 @@ class Figures:
     auc: float | None
     logloss: float | None
     calibration: float | None  # predicted over observed positives
+    group_auc: float | None  # within groups, where there are any
+    intervals: dict[str, Interval | None]  # 95%, by the figure's name
     undefined: str | None
 
 
-def figures(chunks: Callable[[], Iterable[Scored]], rows_are: str, positives_are: str) -> Figures:
-    """`chunks` is called twice. The words go into the reason for an undefined AUC."""
-    rows, total, predicted, loss = 0, 0.0, 0.0, 0.0
-    scores, weights = [np.empty(0, np.float32)], [np.empty(0, np.float32)]
-    for label, score, weight in chunks():
-        likelihood = np.where(label, score, 1 - score.astype(np.float64))
-        rows += len(label)
-        total += float(weight.sum(dtype=np.float64))
-        predicted += float((score.astype(np.float64) * weight).sum())
-        loss -= float((np.log(likelihood.clip(min=_EPSILON**2)) * weight).sum())
-        scores.append(score[label])
-        weights.append(weight[label])
+@dataclass(frozen=True)
+class Difference:
+    """This model's figure less the other's."""
 
-    positives = np.concatenate(scores)
-    order = positives.argsort()
-    weight_below = np.append(0, np.concatenate(weights)[order].cumsum(dtype=np.float64))
-    observed = float(weight_below[-1])
-    negatives, ordered_pairs = _pairs(chunks(), positives[order], weight_below)
+    other: float | None
+    difference: float | None
+    interval: Interval | None
+
+    @property
+    def is_clear(self) -> bool:
+        return self.interval is not None and self.interval[0] * self.interval[1] > 0
+
+
+def figures(chunks: Chunks, groups: int, rows_are: str, positives_are: str) -> Figures:
+    """The words go into the reason for an undefined AUC."""
+    measure, spread = Measure(chunks), Spread(len(Measure.NAMES), groups)
+    for chunk in chunks():
+        spread.add(measure.influence(chunk), chunk.group)
+    found = dict(
+        zip(Measure.NAMES, zip(measure.values.tolist(), spread.margins(), strict=True), strict=True)
+    )
+    if groups:
+        mean, influence = group_auc(chunks, groups)
+        found["group_auc"] = mean, margin_of(influence)
 
     undefined = None
-    if not total:
-        undefined = f"there are no {rows_are}"
-    elif not observed:
-        undefined = f"there are no {positives_are}"
-    elif not negatives:
+    if not measure.positive_weight:
+        undefined = f"there are no {positives_are if measure.negative_weight else rows_are}"
+    elif not measure.negative_weight:
         undefined = f"all {rows_are} are {positives_are}"
+    values = {"group_auc": None} | {name: _defined(value) for name, (value, _) in found.items()}
+    intervals = {name: interval(name, *pair) for name, pair in found.items()}
     return Figures(
-        rows=rows,
-        positives=len(positives),
-        auc=None if undefined else ordered_pairs / (observed * negatives),
-        logloss=loss / total if total else None,
-        calibration=predicted / observed if observed else None,
-        undefined=undefined,
+        measure.rows, measure.positives, **values, intervals=intervals, undefined=undefined
     )
 
 
-def _pairs(
-    chunks: Iterable[Scored], positives: NDArray[Any], weight_below: NDArray[np.float64]
-) -> tuple[float, float]:
-    """The weight of the negatives, and of the pairs whose positive scores higher. Ties are half."""
-    negatives, pairs = 0.0, 0.0
-    for label, score, weight in chunks:
-        order = score[~label].argsort()  # sorted queries keep the search in the cache
-        score, weight = score[~label][order], weight[~label][order]
-        first, end = positives.searchsorted(score, "left"), positives.searchsorted(score, "right")
-        above = weight_below[-1] - (weight_below[first] + weight_below[end]) / 2
-        negatives += float(weight.sum(dtype=np.float64))
-        pairs += float((above * weight).sum())
-    return negatives, pairs
+def differences(ours: Chunks, theirs: Chunks, groups: int) -> dict[str, Difference]:
+    """Paired: what the two scores get wrong alike cancels."""
+    one, other, spread = Measure(ours), Measure(theirs), Spread(len(Measure.NAMES), groups)
+    for own, its in zip(ours(), theirs(), strict=True):
+        with np.errstate(invalid="ignore"):
+            spread.add(one.influence(own) - other.influence(its), own.group)
+    triples = zip(one.values.tolist(), other.values.tolist(), spread.margins(), strict=True)
+    found = dict(zip(Measure.NAMES, triples, strict=True))
+    if groups:
+        (mean, influence), (its_mean, its_influence) = (
+            group_auc(c, groups) for c in (ours, theirs)
+        )
+        found["group_auc"] = mean, its_mean, margin_of(influence - its_influence)
+    return {name: _difference(*triple) for name, triple in found.items()}
+
+
+def _difference(ours: float, theirs: float, margin: float) -> Difference:
+    gap = ours - theirs
+    ends = (gap - margin, gap + margin) if math.isfinite(gap + margin) else None
+    return Difference(_defined(theirs), _defined(gap), ends)
+
+
+def _defined(value: float) -> float | None:
+    return value if math.isfinite(value) else None

@@ -23,7 +23,9 @@ from esmm.features.encoder import Encoder, Field, Position, Scale
 from esmm.features.values import Aspect
 from esmm.files import whole_file
 from esmm.model.model import Model
-from esmm.nn.evidence import Cross, Evidence, Terms
+from esmm.model.record import Record
+from esmm.nn.evidence import Evidence
+from esmm.nn.terms import Cross, Terms
 from esmm.settings import Settings
 
 FORMAT = 2
@@ -39,7 +41,8 @@ class _Description(BaseModel):
     side_keys: list[tuple[str, ...]]
     position: tuple[str, list[float]] | None
     crosses: list[Cross]
-    bins: tuple[int, ...] = (4, 16)  # format 1 had these, and didn't say so
+    bins: tuple[int, ...]
+    record: Record
 
 
 def save_model(model: Model, path: Path) -> None:
@@ -55,6 +58,7 @@ def save_model(model: Model, path: Path) -> None:
         else None,
         crosses=model.evidence.terms.crosses if model.evidence else [],
         bins=model.evidence.terms.bins if model.evidence else (),
+        record=model.record,
     )
     arrays: Arrays = {"description": np.frombuffer(description.model_dump_json().encode(), "u1")}
     for index, field in enumerate(encoder.fields):
@@ -85,17 +89,28 @@ def load_model(path: Path) -> Model:
             arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         if _checksum(arrays) != header["sha256"]:
             raise ValueError("its checksum is wrong")
-        return _model_of(arrays)
+        description = json.loads(arrays["description"].tobytes())
+        if header["format"] == 1:
+            description = _from_format_1(description, arrays)
+        return _model_of(_Description.model_validate(description), arrays)
     except ModelFileError:
         raise
-    except (safetensors.SafetensorError, KeyError, TypeError, ValueError, RuntimeError) as error:
+    except (safetensors.SafetensorError, LookupError, TypeError, ValueError, RuntimeError) as error:
         raise ModelFileError(
             f"{path} is damaged, or is not an esmm model. Copy it again, or train again."
         ) from error
 
 
-def _model_of(arrays: Arrays) -> Model:
-    stored = _Description.model_validate_json(arrays["description"].tobytes())
+def _from_format_1(description: dict[str, Any], arrays: Arrays) -> dict[str, Any]:
+    """It took the bins and the crosses' strides for granted, and kept no record."""
+    singles = sum(role["kind"] != "list" for role, _, _ in description["fields"])
+    sizes = [len(_table(arrays[f"vocabulary.{index}"])) + 1 for index in range(singles)]
+    terms = Terms(sizes, len(description["scales"]), bins=(4, 16))
+    crosses = [[*cross, terms.sizes[cross[1]]] for cross in description["crosses"]]
+    return description | {"bins": terms.bins, "crosses": crosses, "record": {}}
+
+
+def _model_of(stored: _Description, arrays: Arrays) -> Model:
     fields = [
         Field(role, aspect, dim, _table(arrays[f"vocabulary.{index}"])["value"].combine_chunks())
         for index, (role, aspect, dim) in enumerate(stored.fields)
@@ -117,6 +132,7 @@ def _model_of(arrays: Arrays) -> Model:
     with torch.random.fork_rng(devices=[]):  # opening a model leaves the caller's seed alone
         model = Model(stored.settings, encoder, sides, evidence)
     model.load_state_dict({name: torch.from_numpy(arrays[name]) for name in model.state_dict()})
+    model.record = stored.record
     return model
 
 

@@ -11,11 +11,14 @@ from torch import Tensor, nn
 from esmm.data.sides import KeptSide
 from esmm.features.encoded import Encoded, Ragged, Rows, chunks
 from esmm.features.encoder import UNKNOWN, Encoder, TableKey
+from esmm.model.record import Record
 from esmm.nn.correction import Correction
 from esmm.nn.embeddings import Bags, Embeddings
 from esmm.nn.evidence import Evidence
-from esmm.nn.network import ESMMNetwork, Logits, funnel
+from esmm.nn.methods import METHODS
+from esmm.nn.network import Heads, Logits, funnel
 from esmm.nn.numbers import NumberInputs
+from esmm.nn.towers import Parts
 from esmm.settings import Settings
 
 SCORING_ROWS = 4096
@@ -24,8 +27,7 @@ SCORING_ROWS = 4096
 class Inputs(NamedTuple):
     bags: list[Bags]
     numbers: Tensor  # [rows, width]
-    additive: Tensor  # [2, rows] logits that the towers add to
-    slot: Tensor  # [rows]
+    offsets: Tensor  # [2, rows] logits that the network adds to
 
 
 class Model(nn.Module):
@@ -38,6 +40,7 @@ class Model(nn.Module):
     ) -> None:
         super().__init__()
         self.settings, self.encoder, self.sides, self.evidence = settings, encoder, sides, evidence
+        self.method, self.record = METHODS[settings.method], Record()
         self.shared_lists: dict[int, dict[TableKey, Ragged]] = {}  # of `sides`, once encoded
         self.numbers = NumberInputs([scale.has_gaps for scale in encoder.scales])
         self.correction = Correction(len(encoder.position.slots) if encoder.position else 1)
@@ -50,50 +53,69 @@ class Model(nn.Module):
         self.mean = settings.pooling == "mean"
         width += len(fields) - singles if self.mean else 0
         dims, groups = [field.dim for field in fields], [field.table for field in fields]
-        embeddings = Embeddings(sizes, dims, settings.members or 1, groups)
-        self.network = ESMMNetwork(embeddings, width, settings.hidden, settings.dropout)
-        single_tables = embeddings.tables[: len(embeddings.tables) - len(encoder.list_tables)]
-        self._single_fields = [table.fields for table in single_tables]
+        copies = (settings.members or 1) * self.method.network.COPIES
+        embeddings = Embeddings(sizes, dims, copies, groups)
+        self.network = self.method.network(embeddings, width, settings.hidden, settings.dropout)
+        self.single_tables = embeddings.tables[: len(embeddings.tables) - len(encoder.list_tables)]
         self.eval()
 
-    @property
-    def device(self) -> torch.device:
-        return self.correction.blend.device
-
     def tensor(self, array: NDArray[np.generic]) -> Tensor:
-        return torch.from_numpy(array).to(self.device, non_blocking=True)
+        return torch.from_numpy(array).to(self.correction.blend.device, non_blocking=True)
 
     def inputs(
-        self, encoded: Encoded, rows: Rows, lane: Tensor | None = None, hidden: Tensor | None = None
+        self,
+        encoded: Encoded,
+        rows: Rows,
+        lanes: NDArray[np.uint8] | None = None,
+        hidden: Tensor | None = None,
     ) -> Inputs:
-        """In training, `lane` is each row's fold, and `hidden` marks codes to take as unknown."""
+        """In training, `lanes` are the rows' folds, and `hidden` marks codes to take as unknown."""
         codes, scores, slot = (self.tensor(array.take(rows, axis=0)) for array in encoded[:3])
         if hidden is not None:
-            codes = codes.masked_fill(hidden, UNKNOWN)
-        numbers, additive = [self.numbers(scores)], scores.new_zeros(2, len(rows))
-        if self.evidence is not None:
-            lane = codes.new_zeros(len(rows)) if lane is None else lane
-            findings, additive, codes = self.evidence(codes, scores, lane)
-            numbers.append(findings)
-        bags = [Bags(own) for own in codes.split(self._single_fields, dim=1)]
+            codes = codes.masked_fill_(hidden, UNKNOWN)
+        bags, totals = [], []
         for table in encoded.lists:
-            lists, totals = table.take(rows, mean=self.mean)
+            lists, weights = table.take(rows, mean=self.mean)
             parts = lists.codes, lists.offsets, lists.weights, lists.owners
             bags.append(Bags._make(part if part is None else self.tensor(part) for part in parts))
-            if self.mean:
-                numbers.append(self.tensor(totals).log1p())
-        return Inputs(bags, torch.cat(numbers, dim=1), additive, slot.long())
+            totals.append(self.tensor(weights))
+        lane = self.tensor(np.zeros(len(rows), np.uint8) if lanes is None else lanes)
+        inputs = self.looked_up(codes, scores, slot, totals, lane)
+        return inputs._replace(bags=inputs.bags + bags)
 
-    def forward(self, inputs: Inputs, pooled: Sequence[Tensor] | None = None) -> Logits:
-        """Training passes `pooled`, the embeddings that it has gathered itself."""
-        pooled = self.network.embeddings(inputs.bags) if pooled is None else pooled
-        towers = self.network.towers(pooled, inputs.numbers)
-        return self.correction.forward(towers, inputs.additive, inputs.slot)
+    def looked_up(
+        self, codes: Tensor, scores: Tensor, slot: Tensor, totals: Sequence[Tensor], lane: Tensor
+    ) -> Inputs:
+        """All the inputs but the lists' ids. `totals` are the lists' weights, [rows, fields]."""
+        numbers = [self.numbers.forward(scores)]
+        if self.evidence is None:
+            additive = scores.new_zeros(2, scores.shape[0])
+        else:
+            findings, additive, codes = self.evidence.forward(codes, scores, lane)
+            numbers.append(findings)
+        numbers += [total.log1p() for total in totals if self.mean]
+        bags = [Bags(own) for own in codes.split([t.fields for t in self.single_tables], dim=1)]
+        return Inputs(bags, torch.cat(numbers, dim=1), self.correction.offsets(additive, slot))
 
-    @torch.inference_mode()
-    def score(self, encoded: Encoded) -> NDArray[np.float32]:
+    def heads(
+        self, inputs: Inputs, pooled: Parts | None = None, leading: int | None = None
+    ) -> Heads:
+        """Before the last correction. Training passes the embeddings that it has gathered."""
+        network = self.network
+        pooled = network.embeddings.forward(inputs.bags) if pooled is None else pooled
+        return network.heads(network.parts(pooled, inputs.numbers), inputs.offsets, leading)
+
+    def forward(self, inputs: Inputs, pooled: Parts | None = None) -> Tensor:
         """pCTR, pCVR and pCTCVR, [3, rows]."""
-        batches = (np.arange(at.start, at.stop) for at in chunks(encoded.rows, SCORING_ROWS))
-        logits = torch.cat([torch.stack(self(self.inputs(encoded, rows))) for rows in batches], 2)
+        logits = self.correction.forward(self.heads(inputs, pooled).logits, inputs.offsets)
         # In double precision, equal logits give equal scores wherever in a batch they stand.
-        return torch.stack(funnel(Logits(*logits.double()))).float().cpu().numpy()
+        return torch.stack(funnel(Logits(*logits.double().unbind()))).float()
+
+    def score(self, encoded: Encoded) -> NDArray[np.float32]:
+        scores = np.empty((3, encoded.rows), np.float32)
+        with torch.inference_mode():
+            for at in chunks(encoded.rows, SCORING_ROWS):
+                scores[:, at] = (
+                    self.forward(self.inputs(encoded, np.arange(at.start, at.stop))).cpu().numpy()
+                )
+        return scores

@@ -1,25 +1,22 @@
-"""A trained model on a new log: its scores, and its figures."""
+"""A trained model on a new log: its scores."""
 
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from esmm import progress
 from esmm.data.columns import Batch, folded
 from esmm.data.impressions import Impressions
-from esmm.data.labels import Labeller, Labels
+from esmm.data.labels import Labeller
 from esmm.data.log import Log
 from esmm.data.sides import CommonRecords, KeptSide, Side
 from esmm.data.writer import as_text_cells
 from esmm.errors import DataError, SettingsError
-from esmm.features.delays import maturity
+from esmm.features.dataset import Dataset, encode_dataset
 from esmm.features.encoded import Ragged
-from esmm.features.encoder import TableKey
-from esmm.features.store import ArrayFiles
+from esmm.features.encoder import Encoder, TableKey
 from esmm.files import Scratch
-from esmm.metrics.evaluation import Evaluation, evaluation
 from esmm.model.model import Model
 from esmm.nn.network import Scores
 from esmm.settings import Settings
@@ -35,11 +32,11 @@ def predictions(
         raise SettingsError(f"Can't keep {name!r}: a score has that name. Rename the column.")
     types = _kept_types(log, keep)
     schema = pa.schema(types | dict.fromkeys(Scores._fields, pa.float32()))
-    scored = _scored(model, log, keep, settings, scratch)
+    batches = scored(model, log, keep, settings, scratch)
     yield pa.record_batch(
         [pa.nulls(0, kind) for kind in schema.types], schema
     )  # in case of no rows
-    for batch, scores in scored:
+    for batch, scores in batches:
         originals = [batch[name].original for name in keep]
         kept = [
             array if array.type == kind else as_text_cells(array).cast(pa.string())
@@ -48,41 +45,24 @@ def predictions(
         yield pa.record_batch([*kept, *scores], schema)
 
 
-def evaluate(model: Model, log: Log, settings: Settings, scratch: Scratch) -> Evaluation:
-    labeller = Labeller(log, settings)
-    labeller.start(model.encoder.time, scratch)
-    arrays = ArrayFiles(scratch, len(Labels._fields) + 2)
-    for batch, (pctr, pcvr, _) in _scored(model, log, labeller.columns, settings, scratch):
-        arrays.append([pctr, pcvr, *labeller.read(batch)])
-    labeller.report()
-    pctr, pcvr, *rest = arrays.finish()
-    labels = Labels(*rest)
-    return evaluation(*labels[:3], pctr, pcvr, maturity(labels, labeller, scratch))
+def encode_labelled(
+    encoder: Encoder, kept: Sequence[KeptSide], labeller: Labeller, scratch: Scratch
+) -> Dataset:
+    """Rows that the encoder was not fitted on, to be scored more than once."""
+    labeller.start(encoder.time, scratch)
+    impressions = impressions_for(encoder, kept, labeller.log, labeller.settings)
+    return encode_dataset(encoder, impressions, labeller, scratch)
 
 
-def fitted_to(log: Log, settings: Settings, given: Container[str] = ()) -> Settings:
-    """Without the model's weights or conversion times, where `log` lacks them and `given` too.
-
-    A model trained on a fresh or weighted sample is often judged on a full and final log.
-    """
-    effects = {"weight": "its rows count equally"}
-    if not settings.conversions:
-        effects["converted_at"] = "its conversions are taken as final"
-    for name, effect in effects.items():
-        column = getattr(settings, name)
-        if column and name not in given and not log.names.find(column):
-            progress.notice(f"{log.name} has no column {column!r}, so {effect}.")
-            settings = settings.model_copy(update={name: None})
-    return settings
-
-
-def impressions_for(model: Model, log: Log, settings: Settings) -> Impressions:
-    """`log` with the model's side tables, or with the fresher ones that `settings` name."""
-    roles = model.encoder.roles
-    sides: list[Side] = list(model.sides)
+def impressions_for(
+    encoder: Encoder, kept: Sequence[KeptSide], log: Log, settings: Settings
+) -> Impressions:
+    """`log` with a model's side tables, or with the fresher ones that `settings` name."""
+    roles = encoder.roles
+    sides: list[Side] = list(kept)
     for table, key in settings.join:
         fresh = Side(Log.open(table, settings, "the side table"), key)
-        index = _replaced_side(model, fresh)
+        index = _replaced_side(kept, fresh)
         own = [role for role in roles if role.side == index]
         sides[index] = KeptSide.of(Side(fresh.table, sides[index].key), own)
     if any(role.side == len(sides) for role in roles):
@@ -92,10 +72,10 @@ def impressions_for(model: Model, log: Log, settings: Settings) -> Impressions:
     return Impressions(log, sides, roles)
 
 
-def _scored(
+def scored(
     model: Model, log: Log, also: Sequence[str], settings: Settings, scratch: Scratch
 ) -> Iterator[tuple[Batch, NDArray[np.float32]]]:
-    impressions = impressions_for(model, log, settings)
+    impressions = impressions_for(model.encoder, model.sides, log, settings)
     shared: dict[TableKey, Ragged] = {}
     for index, side in enumerate(impressions.sides):
         is_own = side in model.sides
@@ -109,17 +89,17 @@ def _scored(
         yield batch, model.score(model.encoder.encode(batch, shared))
 
 
-def _replaced_side(model: Model, fresh: Side) -> int:
+def _replaced_side(kept: Sequence[KeptSide], fresh: Side) -> int:
     """Which of the model's side tables `fresh` stands in for: by key, then by columns."""
 
     def columns_lacking(index: int) -> int:
-        names = model.sides[index].table.columns
+        names = kept[index].table.columns
         return sum(fresh.table.names.find(name) is None for name in names)
 
     key = set(map(folded, fresh.key))
-    matching = [at for at, side in enumerate(model.sides) if set(map(folded, side.key)) == key]
+    matching = [at for at, side in enumerate(kept) if set(map(folded, side.key)) == key]
     if not matching:
-        keys = "; ".join(",".join(side.key) for side in model.sides) or "none"
+        keys = "; ".join(",".join(side.key) for side in kept) or "none"
         raise SettingsError(
             f"The model has no side table on {','.join(fresh.key)}. The keys of its own: {keys}."
         )

@@ -1,4 +1,4 @@
-"""From the towers' logits to the model's."""
+"""What surrounds the network's logits: the slot's term, and the last correction."""
 
 import torch
 from torch import Tensor, nn
@@ -7,10 +7,10 @@ from esmm.nn.network import Logits
 
 
 class Correction(nn.Module):
-    """The towers add to the additive model's logits, and the slot to the click's.
+    """The network adds to offsets: the additive model's logits, and the slot's term on the click.
 
-    `blend` is [2, 3]: for click and for conversion, the weights of the towers, of the rest and of
-    a constant. It is (1, 1, 0) in training, and is then fitted on held-out rows.
+    `blend` is [2, 3]: for click and for conversion, the weights of what the network adds, of the
+    offsets and of a constant. Training doesn't use it; it is fitted afterwards, on held-out rows.
     """
 
     blend: Tensor
@@ -20,13 +20,14 @@ class Correction(nn.Module):
         self.slots = nn.Parameter(torch.zeros(slots), requires_grad=slots > 1)
         self.register_buffer("blend", torch.tensor([[1.0, 1.0, 0.0]] * 2))
 
-    def rest(self, additive: Tensor, slot: Tensor) -> Tensor:
-        """All but the towers' part, [2, rows]."""
+    def offsets(self, additive: Tensor, slot: Tensor) -> Tensor:
+        """[2, rows]."""
         if len(self.slots) == 1:
             return additive
-        return torch.stack([additive[0] + self.slots[slot], additive[1]])
+        return torch.stack([additive[0] + self.slots[slot.long()], additive[1]])
 
-    def forward(self, towers: Logits, additive: Tensor, slot: Tensor) -> Logits:
-        of_towers, of_rest, constant = self.blend.T[:, :, None]
-        rest = torch.addcmul(constant, of_rest, self.rest(additive, slot))
-        return Logits(*torch.addcmul(rest[:, None], of_towers[:, None], torch.stack(towers)))
+    def forward(self, logits: Logits, offsets: Tensor) -> Tensor:
+        """[2, members, rows]."""
+        of_network, of_offsets, constant = self.blend[:, :, None, None].unbind(1)
+        rest = torch.addcmul(constant, of_offsets - of_network, offsets[:, None])
+        return torch.addcmul(rest, of_network, torch.stack(logits))

@@ -5,74 +5,18 @@ that a row never sees its own label. The last lane has all folds, and is the onl
 """
 
 import math
-from collections.abc import Sequence
-from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import numpy as np
 import torch
+from numba import prange
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
-BINS = (4, 16, 64)  # a number is a term at each, so that neighbouring bins share what they learn
+from esmm.nn.terms import Terms
+from esmm.nn.threads import has_kernels, parallel_kernel
 
-
-class Cross(NamedTuple):
-    """Two terms whose pairs of values are hashed into `buckets`."""
-
-    first: int
-    second: int
-    buckets: int
-
-
-def crossed_codes(one: Any, other: Any, stride: Any, buckets: Any) -> Any:
-    """For tensors or arrays. A pair has no value where either part has none."""
-    return ((one * stride + other) % buckets + 1) * (one * other > 0)
-
-
-class Terms(nn.Module):
-    """The additive model's terms: fields, numbers in bins, then crosses. Code 0 is no value."""
-
-    edges: Tensor
-    merged: Tensor
-    pairs: Tensor
-    starts: Tensor
-
-    def __init__(
-        self,
-        sizes: Sequence[int],
-        numbers: int,
-        crosses: Sequence[Cross] = (),
-        bins: Sequence[int] = BINS,
-    ) -> None:
-        super().__init__()
-        self.fields, self.numbers, self.crosses, self.bins = len(sizes), numbers, crosses, bins
-        self.sizes = [
-            *sizes,
-            *[count + 2 for _ in range(numbers) for count in bins],
-            *(cross.buckets + 1 for cross in crosses),
-        ]
-        pairs = [(*cross, self.sizes[cross.second]) for cross in crosses]
-        buffers = {
-            "edges": torch.special.ndtri(torch.arange(1, bins[-1]) / bins[-1]),
-            "merged": bins[-1] // torch.tensor(bins),
-            "pairs": torch.tensor(pairs, dtype=torch.int64).view(-1, 4).T.contiguous(),
-            "starts": torch.tensor([0, *accumulate(self.sizes)][:-1], dtype=torch.int64),
-        }
-        for name, buffer in buffers.items():
-            self.register_buffer(name, buffer, persistent=False)
-
-    def crossed(self, crosses: Sequence[Cross]) -> "Terms":
-        return Terms(self.sizes[: self.fields], self.numbers, crosses, self.bins)
-
-    def forward(self, codes: Tensor, scores: Tensor) -> Tensor:
-        """[rows, fields] codes and [rows, numbers] normal scores to [rows, terms] codes."""
-        bins = torch.bucketize(scores, self.edges)[:, :, None] // self.merged + 2
-        bins = bins.masked_fill(scores.isnan()[:, :, None], 1).flatten(1)
-        simple = torch.cat([codes, bins], dim=1)
-        if not self.crosses:
-            return simple
-        first, second, buckets, stride = self.pairs
-        one, other = simple.index_select(1, first), simple.index_select(1, second)
-        return torch.cat([simple, crossed_codes(one, other, stride, buckets)], dim=1)
+Floats = NDArray[np.float32]
 
 
 class Findings(NamedTuple):
@@ -104,22 +48,65 @@ class Evidence(nn.Module):
     def keep_last_lane(self) -> None:
         self.intercepts = self.intercepts[-1:].clone()
         for name in self.TABLES[1:]:
-            setattr(self, name, getattr(self, name)[:, -1:].clone())
+            setattr(
+                self, name, getattr(self, name)[:, -1:].clone(memory_format=torch.contiguous_format)
+            )
 
     def forward(self, codes: Tensor, scores: Tensor, lane: Tensor) -> Findings:
-        rows, fields = len(codes), self.terms.fields
-        entries = (self.terms(codes, scores) + self.terms.starts) * len(self.intercepts)
-        entries += lane[:, None]
-        of_fields = entries[:, :fields].flatten()
-        effects = (
-            self.effects.view(-1, 4).index_select(0, entries.flatten()).view(*entries.shape, 4)
+        if not has_kernels(codes):
+            return self.in_tensors(codes, scores, lane)
+        rows, terms = len(codes), self.terms.forward(codes, scores).numpy()
+        floats = np.empty((rows, self.width), np.float32), np.empty((2, rows), np.float32)
+        found = *floats, np.empty(codes.shape, np.int32)
+        tables = (
+            self.intercepts.numpy(),
+            self.effects.numpy(),
+            self.rates.numpy(),
+            self.embedded.numpy(),
         )
-        rates = self.rates.view(-1, 3).index_select(0, of_fields).view(rows, 3 * fields)
-        embedded = self.embedded.view(-1).index_select(0, of_fields).view(rows, fields)
+        _look_up(terms, self.terms.starts.numpy(), lane.numpy(), *tables, *found)
+        return Findings(*map(torch.from_numpy, found))
 
-        intercepts = self.intercepts.index_select(0, lane)
+    def in_tensors(self, codes: Tensor, scores: Tensor, lane: Tensor) -> Findings:
+        lane = lane.long()
+        entries = self.terms.in_tensors(codes, scores) + self.terms.starts
+        entries = entries * len(self.intercepts) + lane[:, None]
+        of_fields = entries[:, : self.terms.fields]
+        effects, intercepts = self.effects.flatten(0, 1)[entries], self.intercepts[lane]
         mean, variance = effects.sum(dim=1).chunk(2, dim=1)
         # The mean probability over what is still unknown, and not the probability at its mean.
         logits = (intercepts + mean) * (1 + math.pi / 8 * variance).rsqrt()
+        rates = self.rates.flatten(0, 1)[of_fields].flatten(1)
         inputs = torch.cat([effects[:, :, :2].flatten(1), rates, logits - intercepts], dim=1)
-        return Findings(inputs, logits.T, embedded)
+        return Findings(inputs, logits.T, self.embedded.flatten()[of_fields])
+
+
+@parallel_kernel
+def _look_up(
+    terms: NDArray[np.int32],
+    starts: NDArray[np.int64],
+    lanes: NDArray[np.uint8],
+    intercepts: Floats,
+    effects: Floats,
+    rates: Floats,
+    embedded: NDArray[np.int32],
+    inputs: Floats,
+    logits: Floats,
+    rows_embedded: NDArray[np.int32],
+) -> None:
+    for row in prange(len(terms)):
+        lane, own = lanes[row], inputs[row]
+        for task in range(2):
+            mean, variance = intercepts[lane, task], np.float32(0)
+            for term in range(len(starts)):
+                entry = np.uint64(starts[term] + terms[row, term])
+                own[2 * term + task] = effects[entry, lane, task]
+                mean += effects[entry, lane, task]
+                variance += effects[entry, lane, 2 + task]
+            logits[task, row] = mean / np.sqrt(1 + np.pi / 8 * variance)
+            own[len(own) - 2 + task] = logits[task, row] - intercepts[lane, task]
+        for field in range(rows_embedded.shape[1]):
+            entry = np.uint64(starts[field] + terms[row, field])
+            rows_embedded[row, field] = embedded[entry, lane]
+            for rate in range(3):
+                own[2 * len(starts) + 3 * field + rate] = rates[entry, lane, rate]

@@ -8,7 +8,7 @@ import numpy as np
 from numba import prange
 from numpy.typing import NDArray
 
-from esmm.jit import parallel_kernel
+from esmm.nn.threads import parallel_kernel
 
 Floats = NDArray[np.float32]
 
@@ -55,7 +55,8 @@ def adagrad(  # noqa: C901 - helpers would each be compiled, and the first run w
     A row's gradients are summed before its one update. `slots`, -1 between calls, says where in
     `sums` each touched row is. Fields own their rows, so they can go in parallel.
     """
-    fields, width = len(starts), table.shape[1]
+    fields, width, members = len(starts), table.shape[1], squares.shape[1]
+    dim = width // members
     for thread_field in prange(fields):
         field = np.int64(thread_field)
         entries = 0
@@ -79,13 +80,15 @@ def adagrad(  # noqa: C901 - helpers would each be compiled, and the first run w
                 for column in range(width):
                     total[column] += weight * incoming[column]
         for slot in range(touched):
-            row, total = rows[slot], sums[slot]
-            square = np.float32(0)
-            for column in range(width):
-                square += total[column] * total[column]
-            squares[row] += square / np.float32(width)
-            step = np.float32(rate) / np.sqrt(squares[row])
-            vector = table[row]
-            for column in range(width):
-                vector[column] -= step * total[column]
+            row = rows[slot]
+            for member in range(members):
+                total = sums[slot, member * dim : (member + 1) * dim]
+                square = np.float32(0)
+                for column in range(dim):
+                    square += total[column] * total[column]
+                squares[row, member] += square / np.float32(dim)
+                step = np.float32(rate) / np.sqrt(squares[row, member])
+                vector = table[row, member * dim : (member + 1) * dim]
+                for column in range(dim):
+                    vector[column] -= step * total[column]
             slots[row] = -1

@@ -1,10 +1,31 @@
-"""Objectives: from logits and labels to one number."""
+"""ESMM's loss, and what every objective is made of. All work on logits, and none clips."""
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import logsigmoid
+from torch.nn.functional import binary_cross_entropy_with_logits, logsigmoid
 
-from esmm.nn.network import Logits
+from esmm.nn.network import Heads, Logits
+
+
+class Targets(NamedTuple):
+    """What an objective knows besides the network's heads. Labels are floats, [rows]."""
+
+    click: Tensor
+    conversion: Tensor  # never without its click
+    action: Tensor | None = None
+    maturity: Tensor | None = None  # the conversion logit allows for it already
+    base_ctr: float = 0.0
+    strength: float = 1.0  # the method's own rate, factor or weight
+
+
+class Losses(NamedTuple):
+    """Each row's, [members, rows]. `--loss-weights` weighs the first two."""
+
+    click: Tensor
+    conversion: Tensor
+    added: Tensor | float = 0.0
 
 
 def esmm_loss(
@@ -19,43 +40,31 @@ def esmm_loss(
     Both terms cover all impressions, and pCVR has no term of its own. The result is the mean over
     members and rows; a row with a `weight` of 2 counts as that row written twice.
     """
-    log_ctr, log_no_click = logsigmoid(logits.click), logsigmoid(-logits.click)
-    log_ctcvr = log_ctr + logsigmoid(logits.conversion)
-    # 1 - pq = (1 - p) + p(1 - q): a sum of positive terms, so nothing cancels or needs clipping.
-    log_no_conversion = torch.logaddexp(log_no_click, log_ctr + logsigmoid(-logits.conversion))
-
-    ctr_term = -torch.where(click.bool(), log_ctr, log_no_click)
-    ctcvr_term = -torch.where(click.bool() & conversion.bool(), log_ctcvr, log_no_conversion)
-    return _mean(term_weights[0] * ctr_term + term_weights[1] * ctcvr_term, weight)
-
-
-def esmm_plus_loss(
-    logits: Logits,
-    click: Tensor,
-    conversion: Tensor,
-    weight: Tensor | None = None,
-    term_weights: tuple[float, float] = (1.0, 1.0),
-) -> Tensor:
-    """`esmm_loss` plus CE(conversion, pCVR) on the clicked rows.
-
-    The product's term blames a missing conversion on both towers, though the click is known. This
-    one tells the CVR tower directly, which matters most where many clicks convert.
-    """
-    sign = 2 * conversion.to(logits.conversion.dtype) - 1
-    cvr_term = -logsigmoid(sign * logits.conversion) * click
-    return esmm_loss(logits, click, conversion, weight, term_weights) + _mean(cvr_term, weight)
-
-
-def seen_so_far(logits: Logits, maturity: Tensor) -> Logits:
-    """With pCVR * maturity for pCVR: the chance of a conversion that has been seen by now."""
-    denominator = torch.logaddexp(-logits.conversion, (-maturity).log1p().clamp(min=-1e4))
-    return Logits(logits.click, maturity.log() - denominator)
-
-
-def _mean(losses: Tensor, weight: Tensor | None) -> Tensor:
+    click, conversion = (label.bool().to(logits.click.dtype) for label in (click, conversion))
+    terms = entire_space(Heads(logits), Targets(click, click * conversion))
+    losses = term_weights[0] * terms.click + term_weights[1] * terms.conversion
     if weight is None:
         return losses.mean()
     return (losses * weight).mean() / weight.mean().clamp(min=torch.finfo(losses.dtype).tiny)
 
 
-OBJECTIVES = {"esmm": esmm_loss, "esmm-plus": esmm_plus_loss}
+def entire_space(heads: Heads, targets: Targets) -> Losses:
+    click, conversion = heads.logits
+    joint = logit_of_product(click, conversion)
+    return Losses(cross_entropy(click, targets.click), cross_entropy(joint, targets.conversion))
+
+
+def cross_entropy(logits: Tensor, label: Tensor) -> Tensor:
+    return binary_cross_entropy_with_logits(logits, label.expand_as(logits), reduction="none")
+
+
+def logit_of_product(a: Tensor, b: Tensor) -> Tensor:
+    """The odds against pq are (1 - p) / p + (1 - q) / (pq): a sum in which nothing cancels."""
+    return -torch.logaddexp(-a, -b - logsigmoid(a))
+
+
+def seen_so_far(logit: Tensor, maturity: Tensor | None) -> Tensor:
+    """The logit of a rate times `maturity`: of a conversion that has been seen by now."""
+    if maturity is None:
+        return logit
+    return maturity.log() - torch.logaddexp(-logit, (-maturity).log1p().clamp(min=-1e4))

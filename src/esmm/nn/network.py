@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from esmm.nn.embeddings import Bags, Embeddings
-from esmm.nn.towers import Tower
+from esmm.nn.towers import Parts, Tower
 
 
 class Logits(NamedTuple):
@@ -25,6 +26,23 @@ class Scores(NamedTuple):
     pctcvr: Tensor
 
 
+class Heads(NamedTuple):
+    """What a network gives its objective."""
+
+    logits: Logits
+    third: Tensor | None = None  # of the networks that have more to say
+
+
+class BaseRates(NamedTuple):
+    """As logits. All but the first are given a click."""
+
+    click: float
+    conversion: float
+    action: float
+    after_action: float  # of a conversion
+    without_action: float
+
+
 class ESMMNetwork(nn.Module):
     """One set of embeddings, shared by a CTR tower and a CVR tower.
 
@@ -35,6 +53,8 @@ class ESMMNetwork(nn.Module):
         dropout: the share of hidden units dropped in training.
     """
 
+    COPIES = 1  # of the embeddings, for each member
+
     def __init__(
         self,
         embeddings: Embeddings,
@@ -43,20 +63,45 @@ class ESMMNetwork(nn.Module):
         dropout: float = 0.0,
     ) -> None:
         super().__init__()
-        widths = [embeddings.width + numbers, *hidden]
-        self.embeddings = embeddings
-        self.ctr_tower = Tower(widths, embeddings.members, dropout)
-        self.cvr_tower = Tower(widths, embeddings.members, dropout)
+        self.embeddings, self.members = embeddings, embeddings.members // self.COPIES
+        self.build([embeddings.width + numbers, *hidden], dropout)
+
+    def build(self, widths: Sequence[int], dropout: float) -> None:
+        self.ctr_tower = Tower(widths, self.members, dropout)
+        self.cvr_tower = Tower(widths, self.members, dropout)
 
     def forward(self, ids: Tensor | Sequence[Bags], numbers: Tensor | None = None) -> Logits:
         """`ids` is [rows, fields], or one `Bags` per table; `numbers` is [rows, numbers]."""
-        return self.towers(self.embeddings(ids), numbers)
+        parts = self.parts(self.embeddings(ids), numbers)
+        return self.heads(parts, parts[0].new_zeros(2, 1)).logits
 
-    def towers(self, pooled: Sequence[Tensor], numbers: Tensor | None) -> Logits:
-        if numbers is not None and numbers.shape[1]:
-            pooled = [*pooled, numbers.expand(self.embeddings.members, -1, -1)]
-        shared = torch.cat(list(pooled), dim=2) if len(pooled) > 1 else pooled[0]
-        return Logits(click=self.ctr_tower(shared), conversion=self.cvr_tower(shared))
+    def parts(self, pooled: Parts, numbers: Tensor | None) -> Parts:
+        if len(pooled) > 1:
+            pooled = [torch.cat(list(pooled), dim=2)]
+        if numbers is None or not numbers.shape[1]:
+            return pooled
+        return [*pooled, numbers.expand(self.embeddings.members, -1, -1)]
+
+    def heads(self, parts: Parts, offsets: Tensor, leading: int | None = None) -> Heads:
+        """The towers add to `offsets`, [2, rows].
+
+        With `leading`, only so many rows need a conversion logit. The others' may be anything.
+        """
+        click, conversion = self.ctr_tower(parts), on_leading(self.cvr_tower, parts, leading)
+        return Heads(Logits(click + offsets[0], conversion + offsets[1]))
+
+    def start_at(self, rates: BaseRates, offsets: tuple[float, float]) -> None:
+        """Begin by giving `rates` to the rows whose offsets are these."""
+        self.ctr_tower.start_at(rates.click - offsets[0])
+        self.cvr_tower.start_at(rates.conversion - offsets[1])
+
+
+def on_leading(tower: Tower, parts: Parts, leading: int | None) -> Tensor:
+    """The tower's logits for the first rows, and zero for the rest."""
+    if leading is None:
+        return tower.forward(parts)
+    logits = tower.forward([part[:, :leading] for part in parts])
+    return pad(logits, (0, parts[0].shape[1] - leading))
 
 
 def funnel(logits: Logits) -> Scores:

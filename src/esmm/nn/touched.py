@@ -6,7 +6,6 @@ the leaves of the graph, and row-wise Adagrad carries their gradient to the touc
 
 from typing import Any
 
-import numba
 import torch
 from torch import Tensor
 
@@ -22,7 +21,7 @@ class TouchedRows:
     def __init__(self, table: Table) -> None:
         self.table = table
         self.weight = table.weight.detach()
-        self.squares = self.weight.new_full((len(self.weight),), INITIAL_SQUARES)
+        self.squares = self.weight.new_full((len(self.weight), table.members), INITIAL_SQUARES)
         self.workspace = self._workspace()
 
     def _workspace(self) -> Tensor:
@@ -42,9 +41,10 @@ class TouchedRows:
         summed = self.workspace.index_put_((rows,), gradient, accumulate=True)[rows]
         self.workspace.index_fill_(0, rows, 0)
         # A repeated row is written several times, with the same value.
-        squares = self.squares[rows] + summed.square().mean(dim=1)
+        summed = summed.unflatten(1, (self.table.members, self.table.dim))
+        squares = self.squares[rows] + summed.square().mean(dim=2)
         self.squares[rows] = squares
-        self.weight[rows] -= rate * summed * squares.rsqrt()[:, None]
+        self.weight[rows] -= (rate * summed * squares.rsqrt()[:, :, None]).flatten(1)
 
 
 class TouchedRowsOnCPU(TouchedRows):
@@ -73,10 +73,4 @@ class TouchedRowsOnCPU(TouchedRows):
 
 
 def touched_rows(table: Table) -> TouchedRows:
-    if not table.weight.is_cpu:
-        return TouchedRows(table)
-    # Numba shares PyTorch's OpenMP threads, and resets their number when it first starts.
-    threads = torch.get_num_threads()
-    numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
-    torch.set_num_threads(threads)
-    return TouchedRowsOnCPU(table)
+    return (TouchedRowsOnCPU if table.weight.is_cpu else TouchedRows)(table)

@@ -1,31 +1,53 @@
-"""The multi-layer perceptron that each task has to itself."""
+"""Dense layers. Each member of an ensemble has its own weights, in a leading dimension."""
 
 from collections.abc import Sequence
 from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import dropout
+
+# Tensors of [members, rows, width] that stand side by side. Joining them would cost a copy, and a
+# gradient for the parts that need none.
+Parts = Sequence[Tensor]
+
+
+def layer(inputs: int, outputs: int, members: int) -> tuple[nn.Parameter, nn.Parameter]:
+    """A weight and a bias."""
+    bound = max(inputs, 1) ** -0.5  # as torch.nn.Linear
+    weight = torch.empty(members, inputs, outputs).uniform_(-bound, bound)
+    return nn.Parameter(weight), nn.Parameter(torch.zeros(members, 1, outputs))
+
+
+def affine(parts: Parts, weight: Tensor, bias: Tensor) -> Tensor:
+    if len(parts) == 1:
+        return torch.baddbmm(bias, parts[0], weight)
+    for part, own in zip(parts, weight.split([part.shape[2] for part in parts], 1), strict=True):
+        bias = torch.baddbmm(bias, part, own)
+    return bias
 
 
 class Tower(nn.Module):
-    """ReLU layers down to one logit. Each member has its own weights, in a leading dimension."""
+    """ReLU layers down to one logit."""
 
     def __init__(self, widths: Sequence[int], members: int = 1, dropout: float = 0.0) -> None:
         super().__init__()
-        self.weights = nn.ParameterList()
-        self.biases = nn.ParameterList()
-        self.dropout = nn.Dropout(dropout)
-        for inputs, outputs in pairwise([*widths, 1]):
-            bound = inputs**-0.5  # as torch.nn.Linear
-            self.weights.append(torch.empty(members, inputs, outputs).uniform_(-bound, bound))
-            self.biases.append(torch.zeros(members, 1, outputs))
+        weights, biases = zip(
+            *(layer(*shape, members) for shape in pairwise([*widths, 1])), strict=True
+        )
+        self.weights, self.biases = nn.ParameterList(weights), nn.ParameterList(biases)
+        self.dropout = dropout
 
-    def forward(self, x: Tensor) -> Tensor:
-        """[members, rows, width] to [members, rows]."""
+    def forward(self, parts: Parts) -> Tensor:
+        """To [members, rows]."""
         *hidden, (last_weight, last_bias) = zip(self.weights, self.biases, strict=True)
         for weight, bias in hidden:
-            x = self.dropout(torch.baddbmm(bias, x, weight).relu_())
-        return torch.baddbmm(last_bias, x, last_weight).squeeze(2)
+            x = affine(parts, weight, bias).relu_()
+            parts = [dropout(x, self.dropout) if self.training and self.dropout else x]
+        if parts[0].dtype == last_bias.dtype:
+            return affine(parts, last_weight, last_bias).squeeze(2)
+        # The hidden layers ran in bfloat16, which is too coarse to hold a logit's bias.
+        return torch.bmm(parts[0], last_weight).add(last_bias).squeeze(2)
 
     @torch.no_grad()
     def start_at(self, logit: float) -> None:

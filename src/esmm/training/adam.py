@@ -17,7 +17,7 @@ class AveragedAdam:
     """
 
     def __init__(self, weights: Sequence[Tensor], *, averaging: bool) -> None:
-        self.weights, self.steps = list(weights), 0
+        self.weights, self.steps = list(weights), torch.zeros(())
         self.first, self.second = ([torch.zeros_like(w) for w in weights] for _ in range(2))
         self.counts = [w.new_zeros(()) for w in weights]
         self.average = [w.detach().clone() for w in weights] if averaging else []
@@ -31,8 +31,11 @@ class AveragedAdam:
         )  # fmt: skip
         self.steps += 1
         if self.average:
-            span = min(max(1, AVERAGED_SHARE * self.steps), LONGEST_AVERAGE)
+            span = min(max(1, AVERAGED_SHARE * float(self.steps)), LONGEST_AVERAGE)
             torch._foreach_lerp_(self.average, self.weights, 1 / span)
+
+    def state(self) -> list[Tensor]:
+        return [self.steps, *self.first, *self.second, *self.counts, *self.average]
 
     def swap_average(self) -> None:
         for weights, average in zip(self.weights, self.average, strict=False):

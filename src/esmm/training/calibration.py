@@ -8,15 +8,16 @@ from numpy.typing import NDArray
 
 from esmm.features.encoded import Rows, chunks
 from esmm.metrics.evaluation import Evaluation, evaluation
+from esmm.metrics.tasks import Outcomes
 from esmm.model.model import SCORING_ROWS, Model
 from esmm.training.splits import Split
 from esmm.training.statistics.tasks import slope_and_information
 
-UNCORRECTED = np.array([1.0, 1.0, 0.0])
-# How far the towers' weight, the rest's and the constant are expected to move. Few held-out
+# How far the network's weight, the offsets' and the constant are expected to move. Few held-out
 # conversions then move them little.
 LEEWAY = np.array([0.5, 0.2, 0.05])
-STEPS, BLOCKS = 12, 30
+BIASED_LEEWAY = np.array([0.5, 0.2, 2])  # for an objective that aims at other rates
+STEPS, BLOCKS = 25, 30
 
 Floats = NDArray[np.float64]
 
@@ -34,41 +35,44 @@ class HeldOut(NamedTuple):
         dataset, parts = split.dataset, np.ones((2, len(rows), 3), np.float32)
         for at in chunks(len(rows), SCORING_ROWS):
             folds = dataset.folds[rows[at]]
-            inputs = model.inputs(dataset.features, rows[at], model.tensor(folds).int())
-            towers = torch.stack(model.network(inputs.bags, inputs.numbers)).cpu().numpy()
-            parts[:, at, 0] = np.einsum(
-                "tmr,mr->tr", towers, split.uses[:, folds] / split.uses[:, folds].sum(0)
-            )
-            parts[:, at, 1] = model.correction.rest(inputs.additive, inputs.slot).cpu().numpy()
+            inputs = model.inputs(dataset.features, rows[at], folds)
+            logits = torch.stack(model.heads(inputs).logits).cpu().numpy()
+            shares = split.uses[:, folds] / split.uses[:, folds].sum(0)
+            parts[:, at, 1] = inputs.offsets.cpu().numpy()
+            parts[:, at, 0] = np.einsum("tmr,mr->tr", logits, shares) - parts[:, at, 1]
         return cls(split, rows, parts)
 
-    def blend(self) -> Floats:
+    def blend(self, start: Floats, *, biased: bool) -> Floats:
         dataset = self.split.dataset
         click, conversion, weight = dataset.labels.at(self.rows)
         maturity = dataset.maturity[self.rows][click]
-        of_click = _fit(self.parts[0], click, weight, np.ones(len(click), np.float32))
-        return np.stack(
-            [of_click, _fit(self.parts[1, click], conversion[click], weight[click], maturity)]
-        )
+        leeway = BIASED_LEEWAY if biased else LEEWAY
+        of_click = self.parts[0], click, weight, np.ones(len(click), np.float32)
+        of_conversion = self.parts[1, click], conversion[click], weight[click], maturity
+        return np.stack([_fit(start[0], leeway, *of_click), _fit(start[1], leeway, *of_conversion)])
 
     def figures(self, blend: Floats) -> Evaluation:
         dataset = self.split.dataset
         pctr, pcvr = _sigmoid(np.einsum("trk,tk->tr", self.parts, blend)).astype(np.float32)
         click, conversion, weight = dataset.labels.at(self.rows)
-        return evaluation(click, conversion, weight, pctr, pcvr, dataset.maturity[self.rows])
+        return evaluation(
+            Outcomes(click, conversion, weight, pctr, pcvr, dataset.maturity[self.rows])
+        )
 
 
 def _fit(
+    start: Floats,
+    leeway: Floats,
     parts: NDArray[np.float32],
     hit: NDArray[np.bool_],
     weight: NDArray[np.float32],
     maturity: NDArray[np.float32],
 ) -> Floats:
-    """Logistic regression on the parts, drawn towards no correction, by Fisher scoring."""
+    """Logistic regression on the parts, drawn towards `start`, by Fisher scoring."""
     if not (hits := weight[hit].astype(float)).any():
-        return UNCORRECTED
+        return start
     scaled = weight * (hits.sum() / (hits**2).sum())
-    uncorrected = parts @ UNCORRECTED
+    uncorrected = parts @ start
     # Centred so, a change of weight leaves the overall rate alone.
     rate = maturity * _sigmoid(uncorrected)
     sway = scaled * rate * _sigmoid(-uncorrected) + 1e-30
@@ -78,12 +82,12 @@ def _fit(
     for _ in range(STEPS):
         rate = _sigmoid(uncorrected + centred @ change)
         of_rows, curves = slope_and_information(rate, hit, scaled, maturity)
-        slope = of_rows @ centred - change / LEEWAY**2
-        information = (centred.T * curves) @ centred + np.diag(LEEWAY**-2)
+        slope = of_rows @ centred - change / leeway**2
+        information = (centred.T * curves) @ centred + np.diag(leeway**-2)
         change += (step := np.linalg.solve(information, slope).clip(-0.5, 0.5))
         if np.abs(step).max() < 1e-4:
             break
-    return np.asarray(UNCORRECTED + change - [0, 0, centre @ change])
+    return np.asarray(start + change - [0, 0, centre @ change])
 
 
 def _clumping(residuals: Floats, variances: Floats) -> float:

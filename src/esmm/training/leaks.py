@@ -10,7 +10,7 @@ from esmm.data.columns import Names
 from esmm.features.dataset import Dataset
 from esmm.features.encoded import Encoded, Rows, chunks
 from esmm.features.encoder import Encoder
-from esmm.metrics.figures import Scored, figures
+from esmm.metrics.measures import Measure, Scored
 
 SAMPLE = 20_000  # rows of each class
 LEAST_ROWS = 10
@@ -88,8 +88,8 @@ def _evidence(
         for rows in (label, ~label)
     )
     odds = (hits / hits.sum() + 1 / len(label)) / (misses / misses.sum() + 1 / len(label))
-    auc = figures(lambda: [Scored(label, (odds / (1 + odds))[value, 1 - half], weight)], "", "").auc
-    if auc is not None and auc >= LEAKING_AUC:
+    auc = Measure(lambda: [Scored(label, (odds / (1 + odds))[value, 1 - half], weight)]).values[0]
+    if auc >= LEAKING_AUC:
         return f"alone tells {positives} from {others} with an AUC of {auc:.3f}"
 
     hit, miss = hits.sum(axis=1), misses.sum(axis=1)

@@ -1,32 +1,23 @@
-"""The one training loop, with validation, early stopping and the best state kept."""
+"""The one training loop."""
 
 import math
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from esmm import progress
 from esmm.errors import SettingsError
 from esmm.features.encoded import Rows, chunks
 from esmm.model.model import SCORING_ROWS, Model
+from esmm.model.record import Check
 from esmm.settings import Settings
 from esmm.training.splits import Split
 from esmm.training.step import Trainer
+from esmm.training.stopping import Stopping
 
-PATIENCE = 2  # validations in a row without a gain
 LEAST_STEPS = 25  # between validations
-
-
-@dataclass(frozen=True)
-class Check:
-    """One validation."""
-
-    epoch: float
-    loss: float
 
 
 @dataclass(frozen=True)
@@ -37,15 +28,13 @@ class History:
 
 
 def train(model: Model, training: Split, validation: Split, validation_rows: Rows) -> History:
-    settings, funnel = model.settings, training.dataset.funnel
+    settings = model.settings
     batch_size = settings.batch_size or default_batch_size(len(training))
     steps_per_epoch = math.ceil(len(training) / batch_size)
     steps_per_check = max(LEAST_STEPS, math.ceil(steps_per_epoch / 2))
     last_step = settings.epochs * steps_per_epoch
 
-    trainer = Trainer(model.train(), funnel.row_weight / funnel.rows)
-    checks: list[Check] = []
-    best_weights = [weights.detach().clone() for weights in model.parameters()]
+    trainer, stopping = Trainer(model.train(), training.dataset.funnel), Stopping(model)
     started = time.perf_counter()
 
     for step, rows in enumerate(_batches(training, batch_size, settings), start=1):
@@ -53,17 +42,13 @@ def train(model: Model, training: Split, validation: Split, validation_rows: Row
         if step % steps_per_check and step < last_step:
             continue
         with trainer.as_it_would_be_kept():
-            checks.append(
-                Check(step / steps_per_epoch, _loss(trainer, validation, validation_rows))
-            )
-            best = min(checks, key=lambda check: check.loss)
-            if best is checks[-1]:
-                _copy(model.parameters(), best_weights)
-        progress.notice(f"Epoch {checks[-1].epoch:.1f}: validation loss {checks[-1].loss:.5f}")
-        if best not in checks[-PATIENCE:]:
+            stopping.add(step / steps_per_epoch, *_losses(trainer, validation, validation_rows))
+        progress.notice("Epoch {:.1f}: validation loss {:.5f}".format(*stopping.checks[-1]))
+        if stopping.done:
             break
 
-    _copy(best_weights, model.eval().parameters())
+    best, checks = stopping.restore(), stopping.checks
+    model.eval()
     return History(checks, best, checks[-1].epoch * len(training) / (time.perf_counter() - started))
 
 
@@ -78,18 +63,13 @@ def _batches(training: Split, size: int, settings: Settings) -> Iterator[Rows]:
         yield from progress.track(f"Epoch {epoch}", training.shuffled(size, rng), len(training))
 
 
-def _loss(trainer: Trainer, validation: Split, rows: Rows) -> float:
-    sums = np.zeros(2)
+def _losses(trainer: Trainer, validation: Split, rows: Rows) -> tuple[float, float]:
+    """The means of the click's terms and of the conversion's."""
+    model, dataset, sums = trainer.model, validation.dataset, np.zeros(3)
     for at in chunks(len(rows), SCORING_ROWS):
-        logits = trainer.model(trainer.inputs(validation, rows[at]))
-        sums += [float(total) for total in trainer.summed_loss(logits, validation, rows[at])]
-    loss, weight = sums
-    if not math.isfinite(loss):
+        heads = model.heads(model.inputs(dataset.features, rows[at], dataset.folds[rows[at]]))
+        sums += [float(total) for total in trainer.objective(heads, validation, rows[at])]
+    if not np.isfinite(sums).all():
         raise SettingsError("Training diverged: the loss is not finite. Lower --learning-rate.")
-    return float(loss / weight) if weight else 0
-
-
-@torch.no_grad()
-def _copy(sources: Iterable[Tensor], targets: Iterable[Tensor]) -> None:
-    for source, target in zip(sources, targets, strict=True):
-        target.copy_(source)
+    of_clicks, of_conversions, weight = sums.tolist()
+    return (of_clicks / weight, of_conversions / weight) if weight else (0, 0)

@@ -30,6 +30,7 @@ class Prepared:
     dataset: Dataset
     left_out: dict[str, str]
     leaks: list[Leak]
+    needs_actions: bool
 
     def columns(self) -> dict[str, str]:
         """What each column was taken as, or why it was left out."""
@@ -65,6 +66,8 @@ class Prepared:
                 f"{self.name} has no conversions among its {funnel.clicks:,} clicks. Check "
                 "--conversion, or use a longer log."
             )
+        if self.needs_actions and not funnel.action_weight:
+            return f"{self.name} has no actions among its {funnel.clicks:,} clicks. Check --action."
         if funnel.rows < LEAST_ROWS:
             return f"{self.name} has {funnel.rows} rows, and training needs {LEAST_ROWS} or more."
         if not self.encoder.roles:
@@ -111,4 +114,6 @@ def prepare(log: Log, settings: Settings, scratch: Scratch) -> Prepared:
         for index, side in enumerate(impressions.sides)
         if isinstance(side, KeptSide)
     ]
-    return Prepared(log.name, encoder, sides, dataset, schema.left_out, leaks)
+    return Prepared(
+        log.name, encoder, sides, dataset, schema.left_out, leaks, bool(settings.action)
+    )

@@ -1,70 +1,64 @@
 """One training step, the same on every device: gather rows, run the towers, update touched rows."""
 
+import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from esmm.data.labels import Funnel
 from esmm.features.encoded import Rows
-from esmm.model.model import Inputs, Model
-from esmm.nn.losses import OBJECTIVES, seen_so_far
-from esmm.nn.network import Logits
+from esmm.model.model import Model
 from esmm.nn.touched import touched_rows
 from esmm.training.adam import AveragedAdam
+from esmm.training.objective import Objective, Thinning
 from esmm.training.splits import Split
 
 EMBEDDING_RATE = 10  # Adagrad's rate, as a multiple of Adam's
 OPEN_ENDED = 200  # a field with more values than this will meet new ones
+ADDED_NOISE, LARGEST_THINNING = 0.05, 8
+WORTH_BFLOAT16 = 128  # a narrower layer's products are too small a share of the step
 
 
 class Trainer:
-    def __init__(self, model: Model, mean_weight: float) -> None:
-        self.model, self.settings, self.mean_weight = model, model.settings, mean_weight
-        network = model.network
-        self.tables = [touched_rows(table) for table in network.embeddings.tables]
-        dense = (network.ctr_tower, network.cvr_tower, model.correction)
-        weights = [w for module in dense for w in module.parameters() if w.requires_grad]
+    def __init__(self, model: Model, funnel: Funnel) -> None:
+        self.model, self.settings = model, model.settings
+        self.objective, self.device = Objective(model, funnel), model.correction.blend.device
+        self.tables = [touched_rows(table) for table in model.network.embeddings.tables]
+        dense = (w for name, w in model.named_parameters() if ".embeddings." not in name)
+        weights = [w for w in dense if w.requires_grad]
         self.adam = AveragedAdam(weights, averaging=self.settings.averaging)
         # Ids are hidden now and then, so that the unknown code is trained for those to come.
         chances = [self.settings.unseen_rate * (f.size > OPEN_ENDED) for f in model.encoder.singles]
-        self.hiding = torch.tensor(chances, device=model.device) if any(chances) else None
+        self.hiding = torch.tensor(chances, device=self.device) if any(chances) else None
+        self.unclicked_share = self._unclicked_share(funnel)
+        self.bfloat16 = self._uses_bfloat16()
 
     def step(self, split: Split, rows: Rows) -> None:
-        hidden = None
+        dataset, hidden = split.dataset, None
+        rows, thinning = self._thinned(dataset.labels.click[rows], rows)
         if self.hiding is not None:
-            hidden = (
-                torch.rand(len(rows), len(self.hiding), device=self.hiding.device) < self.hiding
-            )
-        inputs = self.inputs(split, rows, hidden)
+            hidden = torch.rand(len(rows), len(self.hiding), device=self.device) < self.hiding
+        inputs = self.model.inputs(dataset.features, rows, dataset.folds[rows], hidden)
         lookups = list(zip(self.tables, inputs.bags, strict=True))
 
         leaves = [table.gather(ids).requires_grad_() for table, ids in lookups]
         pooled = [t.table.concatenate(v, ids) for (t, ids), v in zip(lookups, leaves, strict=True)]
+        with torch.autocast(self.device.type, torch.bfloat16) if self.bfloat16 else nullcontext():
+            heads = self.model.heads(inputs, pooled, thinning and thinning.leading)
         # Summed over rows, so that an id's step doesn't depend on the batch's size.
-        loss, _ = self.summed_loss(self.model(inputs, pooled), split, rows)
-        gradients = torch.autograd.grad(loss, [*leaves, *self.adam.weights])
+        of_clicks, of_conversions, _ = self.objective(heads, split, rows, thinning)
+        gradients = torch.autograd.grad(
+            of_clicks + of_conversions, [*leaves, *self.adam.weights], materialize_grads=True
+        )
 
         rate = self.settings.learning_rate
         for (table, ids), gradient in zip(lookups, gradients, strict=False):
             table.update(ids, gradient, EMBEDDING_RATE * rate)
         self.adam.step(gradients[len(leaves) :], rate)
-
-    def inputs(self, split: Split, rows: Rows, hidden: Tensor | None = None) -> Inputs:
-        lane = self.model.tensor(split.dataset.folds[rows]).int()
-        return self.model.inputs(split.dataset.features, rows, lane, hidden)
-
-    def summed_loss(self, logits: Logits, split: Split, rows: Rows) -> tuple[Tensor, Tensor]:
-        """Over the rows that each member uses, and their total weight."""
-        dataset, tensor = split.dataset, self.model.tensor
-        click, conversion, weight = map(tensor, dataset.labels.at(rows))
-        weight = weight / self.mean_weight * tensor(split.uses[:, dataset.folds[rows]])
-        if self.settings.converted_at:
-            logits = seen_so_far(logits, tensor(dataset.maturity[rows]))
-        objective, total = OBJECTIVES[self.settings.method], weight.sum()
-        return total * objective(
-            logits, click, conversion, weight, self.settings.loss_weights
-        ), total
 
     @contextmanager
     def as_it_would_be_kept(self) -> Iterator[None]:
@@ -75,3 +69,38 @@ class Trainer:
             yield
         self.model.train()
         self.adam.swap_average()
+
+    def state(self) -> list[Tensor]:
+        """All that a step changes."""
+        tables = (table.squares for table in self.tables)
+        return [*self.model.parameters(), *tables, *self.adam.state()]
+
+    def _unclicked_share(self, funnel: Funnel) -> float:
+        """Of the unclicked rows, those that the conversion's terms are taken on.
+
+        There the terms are small, so a weighted sample gives their gradient without bias. One row
+        in k adds about (k - 1) * CTR * CVR² to the variance of the click's gradient.
+        """
+        needs = "all" if self.settings.objective else self.model.method.unclicked
+        if needs != "a sample":
+            return float(needs == "all")
+        clicked = funnel.clicks / funnel.rows
+        return 1 / min(LARGEST_THINNING, 1 + ADDED_NOISE / max(clicked * funnel.cvr**2, 1e-9))
+
+    def _thinned(self, click: NDArray[np.bool_], rows: Rows) -> tuple[Rows, Thinning | None]:
+        """Clicked rows go first, and then the others in their shuffled order."""
+        if self.unclicked_share == 1:
+            return rows, None
+        clicked, others = rows[click], rows[~click]
+        sampled = math.ceil(self.unclicked_share * len(others))
+        counts = np.repeat(
+            np.array([1, len(others) / max(sampled, 1), 0], np.float32),
+            [len(clicked), sampled, len(others) - sampled],
+        )
+        return np.append(clicked, others), Thinning(len(clicked) + sampled, counts)
+
+    def _uses_bfloat16(self) -> bool:
+        if self.settings.precision != "auto":
+            return self.settings.precision == "bfloat16"
+        has_it = self.device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+        return has_it and max(self.settings.hidden, default=0) >= WORTH_BFLOAT16

@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 
 from esmm.features.encoded import Rows
-from esmm.nn.evidence import Terms
+from esmm.nn.terms import FIRST_BIN, Terms
 from esmm.training.statistics.tasks import Task
 
 INTERCEPT, SLOT, FIRST_TERM = 0, 1, 2
@@ -52,7 +52,7 @@ class Design:
         """The normal score of each code of the finest bins. No value and a gap have none."""
         bins = self.terms.bins[-1]
         centres = torch.special.ndtri((torch.arange(bins) + 0.5) / bins).numpy()
-        return np.append(np.zeros(2, np.float32), centres)
+        return np.append(np.zeros(FIRST_BIN, np.float32), centres)
 
     @property
     def first_slope(self) -> int:

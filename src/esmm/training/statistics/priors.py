@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from esmm.features.dispersion import dispersion
 from esmm.features.encoded import Rows, chunks
 from esmm.jit import kernel
-from esmm.nn.evidence import Cross, crossed_codes
+from esmm.nn.terms import Cross, crossed_codes
 from esmm.training.statistics.design import FIRST_TERM, INTERCEPT, SLOT, Design
 from esmm.training.statistics.tasks import Task, slope_and_information
 
@@ -109,7 +109,8 @@ class _Fit:
             crossed = crossed_codes(
                 codes[first].astype(np.int64), codes[second], sizes[second], buckets
             )
-            scores[Cross(first, second, buckets)] = dispersion(crossed, buckets + 1, *residuals)
+            cross = Cross(first, second, buckets, sizes[second])
+            scores[cross] = dispersion(crossed, buckets + 1, *residuals)
         return _highest(scores, most)
 
     def trends(self, columns: Sequence[int]) -> list[int]:
@@ -182,4 +183,4 @@ def _newton_step(
     factors = np.exp(steps + shift)
     for row, code in enumerate(codes):
         odds[row] *= np.exp(steps[code] * amounts[row] + shift) if len(amounts) else factors[code]
-    return information  # type: ignore[no-any-return]
+    return information

@@ -1,0 +1,62 @@
+"""Line charts as SVG that holds no script and refers to nothing outside it."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import cycle
+from typing import NamedTuple
+from xml.etree import ElementTree
+
+import leather
+
+COLOURS = "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#222222"  # Okabe-Ito
+GUIDE = "#999999"
+
+Line = tuple[Iterable[float], Iterable[float]]
+
+
+class Axis(NamedTuple):
+    name: str
+    label: Callable[[float], str] = "{:.4g}".format
+    ticks: Sequence[float] | None = None
+
+
+def line_chart(
+    title: str,
+    lines: Mapping[str, Line],
+    x: Axis,
+    y: Axis,
+    guide: tuple[str, Line] | None = None,
+    size: tuple[int, int] = (460, 360),
+) -> str:
+    """`title` is for screen readers. `guide` is a dashed line to judge the others by."""
+    chart, points = leather.Chart(), []
+    drawn = [(*guide, GUIDE, True)] if guide else []
+    for index, (name, colour) in enumerate(zip(lines, cycle(COLOURS))):
+        drawn.append((name, lines[name], colour, index >= len(COLOURS)))
+    for name, line, colour, dashed in drawn:
+        points += (own := [(float(a), float(b)) for a, b in zip(*line, strict=True)])
+        if len(own) == 1:
+            chart.add_dots(own, name=name, fill_color=colour)
+        else:
+            chart.add_line(own, name=name, stroke_color=colour, stroke_dasharray="5,4" * dashed)
+    setters = (chart.add_x_scale, chart.add_x_axis), (chart.add_y_scale, chart.add_y_axis)
+    for axis, values, (scale, add) in zip((x, y), zip(*points, strict=True), setters, strict=True):
+        ticks = axis.ticks or _round_ticks(min(values), max(values))
+        scale(min(*ticks, *values), max(*ticks, *values))
+        add(ticks, lambda value, *_, label=axis.label: label(float(value)), axis.name)
+
+    box = f"0 0 {size[0]} {size[1]}"
+    svg = ElementTree.Element("svg", xmlns="http://www.w3.org/2000/svg", viewBox=box, role="img")
+    ElementTree.SubElement(svg, "title").text = title
+    svg.append(chart.to_svg_group(*size))
+    for text in svg.iter("text"):
+        text.attrib |= {"font-family": "system-ui, sans-serif", "fill": "#444444"}
+    return ElementTree.tostring(svg, "unicode")
+
+
+def _round_ticks(low: float, high: float) -> list[float]:
+    span = high - low if high - low > 1e-6 * abs(high) else abs(high) / 10 or 1
+    unit = 10 ** math.floor(math.log10(span / 5))
+    step = next(unit * times for times in (1, 2, 5, 10) if unit * times >= span / 5)
+    first = math.floor(low / step)
+    return [step * at for at in range(first, max(first + 1, math.ceil(high / step)) + 1)]

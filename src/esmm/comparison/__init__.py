@@ -1,0 +1,133 @@
+"""Several methods on one encoding of a log: the experiments of Ma et al. (SIGIR 2018)."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from esmm import progress
+from esmm.comparison.results import Comparison
+from esmm.data.log import Log
+from esmm.errors import DataError, SettingsError
+from esmm.features.dataset import Dataset, subset
+from esmm.features.encoded import chunks
+from esmm.files import Scratch
+from esmm.metrics.evaluation import Evaluation, evaluation
+from esmm.metrics.tasks import Outcomes
+from esmm.model.scoring import encode_labelled
+from esmm.settings import Settings
+from esmm.training.fitting import fit, untrained_model
+from esmm.training.preparation import Prepared
+from esmm.training.run import labeller_for, prepare_to_train
+from esmm.training.statistics import fit_statistics
+
+OF_THE_PAPER = "base", "aman", "oversampling", "unbias", "division", "esmm-ns", "esmm"
+
+Candidate = str | Callable[..., Any]
+
+
+def compare(
+    data: Any,
+    test: Any,
+    methods: Candidate | Sequence[Candidate] = (),
+    repeats: int = 3,
+    fractions: Sequence[float] = (),
+    **settings: Any,
+) -> Comparison:
+    """Train each method `repeats` times on `data`, and judge it on `test`.
+
+    Args:
+        methods: names, or objectives as for `ESMM(objective=...)`. By default the paper's seven
+            and, unless the preset is the paper's, the default method too.
+        fractions: shares of the rows to train on, for accuracy against training size.
+        settings: as for `ESMM`.
+    """
+    candidates = _candidates(methods, settings)
+    if repeats < 1 or not all(0 < fraction <= 1 for fraction in fractions):
+        raise SettingsError("--repeats must be 1 or more, and each --fraction above 0 and up to 1.")
+    shared = Settings.of(settings)
+    with progress.shown(not shared.quiet), Scratch(shared.scratch) as scratch:
+        labeller = labeller_for(test, shared.for_other_rows({}))
+        prepared, valid = prepare_to_train(Log.open(data, shared), shared, scratch)
+        tested = encode_labelled(prepared.encoder, prepared.sides, labeller, scratch)
+        runs = {
+            fraction: _runs(part, valid, tested, candidates, shared, repeats)
+            for fraction, part in _parts(prepared, fractions or [1], shared.seed, scratch).items()
+        }
+    return Comparison(runs, shares_pctr=shared.preset == "paper")
+
+
+def _candidates(
+    methods: Candidate | Sequence[Candidate], settings: dict[str, Any]
+) -> dict[str, Settings]:
+    wanted = [methods] if isinstance(methods, str) or callable(methods) else list(methods)
+    # A method among the settings is one more to compare.
+    wanted += [settings.pop(name) for name in ("method", "objective") if settings.get(name)]
+    if not wanted:
+        wanted = [*OF_THE_PAPER, *([] if settings.get("preset") else [Settings.of({}).method])]
+    candidates: dict[str, Settings] = {}
+    for one in dict.fromkeys(wanted):
+        name = getattr(one, "__name__", type(one).__name__) if callable(one) else one
+        name += f" {len(candidates) + 1}" * (
+            name in candidates or (callable(one) and name in wanted)
+        )
+        candidates[name] = Settings.of(settings | {"objective" if callable(one) else "method": one})
+    return candidates
+
+
+def _parts(
+    prepared: Prepared, fractions: Sequence[float], seed: int, scratch: Scratch
+) -> dict[float, Prepared]:
+    """Rows drawn at random. Each share holds the smaller ones."""
+    parts, whole = {}, prepared.dataset
+    for fraction in sorted(map(float, set(fractions))):
+        rng = np.random.default_rng(seed)
+        drawn = (
+            at.start + np.flatnonzero(rng.random(at.stop - at.start) < fraction)
+            for at in chunks(len(whole))
+        )
+        part = (
+            prepared if fraction == 1 else replace(prepared, dataset=subset(whole, drawn, scratch))
+        )
+        if objection := part.objection():
+            raise DataError(f"--fraction {fraction:g} leaves too little. {objection}")
+        parts[fraction] = part
+    return parts
+
+
+def _runs(
+    prepared: Prepared,
+    valid: Dataset | None,
+    tested: Dataset,
+    candidates: dict[str, Settings],
+    shared: Settings,
+    repeats: int,
+) -> dict[str, list[Evaluation]]:
+    dataset = prepared.dataset
+    start = partial(untrained_model, prepared, fit_statistics(prepared.encoder, dataset, shared))
+
+    def scores(name: str, settings: Settings, repeat: int) -> NDArray[np.float32]:
+        progress.notice(f"Run {repeat + 1} of {repeats}, {len(dataset):,} rows: {name}")
+        with progress.shown(False):
+            seeded = settings.model_copy(update={"seed": settings.seed + repeat})
+            return fit(start, dataset, valid, seeded).model.score(tested.features)
+
+    runs: dict[str, list[Evaluation]] = {name: [] for name in candidates}
+    base = shared.model_copy(update={"method": "base"})
+    for repeat in range(repeats):
+        # The paper multiplies every method's pCVR by the pCTR of one CTR network, as base's is.
+        of_base = scores("base", base, repeat) if shared.preset == "paper" else None
+        for name, settings in candidates.items():
+            own = (
+                of_base
+                if of_base is not None and settings == base
+                else scores(name, settings, repeat)
+            )
+            pctr = (own if of_base is None else of_base)[0]
+            runs[name].append(
+                evaluation(Outcomes(*tested.labels[:3], pctr, own[1], tested.maturity))
+            )
+    return runs

@@ -1,0 +1,100 @@
+"""One score's figures: exact, a chunk at a time, in memory that follows the positives alone.
+
+A row's influence is how far it moves a figure. The figures' errors follow from those.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from esmm.metrics.ranks import Ladder, keys_of
+
+_EPSILON = float(np.finfo(np.float32).eps)
+
+Floats = NDArray[np.float64]
+
+
+class Scored(NamedTuple):
+    label: NDArray[np.bool_]
+    score: NDArray[np.floating[Any]]
+    weight: NDArray[np.floating[Any]]
+    group: NDArray[np.int32] | None = None
+
+
+Chunks = Callable[[], Iterable[Scored]]  # called once for each pass
+
+
+class Measure:
+    NAMES = "auc", "logloss", "calibration"
+
+    def __init__(self, chunks: Chunks) -> None:
+        self.rows, predicted, loss, keys = 0, 0.0, 0.0, [np.empty(0, np.int64)]
+        for label, score, weight, _ in chunks():
+            self.rows += len(label)
+            predicted += (score.astype(np.float64) * weight).sum()
+            loss += (log_loss(label, score) * weight).sum()
+            keys.append(keys_of(score[label]))
+        self.positives, self._ladder = sum(map(len, keys)), Ladder(np.concatenate(keys))
+
+        weights = np.zeros((self._ladder.size, 2))  # of the negatives and positives on each rung
+        for chunk in chunks():
+            np.add.at(weights.ravel(), self._cells(chunk), chunk.weight.astype(np.float64))
+        self.negative_weight, self.positive_weight = totals = weights.sum(axis=0)
+        with np.errstate(invalid="ignore", divide="ignore"):  # an undefined figure is not finite
+            below = (weights.cumsum(axis=0) - weights / 2) / totals  # ties are half
+            # The share of the other class that a row is rightly ordered against.
+            right = np.column_stack([1 - below[:, 1], below[:, 0]])
+            auc = (weights[:, 1] * right[:, 1]).sum() / totals[1]
+            self.values = np.array([auc, loss / totals.sum(), predicted / totals[1]])
+            self._of_auc = ((right - auc) / totals).ravel()
+
+    def influence(self, chunk: Scored) -> Floats:
+        """[figures, rows]. For AUC these are DeLong's terms."""
+        (label, score, weight, _), (_, loss, calibration) = chunk, self.values
+        with np.errstate(invalid="ignore", divide="ignore"):
+            of_loss = (log_loss(label, score) - loss) / (
+                self.negative_weight + self.positive_weight
+            )
+            of_calibration = (score - calibration * label) / self.positive_weight
+            influence = np.stack([self._of_auc[self._cells(chunk)], of_loss, of_calibration])
+            return np.asarray(influence * weight)
+
+    def _cells(self, chunk: Scored) -> NDArray[np.int64]:
+        return np.asarray(2 * self._ladder.rungs(keys_of(chunk.score)) + chunk.label)
+
+
+def group_auc(chunks: Chunks, groups: int) -> tuple[float, Floats]:
+    """The mean AUC within the groups that have both classes, and each group's influence on it.
+
+    A group counts by its rows' weight, as in Zhou et al. (KDD 2018). NaN if there is no such group.
+    """
+    keys = [keys_of(c.score[c.label], c.group[c.label]) for c in chunks() if c.group is not None]
+    ladder = Ladder(np.concatenate([np.empty(0, np.int64), *keys]))
+    on_rung, totals = np.zeros(ladder.size), np.zeros((groups, 2))
+    for label, score, weight, group in chunks():
+        assert group is not None
+        np.add.at(on_rung, ladder.rungs(keys_of(score[label], group[label])), weight[label])
+        np.add.at(totals.ravel(), 2 * group + label, weight.astype(np.float64))
+    below, group_ends, pairs = (
+        on_rung.cumsum() - on_rung / 2,
+        totals[:, 1].cumsum(),
+        np.zeros(groups),
+    )
+    for label, score, weight, group in chunks():
+        assert group is not None
+        above = group_ends[group] - below[ladder.rungs(keys_of(score, group))]
+        np.add.at(pairs, group, above * weight * ~label)
+
+    possible = totals.prod(axis=1)
+    if not possible.any():
+        return np.nan, np.zeros(groups)
+    shares = totals.sum(axis=1) * (possible > 0)
+    aucs, shares = pairs / np.where(possible > 0, possible, 1), shares / shares.sum()
+    return (mean := float(shares @ aucs)), shares * (aucs - mean)
+
+
+def log_loss(label: NDArray[np.bool_], score: NDArray[np.floating[Any]]) -> Floats:
+    likelihood = np.abs(score.astype(np.float64) - ~label)
+    return np.asarray(-np.log(likelihood.clip(min=_EPSILON**2)))

@@ -1,0 +1,84 @@
+"""A trained model on a labelled log."""
+
+from collections.abc import Container, Sequence
+from typing import NamedTuple
+
+from esmm import progress
+from esmm.data.columns import Names
+from esmm.data.labels import Labeller, Labels
+from esmm.data.log import Log
+from esmm.features.delays import maturity
+from esmm.features.store import ArrayFiles
+from esmm.files import Scratch
+from esmm.metrics.evaluation import Evaluation, evaluation
+from esmm.metrics.tasks import Outcomes
+from esmm.model.classes import Sorter
+from esmm.model.model import Model
+from esmm.model.scoring import scored
+from esmm.settings import Settings
+
+
+class Judged(NamedTuple):
+    figures: Evaluation
+    outcomes: Outcomes
+    labeller: Labeller
+
+
+def judge(
+    model: Model,
+    log: Log,
+    settings: Settings,
+    scratch: Scratch,
+    by: Sequence[str] = (),
+    other: Model | None = None,
+) -> Judged:
+    roles = {role.name: role for role in (*model.encoder.roles, model.encoder.time) if role}
+    joined = Names(
+        name for name, role in roles.items() if role.side is not None and role.kind != "list"
+    )
+    by = list(dict.fromkeys(joined.find(n) or log.require(n, "--by names it. ") for n in by))
+    sorters = [(name, Sorter(roles.get(Names(roles).find(name) or ""), scratch)) for name in by]
+    if settings.group:
+        sorters.append((log.require(settings.group, "--group names it. "), Sorter(None, scratch)))
+    labeller = Labeller(log, settings)
+    labeller.start(model.encoder.time, scratch)
+
+    arrays = ArrayFiles(scratch, len(Labels._fields) + 2)
+    also = labeller.columns + [name for name, _ in sorters if not joined.find(name)]
+    for batch, (pctr, pcvr, _) in scored(model, log, also, settings, scratch):
+        arrays.append([pctr, pcvr, *labeller.read(batch)])
+        for name, sorter in sorters:
+            sorter.add(batch[name])
+    labeller.report()
+    pctr, pcvr, *rest = arrays.finish()
+    labels, groups = Labels(*rest), sorters.pop()[1].groups() if settings.group else None
+    outcomes = Outcomes(*labels[:3], pctr, pcvr, maturity(labels, labeller, scratch), groups)
+
+    theirs = None
+    if other is not None:
+        arrays, its_own = (
+            ArrayFiles(scratch, 2),
+            settings if other.sides else settings.model_copy(update={"join": ()}),
+        )
+        for _, scores in scored(other, log, (), its_own, scratch):
+            arrays.append(scores[:2])
+        pctr, pcvr = arrays.finish()
+        theirs = pctr, pcvr
+    slices = {name: sorter.slices() for name, sorter in sorters}
+    return Judged(evaluation(outcomes, slices, theirs), outcomes, labeller)
+
+
+def fitted_to(log: Log, settings: Settings, given: Container[str] = ()) -> Settings:
+    """Without the model's weights, groups or conversion times, where `log` and `given` lack them.
+
+    A model trained on a fresh or weighted sample is often judged on a full and final log.
+    """
+    effects = {"weight": "its rows count equally", "group": "its rows are taken as independent"}
+    if not settings.conversions:
+        effects["converted_at"] = "its conversions are taken as final"
+    for name, effect in effects.items():
+        column = getattr(settings, name)
+        if column and name not in given and not log.names.find(column):
+            progress.notice(f"{log.name} has no column {column!r}, so {effect}.")
+            settings = settings.model_copy(update={name: None})
+    return settings

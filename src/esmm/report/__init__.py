@@ -1,0 +1,96 @@
+"""One HTML page on a model and a labelled log. It has no script and loads nothing."""
+
+from pathlib import Path
+
+import numpy as np
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from esmm import progress
+from esmm.charts import Axis, line_chart
+from esmm.data.labels import Labeller
+from esmm.data.log import Log
+from esmm.files import Scratch, whole_file
+from esmm.metrics.curves import Curves
+from esmm.model.judging import Judged
+from esmm.model.model import Model
+from esmm.model.record import Record
+from esmm.model.scoring import encode_labelled
+from esmm.report.importance import importance
+
+MOST_COLUMNS = 20
+
+
+def write_report(path: Path, model: Model, judged: Judged, scratch: Scratch) -> None:
+    figures, outcomes, labeller = judged
+    curves = {
+        task.upper(): Curves(outcomes.of(task))
+        for task, found in figures.tasks.items()
+        if not found.undefined
+    }
+    again = Labeller(labeller.log, labeller.settings)
+    with progress.shown(False):  # its notices have been given
+        dataset = encode_labelled(model.encoder, model.sides, again, scratch)
+    rises = {
+        label: sorted(found.items(), key=lambda pair: -pair[1])[:MOST_COLUMNS]
+        for label, found in importance(model, dataset).items()
+    }
+    templates = Environment(
+        loader=PackageLoader(__name__, "."),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+    )
+    page = templates.get_template("page.html").render(
+        log=_name(labeller.log),
+        settings=model.settings,
+        funnel=labeller.funnel,
+        figures=figures,
+        ranking=_ranking_charts(curves) if curves else {},
+        calibration={task: _calibration_chart(task, own) for task, own in curves.items()},
+        training=_training_chart(model.record) if model.record.checks else None,
+        rises=rises,
+    )
+    with whole_file(path) as file:
+        file.write(page.encode(errors="replace"))
+
+
+def _name(log: Log) -> str:
+    """Without its folders, since a report is passed on."""
+    first = log.parts[0].name
+    return Path(first).name + log.name.removeprefix(first)
+
+
+def _ranking_charts(curves: dict[str, Curves]) -> dict[str, str]:
+    tenths, shares = range(1, 11), np.linspace(0, 1, 6).tolist()
+    observed = {task: own.deciles()[1] for task, own in curves.items()}
+    return {
+        "ROC": line_chart(
+            "ROC curves",
+            {task: own.roc() for task, own in curves.items()},
+            Axis("false positive rate", ticks=shares),
+            Axis("true positive rate", ticks=shares),
+            ("chance", ([0, 1], [0, 1])),
+        ),
+        "Lift by decile": line_chart(
+            "Lift by decile",
+            {task: (tenths, rates / rates.mean()) for task, rates in observed.items()},
+            Axis("decile, highest scores first", ticks=tenths),
+            Axis("rate over the mean", "{:g}\N{MULTIPLICATION SIGN}".format),
+            ("mean", ([1, 10], [1, 1])),
+        ),
+    }
+
+
+def _calibration_chart(task: str, curves: Curves) -> str:
+    predicted, observed = curves.deciles()
+    ends = [0, max(predicted.max(), observed.max())]
+    x, y = (Axis(name, lambda rate: f"{100 * rate:.4g}%") for name in ("predicted", "observed"))
+    lines = {"deciles": (predicted, observed)}
+    return line_chart(f"{task} calibration", lines, x, y, ("perfect", (ends, ends)), (380, 340))
+
+
+def _training_chart(record: Record) -> str:
+    epochs, losses = zip(*record.checks, strict=True)
+    kept = "kept", ([record.kept_epoch] * 2, [min(losses), max(losses)])
+    lines = {"validation loss": (epochs, losses)}
+    return line_chart("Training curve", lines, Axis("epoch"), Axis("loss", "{:.6g}".format), kept)

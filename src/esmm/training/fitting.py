@@ -1,0 +1,107 @@
+"""From an encoded log to a trained and corrected model."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+
+from esmm import progress
+from esmm.data.labels import Funnel
+from esmm.errors import SettingsError
+from esmm.features.dataset import Dataset
+from esmm.metrics.evaluation import Evaluation
+from esmm.model.model import Model
+from esmm.nn.evidence import Evidence
+from esmm.nn.network import BaseRates
+from esmm.settings import STRENGTHS, Settings
+from esmm.training.calibration import HeldOut
+from esmm.training.loop import History, train
+from esmm.training.preparation import Prepared
+from esmm.training.splits import Split
+from esmm.training.statistics import Statistics
+
+MEMBERS, LARGE_LOG = 5, 500_000  # on a large log, more members gain little
+MOST_VALIDATED = 1_000_000  # rows
+
+
+class Fitted(NamedTuple):
+    model: Model
+    history: History
+    validation: Evaluation
+
+
+def fit(
+    start: Callable[[Settings], Model], dataset: Dataset, valid: Dataset | None, settings: Settings
+) -> Fitted:
+    """`start` makes the untrained model. Of a method's strengths, the best CVR AUC wins."""
+    members = settings.members or (MEMBERS if len(dataset) <= LARGE_LOG else 1)
+    strengths: Sequence[float | None] = (
+        [settings.strength] if settings.strength else STRENGTHS.get(settings.method, [None])
+    )
+
+    def with_strength(strength: float | None) -> Fitted:
+        chosen = settings.model_copy(update={"members": members, "strength": strength})
+        fitted = _fit(start, dataset, valid, chosen)
+        if len(strengths) > 1 and (auc := fitted.validation.cvr.auc) is not None:
+            progress.notice(f"With --strength {strength:g}, validation's CVR AUC is {auc:.4f}.")
+        return fitted
+
+    return max(map(with_strength, strengths), key=lambda fitted: fitted.validation.cvr.auc or 0)
+
+
+def _fit(
+    start: Callable[[Settings], Model], dataset: Dataset, valid: Dataset | None, settings: Settings
+) -> Fitted:
+    device, members = device_of(settings), settings.members or 1
+    if valid is None:
+        training, validation = Split.by_fold(dataset, members)
+    else:
+        training, validation = Split.whole(dataset, members), Split.whole(valid, members)
+    rows = validation.sample(MOST_VALIDATED)
+    with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+        torch.manual_seed(settings.seed)
+        model = start(settings).to(device)
+        history = train(model, training, validation, rows)
+
+    held_out = HeldOut.of(model, validation, rows)
+    blend = model.cpu().correction.blend
+    if settings.calibrate:
+        biased = model.method.biased or settings.objective is not None
+        blend.copy_(torch.from_numpy(held_out.blend(blend.double().numpy(), biased=biased)))
+    if model.evidence is not None:
+        model.evidence.keep_last_lane()
+    model.record.checks, model.record.kept_epoch = history.checks, history.best.epoch
+    return Fitted(model, history, held_out.figures(blend.double().numpy()))
+
+
+@torch.no_grad()
+def untrained_model(prepared: Prepared, statistics: Statistics | None, settings: Settings) -> Model:
+    """It starts from the additive model where there is one, and else from the base rates."""
+    evidence = statistics and Evidence(statistics.terms, *map(torch.from_numpy, statistics.tables))
+    model = Model(settings, prepared.encoder, prepared.sides, evidence)
+    rates = _base_rates(prepared.dataset.funnel)
+    model.network.start_at(rates, rates[:2] if statistics else (0, 0))
+    if statistics:
+        model.correction.slots.copy_(torch.from_numpy(statistics.of_slots))
+    return model
+
+
+def device_of(settings: Settings) -> torch.device:
+    if (name := settings.device) == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    device = torch.device(name)
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise SettingsError(f"PyTorch finds no device {name!r} here. Use --device cpu.")
+    return device
+
+
+def _base_rates(funnel: Funnel) -> BaseRates:
+    clicks, actions, after = funnel.click_weight, funnel.action_weight, funnel.after_action_weight
+    half = clicks / max(funnel.clicks, 1) / 2  # of a click, so that no rate starts at 0 or 1
+    pairs = (
+        (actions, clicks),
+        (after, actions),
+        (funnel.conversion_weight - after, clicks - actions),
+    )
+    rates = [funnel.ctr, funnel.cvr, *((hits + half) / (tries + 2 * half) for hits, tries in pairs)]
+    return BaseRates(*torch.tensor(rates).logit(eps=1e-6).tolist())

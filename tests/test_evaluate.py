@@ -1,0 +1,95 @@
+"""Groups, slices, another model and the report, as a user gets them."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import fit, scores
+from playwright.sync_api import sync_playwright
+from sklearn.metrics import roc_auc_score
+
+import esmm
+
+HOSTILE = '<script>document.title = "run"</script><img src="http://127.0.0.1:9/x">{{ 7 * 7 }}'
+
+
+def test_groups_slices_and_another_model(cli, shop, trained):
+    trained.save("new.esmm")
+    (old := fit(shop, feature="device")).save("old.esmm")
+    shop.to_csv("log.csv", index=False)
+    arguments = ["evaluate", "new.esmm", "log.csv", "--group", "user_id", "--against", "old.esmm"]
+    arguments += ["--by", "Device", "--by", "price", "--by", "time", "--by", "user_id"]
+    found = json.loads(cli(*arguments, "--json").out)
+    assert list(found) == ["ctr", "cvr", "ctcvr"]
+    ctr, pctr = found["ctr"], scores(trained, shop)[:, 0]
+
+    phone = shop.device == "phone"
+    assert ctr["slices"]["device"]["phone"]["auc"] == pytest.approx(
+        roc_auc_score(shop.click[phone], pctr[phone])
+    )
+    assert len(ctr["slices"]["price"]) == 6
+    assert ctr["slices"]["price"]["(missing)"]["rows"] == shop.price.isna().sum()
+    assert list(ctr["slices"]["time"]) == sorted(set(shop.time.dt.date.astype(str)))
+    assert list(ctr["slices"]["user_id"])[40:] == ["(all others)"]
+    for slices in ctr["slices"].values():
+        assert sum(own["rows"] for own in slices.values()) == len(shop)
+
+    mixed = [rows for _, rows in shop.groupby("user_id") if rows.click.nunique() == 2]
+    within = [roc_auc_score(rows.click, pctr[rows.index]) for rows in mixed]
+    assert ctr["group_auc"] == pytest.approx(np.average(within, weights=list(map(len, mixed))))
+
+    gap = ctr["against"]["auc"]
+    assert gap["difference"] == pytest.approx(ctr["auc"] - old.evaluate(shop).ctr.auc)
+    assert 0 < gap["interval"][0] < gap["difference"] < gap["interval"][1]
+    assert "better" in cli(*arguments).out
+    assert trained.evaluate(shop, against=trained).against["cvr"]["auc"].interval == (0, 0)
+
+
+def test_a_slice_with_one_class_is_undefined(shop, trained):
+    figures = trained.evaluate(shop, by="click")
+    assert figures.slices["click"]["0"].ctr.auc is None
+    assert str(figures).splitlines()[-2].split()[4:7] == ["undefined"] * 3
+
+
+def test_a_report_replaces_no_input_and_needs_no_clicks(cli, shop, trained):
+    trained.save("m.esmm")
+    trained.save("other.esmm")
+    shop[shop.click == 0].to_csv("log.csv", index=False)
+    for taken in ("m.esmm", "other.esmm", "log.csv"):
+        result = cli("evaluate", "m.esmm", "log.csv", "--against", "other.esmm", "--report", taken)
+        assert "is an input" in result.err
+    assert cli("evaluate", "m.esmm", "log.csv", "--report", "r.html").status == 0
+    assert "CTR AUC is undefined: there are no clicks" in Path("r.html").read_text("utf-8")
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="there is no chromium on the PATH")
+def test_the_report_in_a_browser():
+    log = esmm.simulate(6000, users=150, items=60, ctr=0.3, cvr=0.3, histories=True)[0].to_pandas()
+    rng = np.random.default_rng(0)
+    log[HOSTILE] = np.where(rng.random(len(log)) < 0.2 + 0.6 * log.click, HOSTILE, "x" * 200)
+    log["basket"] = rng.normal(size=len(log)) + 2 * log.conversion
+    model = fit(log[:4000], members=1, categorical=HOSTILE)
+    model.evaluate(log[4000:], by=HOSTILE, against=model, report="r.html")
+
+    with sync_playwright() as playwright:
+        # No name resolves, so the browser's own background requests go nowhere.
+        quiet = ["--host-resolver-rules=MAP * ~NOTFOUND", "--disable-quic"]
+        page = playwright.chromium.launch(
+            executable_path=shutil.which("chromium"), args=quiet
+        ).new_page()
+        requests, errors = [], []
+        page.on("request", lambda request: requests.append(request.url))
+        page.on("console", lambda message: errors.append(message.text))
+        page.goto(address := Path("r.html").resolve().as_uri())
+        assert (requests, errors, page.locator("script, img").count()) == ([address], [], 0)
+        assert page.locator(".slices h2").inner_text() == f"By {HOSTILE}"
+        assert page.locator(".slices tbody th").first.inner_text() == HOSTILE
+        leaders = page.locator("#importance .bar:first-of-type span:first-child")
+        assert leaders.all_inner_texts() == [HOSTILE, "basket"]
+        for width in (1280, 360):
+            page.set_viewport_size({"width": width, "height": 800})
+            assert page.evaluate("document.documentElement.scrollWidth") == width
+            charts = [chart.bounding_box() for chart in page.locator("svg").all()]
+            assert [box["width"] > 250 < box["height"] + 50 for box in charts] == [True] * 6
