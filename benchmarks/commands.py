@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,9 +17,13 @@ class Run(NamedTuple):
     resident_gb: float
 
 
-def esmm(*arguments) -> Run:
+def esmm_command(*arguments) -> Run:
+    return python("-m", "esmm", *arguments)
+
+
+def python(*arguments) -> Run:
     """Linux only: memory is read from /proc twenty times a second."""
-    command = [sys.executable, "-m", "esmm", *map(os.fspath, arguments)]
+    command = [sys.executable, *map(os.fspath, arguments)]
     started, peaks = time.perf_counter(), {"RssAnon": 0, "VmHWM": 0}
     with tempfile.TemporaryFile("w+") as output:
         process = subprocess.Popen(command, stdout=output)
@@ -27,7 +32,8 @@ def esmm(*arguments) -> Run:
                 name, _, value = line.partition(":")
                 if name in peaks:
                     peaks[name] = max(peaks[name], int(value.split()[0]) * 1024 / 1e9)
-            time.sleep(0.05)
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(0.05)
         if process.returncode:
             raise SystemExit(f"Failed: {' '.join(command)}")
         output.seek(0)

@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from commands import esmm
+from commands import esmm_command
 
 FULL_ROWS, ROWS_PER_RECORD = 42_300_135, 58
 # Each field's number of ids, and the mean length of its list.
@@ -73,7 +73,7 @@ def main(sizes):
     for rows in sizes:
         with tempfile.TemporaryDirectory() as folder:
             log, model = generate(Path(folder), rows), Path(folder, "m.esmm")
-            run = esmm("train", log, "--out", model, "--epochs=1", "--members=1", "--quiet")
+            run = esmm_command("train", log, "--out", model, "--epochs=1", "--members=1", "--quiet")
             epoch = 0.9 * rows / int(re.search(r"([\d,]+) rows/s", run.output)[1].replace(",", ""))
             runs.append([run.seconds - epoch, epoch, run.private_gb, model.stat().st_size / 1e9])
     runs.append(np.polyval(np.polyfit(sizes, runs, 1), FULL_ROWS))

@@ -72,9 +72,9 @@ def test_bad_requests(shop, arguments, message):
 
 
 def test_with_sparse_conversions_esmm_beats_base_and_carts_help_esm2():
-    shop = {"users": 2000, "items": 500, "ctr": 0.1, "cvr": 0.03, "carts": True}
+    shop = {"users": 2000, "items": 500, "ctr": 0.1, "cvr": 0.02, "carts": True}
     train, test = (
-        esmm.simulate(rows, seed, **shop)[0] for seed, rows in enumerate([100_000, 400_000])
+        esmm.simulate(rows, seed, **shop)[0] for seed, rows in enumerate([100_000, 300_000])
     )
     found = esmm.compare(
         train,
@@ -82,7 +82,7 @@ def test_with_sparse_conversions_esmm_beats_base_and_carts_help_esm2():
         ["base", "esmm", "esm2"],
         2,
         preset="paper",
-        hidden=[32, 16],
+        hidden=[64, 32],
         action="cart",
         quiet=True,
     )

@@ -90,7 +90,7 @@ def test_the_step_never_reads_a_value_back_from_its_device():
     log = esmm.simulate(2000, histories=True, users=300, delay=1)[0]
     found, settings = prepared(log, members=2, position="position", converted_at="converted_at")
     model = untrained_model(found, fit_statistics(found.encoder, found.dataset, settings), settings)
-    trainer = Trainer(model.to("meta"), found.dataset.funnel)
+    trainer = Trainer(model.move(torch.device("meta")), found.dataset.funnel)
     shapes = []
     trainer.adam.step = lambda gradients, rate: shapes.extend(g.shape for g in gradients)
     trainer.step(Split.by_fold(found.dataset, 2)[0], np.arange(64))

@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from esmm.cores import keep_to_quota
 from esmm.errors import DataError, EsmmError, ModelFileError, SettingsError
 
 if TYPE_CHECKING:
@@ -29,6 +30,8 @@ __all__ = [
     "load",
     "simulate",
 ]
+
+keep_to_quota()
 
 # Imported on first use, so that `esmm --help` doesn't wait for PyTorch.
 _HOMES = {

@@ -39,19 +39,37 @@ def line_chart(
             chart.add_dots(own, name=name, fill_color=colour)
         else:
             chart.add_line(own, name=name, stroke_color=colour, stroke_dasharray="5,4" * dashed)
-    setters = (chart.add_x_scale, chart.add_x_axis), (chart.add_y_scale, chart.add_y_axis)
-    for axis, values, (scale, add) in zip((x, y), zip(*points, strict=True), setters, strict=True):
-        ticks = axis.ticks or _round_ticks(min(values), max(values))
-        scale(min(*ticks, *values), max(*ticks, *values))
-        add(ticks, lambda value, *_, label=axis.label: label(float(value)), axis.name)
+    for axis, values, side in zip((x, y), zip(*points, strict=True), "xy", strict=True):
+        getattr(chart, f"set_{side}_scale")(_Scale(axis, min(values), max(values)))
+        getattr(chart, f"add_{side}_axis")(name=axis.name)
 
     box = f"0 0 {size[0]} {size[1]}"
     svg = ElementTree.Element("svg", xmlns="http://www.w3.org/2000/svg", viewBox=box, role="img")
     ElementTree.SubElement(svg, "title").text = title
     svg.append(chart.to_svg_group(*size))
     for text in svg.iter("text"):
-        text.attrib |= {"font-family": "system-ui, sans-serif", "fill": "#444444"}
+        text.attrib |= {"font-family": "system-ui, sans-serif", "font-size": "13", "fill": "#444"}
     return ElementTree.tostring(svg, "unicode")
+
+
+class _Scale(leather.Linear):  # type: ignore[misc]
+    """It ends at its ticks or values. Leather's own adds a margin with no ticks."""
+
+    def __init__(self, axis: Axis, low: float, high: float) -> None:
+        self.label, self.marks = axis.label, axis.ticks or _round_ticks(low, high)
+        self.low, self.high = min(low, *self.marks), max(high, *self.marks)
+
+    def contains(self, value: float) -> bool:
+        return self.low <= value <= self.high
+
+    def project(self, value: float, start: float, end: float) -> float:
+        return round(start + (float(value) - self.low) / (self.high - self.low) * (end - start), 2)
+
+    def ticks(self) -> Sequence[float]:
+        return self.marks
+
+    def format_tick(self, value: float, *_: int) -> str:
+        return self.label(value)
 
 
 def _round_ticks(low: float, high: float) -> list[float]:

@@ -144,7 +144,7 @@ class ESMM:
         for name in given:
             if name not in allowed:
                 raise SettingsError(f"Unknown setting {name!r} here. {choices(name, allowed)}")
-        chosen = self._model.settings.for_other_rows(given)
+        chosen = self._model.settings.for_other_rows(given) if given else self._model.usual_settings
         with progress.shown(not chosen.quiet), Scratch(chosen.scratch) as scratch:
             yield Log.open(data, chosen), chosen, scratch
 

@@ -60,7 +60,8 @@ class Scratch(ExitStack):
     def __init__(self, parent: Path | None) -> None:
         super().__init__()
         self.parent = parent or Path(tempfile.gettempdir())
-        self.parent.mkdir(parents=True, exist_ok=True)
+        if parent:
+            parent.mkdir(parents=True, exist_ok=True)
         self.enter_context(_blamed_on(self.parent))
 
     def file(self) -> BinaryIO:

@@ -12,9 +12,10 @@ from rich.progress import BarColumn, Progress, ProgressColumn, Task, TextColumn
 from rich.text import Text
 
 SECONDS_BETWEEN_LINES = 15  # where there is no terminal to animate
+WORTH_A_BAR = 5000  # rows
 
 Rows = TypeVar("Rows", bound=Sized)
-_console: ContextVar[Console | None] = ContextVar("console", default=None)
+_shown = ContextVar("shown", default=False)
 
 
 def plain_console(*, stderr: bool = False) -> Console:
@@ -27,16 +28,16 @@ def plain_console(*, stderr: bool = False) -> Console:
 
 @contextmanager
 def shown(enabled: bool = True) -> Iterator[None]:
-    token = _console.set(plain_console(stderr=True) if enabled else None)
+    token = _shown.set(enabled)
     try:
         yield
     finally:
-        _console.reset(token)
+        _shown.reset(token)
 
 
 def notice(message: RenderableType) -> None:
-    if console := _console.get():
-        console.print(message, soft_wrap=isinstance(message, str))
+    if _shown.get():
+        plain_console(stderr=True).print(message, soft_wrap=isinstance(message, str))
 
 
 class _Pace(ProgressColumn):
@@ -53,10 +54,10 @@ class _Pace(ProgressColumn):
 @contextmanager
 def bar(label: str, total: int | None) -> Iterator[Callable[[int], None]]:
     """Yield a function that counts rows as done."""
-    console = _console.get()
-    if console is None:
+    if not _shown.get() or (total is not None and total < WORTH_A_BAR):
         yield lambda rows: None
         return
+    console = plain_console(stderr=True)
     animated = console.is_interactive or console.is_jupyter
     columns = TextColumn(label, markup=False), BarColumn(), _Pace()
     progress = Progress(*columns, console=console, transient=True, redirect_stdout=False)

@@ -1,6 +1,7 @@
 """The command line: options in, text out."""
 
 import errno
+import gc
 import os
 import signal
 import sys
@@ -17,7 +18,13 @@ BAD_INPUT, BAD_USAGE, INTERRUPTED = 1, 2, 130
 def main() -> None:
     # A scheduler's stop tidies up as Ctrl-C does.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    sys.exit(run(sys.argv[1:]))
+    # A waiting thread that spins for long starves the others where the cores are shared.
+    os.environ.setdefault("GOMP_SPINCOUNT", "20000")
+    # Imports make many objects and no garbage, and the collector would walk them again at exit.
+    gc.set_threshold(200_000)
+    status = run(sys.argv[1:])
+    gc.freeze()
+    sys.exit(status)
 
 
 def run(arguments: Sequence[str]) -> int:

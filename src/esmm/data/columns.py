@@ -15,7 +15,7 @@ from esmm.errors import DataError, excerpt
 from esmm.settings import DateOrder
 
 
-@dataclass(frozen=True)
+@dataclass
 class Column:
     name: str
     original: pa.Array  # as the source holds it; all text from a text file
@@ -38,7 +38,7 @@ class Column:
 
     @property
     def is_text(self) -> bool:
-        return bool(pa.types.is_string(self.values.type))
+        return isinstance(self.values, pa.StringArray)
 
     def cell(self, row: int) -> "Cell":
         return Cell(self.name, self.values[row].as_py(), row, self.place)
@@ -85,7 +85,10 @@ class Names:
 
     def __init__(self, names: Iterable[str]) -> None:
         self.exact = dict.fromkeys(names)
-        self.loose = {folded(name): name for name in reversed(self.exact)}
+
+    @cached_property
+    def _loose(self) -> dict[str, str]:
+        return {folded(name): name for name in reversed(self.exact)}
 
     def find(self, name: str) -> str | None:
-        return name if name in self.exact else self.loose.get(folded(name))
+        return name if name in self.exact else self._loose.get(folded(name))

@@ -13,7 +13,7 @@ from esmm.data import paths
 from esmm.data.columns import Batch, Column, Names
 from esmm.data.readers import aliccp
 from esmm.data.readers.delimited import DelimitedPart
-from esmm.data.readers.frames import FramePart
+from esmm.data.readers.frames import frame_part, is_rows
 from esmm.data.readers.jsonlines import JsonLinesPart
 from esmm.data.readers.parquet import ParquetPart
 from esmm.data.readers.part import Part
@@ -35,8 +35,8 @@ class Log:
         self.has_unnamed = False
         for part in parts:
             _check_header(part)
-            known, own = Names(self.columns), Names(part.columns)
-            folders = [name for name in part.folders if not own.find(name)]
+            known = Names(self.columns)
+            folders = [name for name in part.folders if not part.names.find(name)]
             named = [name for name in part.columns if not _UNNAMED.fullmatch(name)]
             self.columns += [name for name in named + folders if not known.find(name)]
             self.from_folders.update(folders)
@@ -58,7 +58,7 @@ class Log:
             if path not in companions and (len(files) == 1 or path.stat().st_size)
         ]
         if frames := [
-            FramePart(source, frame_name) for source in sources if not paths.is_path(source)
+            frame_part(source, frame_name) for source in sources if not paths.is_path(source)
         ]:
             if files:
                 raise DataError("Give either paths or tables as one log, not both.")
@@ -98,7 +98,7 @@ class Log:
 
     def _sources(self, part: Part, columns: Sequence[str]) -> dict[str, str]:
         """What `part` calls each of `columns`."""
-        own, folders = Names(part.columns), Names(part.folders)
+        own, folders = part.names, Names(part.folders)
         sources = {}
         for name in columns:
             if (source := own.find(name) or folders.find(name)) is None:
@@ -123,7 +123,7 @@ def input_files(data: Any, settings: Settings) -> list[Path]:
 
 
 def _listed(data: Any) -> Sequence[Any]:
-    return data if isinstance(data, list | tuple) else [data]
+    return data if isinstance(data, list | tuple) and not is_rows(data) else [data]
 
 
 def _place(part: Part, first: int, row: int) -> str:
@@ -141,7 +141,8 @@ def _check_header(part: Part) -> None:
         raise DataError(
             f"{part.name} has {len(part.columns):,} columns, and the limit is {MOST_COLUMNS:,}."
         )
-    for name, count in Counter(part.columns).items():
+    repeats = len(part.names.exact) < len(part.columns)
+    for name, count in Counter(part.columns).items() if repeats else ():
         if count > 1 and not _UNNAMED.fullmatch(name):
             raise DataError(
                 f"{part.name} has {count} columns called {name!r}. Rename them, or add a header "

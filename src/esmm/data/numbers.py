@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from esmm.data.columns import Column
-from esmm.data.text import MISSING_AMOUNT, Distinct, as_numpy, matches, tidy
+from esmm.data.text import Distinct, as_numpy, matches, tidy
 
 LARGEST_EXACT = 2**53  # from here on, a float can't tell neighbouring whole numbers apart
 _UNIT = r"^([-+]?)[$€£¥￥] ?|[ \x{a0}]?[$€£¥%]$"
@@ -49,7 +49,7 @@ def try_numbers(column: Column) -> Numbers:
         except pa.ArrowInvalid:
             pass
     distinct = Distinct.of(column.values)
-    text = tidy(distinct.values, MISSING_AMOUNT)
+    text = tidy(distinct.values, amounts=True)
     if not pc.is_in(text.drop_null(), pa.array(["t", "f"])).false_count:  # PostgreSQL's booleans
         text = pc.if_else(pc.equal(text, "t"), "1", "0")
     units = np.where(matches(text, "%$"), 100, 1)
@@ -68,6 +68,8 @@ def try_numbers(column: Column) -> Numbers:
 def _from_typed(array: pa.Array) -> Numbers:
     if pa.types.is_decimal(array.type):
         array = array.cast(pa.string())  # rounds as the same digits in a text file do
+    if pa.types.is_integer(array.type) or pa.types.is_floating(array.type):
+        return Numbers(as_numpy(array).astype(np.float64, copy=False), np.zeros(len(array), bool))
     try:
         return Numbers(as_numpy(array.cast(pa.float64(), safe=False)), np.zeros(len(array), bool))
     except pa.ArrowNotImplementedError:

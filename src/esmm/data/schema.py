@@ -105,7 +105,7 @@ def _times_among(log: Log, names: Sequence[str]) -> set[str]:
     """Those whose first rows look like times."""
     everywhere = set(names) & set(log.columns)
     for part in log.parts:
-        everywhere = set(filter(Names(part.columns).find, everywhere))
+        everywhere = set(filter(part.names.find, everywhere))
     found = set()
     for batch in islice(log.batches(sorted(everywhere)), 1) if everywhere else ():
         for name, column in batch.columns.items():

@@ -6,18 +6,18 @@ from typing import Self
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from esmm.data.columns import Batch, Column
-from esmm.data.ids import ids, keys, positions
+from esmm.data.ids import ids, keys, raw_ids
+from esmm.data.index import Index
 from esmm.data.lists import lists
 from esmm.data.log import Log
 from esmm.data.numbers import numbers
 from esmm.data.readers import aliccp
-from esmm.data.readers.frames import FramePart
+from esmm.data.readers.frames import frame_part
 from esmm.data.roles import Role
-from esmm.data.text import as_numpy
+from esmm.data.text import Distinct
 from esmm.data.times import seconds
 from esmm.errors import DataError
 
@@ -31,29 +31,32 @@ class Side:
             table.require(name, "A side table must hold its key. ")
 
     def __len__(self) -> int:
-        return len(self._index[0])
+        return len(self.keys)
 
     def link(self, batch: Batch) -> NDArray[np.int64]:
-        ordered, row_of = self._index
-        wanted = keys([batch[name] for name in self.key])
-        return row_of[positions(wanted.values, ordered)][wanted.of_row]
+        columns = [batch[name] for name in self.key]
+        codes = self._index.codes(keys(columns) if len(columns) > 1 else raw_ids(columns[0]))
+        return np.where(codes, codes - 1, len(self)).astype(np.int64)
 
     @cached_property
-    def _index(self) -> tuple[pa.Array, NDArray[np.int64]]:
-        """The keys in order, and the row of each."""
+    def _index(self) -> Index:
+        return Index(self.keys)
+
+    @cached_property
+    def keys(self) -> pa.Array:
+        """Each row's."""
         chunks = [keys(list(b.columns.values())).expand() for b in self.table.batches(self.key)]
         found = pa.chunked_array(chunks, pa.string()).combine_chunks()
-        order = as_numpy(pc.sort_indices(found)).astype(np.int64)
-        ordered = found.take(order)
-        if len(found) and not ordered[0].as_py():
-            self._refuse(order[0], "is no key. Give the row its key, or remove it.")
-        if len(repeats := order[1:][as_numpy(pc.equal(ordered[1:], ordered[:-1]))]):
+        if (empty := found.index("").as_py()) >= 0:
+            self._refuse(empty, "is no key. Give the row its key, or remove it.")
+        of_row = Distinct.of(found).of_row  # numbered in the order of their first rows
+        if len(repeats := 1 + np.flatnonzero(of_row[1:] <= np.maximum.accumulate(of_row)[:-1])):
             self._refuse(
                 repeats.min(),
                 f"repeats an earlier row's key, as {len(repeats):,} rows do in all. A side table "
                 "needs one row per key.",
             )
-        return ordered, np.append(order, len(order))
+        return found
 
     def _refuse(self, row: int, problem: str) -> None:
         for batch in self.table.batches(self.key):
@@ -65,7 +68,7 @@ class KeptSide(Side):
     """A side table in memory, each column read by its role: the form that a model stores."""
 
     def __init__(self, values: pa.Table, key: Sequence[str]) -> None:
-        super().__init__(Log([FramePart(values, "the model's side table")]), key)
+        super().__init__(Log([frame_part(values, "the model's side table")]), key)
         self.values = values.combine_chunks()
 
     @classmethod
@@ -80,7 +83,7 @@ class KeptSide(Side):
             for batch in side.table.batches([*side.key, *(role.source for role in roles)])
         ]
         kept = cls(pa.Table.from_batches(chunks), side.key)
-        kept._index = side._index
+        kept.keys = side.keys
         return kept
 
     def only(self, roles: Sequence[Role]) -> Self:

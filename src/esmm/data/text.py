@@ -1,5 +1,6 @@
 """What text means before its kind is known: blanks, missing values and booleans."""
 
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -7,9 +8,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-MISSING = pa.array(["", "null", "nan", "nat", "\\n", "<na>", "n/a", "#n/a", "(null)"])
-# These can be a category's own values (Namibia, no discount), so they are gaps in amounts only.
-MISSING_AMOUNT = pa.concat_arrays([MISSING, pa.array(["na", "none", "-"])])
+GAPS = ("", "null", "nan", "nat", "\\n", "<na>", "n/a", "#n/a", "(null)")
+GAPS_IN_AMOUNTS = ("na", "none", "-")  # these can be a category's own values: Namibia, no discount
+NOTHING = pa.scalar("")
 
 
 class Distinct(NamedTuple):
@@ -27,13 +28,25 @@ class Distinct(NamedTuple):
         return self.values.take(self.of_row)
 
 
-def tidy(text: pa.Array, missing: pa.Array = MISSING) -> pa.Array:
+def tidy(text: pa.Array, *, amounts: bool = False) -> pa.Array:
     """Trim, write booleans as 1 and 0, and turn every spelling of a gap into null."""
     text = pc.utf8_trim_whitespace(text)
-    lower = pc.ascii_lower(text)
-    for word, digit in (("true", "1"), ("false", "0")):
-        text = pc.if_else(pc.equal(lower, word), digit, text)
-    return pc.if_else(pc.is_in(lower, missing), None, text)
+    words, meanings = _words(amounts)
+    word = pc.index_in(pc.ascii_lower(text), words)
+    if word.null_count == len(text):
+        return text
+    return pc.if_else(word.is_null(), text, meanings.take(word))
+
+
+@cache
+def _words(amounts: bool) -> tuple[pa.Array, pa.Array]:
+    meanings = {"true": "1", "false": "0"} | dict.fromkeys(GAPS + GAPS_IN_AMOUNTS * amounts)
+    return pa.array(meanings), pa.array(meanings.values())
+
+
+def characters(text: pa.Array) -> bytes:
+    """All the cells' bytes, and maybe more: what isn't in there is in no cell."""
+    return bytes(text.buffers()[2] or b"")
 
 
 def matches(text: pa.Array, pattern: str) -> NDArray[np.bool_]:

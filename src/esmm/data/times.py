@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from esmm.data.columns import Column
 from esmm.data.numbers import try_numbers
-from esmm.data.text import MISSING_AMOUNT, Distinct, as_numpy, matches, tidy
+from esmm.data.text import Distinct, as_numpy, matches, tidy
 from esmm.settings import DateOrder
 
 DAY = 86_400
@@ -42,6 +42,8 @@ class Reading(NamedTuple):
 
 def seconds(column: Column, order: DateOrder | None) -> Seconds:
     """NaN where missing. `order` is the one seen in training; without any, the values settle it."""
+    if is_time(column.values.type):
+        return _from_typed(column.values)
     options = sorted(
         readings(column, column.date_order or order).values(), key=lambda reading: reading.bad.sum()
     )
@@ -69,7 +71,7 @@ def readings(column: Column, order: DateOrder | None) -> dict[DateOrder, Reading
     if (plain := _without_order(column)) is not None:
         return dict.fromkeys(orders, plain)
     text, of_row = Distinct.of(column.values)
-    text = pc.ascii_lower(tidy(text, MISSING_AMOUNT))
+    text = pc.ascii_lower(tidy(text, amounts=True))
     parts = pc.extract_regex(text, _PATTERN)
     filled = as_numpy(text.is_valid())
     found = {order: _from_parts(parts, order) for order in orders}
@@ -114,8 +116,8 @@ def _without_order(column: Column) -> Reading | None:
 
 
 def _from_typed(array: pa.Array) -> Seconds:
-    microseconds = array.cast(pa.timestamp("us"), safe=False).cast(pa.int64())
-    return np.asarray(as_numpy(microseconds.cast(pa.float64(), safe=False)) / 1e6)
+    times = as_numpy(array).astype("datetime64[us]", copy=False)
+    return np.where(np.isnat(times), np.nan, times.view(np.int64) / 1e6)
 
 
 def _from_parts(parts: pa.StructArray, order: DateOrder) -> Seconds:

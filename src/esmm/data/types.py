@@ -2,6 +2,8 @@
 
 import pyarrow as pa
 
+_PLAIN = {kind.id for kind in (pa.string(), pa.int64(), pa.float64())}  # the commonest
+
 
 def _plain_type(kind: pa.DataType) -> pa.DataType:
     """The one type that stands for Arrow's many kinds of text, or of list."""
@@ -18,6 +20,8 @@ def _plain_type(kind: pa.DataType) -> pa.DataType:
 
 
 def plain(array: pa.Array) -> pa.Array:
+    if array.type.id in _PLAIN:
+        return array
     if isinstance(array, pa.ExtensionArray):
         if array.type.extension_name == "pandas.interval":  # what pandas.cut gives
             return pa.array(

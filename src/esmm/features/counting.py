@@ -10,6 +10,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from esmm.data.database import database, on_disk
+from esmm.data.ids import spelled
 from esmm.data.numbers import numbers
 from esmm.data.roles import Role
 from esmm.data.schema import Schema
@@ -127,8 +128,13 @@ class Census:
                 yield self._count(name, "value", lists.items, record_uses.repeat(lists.lengths))
 
     def _count(
-        self, name: str, aspect: Aspect, ids: Distinct, uses: NDArray[np.int64] | None = None
+        self,
+        name: str,
+        aspect: Aspect,
+        ids: pa.Array | Distinct,
+        uses: NDArray[np.int64] | None = None,
     ) -> pa.RecordBatch:
+        ids = ids if isinstance(ids, Distinct) else spelled(ids)
         counts = np.bincount(ids.of_row, uses, len(ids.values)).astype(np.int64)
         field = np.full(len(counts), self._field[name, aspect], np.int32)
         return pa.record_batch([field, ids.values, counts], _PARTIAL).filter(counts > 0)

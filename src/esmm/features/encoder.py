@@ -11,8 +11,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from esmm.data.columns import Batch
-from esmm.data.ids import positions
 from esmm.data.impressions import Impressions
+from esmm.data.index import Index
 from esmm.data.log import Log
 from esmm.data.numbers import numbers
 from esmm.data.roles import Role
@@ -40,25 +40,28 @@ class Field:
     role: Role
     aspect: Aspect
     dim: int
-    vocabulary: pa.Array  # sorted; "" stands for a missing value
+    vocabulary: pa.Array  # "" stands for a missing value
 
     @property
     def size(self) -> int:
         return len(self.vocabulary) + 1
 
-    @property
+    @cached_property
     def table(self) -> TableKey:
         side = self.role.side if is_shared(self.role) else None
         return TableKey(self.role.kind == "list", -1 if side is None else side, self.dim)
 
-    @property
+    @cached_property
+    def index(self) -> Index:
+        return Index(self.vocabulary)
+
+    @cached_property
     def missing_code(self) -> int:
         """-1 where gaps were too rare for a code of their own."""
-        return 1 if self.vocabulary[0].as_py() == "" else -1
+        return int(self.index.codes(pa.array([""]))[0]) or -1
 
     def codes(self, values: Values) -> NDArray[np.int32]:
-        distinct, of_row = values.ids[self.aspect]
-        return (positions(distinct, self.vocabulary) + 1).astype(np.int32)[of_row]
+        return self.index.codes(values.ids[self.aspect])
 
 
 @dataclass(frozen=True)

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from esmm.data.columns import Batch
-from esmm.data.ids import ids, ids_of_numbers, whole_ids
+from esmm.data.ids import raw_ids, whole_ids
 from esmm.data.lists import Lists, lists
 from esmm.data.numbers import numbers, try_numbers
 from esmm.data.roles import Role
@@ -17,9 +18,12 @@ from esmm.data.times import DAY, EARLIEST, seconds
 
 Aspect = Literal["value", "hour", "weekday"]
 
+_SMALL_NUMBERS = pa.array(["", *map(str, range(24))])
+_LARGEST = np.finfo(np.float32).max
+
 
 class Values(NamedTuple):
-    ids: dict[Aspect, Distinct]
+    ids: dict[Aspect, pa.Array | Distinct]  # raw, or spelled already
     amounts: NDArray[np.float32] | None = None  # NaN where missing
     lists: Lists | None = None
 
@@ -53,7 +57,7 @@ def _read(role: Role, batch: Batch, now: NDArray[np.float64]) -> Values:
     column = batch[role.name]
     match role.kind:
         case "category":
-            return Values({"value": ids(column)})
+            return Values({"value": raw_ids(column)})
         case "number":
             return Values({}, _single(numbers(column, role.decimal_comma)))
         case "whole":
@@ -63,11 +67,17 @@ def _read(role: Role, batch: Batch, now: NDArray[np.float64]) -> Values:
             found = lists(column, commas=role.commas, weighted=role.weighted)
             return Values({"value": found.items}, lists=found)
         case "time":
-            hour = np.floor(now / 3600)
-            weekday = (np.floor(now / DAY) + 3) % 7  # 1970 began on a Thursday; Monday is 0
-            return Values({"hour": ids_of_numbers(hour % 24), "weekday": ids_of_numbers(weekday)})
+            hours, days = np.floor(now / 3600), np.floor(now / DAY)
+            # 1970 began on a Thursday; Monday is 0.
+            return Values({"hour": _cyclic(hours, 24), "weekday": _cyclic(days + 3, 7)})
         case "date":
             return Values({}, _single((now - _times(role, batch)) / DAY))
+
+
+def _cyclic(counts: NDArray[np.float64], period: int) -> Distinct:
+    gaps = np.isnan(counts)
+    of_row = np.where(gaps, -1, np.where(gaps, 0, counts).astype(np.int64) % period) + 1
+    return Distinct(_SMALL_NUMBERS, of_row.astype(np.int32))
 
 
 def _times(role: Role, batch: Batch) -> NDArray[np.float64]:
@@ -83,5 +93,4 @@ def _times(role: Role, batch: Batch) -> NDArray[np.float64]:
 
 def _single(amounts: NDArray[np.float64]) -> NDArray[np.float32]:
     """In single precision, a column saved as float32 and as its digits is the same."""
-    largest = np.finfo(np.float32).max
-    return np.clip(amounts, -largest, largest).astype(np.float32)
+    return np.minimum(np.maximum(amounts, -_LARGEST), _LARGEST).astype(np.float32)

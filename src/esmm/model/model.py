@@ -1,7 +1,7 @@
 """An encoder with its network: all that scoring needs."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -40,6 +40,7 @@ class Model(nn.Module):
     ) -> None:
         super().__init__()
         self.settings, self.encoder, self.sides, self.evidence = settings, encoder, sides, evidence
+        self.usual_settings = settings.for_other_rows({})  # of a call that gives none
         self.method, self.record = METHODS[settings.method], Record()
         self.shared_lists: dict[int, dict[TableKey, Ragged]] = {}  # of `sides`, once encoded
         self.numbers = NumberInputs([scale.has_gaps for scale in encoder.scales])
@@ -57,10 +58,16 @@ class Model(nn.Module):
         embeddings = Embeddings(sizes, dims, copies, groups)
         self.network = self.method.network(embeddings, width, settings.hidden, settings.dropout)
         self.single_tables = embeddings.tables[: len(embeddings.tables) - len(encoder.list_tables)]
+        self.device = torch.device("cpu")
         self.eval()
 
+    def move(self, device: torch.device) -> Self:
+        self.device = device
+        return self.to(device)
+
     def tensor(self, array: NDArray[np.generic]) -> Tensor:
-        return torch.from_numpy(array).to(self.correction.blend.device, non_blocking=True)
+        tensor, device = torch.from_numpy(array), self.device
+        return tensor if device.type == "cpu" else tensor.to(device, non_blocking=True)
 
     def inputs(
         self,

@@ -21,6 +21,8 @@ from esmm.model.model import Model
 from esmm.nn.network import Scores
 from esmm.settings import Settings
 
+_SCORE = pa.float32()
+
 
 def predictions(
     model: Model, log: Log, keep: str | Sequence[str], settings: Settings, scratch: Scratch
@@ -31,18 +33,16 @@ def predictions(
     for name in set(keep).intersection(Scores._fields):
         raise SettingsError(f"Can't keep {name!r}: a score has that name. Rename the column.")
     types = _kept_types(log, keep)
-    schema = pa.schema(types | dict.fromkeys(Scores._fields, pa.float32()))
-    batches = scored(model, log, keep, settings, scratch)
-    yield pa.record_batch(
-        [pa.nulls(0, kind) for kind in schema.types], schema
-    )  # in case of no rows
-    for batch, scores in batches:
+    schema = pa.schema(types | dict.fromkeys(Scores._fields, _SCORE))
+    for batch, scores in scored(model, log, keep, settings, scratch):
         originals = [batch[name].original for name in keep]
         kept = [
             array if array.type == kind else as_text_cells(array).cast(pa.string())
             for array, kind in zip(originals, types.values(), strict=True)
         ]
-        yield pa.record_batch([*kept, *scores], schema)
+        yield pa.record_batch([*kept, *(pa.array(own, _SCORE) for own in scores)], schema)
+    if not log.rows:
+        yield pa.record_batch([pa.nulls(0, kind) for kind in schema.types], schema)
 
 
 def encode_labelled(

@@ -99,4 +99,4 @@ class Embeddings(nn.Module):
         if isinstance(ids, Tensor):
             ids = [Bags(codes) for codes in ids.split([table.fields for table in self.tables], 1)]
         pairs = zip(self.tables, ids, strict=True)
-        return [table.concatenate(table(bags), bags) for table, bags in pairs]
+        return [table.concatenate(table.forward(bags), bags) for table, bags in pairs]

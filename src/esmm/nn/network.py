@@ -87,7 +87,10 @@ class ESMMNetwork(nn.Module):
 
         With `leading`, only so many rows need a conversion logit. The others' may be anything.
         """
-        click, conversion = self.ctr_tower(parts), on_leading(self.cvr_tower, parts, leading)
+        click, conversion = (
+            self.ctr_tower.forward(parts),
+            on_leading(self.cvr_tower, parts, leading),
+        )
         return Heads(Logits(click + offsets[0], conversion + offsets[1]))
 
     def start_at(self, rates: BaseRates, offsets: tuple[float, float]) -> None:

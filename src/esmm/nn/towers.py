@@ -22,9 +22,13 @@ def layer(inputs: int, outputs: int, members: int) -> tuple[nn.Parameter, nn.Par
 def affine(parts: Parts, weight: Tensor, bias: Tensor) -> Tensor:
     if len(parts) == 1:
         return torch.baddbmm(bias, parts[0], weight)
-    for part, own in zip(parts, weight.split([part.shape[2] for part in parts], 1), strict=True):
-        bias = torch.baddbmm(bias, part, own)
-    return bias
+    first, *others = zip(
+        parts, weight.split_with_sizes([p.shape[2] for p in parts], 1), strict=True
+    )
+    total = torch.baddbmm(bias, *first)
+    for part, own in others:
+        total.baddbmm_(part.to(total.dtype), own.to(total.dtype))
+    return total
 
 
 class Tower(nn.Module):

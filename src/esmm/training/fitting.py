@@ -60,11 +60,11 @@ def _fit(
     rows = validation.sample(MOST_VALIDATED)
     with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
         torch.manual_seed(settings.seed)
-        model = start(settings).to(device)
+        model = start(settings).move(device)
         history = train(model, training, validation, rows)
 
     held_out = HeldOut.of(model, validation, rows)
-    blend = model.cpu().correction.blend
+    blend = model.move(torch.device("cpu")).correction.blend
     if settings.calibrate:
         biased = model.method.biased or settings.objective is not None
         blend.copy_(torch.from_numpy(held_out.blend(blend.double().numpy(), biased=biased)))

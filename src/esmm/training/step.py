@@ -26,7 +26,7 @@ WORTH_BFLOAT16 = 128  # a narrower layer's products are too small a share of the
 class Trainer:
     def __init__(self, model: Model, funnel: Funnel) -> None:
         self.model, self.settings = model, model.settings
-        self.objective, self.device = Objective(model, funnel), model.correction.blend.device
+        self.objective, self.device = Objective(model, funnel), model.device
         self.tables = [touched_rows(table) for table in model.network.embeddings.tables]
         dense = (w for name, w in model.named_parameters() if ".embeddings." not in name)
         weights = [w for w in dense if w.requires_grad]

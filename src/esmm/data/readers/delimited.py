@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 
 from esmm import progress
 from esmm.data.readers.textfile import LONGEST_LINE, TextPart, parse_csv
+from esmm.data.text import characters
 from esmm.errors import DataError, excerpt
 
 SEPARATORS = ",;\t|"
@@ -53,7 +54,7 @@ class DelimitedPart(TextPart):
                 check_lines()
                 raise DataError(f"{self.name} can't be read: {error}") from None
             # An unclosed quote swallows the lines after it, and Arrow doesn't object.
-            if any(map(_holds_line_break, batch.columns)):
+            if any(b"\n" in characters(text) for text in batch.columns):
                 check_lines()
             filled = _without_empty_rows(batch)
             empty_rows += len(batch) - len(filled)
@@ -124,11 +125,6 @@ def _regularity(records: list[tuple[int, list[str]]]) -> tuple[int, int]:
     """How many rows a separator cuts into the same number of cells, and into how many."""
     widths = Counter(len(cells) for _, cells in records if len(cells) > 1)
     return max(((rows, width) for width, rows in widths.items()), default=(0, 0))
-
-
-def _holds_line_break(text: pa.Array) -> bool:
-    characters = text.buffers()[2]
-    return characters is not None and b"\n" in characters.to_pybytes()
 
 
 def _without_empty_rows(batch: pa.RecordBatch) -> pa.RecordBatch:

@@ -1,52 +1,155 @@
-"""pandas, Polars and Arrow tables, in and out."""
+"""Tables in memory, in and out: pandas, Polars, Arrow, and plain dicts of columns or of rows."""
 
-from collections.abc import Iterator, Sequence
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import cache
 from typing import Any
 
-import narwhals as nw
+import numpy as np
 import pyarrow as pa
 
+from esmm.data.readers.jsonlines import as_text
 from esmm.data.readers.part import Part, batch_rows
 from esmm.errors import DataError
+
+FEW_ROWS = 1024  # go as one batch, however wide
+_TYPES = {str: pa.string(), int: pa.int64(), float: pa.float64()}  # Arrow is slow to infer them
 
 
 class FramePart(Part):
     rows: int
 
-    def __init__(self, native: Any, name: str = "the table") -> None:
-        if isinstance(native, pa.RecordBatch):
-            native = pa.table(native)
+    def __init__(self, frame: Any, name: str, labels: Sequence[Any], rows: int) -> None:
+        self.frame, self.name, self.rows = frame, name, rows
+        self.columns = list(map(str, labels))
+        self.labels = dict(zip(self.columns, labels, strict=True))
+
+    @abstractmethod
+    def column(self, label: Any) -> pa.Array | pa.ChunkedArray: ...
+
+    @abstractmethod
+    def like(self, table: pa.Table, kept: int) -> Any:
+        """`table`, whose first `kept` columns are this frame's, as the same kind of frame."""
+
+    def read(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
+        names = columns or self.columns[:1]
+        table = pa.Table.from_arrays([self.column(self.labels[name]) for name in names], names)
+        rows = FEW_ROWS if self.rows <= FEW_ROWS else batch_rows(self.rows, table.nbytes // 8)
+        for start in range(0, self.rows, rows):
+            yield from table.slice(start, rows).combine_chunks().to_batches()
+
+
+def frame_part(frame: Any, name: str) -> FramePart:
+    """Arrow and pandas go without Narwhals, whose checks take longer than scoring a few rows."""
+    if isinstance(frame, pa.Table | pa.RecordBatch):
+        return ArrowPart(frame, name, frame.column_names, len(frame))
+    if type(frame).__module__.partition(".")[0] == "pandas" and hasattr(frame, "columns"):
+        return PandasPart(frame, name, frame.columns.tolist(), len(frame))
+    if isinstance(frame, Mapping):
+        lengths = {
+            len(v) if hasattr(v, "__len__") and not isinstance(v, str) else -1
+            for v in frame.values()
+        }
+        if len(lengths) != 1 or -1 in lengths:
+            raise DataError("A dict must hold columns of one length. For one row, give [row].")
+        return ColumnsPart(frame, name, list(frame), lengths.pop())
+    if is_rows(frame):
+        return RowsPart(frame, name, list({label: 0 for row in frame for label in row}), len(frame))
+    return OtherPart(frame, name)
+
+
+def is_rows(data: Any) -> bool:
+    return isinstance(data, list) and bool(data) and all(isinstance(row, dict) for row in data)
+
+
+class ArrowPart(FramePart):
+    def column(self, label: Any) -> pa.Array | pa.ChunkedArray:
+        return self.frame.column(label)
+
+    def like(self, table: pa.Table, kept: int) -> Any:
+        return table
+
+
+class PandasPart(FramePart):
+    def column(self, label: Any) -> pa.Array | pa.ChunkedArray:
+        series = self.frame[label]
+        try:
+            # Arrow is slow to look into a Series, and text is usually Arrow's already.
+            cells = series.values if series.dtype.kind in "iufO" else series
+            return pa.array(cells, from_pandas=True)
+        except (pa.ArrowException, OverflowError):
+            # pandas lets one column mix numbers and text, as a text file does.
+            return _mixed(series.tolist())
+
+    def like(self, table: pa.Table, kept: int) -> Any:
+        if len(table) != self.rows:
+            return table.to_pandas()
+        # Through Arrow, pandas would lose its index, and turn integers with gaps into floats.
+        names, make = table.column_names, type(self.frame)
+        scores = np.array([column.to_numpy() for column in table.columns[kept:]]).T
+        found = make(
+            scores, self.frame.index, _pandas_index(make, *names[kept:]).view(), copy=False
+        )
+        for at, name in enumerate(names[:kept]):
+            found.insert(at, self.labels[name], self.frame[self.labels[name]].array)
+        return found
+
+
+@cache
+def _pandas_index(make: Any, *names: str) -> Any:
+    """It takes longer to make than the rest of a small frame."""
+    return make(columns=names).columns
+
+
+class ColumnsPart(FramePart):
+    def column(self, label: Any) -> pa.Array | pa.ChunkedArray:
+        return from_values(self.frame[label])
+
+    def like(self, table: pa.Table, kept: int) -> Any:
+        return table.to_pydict()
+
+
+class RowsPart(FramePart):
+    """A row that lacks a column has a missing value there."""
+
+    def column(self, label: Any) -> pa.Array | pa.ChunkedArray:
+        return from_values([row.get(label) for row in self.frame])
+
+    def like(self, table: pa.Table, kept: int) -> Any:
+        return table.to_pylist()
+
+
+class OtherPart(FramePart):
+    def __init__(self, native: Any, name: str) -> None:
+        import narwhals as nw
+
         try:
             frame = nw.from_native(native)
         except TypeError:
             raise DataError(
                 f"Expected a path or a pandas, Polars or Arrow table, not {type(native).__name__}."
             ) from None
-        except nw.exceptions.DuplicateError as error:
-            raise DataError(f"The table repeats a column's name. {error}") from None
-        self.frame = frame.collect() if isinstance(frame, nw.LazyFrame) else frame
-        self._labels = {str(label): label for label in self.frame.columns}
-        self.name, self.columns, self.rows = name, list(self._labels), len(self.frame)
+        frame = frame.collect() if isinstance(frame, nw.LazyFrame) else frame
+        super().__init__(frame, name, frame.columns, len(frame))
 
-    def read(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
-        table = pa.table({name: self._arrow(name) for name in columns or self.columns[:1]})
-        rows = batch_rows(self.rows, table.nbytes // 8)
-        for start in range(0, self.rows, rows):
-            yield from table.slice(start, rows).combine_chunks().to_batches()
-
-    def _arrow(self, name: str) -> pa.Array:
-        series = self.frame.get_column(self._labels[name])
-        try:
-            return series.to_arrow()
-        except (pa.ArrowException, OverflowError):
-            # pandas lets one column mix numbers and text, as a text file does.
-            return pa.array([None if value is None else str(value) for value in series.to_list()])
+    def column(self, label: Any) -> pa.Array | pa.ChunkedArray:
+        return self.frame.get_column(label).to_arrow()
 
     def like(self, table: pa.Table, kept: int) -> Any:
-        """`table`, whose first `kept` columns are this frame's, as the same kind of frame."""
-        backend = self.frame.implementation
-        if not backend.is_pandas_like() or len(table) != self.rows:
-            return nw.from_arrow(table, backend=backend).to_native()
-        # Through Arrow, pandas would lose its index, and turn integers with gaps into floats.
-        own = self.frame.to_native()[[self._labels[name] for name in table.column_names[:kept]]]
-        return own.assign(**{name: table[name].to_numpy() for name in table.column_names[kept:]})
+        import narwhals as nw
+
+        return nw.from_arrow(table, backend=self.frame.implementation).to_native()
+
+
+def from_values(values: Any) -> pa.Array:
+    """Python's own values. Those of mixed kinds go as text, as in a JSON Lines file."""
+    kinds = set(map(type, values)) - {type(None)} if isinstance(values, list | tuple) else set()
+    if kinds.isdisjoint((dict, list)) and len(kinds) <= 1:
+        with suppress(pa.ArrowException, OverflowError):
+            return pa.array(values, _TYPES.get(kinds.pop()) if kinds else None)
+    return _mixed(values)
+
+
+def _mixed(values: Any) -> pa.Array:
+    return pa.array(map(as_text, values), pa.string())

@@ -61,10 +61,10 @@ def _array(values: list[Any]) -> pa.Array:
             return pa.array(values, kind)
         except (pa.ArrowInvalid, pa.ArrowTypeError):
             continue
-    return pa.array(map(_as_text, values), pa.string())
+    return pa.array(map(as_text, values), pa.string())
 
 
-def _as_text(value: Any) -> str | None:
+def as_text(value: Any) -> str | None:
     """An array becomes a list's text, and an object a weighted list's."""
     if isinstance(value, dict):
         value = [f"{name}:{weight}" for name, weight in value.items()]

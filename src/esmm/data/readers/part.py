@@ -2,8 +2,11 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 
 import pyarrow as pa
+
+from esmm.data.columns import Names
 
 BATCH_ROWS = 1 << 17
 BATCH_VALUES = 1 << 22  # so that wide rows and long lists come in shorter batches
@@ -17,6 +20,10 @@ class Part(ABC):
     rows: int | None = None  # an estimate is enough: it only feeds progress bars
     decimal_comma: bool | None = False  # None where the file's form allows it, and shows none
     folders: Mapping[str, str] = {}  # columns that the file's path holds
+
+    @cached_property
+    def names(self) -> Names:
+        return Names(self.columns)
 
     @abstractmethod
     def read(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:

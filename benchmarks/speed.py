@@ -1,0 +1,257 @@
+"""Each job beside its fastest peer, in one run.
+
+Usage: python benchmarks/speed.py [JOB ...] [--repeats N] [--folder DIR]
+
+A ratio above 1 is in esmm's favour. Logs and the peers' models are kept in the folder.
+"""
+
+import argparse
+import statistics
+import time
+from functools import partial
+from itertools import cycle, pairwise
+from pathlib import Path
+
+import fields
+import numpy as np
+import pyarrow as pa
+import pyarrow.csv
+import pyarrow.parquet as pq
+import torch
+import trees
+from commands import esmm_command, python
+
+import esmm
+from esmm.data.log import Log
+from esmm.files import Scratch
+from esmm.metrics.evaluation import evaluation
+from esmm.metrics.tasks import Outcomes
+from esmm.model.file import load_model
+from esmm.settings import Settings
+from esmm.training.fitting import untrained_model
+from esmm.training.preparation import prepare
+from esmm.training.splits import Split
+from esmm.training.step import Trainer
+
+HERE = Path(__file__).parent
+SHOP = {"users": 100_000, "items": 20_000}
+CATBOOST_ROWS = 100_000  # it takes most of an hour on 2M, and a smaller model scores no slower
+NETWORK = {"dim": fields.DIM, "hidden": "256,128", "batch_size": fields.BATCH, "epochs": 1}
+NETWORK |= {"statistics": False, "members": 1}
+
+
+def seconds(work):
+    started = time.perf_counter()
+    work()
+    return time.perf_counter() - started
+
+
+class Bench:
+    def __init__(self, folder, repeats):
+        self.folder, self.repeats = folder, repeats
+
+    def race(self, job, ours, repeats=None, **peers):
+        """The runs alternate, so that a noisy neighbour slows all alike."""
+        runners = {"esmm": ours} | peers
+        runs = [list(map(seconds, runners.values())) for _ in range(repeats or self.repeats)]
+        own, *theirs = map(statistics.median, zip(*runs, strict=True))
+        times = ", ".join(f"{name} {t:.4g} s" for name, t in zip(peers, theirs, strict=True))
+        print(f"{job}: esmm {own:.4g} s, {times}: {min(theirs) / own:.2f}x", flush=True)
+
+    def log(self, shape, rows, suffix=".parquet", seed=0):
+        path = self.folder / f"{shape}-{rows}-{seed}{suffix}"
+        if path.exists():
+            return path
+        if shape == "fields":
+            table = pa.table(fields.make_log(rows, seed))
+        else:
+            table, _ = esmm.simulate(rows, seed, histories=shape == "lists", **SHOP)
+        for index in range(100 * (shape == "wide")):
+            noise = np.random.default_rng([seed, index]).normal(size=rows)
+            table = table.append_column(f"x{index}", [noise + table["age"].to_numpy() / 50])
+        (pyarrow.csv.write_csv if suffix == ".csv" else pq.write_table)(table, path)
+        return path
+
+    def model(self, system, shape, rows):
+        return self.folder / f"{shape}-{rows}.{system}"
+
+    def trainer(self, system, shape, rows):
+        log, out = self.log(shape, rows), self.model(system, shape, rows)
+        if system == "esmm":
+            return partial(esmm_command, "train", log, "--out", out, "--quiet")
+        return partial(python, HERE / "trees.py", system, "train", out, log)
+
+    def trained(self, system, shape, rows):
+        rows = min(rows, CATBOOST_ROWS) if system == "catboost" else rows
+        if not self.model(system, shape, rows).exists():
+            self.trainer(system, shape, rows)()
+        return self.model(system, shape, rows)
+
+    def start(self):
+        importing = partial(python, "-c", "import catboost")
+        self.race("start-up, --help", partial(esmm_command, "--help"), catboost=importing)
+
+    def step(self):
+        """Beside the products of both towers on every row: forward, and two each backward."""
+        widths = [len(fields.FIELDS) * fields.DIM, *fields.HIDDEN]
+        shapes = [[(fields.BATCH, a), (a, b), (fields.BATCH, b)] for a, b in pairwise(widths)]
+        operands = [list(map(torch.randn, own)) for own in shapes]
+
+        def products():
+            for x, weight, gradient in operands * 2:
+                x @ weight, gradient @ weight.T, x.T @ gradient
+
+        log = fields.make_log(500_000)
+        steps = {method: self._stepper(log, method) for method in ("esmm-plus", "esmm")}
+        for method, step in steps.items():
+            self.race(f"a step of {method}", step, 60, float32_products=products)
+        larger = self._stepper(fields.make_log(2_000_000, more_ids=10), "esmm-plus")
+        self.race("a step with ten times the ids", larger, 60, fewer_ids=steps["esmm-plus"])
+
+    def _stepper(self, log, method):
+        settings = Settings.of(
+            NETWORK | {"categorical": fields.FIELDS, "method": method, "min_count": 1}
+        )
+        with Scratch(None) as scratch:
+            prepared = prepare(Log.open(log, settings), settings, scratch)
+        trainer = Trainer(untrained_model(prepared, None, settings), prepared.dataset.funnel)
+        split = Split.whole(prepared.dataset)
+        batches = cycle(list(split.shuffled(fields.BATCH, np.random.default_rng(0)))[:-1])
+        print(
+            f"  {sum(f.size for f in prepared.encoder.fields):,} ids, bfloat16: {trainer.bfloat16}"
+        )
+        return lambda: trainer.step(split, next(batches))
+
+    def epoch(self):
+        log, test = self.log("fields", 2_000_000), self.log("fields", 200_000, seed=1)
+        ours, theirs = (self.model(system, "fields", 2_000_000) for system in ("esmm", "deepctr"))
+        flags = [f"--{name.replace('_', '-')}={value}" for name, value in NETWORK.items()]
+        flags += [f"--categorical={name}" for name in fields.FIELDS]
+        peer = partial(python, HERE / "fields.py", log, theirs)
+        if not Path(f"{theirs}.npy").exists():
+            peer(test)
+        self.race(
+            "file to model, one epoch",
+            partial(esmm_command, "train", log, "--out", ours, "--quiet", *flags),
+            deepctr_torch=peer,
+        )
+        pctr, pctcvr = np.load(f"{theirs}.npy").T
+        self._aucs(test, esmm.load(ours), deepctr_torch=(pctr, pctcvr / pctr))
+
+    def train(self):
+        for shape, rows in SIZES:
+            ours, theirs = (self.trainer(system, shape, rows) for system in ("esmm", "lightgbm"))
+            self.race(f"train, {shape}, {rows:,} rows", ours, lightgbm=theirs)
+            test, pair = self.log(shape, 50_000, seed=1), self.model("lightgbm", shape, rows)
+            scores = trees.load("lightgbm", pair).predict(trees.read(test))
+            self._aucs(test, esmm.load(self.model("esmm", shape, rows)), lightgbm=scores)
+
+    def _aucs(self, test, model, **peers):
+        log, found = trees.read(test), model.predict(test, quiet=True)
+        labels = log.click.to_numpy() == 1, log.conversion.to_numpy()
+        for name, scores in ({"esmm": [found[n].to_numpy() for n in (0, 1)]} | peers).items():
+            print(
+                f"  AUC of {name}:",
+                " / ".join(f"{a:.4f}" for a, _ in trees.figures(*labels, *scores)),
+            )
+
+    def predict(self):
+        """LightGBM's larger models take minutes here, so it runs on the small log alone."""
+        jobs = [("predict", *size, ".parquet") for size in SIZES]
+        jobs += [
+            ("predict", "narrow", 2_000_000, ".csv"),
+            ("evaluate", "narrow", 2_000_000, ".parquet"),
+        ]
+        for job, shape, rows, suffix in jobs:
+            log, out = self.log(shape, rows, suffix, seed=1), self.folder / f"scores{suffix}"
+            peers = {
+                name: partial(
+                    python, HERE / "trees.py", name, job, self.trained(name, shape, rows), log, out
+                )
+                for name in ["catboost", *["lightgbm"] * (rows <= 10_000)]
+            }
+            flags = ["--out", out] * (job == "predict")
+            ours = partial(
+                esmm_command, job, self.trained("esmm", shape, rows), log, "--quiet", *flags
+            )
+            self.race(f"{job}, {shape}, {rows:,} rows of {suffix}", ours, **peers)
+
+    def python(self):
+        rows = trees.read(self.log("narrow", 2_000_000, seed=1))
+        models = {
+            name: trees.load(name, self.trained(name, "narrow", 2_000_000)) for name in trees.PAIRS
+        }
+        models["ours"] = esmm.load(self.trained("esmm", "narrow", 2_000_000))
+
+        def caller(model, size):
+            frames = iter([rows[at * size : (at + 1) * size].copy() for at in range(300)])
+            return lambda: model.predict(next(frames))
+
+        for size in (1, 200):
+            callers = {name: caller(model, size) for name, model in models.items()}
+            self.race(f"model.predict, {size} rows of pandas", repeats=300, **callers)
+
+    def stages(self):
+        settings, rows = Settings.of({}), 2_000_000
+
+        def read(path):
+            log = Log.open(path, settings)
+            return sum(map(len, log.batches(log.columns)))
+
+        for suffix in (".parquet", ".csv"):
+            path = self.log("narrow", rows, suffix, seed=1)
+            self.race(f"reading {suffix}", partial(read, path), pandas=partial(trees.read, path))
+        frame, model = trees.read(path), load_model(self.trained("esmm", "narrow", rows))
+        batches = partial(Log.open(frame, settings).batches, [r.name for r in model.encoder.roles])
+        pair = trees.load("lightgbm", self.trained("lightgbm", "narrow", rows))
+        self.race(
+            "encoding",
+            lambda: [model.encoder.encode(batch, {}) for batch in batches()],
+            pandas=partial(pair.encode, frame),
+        )
+        labels = frame.click.to_numpy() == 1, frame.conversion.to_numpy() == 1
+        scores = np.random.default_rng(0).random((2, rows), np.float32)
+        self.race(
+            "validation's figures",
+            partial(evaluation, Outcomes(*labels, np.ones(rows, np.float32), *scores)),
+            scikit_learn=partial(trees.figures, *labels, *scores),
+        )
+
+    def growth(self):
+        """One run of each."""
+        model, out, runs = self.folder / "growth.esmm", self.folder / "scores.parquet", []
+        for rows in (2_000_000, 20_000_000):
+            if not (log := self.folder / f"growth-{rows}.parquet").exists():
+                flags = [f"--{name}={count}" for name, count in SHOP.items()]
+                esmm_command("simulate", f"--rows={rows}", "--out", log, *flags)
+            jobs = {
+                "train": [log, "--out", model],
+                "predict": [model, log, "--out", out],
+                "evaluate": [model, log],
+            }
+            runs.append({job: esmm_command(job, *own, "--quiet") for job, own in jobs.items()})
+        for job, small, large in zip(jobs, *(run.values() for run in runs), strict=True):
+            print(
+                f"{job}, 2M to 20M rows: {small.seconds:.1f} to {large.seconds:.1f} s "
+                f"({large.seconds / small.seconds:.1f}x), {small.private_gb:.2f} to "
+                f"{large.private_gb:.2f} GB ({large.private_gb / small.private_gb:.1f}x)"
+            )
+
+
+SIZES = [("narrow", 10_000), ("narrow", 2_000_000), ("wide", 200_000), ("lists", 200_000)]
+JOBS = ["start", "step", "epoch", "train", "predict", "python", "stages", "growth"]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("jobs", nargs="*", metavar="JOB", help=", ".join(JOBS))
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--folder", type=Path, default=HERE / ".cache" / "speed")
+    options = parser.parse_args()
+    options.folder.mkdir(parents=True, exist_ok=True)
+    for job in options.jobs or JOBS:
+        getattr(Bench(options.folder, options.repeats), job)()
+
+
+if __name__ == "__main__":
+    main()

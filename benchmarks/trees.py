@@ -1,0 +1,116 @@
+"""Two boosted-tree models on the simulated shop, as scripts that a user would write for speed.
+
+Usage: python benchmarks/trees.py lightgbm|catboost train|predict|evaluate MODEL DATA [OUT]
+
+The settings are those of the quality benchmark. Lists are left out, since trees can't take them.
+"""
+
+import pickle
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+IDS = ["user_id", "country", "device", "item_id", "category", "brand"]
+NOT_AMOUNTS = [*IDS, "time", "history", "click", "conversion"]
+
+
+def read(path):
+    if Path(path).suffix == ".csv":
+        return pd.read_csv(path, engine="pyarrow")
+    return pd.read_parquet(path)
+
+
+def hour(time):
+    return np.asarray(time, "datetime64[h]").astype(np.int64) % 24
+
+
+class LightGBM:
+    def learn_columns(self, log):
+        self.amounts = [name for name in log if name not in NOT_AMOUNTS]
+        counts = {name: log[name].value_counts() for name in IDS}
+        self.known = {name: found.index[found >= 5] for name, found in counts.items()}
+
+    def encode(self, log):
+        codes = [known.get_indexer(log[name]) + 1 for name, known in self.known.items()]
+        amounts = [np.asarray(log[name], np.float32) for name in self.amounts]
+        return np.array([*codes, hour(log["time"]), *amounts], np.float32).T
+
+    def fit(self, x, y, stop):
+        import lightgbm
+
+        settings = {"objective": "binary", "learning_rate": 0.05, "colsample_bytree": 0.7}
+        settings |= {"cat_smooth": 50, "min_data_per_group": 50, "verbose": -1}
+        ids = list(range(len(IDS) + 1))
+        learned = lightgbm.Dataset(x[~stop], y[~stop], categorical_feature=ids)
+        stopping = lightgbm.early_stopping(50, verbose=False)
+        held_out = learned.create_valid(x[stop], y[stop])
+        return lightgbm.train(settings, learned, 2000, [held_out], callbacks=[stopping])
+
+    def predict(self, log):
+        x = self.encode(log)
+        return [model.predict(x) for model in self.models]
+
+
+class CatBoost:
+    def learn_columns(self, log):
+        self.amounts = [name for name in log if name not in NOT_AMOUNTS]
+
+    def encode(self, log):
+        columns = {name: log[name] for name in [*IDS, *self.amounts]}
+        return pd.DataFrame(columns | {"hour": hour(log["time"])})
+
+    def fit(self, x, y, stop):
+        from catboost import CatBoostClassifier
+
+        model = CatBoostClassifier(allow_writing_files=False, early_stopping_rounds=50, verbose=0)
+        return model.fit(x[~stop], y[~stop], [*IDS, "hour"], eval_set=(x[stop], y[stop]))
+
+    def predict(self, log):
+        from catboost import Pool
+
+        rows = Pool(self.encode(log), cat_features=[*IDS, "hour"])
+        return [model.predict_proba(rows)[:, 1] for model in self.models]
+
+
+PAIRS = {"lightgbm": LightGBM, "catboost": CatBoost}
+
+
+def load(name, path):
+    pair = PAIRS[name]()
+    vars(pair).update(pickle.loads(Path(path).read_bytes()))
+    return pair
+
+
+def figures(click, conversion, pctr, pcvr):
+    from sklearn.metrics import log_loss, roc_auc_score
+
+    tasks = (click, pctr), (conversion[click], pcvr[click]), (conversion, pctr * pcvr)
+    return [(roc_auc_score(*task), log_loss(*task)) for task in tasks]
+
+
+def main(name, job, model, data, out=None):
+    log = read(data)
+    if job == "train":
+        pair = PAIRS[name]()
+        pair.learn_columns(log)
+        x, stop = pair.encode(log), np.random.default_rng(0).random(len(log)) < 0.1
+        click, conversion = log.click.to_numpy() == 1, log.conversion.to_numpy()
+        of_conversions = x[click], conversion[click], stop[click]
+        pair.models = [pair.fit(x, click.astype(int), stop), pair.fit(*of_conversions)]
+        Path(model).write_bytes(pickle.dumps(vars(pair)))
+        return
+    pctr, pcvr = load(name, model).predict(log)
+    if job == "evaluate":
+        print(figures(log.click.to_numpy() == 1, log.conversion.to_numpy(), pctr, pcvr))
+        return
+    import pyarrow as pa
+    from pyarrow import csv, parquet
+
+    scores = pa.table({"pctr": pctr, "pcvr": pcvr, "pctcvr": pctr * pcvr})
+    (csv.write_csv if out.endswith(".csv") else parquet.write_table)(scores, out)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
