@@ -1,6 +1,7 @@
 """The faults that a user can mend. The command line shows them without a traceback."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 
 
@@ -18,6 +19,16 @@ class SettingsError(EsmmError):
 
 class ModelFileError(EsmmError):
     """A model file is damaged, or from a newer release."""
+
+
+@contextmanager
+def needing_extra(name: str) -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise EsmmError(
+            f"This needs {error.name}. Install the extra: in a clone, pip install '.[{name}]'."
+        ) from None
 
 
 def choices(wanted: str, known: Iterable[str], most: int = 40) -> str:

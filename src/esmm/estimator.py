@@ -12,7 +12,7 @@ from esmm import progress
 from esmm.data.log import Log, input_files
 from esmm.data.readers.frames import FramePart
 from esmm.data.writer import check_table_output, table_writer
-from esmm.errors import EsmmError, SettingsError, choices
+from esmm.errors import EsmmError, SettingsError, choices, needing_extra
 from esmm.files import Scratch, check_output
 from esmm.metrics.evaluation import Evaluation
 from esmm.model import scoring
@@ -22,6 +22,7 @@ from esmm.model.model import Model
 from esmm.nn.network import ESMMNetwork, Scores
 from esmm.settings import OF_EVALUATE, OF_PREDICT, Settings
 from esmm.training.run import Summary, run
+from esmm.training.update import settings_of_update
 
 PathLike = str | os.PathLike[str]
 
@@ -36,8 +37,8 @@ class ESMM:
     >>> scores = model.predict("candidates.csv")
     """
 
-    summary_: Summary
-    """How training went. A loaded model has none."""
+    summary_: Summary | None = None
+    """How training went. None for a loaded model, or after an update that found nothing new."""
 
     def __init__(self, **settings: Any) -> None:
         Settings.of(settings)
@@ -46,11 +47,17 @@ class ESMM:
         self._inputs: list[Path] = []
 
     def fit(self, data: Any, **settings: Any) -> Self:
-        """Train from scratch. `settings` hold for this call, over the constructor's."""
-        chosen = Settings.of(self._given | settings)
+        """Train from scratch, or go on from `init`. `settings` hold for this call alone."""
+        given = self._given | settings
+        chosen, old = Settings.of(given), None
+        inputs = input_files(data, chosen)
+        if chosen.init is not None:
+            old = _opened(chosen.init)._model
+            chosen = settings_of_update(old, given)
+            inputs += input_files(data, chosen)
         with progress.shown(not chosen.quiet), Scratch(chosen.scratch) as scratch:
-            self._fitted, self.summary_ = run(Log.open(data, chosen), chosen, scratch)
-        self._inputs = [path.resolve() for path in input_files(data, chosen)]
+            self._fitted, self.summary_ = run(data, chosen, old, scratch)
+        self._inputs = [path.resolve() for path in inputs]
         return self
 
     def predict(self, data: Any, keep: str | Sequence[str] = (), **settings: Any) -> Any:
@@ -96,7 +103,7 @@ class ESMM:
             against: another model, or its file, to take paired differences from.
             report: an HTML page to write.
         """
-        other = against if against is None or isinstance(against, ESMM) else load(against)
+        other = None if against is None else _opened(against)
         with self._reading(data, settings, OF_EVALUATE) as (log, chosen, scratch):
             if report is not None:
                 models = [Path(against)] if isinstance(against, str | os.PathLike) else []
@@ -113,6 +120,14 @@ class ESMM:
         check_output(Path(path), self._inputs)
         save_model(self._model, Path(path))
 
+    def export(self, path: PathLike) -> float:
+        """Write one ONNX file that takes raw values. Returns how far its scores were off."""
+        check_output(Path(path), self._inputs)
+        with needing_extra("onnx"), progress.shown(not self._model.settings.quiet):
+            from esmm.export import export
+
+            return export(self._model, Path(path))
+
     @property
     def settings_(self) -> Settings:
         return self._model.settings
@@ -124,8 +139,7 @@ class ESMM:
     @property
     def columns_(self) -> list[str]:
         """The columns that `predict` needs."""
-        own = [role.name for role in self._model.encoder.roles if role.side is None]
-        return sorted({*own, *(name for side in self._model.sides for name in side.key)})
+        return sorted(self._model.columns)
 
     def __repr__(self) -> str:
         shown = (f"{name}={value!r}" for name, value in self._given.items())
@@ -147,6 +161,10 @@ class ESMM:
         chosen = self._model.settings.for_other_rows(given) if given else self._model.usual_settings
         with progress.shown(not chosen.quiet), Scratch(chosen.scratch) as scratch:
             yield Log.open(data, chosen), chosen, scratch
+
+
+def _opened(model: ESMM | PathLike) -> ESMM:
+    return model if isinstance(model, ESMM) else load(model)
 
 
 def load(path: PathLike) -> ESMM:

@@ -41,6 +41,12 @@ OF_PREDICT = ("join", "encoding", "date_order", "scratch", "quiet")
 _OF_LABELS = ("click", "conversion", "clicks", "conversions", "converted_at", "window", "as_of")
 OF_EVALUATE = (*_OF_LABELS, "weight", "unclicked_kept", "group", *OF_PREDICT)
 
+# What a model's columns and shapes follow from.
+_FIXED = (
+    "feature", "categorical", "numeric", "list", "time", "position", "window",
+    "method", "preset", "dim", "hidden", "members", "pooling", "statistics", "crosses",
+)  # fmt: skip
+
 MethodName = Literal[
     "esmm-plus", "esmm", "likelihood",
     "base", "aman", "oversampling", "unbias", "division", "esmm-ns",
@@ -250,6 +256,15 @@ class Settings(BaseModel):
     valid: Annotated[Any, Flag("Training", "DATA")] = Field(
         None, exclude=True, description="Validate on these rows, and train on the whole log."
     )
+    init: Annotated[Any, Flag("Training", "MODEL")] = Field(
+        None, exclude=True, description="Go on from this model, with the rows that are new to it."
+    )
+    forget_after: Annotated[int, Field(ge=1, le=60_000), Flag("Training", "N")] = Field(
+        90, description="An update drops the ids that so many updates in a row have not seen."
+    )
+    checkpoints: Annotated[Path | None, Flag("Training", "DIR")] = Field(
+        None, exclude=True, description="Save progress here. The same command then resumes."
+    )
     device: Annotated[
         str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$"), Flag("Training", "auto|cpu|cuda")
     ] = Field("auto", exclude=True, description="Where to train.")
@@ -287,6 +302,8 @@ class Settings(BaseModel):
                 reason = fault["msg"].removeprefix("Value error, ")
                 message = f"The setting {name!r} can't be {excerpt(given[name])}: {reason}."
             raise SettingsError(message) from None
+        if settings.init is not None:  # the rest is checked beside that model's settings
+            return settings
         if not settings.converted_at and (
             settings.as_of or settings.window != cls.model_fields["window"].default
         ):
@@ -314,11 +331,25 @@ class Settings(BaseModel):
 
     def for_other_rows(self, given: Mapping[str, Any]) -> Self:
         """A trained model's settings, with those that a later call gives laid over them."""
+        return self._under(given).model_copy(update={"action": None})
+
+    def for_update(self, given: Mapping[str, Any]) -> Self:
+        own = self._under({**given, "init": None})
+        fixed = {name: getattr(own, name) == getattr(self, name) for name in _FIXED}
+        fixed["converted_at"] = bool(own.converted_at) == bool(self.converted_at)
+        for name in (name for name, same in fixed.items() if not same):
+            raise SettingsError(
+                f"An update can't change --{name.replace('_', '-')}, which the model has as "
+                f"{getattr(self, name)!r}. Leave it out, or train without --init."
+            )
+        return own.model_copy(update={"init": True})
+
+    def _under(self, given: Mapping[str, Any]) -> Self:
         # A label column named now takes the place of the event table used in training.
         replaced = {f"{label}s": None for label in ("click", "conversion") if label in given}
-        own = dict(self) | {"join": (), "valid": None, "encoding": None, "date_order": None}
-        own["as_of"] = None
-        return self.of(own | replaced | dict(given)).model_copy(update={"action": None})
+        of_run = ("join", "valid", "encoding", "date_order", "as_of", "init", "checkpoints")
+        own = {name: value for name, value in self if name not in of_run}
+        return self.of(own | replaced | dict(given))
 
 
 def read_config(path: Path) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from cyclopts import CycloptsError
 
+from esmm.cli import deploy as deploy  # adds its commands
 from esmm.cli.commands import app
 from esmm.errors import EsmmError
 

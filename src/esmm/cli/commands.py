@@ -33,7 +33,7 @@ Columns = Annotated[list[str] | None, Parameter(metavar="COL", json_list=False)]
 Json = Annotated[bool, Parameter(name="--json")]
 ModelPath = Annotated[Path, Parameter(metavar="MODEL", help="A file that esmm train wrote.")]
 
-_NOT_COMPARED = "method", "strength"
+_NOT_COMPARED = "method", "strength", "init", "forget_after", "checkpoints"
 _OF_INSPECT = [name for name, flag in FLAGS.items() if flag.group in ("Labels", "Columns")]
 
 
@@ -112,7 +112,8 @@ def train(data: Data, /, *, out: Path, settings: dict[str, Any]) -> None:
 
     model = ESMM(**settings).fit(data)
     model.save(out)
-    print(f"{model.summary_}\n\nWrote {out} ({out.stat().st_size / 1e6:,.1f} MB).")
+    summary = model.summary_ or "Nothing was new, so the model is as it was."
+    print(f"{summary}\n\nWrote {out} ({out.stat().st_size / 1e6:,.1f} MB).")
 
 
 @app.command(sort_key=4)

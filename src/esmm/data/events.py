@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from esmm import progress
 from esmm.data.database import database, on_disk
-from esmm.data.ids import keys
+from esmm.data.ids import KEY_SEPARATOR, keys
 from esmm.data.log import Log
 from esmm.data.roles import Role, looks_like_time, role_of
 from esmm.data.survey import survey
@@ -70,7 +70,7 @@ def match(
             )
             if time is None:
                 lacking = f"{log.name} needs a time column: name it with --time"
-            key = ", ".join(repeated[0].split("\x1f"))
+            key = ", ".join(repeated[0].split(KEY_SEPARATOR))
             raise DataError(
                 f"The key {key!r} of {table.name} matches {repeated[1]:,} impressions. To find the "
                 f"latest one before the event, {lacking}. Or use a key that names one impression."

@@ -11,6 +11,8 @@ from esmm.data.columns import Column
 from esmm.data.numbers import LARGEST_EXACT, is_zero_padded
 from esmm.data.text import NOTHING, Distinct, as_numpy, characters, tidy
 
+KEY_SEPARATOR = "\x1f"
+
 
 def ids(column: Column) -> Distinct:
     """Each row's id as text, "" where it is missing."""
@@ -55,7 +57,7 @@ def keys(columns: Sequence[Column]) -> Distinct:
         return ids(columns[0])
     parts = [ids(column).expand() for column in columns]
     parts = [pc.if_else(pc.equal(part, ""), None, part) for part in parts]
-    return Distinct.of(pc.binary_join_element_wise(*parts, "\x1f").fill_null(""))
+    return Distinct.of(pc.binary_join_element_wise(*parts, KEY_SEPARATOR).fill_null(""))
 
 
 def _spell(values: pa.Array) -> pa.Array:

@@ -29,16 +29,10 @@ class Impressions:
         batches = self.log.batches(list(dict.fromkeys([*own, *also])))
         unmatched = dict.fromkeys(self.sides, 0)
         for batch in progress.track(label, batches, self.log.rows):
-            links = tuple(side.link(batch) for side in self.sides)
-            for side, link in zip(self.sides, links, strict=True):
+            joined = self.joined(batch)
+            for side, link in zip(self.sides, joined.links, strict=True):
                 unmatched[side] += int((link == len(side)).sum())
-            joined = {
-                role.name: side.column(role, link)
-                for index, (side, link) in enumerate(zip(self.sides, links, strict=True))
-                for role in self.roles
-                if role.side == index and role.kind != "list" and isinstance(side, KeptSide)
-            }
-            yield replace(batch, columns=batch.columns | joined, links=links)
+            yield joined
         for side, count in unmatched.items():
             if count and not self.reported:
                 progress.notice(
@@ -46,6 +40,16 @@ class Impressions:
                     f"{', '.join(side.key)}; its columns are missing for them."
                 )
         self.reported = True
+
+    def joined(self, batch: Batch) -> Batch:
+        links = tuple(side.link(batch) for side in self.sides)
+        columns = {
+            role.name: side.column(role, link)
+            for index, (side, link) in enumerate(zip(self.sides, links, strict=True))
+            for role in self.roles
+            if role.side == index and role.kind != "list" and isinstance(side, KeptSide)
+        }
+        return Batch(batch.columns | columns, batch.start, batch.rows, links)
 
     def records(self, label: str, side: int, roles: Sequence[Role]) -> Iterator[Batch]:
         """A side table's own rows, with the columns of `roles`."""

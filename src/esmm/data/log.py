@@ -42,6 +42,7 @@ class Log:
             self.from_folders.update(folders)
             self.has_unnamed |= len(named) < len(part.columns)
         self.names = Names(self.columns)
+        self.part_rows: list[int] = []  # once the log has been read
         sizes = [part.rows for part in parts]
         self.rows = None if None in sizes else sum(size or 0 for size in sizes)
 
@@ -77,7 +78,7 @@ class Log:
 
     def batches(self, columns: Sequence[str]) -> Iterator[Batch]:
         sources = [self._sources(part, columns) for part in self.parts]
-        start = 0
+        start, part_rows = 0, []
         for part, source in zip(self.parts, sources, strict=True):
             first = 0
             stored = list(dict.fromkeys(name for name in source.values() if name in part.columns))
@@ -94,7 +95,8 @@ class Log:
                     yield Batch(found, start + first, rows)
                     first += rows
             start += first
-        self.rows = start
+            part_rows.append(first)
+        self.rows, self.part_rows = start, part_rows
 
     def _sources(self, part: Part, columns: Sequence[str]) -> dict[str, str]:
         """What `part` calls each of `columns`."""
@@ -111,14 +113,17 @@ class Log:
         return sources
 
 
-def input_files(data: Any, settings: Settings) -> list[Path]:
-    """Every file that a run reads, and so must not write."""
+def input_sources(data: Any, settings: Settings) -> list[Any]:
+    """Every path and frame that a run reads."""
     tables = [
         keyed.table for keyed in (settings.clicks, settings.conversions, *settings.join) if keyed
     ]
-    files = paths.files_among(
-        s for group in (data, settings.valid, *tables) for s in _listed(group)
-    )
+    return [source for group in (data, settings.valid, *tables) for source in _listed(group)]
+
+
+def input_files(data: Any, settings: Settings) -> list[Path]:
+    """Every file that a run reads, and so must not write."""
+    files = paths.files_among([*input_sources(data, settings), settings.init])
     return files + [aliccp.common_path(path) for path in files if aliccp.is_skeleton(path)]
 
 

@@ -1,17 +1,18 @@
 """A labelled log, encoded once to disk."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from esmm.data.impressions import Impressions
 from esmm.data.labels import Funnel, Labeller, Labels
-from esmm.features.delays import maturity
-from esmm.features.encoded import Encoded, Rows
+from esmm.features.delays import Delays, delays_of, maturity
+from esmm.features.encoded import Encoded, Rows, chunks
 from esmm.features.encoder import Encoder
-from esmm.features.store import ArrayFiles, RaggedFile
+from esmm.features.store import ArrayFiles, RaggedFile, written
 from esmm.files import Scratch
 
 FOLDS = 10
@@ -27,9 +28,17 @@ class Dataset:
     folds: NDArray[np.uint8]
     # Where the folds are periods that can show a trend: the middle of each, then 1 for the end.
     periods: NDArray[np.float32] | None = None
+    # In an update: clicks learned before, which only bring news of their conversion. The funnel
+    # doesn't count them.
+    revisited: NDArray[np.bool_] | None = None
+    delays: Delays | None = None
+    group: str | None = None  # the column that kept rows in one fold
 
     def __len__(self) -> int:
-        return self.funnel.rows
+        return self.features.rows
+
+    def first_seen(self, rows: Rows) -> Rows:
+        return rows if self.revisited is None else rows[~self.revisited[rows]]
 
 
 def encode_dataset(
@@ -47,19 +56,40 @@ def encode_dataset(
     labeller.report()
     features, labels = files.finish()
     no_folds = np.broadcast_to(np.uint8(NO_FOLD), features.rows)
-    return Dataset(features, labels, labeller.funnel, maturity(labels, labeller, scratch), no_folds)
+    delays = delays_of(labels, labeller)
+    ripeness = maturity(labels, delays, labeller.end, scratch)
+    return Dataset(features, labels, labeller.funnel, ripeness, no_folds, delays=delays)
 
 
-def subset(dataset: Dataset, pieces: Iterable[Rows], scratch: Scratch) -> Dataset:
+def subset(
+    dataset: Dataset,
+    pieces: Iterable[Rows],
+    scratch: Scratch,
+    revisited: NDArray[np.bool_] | None = None,
+) -> Dataset:
     """A copy of some rows."""
     files, funnel = _Files(len(dataset.features.lists), scratch), Funnel()
     more = ArrayFiles(scratch, 2)
     for rows in pieces:
-        funnel.add(labels := Labels._make(array[rows] for array in dataset.labels))
+        done, labels = more.lengths[0], Labels._make(array[rows] for array in dataset.labels)
+        counted = slice(None) if revisited is None else ~revisited[done : done + len(rows)]
+        funnel.add(Labels._make(array[counted] for array in labels))
         files.append(dataset.features.take(rows), labels)
         more.append([dataset.maturity[rows], dataset.folds[rows]])
     (features, labels), (ripeness, folds) = files.finish(), more.finish()
-    return Dataset(features, labels, funnel, ripeness, folds, dataset.periods)
+    return Dataset(features, labels, funnel, ripeness, folds, dataset.periods, revisited)
+
+
+def without_columns(
+    dataset: Dataset, of_codes: Collection[int], of_numbers: Collection[int], scratch: Scratch
+) -> Dataset:
+    def without(array: NDArray[Any], columns: Collection[int]) -> NDArray[Any]:
+        pieces = (np.delete(array[at], list(columns), axis=1) for at in chunks(len(array)))
+        return written(pieces, scratch) if columns else array
+
+    own = dataset.features
+    codes, numbers = without(own.codes, of_codes), without(own.numbers, of_numbers)
+    return replace(dataset, features=own._replace(codes=codes, numbers=numbers))
 
 
 class _Files:

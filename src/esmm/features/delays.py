@@ -1,9 +1,10 @@
 """Delayed conversions (after Chapelle, KDD 2014): how much of its chance each click has had."""
 
+from typing import NamedTuple
+
 import numpy as np
 from numpy.typing import NDArray
 
-from esmm import progress
 from esmm.data.labels import Labeller, Labels
 from esmm.features.encoded import chunks
 from esmm.features.store import written
@@ -11,33 +12,38 @@ from esmm.files import Scratch
 
 BINS = 48
 LEAST = 1e-6  # keeps logarithms finite
+_EDGES = np.linspace(0, 1, BINS + 1) ** 3  # of the window; finest where most conversions come
 
 
-def maturity(labels: Labels, labeller: Labeller, scratch: Scratch) -> NDArray[np.float32]:
-    """F(E): the share of conversions within the window that come within each row's age E.
+class Delays(NamedTuple):
+    window: float
+    shares: NDArray[np.float64]  # of the conversions within the window, up to each of `_EDGES`
 
-    It is exactly 1 for the rows that are as old as the window, and only for those.
-    """
-    rows = len(labels.click)
+    def within(self, ages: NDArray[np.float64]) -> NDArray[np.float32]:
+        """F(E). It is exactly 1 for the ages that reach the window, and only for those."""
+        fresh = np.interp(ages, self.window * _EDGES, self.shares).clip(LEAST, 1 - LEAST)
+        return np.where(ages >= self.window, 1, fresh).astype(np.float32)
+
+
+def delays_of(labels: Labels, labeller: Labeller) -> Delays | None:
     if not labeller.settings.converted_at:
-        return np.broadcast_to(np.float32(1), rows)
-    window, end = labeller.settings.window_seconds, labeller.end
-    converted = np.concatenate(
-        [at.start + labels.conversion[at].nonzero()[0] for at in chunks(rows)]
-    )
-    if (oldest := end - labels.time.min()) < window:
-        progress.notice(
-            f"No row is as old as the window, so pCVR covers only the first {oldest / 3600:,.0f} h."
-        )
-    edges, shares = delay_distribution(
-        labels.delay[converted], end - labels.time[converted], labels.weight[converted], window
+        return None
+    pieces = chunks(len(labels.click))
+    rows = np.concatenate([at.start + labels.conversion[at].nonzero()[0] for at in pieces])
+    window, ages = labeller.settings.window_seconds, labeller.end - labels.time[rows]
+    return Delays(
+        window, delay_distribution(labels.delay[rows], ages, labels.weight[rows], window)[1]
     )
 
-    def of(ages: NDArray[np.float64]) -> NDArray[np.float32]:
-        fresh = np.interp(ages, edges, shares).clip(LEAST, 1 - LEAST)
-        return np.where(ages >= window, 1, fresh).astype(np.float32)
 
-    return written((of(end - labels.time[at]) for at in chunks(rows)), scratch)
+def maturity(
+    labels: Labels, delays: Delays | None, end: float, scratch: Scratch
+) -> NDArray[np.float32]:
+    if delays is None:
+        return np.broadcast_to(np.float32(1), len(labels.click))
+    return written(
+        (delays.within(end - labels.time[at]) for at in chunks(len(labels.click))), scratch
+    )
 
 
 def delay_distribution(
@@ -51,7 +57,7 @@ def delay_distribution(
     Long delays are under-counted, since young rows can't show them. So each bin's share of the
     delays up to its end is taken from rows at least that old (Lynden-Bell's estimator).
     """
-    edges = window * np.linspace(0, 1, BINS + 1) ** 3  # finest where most conversions come
+    edges = window * _EDGES
     shares = np.ones(BINS + 1)
     for at in range(BINS, 0, -1):
         old_enough = ages >= edges[at]

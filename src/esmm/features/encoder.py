@@ -40,11 +40,15 @@ class Field:
     role: Role
     aspect: Aspect
     dim: int
-    vocabulary: pa.Array  # "" stands for a missing value
+    vocabulary: pa.Array  # "" stands for a missing value, and a null for a code that is free
 
     @property
     def size(self) -> int:
         return len(self.vocabulary) + 1
+
+    @property
+    def count(self) -> int:
+        return int(len(self.vocabulary) - self.vocabulary.null_count)
 
     @cached_property
     def table(self) -> TableKey:
@@ -112,6 +116,10 @@ class Encoder:
     @cached_property
     def singles(self) -> list[Field]:
         return [field for field in self.fields if not field.table.is_list]
+
+    @cached_property
+    def missing_codes(self) -> NDArray[np.int32]:
+        return np.array([field.missing_code for field in self.singles], np.int32)
 
     @cached_property
     def list_tables(self) -> dict[TableKey, list[Field]]:

@@ -13,11 +13,12 @@ from numpy.typing import NDArray
 from esmm import progress
 from esmm.data.schema import Schema
 from esmm.data.times import DAY
-from esmm.features.dataset import FOLDS, Dataset
+from esmm.features.dataset import FOLDS, Dataset, without_columns
 from esmm.features.dispersion import dispersion
 from esmm.features.encoded import chunks
 from esmm.features.encoder import UNKNOWN, Encoder, Field
 from esmm.features.fitting import LEAST_REPEATED
+from esmm.features.gaps import recurring
 from esmm.features.store import written
 from esmm.files import Scratch
 
@@ -67,42 +68,31 @@ def with_folds(
     folds, middles = written(map(folds_of, chunks(rows)), scratch), None
     if periods and periods.days > SHORTEST_TREND:
         middles = np.append(periods.middles[of_period.argsort()], 1).astype(np.float32)
-    return replace(dataset, folds=folds, periods=middles)
+    group = None if column is None else names[column]
+    return replace(dataset, folds=folds, periods=middles, group=group)
 
 
 def without_passing_ids(
     encoder: Encoder, dataset: Dataset, schema: Schema, scratch: Scratch
 ) -> tuple[Encoder, Dataset]:
     """Leave out ids that stay within one fold, as request ids do: a later row won't have them."""
-    codes, numbers = dataset.features.codes, dataset.features.numbers
-    kept, passing = [], set()
+    columns = []
     for column, field in enumerate(encoder.singles):
-        counts, folds_seen = np.zeros(field.size, np.int64), np.zeros(field.size, np.int64)
-        for at in chunks(len(dataset)):
-            np.add.at(counts, codes[at, column], 1)
-            np.bitwise_or.at(folds_seen, codes[at, column], 1 << dataset.folds[at].astype(np.int64))
+        counts = recurring(dataset.features.codes[:, column], dataset.folds, field.size)
         if field.missing_code > 0 and field.role.name == schema.group:
-            folds_seen[field.missing_code] = 0
-        recurring = counts[1:][np.bitwise_count(folds_seen[1:]) > 1].sum()
-        if recurring >= LEAST_REPEATED * len(dataset):
-            kept.append(column)
-        else:
-            passing.add(field.role.name)
-    if not passing:
-        return encoder, dataset
+            counts[field.missing_code] = 0
+        if counts.sum() < LEAST_REPEATED * len(dataset):
+            columns.append(column)
 
-    ids = passing & schema.serial
-    amounts = [index for index, scale in enumerate(encoder.scales) if scale.role.name not in ids]
+    passing = {encoder.singles[column].role.name for column in columns}
+    ids = [at for at, s in enumerate(encoder.scales) if s.role.name in passing & schema.serial]
     schema.left_out |= dict.fromkeys(sorted(passing), "its values never come back later")
     if schema.group in passing:
         schema.left_out[schema.group] = "the group"
-    fields = [encoder.singles[column] for column in kept] + [*encoder.fields[codes.shape[1] :]]
-    features = dataset.features._replace(
-        codes=written((codes[at][:, kept] for at in chunks(len(dataset))), scratch),
-        numbers=written((numbers[at][:, amounts] for at in chunks(len(dataset))), scratch),
-    )
-    scales = [encoder.scales[index] for index in amounts]
-    return replace(encoder, fields=fields, scales=scales), replace(dataset, features=features)
+    fields = [field for at, field in enumerate(encoder.fields) if at not in columns]
+    scales = [scale for at, scale in enumerate(encoder.scales) if at not in ids]
+    encoder = replace(encoder, fields=fields, scales=scales)
+    return encoder, without_columns(dataset, columns, ids, scratch)
 
 
 def _deal(count: int, rng: np.random.Generator) -> NDArray[np.uint8]:
@@ -146,7 +136,7 @@ def _periods(time: Times) -> _Periods | None:
 
 def _find_group(encoder: Encoder, dataset: Dataset) -> int | None:
     click, step = dataset.labels.click, len(dataset) // SAMPLE + 1
-    rate = dataset.funnel.clicks / len(dataset)
+    rate = float(click.mean())
     scores = {}
     for column, field in enumerate(encoder.singles):
         if field.size > max(FOLDS, dataset.funnel.clicks / GROUP_CLICKS):

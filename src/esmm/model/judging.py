@@ -7,7 +7,7 @@ from esmm import progress
 from esmm.data.columns import Names
 from esmm.data.labels import Labeller, Labels
 from esmm.data.log import Log
-from esmm.features.delays import maturity
+from esmm.features.delays import delays_of, maturity
 from esmm.features.store import ArrayFiles
 from esmm.files import Scratch
 from esmm.metrics.evaluation import Evaluation, evaluation
@@ -52,7 +52,8 @@ def judge(
     labeller.report()
     pctr, pcvr, *rest = arrays.finish()
     labels, groups = Labels(*rest), sorters.pop()[1].groups() if settings.group else None
-    outcomes = Outcomes(*labels[:3], pctr, pcvr, maturity(labels, labeller, scratch), groups)
+    ripeness = maturity(labels, delays_of(labels, labeller), labeller.end, scratch)
+    outcomes = Outcomes(*labels[:3], pctr, pcvr, ripeness, groups)
 
     theirs = None
     if other is not None:

@@ -1,6 +1,7 @@
 """An encoder with its network: all that scoring needs."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -8,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from esmm.data.roles import Role
 from esmm.data.sides import KeptSide
 from esmm.features.encoded import Encoded, Ragged, Rows, chunks
 from esmm.features.encoder import UNKNOWN, Encoder, TableKey
@@ -42,6 +44,10 @@ class Model(nn.Module):
         self.settings, self.encoder, self.sides, self.evidence = settings, encoder, sides, evidence
         self.usual_settings = settings.for_other_rows({})  # of a call that gives none
         self.method, self.record = METHODS[settings.method], Record()
+        # For updates: each id's updates since it was last seen, and what its rates are made from.
+        self.idle = [np.zeros(field.size, np.uint16) for field in encoder.fields]
+        self.sums = np.empty((0, 2, 3), np.float32)
+        self.warned_of: set[str] = set()  # columns with too many gaps
         self.shared_lists: dict[int, dict[TableKey, Ragged]] = {}  # of `sides`, once encoded
         self.numbers = NumberInputs([scale.has_gaps for scale in encoder.scales])
         self.correction = Correction(len(encoder.position.slots) if encoder.position else 1)
@@ -60,6 +66,12 @@ class Model(nn.Module):
         self.single_tables = embeddings.tables[: len(embeddings.tables) - len(encoder.list_tables)]
         self.device = torch.device("cpu")
         self.eval()
+
+    @cached_property
+    def columns(self) -> dict[str, Role | None]:
+        """Those that a scored row must have. A side table's key that is no feature has no role."""
+        roles = {role.name: role for role in self.encoder.roles if role.side is None}
+        return dict.fromkeys(name for side in self.sides for name in side.key) | roles
 
     def move(self, device: torch.device) -> Self:
         self.device = device

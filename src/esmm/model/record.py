@@ -1,8 +1,10 @@
-"""What a model remembers of its training. No score depends on it."""
+"""What a model remembers of its training, for reports, warnings and updates. No score uses it."""
 
 from typing import NamedTuple
 
 from pydantic import BaseModel
+
+from esmm.data.fingerprints import Fingerprint
 
 
 class Check(NamedTuple):
@@ -12,6 +14,39 @@ class Check(NamedTuple):
     loss: float
 
 
+class Watermark(NamedTuple):
+    """The last time learned from, and the rows that had exactly that time."""
+
+    time: float
+    rows: int
+    clicks: int
+
+
+class Learned(BaseModel):
+    """Which rows a model has seen, so that an update doesn't count them again."""
+
+    rows: int
+    group: str | None  # the column that kept rows in one fold
+    watermark: Watermark | None = None
+    files: list[Fingerprint] = []  # where there is no time
+    as_of: float | None = None  # until when conversions were seen
+    delay_shares: list[float] = []
+
+
+class Priors(BaseModel):
+    """What the statistics were fitted with. Pairs are for clicks and for conversions."""
+
+    units: tuple[float, float]
+    rates: tuple[float, float]
+    transfer: list[float]  # for each term
+    trending: list[int]  # terms
+
+
 class Record(BaseModel):
+    """Empty in a model of format 1."""
+
     checks: list[Check] = []
     kept_epoch: float = 0
+    usual_gaps: list[float] = []  # as `esmm.features.gaps` orders them
+    learned: Learned | None = None
+    priors: Priors | None = None

@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from esmm import progress
 from esmm.data.columns import Batch, folded
 from esmm.data.impressions import Impressions
 from esmm.data.labels import Labeller
@@ -16,6 +17,7 @@ from esmm.errors import DataError, SettingsError
 from esmm.features.dataset import Dataset, encode_dataset
 from esmm.features.encoded import Ragged
 from esmm.features.encoder import Encoder, TableKey
+from esmm.features.gaps import LEAST_ROWS, GapWatch
 from esmm.files import Scratch
 from esmm.model.model import Model
 from esmm.nn.network import Scores
@@ -76,6 +78,24 @@ def scored(
     model: Model, log: Log, also: Sequence[str], settings: Settings, scratch: Scratch
 ) -> Iterator[tuple[Batch, NDArray[np.float32]]]:
     impressions = impressions_for(model.encoder, model.sides, log, settings)
+    shared, watch = shared_lists(model, impressions, scratch), None
+    if log.rows is None or log.rows >= LEAST_ROWS:
+        watch = GapWatch(model.encoder, model.record.usual_gaps)
+    for batch in impressions.batches("Scoring", [*also, *model.encoder.optional_columns(log)]):
+        encoded = model.encoder.encode(batch, shared)
+        if watch:
+            watch.add(encoded)
+        yield batch, model.score(encoded)
+    for column, message in watch.alarms().items() if watch else ():
+        if column not in model.warned_of:  # a loop of small calls is told once
+            progress.notice(f"Warning: {message}")
+            model.warned_of.add(column)
+
+
+def shared_lists(
+    model: Model, impressions: Impressions, scratch: Scratch
+) -> dict[TableKey, Ragged]:
+    """The side tables' lists. Those of the model's own are encoded only once."""
     shared: dict[TableKey, Ragged] = {}
     for index, side in enumerate(impressions.sides):
         is_own = side in model.sides
@@ -85,8 +105,7 @@ def scored(
         if is_own:
             model.shared_lists[index] = lists
         shared |= lists
-    for batch in impressions.batches("Scoring", [*also, *model.encoder.optional_columns(log)]):
-        yield batch, model.score(model.encoder.encode(batch, shared))
+    return shared
 
 
 def _replaced_side(kept: Sequence[KeptSide], fresh: Side) -> int:

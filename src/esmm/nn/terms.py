@@ -15,6 +15,7 @@ from esmm.nn.threads import has_kernels, parallel_kernel
 
 BINS = (4, 16, 64)  # a number is a term at each, so that neighbouring bins share what they learn
 GAP, FIRST_BIN = 1, 2
+MOST_BUCKETS = 131_071  # a prime, so that pairs spread evenly
 
 
 class Cross(NamedTuple):
@@ -24,6 +25,10 @@ class Cross(NamedTuple):
     second: int
     buckets: int
     stride: int  # the second term's size when the buckets were laid out
+
+    @classmethod
+    def of(cls, first: int, second: int, sizes: Sequence[int]) -> "Cross":
+        return cls(first, second, min(sizes[first] * sizes[second], MOST_BUCKETS), sizes[second])
 
 
 @inlined

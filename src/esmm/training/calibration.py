@@ -13,6 +13,7 @@ from esmm.model.model import SCORING_ROWS, Model
 from esmm.training.splits import Split
 from esmm.training.statistics.tasks import slope_and_information
 
+UNCORRECTED = np.array([1.0, 1.0, 0.0])
 # How far the network's weight, the offsets' and the constant are expected to move. Few held-out
 # conversions then move them little.
 LEEWAY = np.array([0.5, 0.2, 0.05])
@@ -42,37 +43,39 @@ class HeldOut(NamedTuple):
             parts[:, at, 0] = np.einsum("tmr,mr->tr", logits, shares) - parts[:, at, 1]
         return cls(split, rows, parts)
 
-    def blend(self, start: Floats, *, biased: bool) -> Floats:
-        dataset = self.split.dataset
-        click, conversion, weight = dataset.labels.at(self.rows)
+    def blend(self, *, biased: bool) -> Floats:
+        dataset, leeway = self.split.dataset, BIASED_LEEWAY if biased else LEEWAY
+        (click, conversion, weight), first = dataset.labels.at(self.rows), self._first_seen()
         maturity = dataset.maturity[self.rows][click]
-        leeway = BIASED_LEEWAY if biased else LEEWAY
-        of_click = self.parts[0], click, weight, np.ones(len(click), np.float32)
+        of_click = self.parts[0, first], click[first], weight[first], np.ones_like(weight[first])
         of_conversion = self.parts[1, click], conversion[click], weight[click], maturity
-        return np.stack([_fit(start[0], leeway, *of_click), _fit(start[1], leeway, *of_conversion)])
+        return np.stack([_fit(leeway, *of_click), _fit(leeway, *of_conversion)])
 
     def figures(self, blend: Floats) -> Evaluation:
-        dataset = self.split.dataset
-        pctr, pcvr = _sigmoid(np.einsum("trk,tk->tr", self.parts, blend)).astype(np.float32)
-        click, conversion, weight = dataset.labels.at(self.rows)
-        return evaluation(
-            Outcomes(click, conversion, weight, pctr, pcvr, dataset.maturity[self.rows])
+        dataset, first = self.split.dataset, self._first_seen()
+        pctr, pcvr = _sigmoid(np.einsum("trk,tk->tr", self.parts[:, first], blend)).astype(
+            np.float32
         )
+        rows = self.rows[first]
+        return evaluation(Outcomes(*dataset.labels.at(rows), pctr, pcvr, dataset.maturity[rows]))
+
+    def _first_seen(self) -> NDArray[np.bool_] | slice:
+        revisited = self.split.dataset.revisited
+        return slice(None) if revisited is None else ~revisited[self.rows]
 
 
 def _fit(
-    start: Floats,
     leeway: Floats,
     parts: NDArray[np.float32],
     hit: NDArray[np.bool_],
     weight: NDArray[np.float32],
     maturity: NDArray[np.float32],
 ) -> Floats:
-    """Logistic regression on the parts, drawn towards `start`, by Fisher scoring."""
+    """Logistic regression on the parts, drawn towards no correction, by Fisher scoring."""
     if not (hits := weight[hit].astype(float)).any():
-        return start
+        return UNCORRECTED
     scaled = weight * (hits.sum() / (hits**2).sum())
-    uncorrected = parts @ start
+    uncorrected = parts @ UNCORRECTED
     # Centred so, a change of weight leaves the overall rate alone.
     rate = maturity * _sigmoid(uncorrected)
     sway = scaled * rate * _sigmoid(-uncorrected) + 1e-30
@@ -87,7 +90,7 @@ def _fit(
         change += (step := np.linalg.solve(information, slope).clip(-0.5, 0.5))
         if np.abs(step).max() < 1e-4:
             break
-    return np.asarray(start + change - [0, 0, centre @ change])
+    return np.asarray(UNCORRECTED + change - [0, 0, centre @ change])
 
 
 def _clumping(residuals: Floats, variances: Floats) -> float:

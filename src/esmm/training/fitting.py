@@ -15,6 +15,7 @@ from esmm.nn.evidence import Evidence
 from esmm.nn.network import BaseRates
 from esmm.settings import STRENGTHS, Settings
 from esmm.training.calibration import HeldOut
+from esmm.training.checkpoints import Checkpoints
 from esmm.training.loop import History, train
 from esmm.training.preparation import Prepared
 from esmm.training.splits import Split
@@ -31,7 +32,11 @@ class Fitted(NamedTuple):
 
 
 def fit(
-    start: Callable[[Settings], Model], dataset: Dataset, valid: Dataset | None, settings: Settings
+    start: Callable[[Settings], Model],
+    dataset: Dataset,
+    valid: Dataset | None,
+    settings: Settings,
+    checkpoints: Checkpoints | None = None,
 ) -> Fitted:
     """`start` makes the untrained model. Of a method's strengths, the best CVR AUC wins."""
     members = settings.members or (MEMBERS if len(dataset) <= LARGE_LOG else 1)
@@ -41,7 +46,7 @@ def fit(
 
     def with_strength(strength: float | None) -> Fitted:
         chosen = settings.model_copy(update={"members": members, "strength": strength})
-        fitted = _fit(start, dataset, valid, chosen)
+        fitted = _fit(start, dataset, valid, chosen, checkpoints or Checkpoints())
         if len(strengths) > 1 and (auc := fitted.validation.cvr.auc) is not None:
             progress.notice(f"With --strength {strength:g}, validation's CVR AUC is {auc:.4f}.")
         return fitted
@@ -50,7 +55,11 @@ def fit(
 
 
 def _fit(
-    start: Callable[[Settings], Model], dataset: Dataset, valid: Dataset | None, settings: Settings
+    start: Callable[[Settings], Model],
+    dataset: Dataset,
+    valid: Dataset | None,
+    settings: Settings,
+    checkpoints: Checkpoints,
 ) -> Fitted:
     device, members = device_of(settings), settings.members or 1
     if valid is None:
@@ -61,13 +70,13 @@ def _fit(
     with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
         torch.manual_seed(settings.seed)
         model = start(settings).move(device)
-        history = train(model, training, validation, rows)
+        history = train(model, training, validation, rows, checkpoints)
 
     held_out = HeldOut.of(model, validation, rows)
     blend = model.move(torch.device("cpu")).correction.blend
     if settings.calibrate:
         biased = model.method.biased or settings.objective is not None
-        blend.copy_(torch.from_numpy(held_out.blend(blend.double().numpy(), biased=biased)))
+        blend.copy_(torch.from_numpy(held_out.blend(biased=biased)))
     if model.evidence is not None:
         model.evidence.keep_last_lane()
     model.record.checks, model.record.kept_epoch = history.checks, history.best.epoch
@@ -83,6 +92,8 @@ def untrained_model(prepared: Prepared, statistics: Statistics | None, settings:
     model.network.start_at(rates, rates[:2] if statistics else (0, 0))
     if statistics:
         model.correction.slots.copy_(torch.from_numpy(statistics.of_slots))
+        model.sums, model.record.priors = statistics.sums, statistics.priors
+    model.record.learned = prepared.learned
     return model
 
 

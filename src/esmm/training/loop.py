@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 
@@ -13,6 +14,8 @@ from esmm.features.encoded import Rows, chunks
 from esmm.model.model import SCORING_ROWS, Model
 from esmm.model.record import Check
 from esmm.settings import Settings
+from esmm.training.checkpoints import Checkpoints
+from esmm.training.checkpoints.state import TrainingState
 from esmm.training.splits import Split
 from esmm.training.step import Trainer
 from esmm.training.stopping import Stopping
@@ -27,7 +30,13 @@ class History:
     rows_per_second: float
 
 
-def train(model: Model, training: Split, validation: Split, validation_rows: Rows) -> History:
+def train(
+    model: Model,
+    training: Split,
+    validation: Split,
+    validation_rows: Rows,
+    checkpoints: Checkpoints,
+) -> History:
     settings = model.settings
     batch_size = settings.batch_size or default_batch_size(len(training))
     steps_per_epoch = math.ceil(len(training) / batch_size)
@@ -35,21 +44,32 @@ def train(model: Model, training: Split, validation: Split, validation_rows: Row
     last_step = settings.epochs * steps_per_epoch
 
     trainer, stopping = Trainer(model.train(), training.dataset.funnel), Stopping(model)
+    state = TrainingState(trainer, stopping, checkpoints)
+    first = step = state.resume()
     started = time.perf_counter()
 
-    for step, rows in enumerate(_batches(training, batch_size, settings), start=1):
-        trainer.step(training, rows)
-        if step % steps_per_check and step < last_step:
-            continue
+    def validate() -> None:
         with trainer.as_it_would_be_kept():
             stopping.add(step / steps_per_epoch, *_losses(trainer, validation, validation_rows))
         progress.notice("Epoch {:.1f}: validation loss {:.5f}".format(*stopping.checks[-1]))
+
+    if settings.init and not step:  # the weights as they are may be the best
+        validate()
+    for rows in islice(
+        _batches(training, batch_size, settings), step, step if stopping.done else None
+    ):
+        trainer.step(training, rows)
+        step += 1
+        if step % steps_per_check == 0 or step == last_step:
+            validate()
+        if checkpoints.is_due() or stopping.done or step == last_step:
+            state.save(step)
         if stopping.done:
             break
 
-    best, checks = stopping.restore(), stopping.checks
+    pace = (step - first) / steps_per_epoch * len(training) / (time.perf_counter() - started)
     model.eval()
-    return History(checks, best, checks[-1].epoch * len(training) / (time.perf_counter() - started))
+    return History(stopping.checks, stopping.restore(), pace)
 
 
 def default_batch_size(rows: int) -> int:

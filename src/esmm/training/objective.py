@@ -14,7 +14,7 @@ from esmm.data.labels import Funnel
 from esmm.errors import SettingsError
 from esmm.features.encoded import Rows
 from esmm.model.model import Model
-from esmm.nn.losses import Targets, seen_so_far
+from esmm.nn.losses import Targets, cross_entropy, seen_so_far
 from esmm.nn.network import Heads, Logits
 from esmm.training.splits import Split
 
@@ -35,6 +35,7 @@ class Sums(NamedTuple):
 class Objective:
     def __init__(self, model: Model, funnel: Funnel) -> None:
         self.model, self.settings, self.funnel = model, model.settings, funnel
+        self.mean_weight = np.float32(funnel.row_weight / funnel.rows if funnel.row_weight else 1)
         if own := self.settings.objective:
             self.takes_weight = _takes_weight(own)
             if not self.takes_weight and (self.settings.weight or self.settings.unclicked_kept < 1):
@@ -48,7 +49,7 @@ class Objective:
         settings, dataset, tensor = self.settings, split.dataset, self.model.tensor
         click, conversion, weights = dataset.labels.at(rows)
         uses = split.uses[:, dataset.folds[rows]]
-        weight = tensor(uses * (weights * np.float32(self.funnel.rows / self.funnel.row_weight)))
+        weight = tensor(uses * (weights / self.mean_weight))
         targets = Targets(
             tensor(click.astype(np.float32)),
             tensor(conversion.astype(np.float32)),
@@ -58,15 +59,20 @@ class Objective:
             settings.strength or 1,
         )
         logits = Logits(heads.logits.click, seen_so_far(heads.logits.conversion, targets.maturity))
+        total, of_revisited = weight.sum(), weight.new_zeros(())
+        if dataset.revisited is not None and (revisited := dataset.revisited[rows]).any():
+            again = weight * tensor(revisited)
+            of_revisited = (again * cross_entropy(logits.conversion, targets.conversion)).sum()
+            weight, uses = weight - again, uses & ~revisited
         if settings.objective:
-            total = self._own(settings.objective, logits, targets, weight, uses)
-            return Sums(torch.zeros_like(total), total, weight.sum())
+            own = self._own(settings.objective, logits, targets, weight, uses)
+            return Sums(torch.zeros_like(own), own + of_revisited, total)
 
         losses = self.model.method.objective(heads._replace(logits=logits), targets)
         of_click, of_conversion = settings.loss_weights
         counted = weight if thinning is None else weight * tensor(thinning.counts)
-        conversions = (of_conversion * losses.conversion + losses.added) * counted
-        return Sums(of_click * (losses.click * weight).sum(), conversions.sum(), weight.sum())
+        conversions = ((of_conversion * losses.conversion + losses.added) * counted).sum()
+        return Sums(of_click * (losses.click * weight).sum(), conversions + of_revisited, total)
 
     def _own(
         self,

@@ -1,10 +1,12 @@
 """Everything before the first step: read, profile, encode and check a log."""
 
 import shlex
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from rich.cells import cell_len
 
+from esmm import progress
 from esmm.data.columns import Names
 from esmm.data.labels import Labeller
 from esmm.data.log import Log
@@ -16,8 +18,10 @@ from esmm.features.encoder import Encoder
 from esmm.features.fitting import fit_encoder
 from esmm.features.folds import with_folds, without_passing_ids
 from esmm.files import Scratch
+from esmm.model.record import Learned
 from esmm.settings import Settings
 from esmm.training.leaks import Leak, find_leaks
+from esmm.training.learned import learned_from
 
 LEAST_ROWS = 10
 
@@ -28,9 +32,10 @@ class Prepared:
     encoder: Encoder
     sides: list[KeptSide]
     dataset: Dataset
+    learned: Learned  # once these rows are
     left_out: dict[str, str]
-    leaks: list[Leak]
-    needs_actions: bool
+    leaks: Sequence[Leak] = ()
+    needs_actions: bool = False
 
     def columns(self) -> dict[str, str]:
         """What each column was taken as, or why it was left out."""
@@ -86,7 +91,7 @@ class Prepared:
 
     def _describe(self, role: Role) -> str:
         fields = [field for field in self.encoder.fields if field.role == role]
-        values = f"{sum(len(field.vocabulary) for field in fields):,} values"
+        values = f"{sum(field.count for field in fields):,} values"
         text = {
             "category": f"category, {values}",
             "number": "number",
@@ -114,6 +119,14 @@ def prepare(log: Log, settings: Settings, scratch: Scratch) -> Prepared:
         for index, side in enumerate(impressions.sides)
         if isinstance(side, KeptSide)
     ]
+    if (
+        dataset.delays
+        and (oldest := labeller.end - dataset.labels.time.min()) < dataset.delays.window
+    ):
+        progress.notice(
+            f"No row is as old as the window, so pCVR covers only the first {oldest / 3600:,.0f} h."
+        )
+    learned = learned_from(dataset, labeller, dataset.group)
     return Prepared(
-        log.name, encoder, sides, dataset, schema.left_out, leaks, bool(settings.action)
+        log.name, encoder, sides, dataset, learned, schema.left_out, leaks, bool(settings.action)
     )

@@ -3,22 +3,29 @@
 import time
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from esmm import progress
 from esmm.data.labels import Funnel, Labeller
 from esmm.data.log import Log
 from esmm.errors import DataError
 from esmm.features.dataset import Dataset
+from esmm.features.gaps import gap_shares, usual_gaps
 from esmm.files import Scratch
 from esmm.metrics.evaluation import Evaluation
 from esmm.model.judging import fitted_to
 from esmm.model.model import Model
 from esmm.model.scoring import encode_labelled
 from esmm.settings import Settings
+from esmm.training.checkpoints import Checkpoints, stages
 from esmm.training.fitting import device_of, fit, untrained_model
 from esmm.training.loop import History
 from esmm.training.preparation import Prepared, prepare
 from esmm.training.statistics import fit_statistics
+from esmm.training.update import prepare_update
+from esmm.training.update.growth import idle_after, with_weights_of
+from esmm.training.update.statistics import continue_statistics
+from esmm.training.update.unlearned import NothingNewError
 
 
 @dataclass(frozen=True)
@@ -39,26 +46,64 @@ class Summary:
         )
 
 
-def run(log: Log, settings: Settings, scratch: Scratch) -> tuple[Model, Summary]:
-    started = time.perf_counter()
-    prepared, valid = prepare_to_train(log, settings, scratch)
-    dataset = prepared.dataset
-    start = partial(untrained_model, prepared, fit_statistics(prepared.encoder, dataset, settings))
-    model, history, figures = fit(start, dataset, valid, settings)
+def run(
+    data: Any, settings: Settings, old: Model | None, scratch: Scratch
+) -> tuple[Model, Summary | None]:
+    """With `old`, an update. Where that finds nothing new, `old` comes back with no summary."""
+    started, log = time.perf_counter(), Log.open(data, settings)
+    checkpoints = Checkpoints(
+        settings.checkpoints, stages.identity(data, settings, old) if settings.checkpoints else None
+    )
+    try:
+        prepared, valid = checkpoints.stage(
+            "encoding",
+            partial(prepare_to_train, log, settings, scratch, old),
+            stages.pack_encoding,
+            stages.unpack_encoding,
+        )
+    except NothingNewError:
+        assert old is not None
+        return old, None
+    encoder, dataset = prepared.encoder, prepared.dataset
+    statistics = checkpoints.stage(
+        "statistics",
+        partial(continue_statistics, old, encoder, dataset, settings.seed)
+        if old
+        else partial(fit_statistics, encoder, dataset, settings),
+        stages.pack_statistics,
+        stages.unpack_statistics,
+    )
+
+    def start(settings: Settings) -> Model:
+        model = untrained_model(prepared, statistics, settings)
+        return with_weights_of(old, model) if old else model
+
+    model, history, figures = fit(start, dataset, valid, settings, checkpoints)
+    if valid:
+        model.record.usual_gaps = gap_shares(encoder, valid.features).tolist()
+    elif old:  # one day's folds say less than the first log's did
+        model.record.usual_gaps = old.record.usual_gaps
+    else:
+        model.record.usual_gaps = usual_gaps(encoder, dataset.features, dataset.folds)
+    if old:
+        model.idle = idle_after(old, encoder, dataset)
     seconds = time.perf_counter() - started
     return model, Summary(dataset.funnel, prepared.columns(), history, figures, seconds)
 
 
 def prepare_to_train(
-    log: Log, settings: Settings, scratch: Scratch
+    log: Log, settings: Settings, scratch: Scratch, old: Model | None = None
 ) -> tuple[Prepared, Dataset | None]:
     """The encoded log, if a model can be learned from it, and the user's own validation rows."""
     device_of(settings)
     valid = None if settings.valid is None else labeller_for(settings.valid, settings)
-    prepared = prepare(log, settings, scratch)
-    if objection := prepared.objection():
-        raise DataError(objection)
-    progress.notice(prepared.column_table())
+    if old:
+        prepared = prepare_update(old, log, settings, scratch)
+    else:
+        prepared = prepare(log, settings, scratch)
+        if objection := prepared.objection():
+            raise DataError(objection)
+        progress.notice(prepared.column_table())
     return prepared, encode_labelled(
         prepared.encoder, prepared.sides, valid, scratch
     ) if valid else None

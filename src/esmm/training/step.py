@@ -84,7 +84,7 @@ class Trainer:
         needs = "all" if self.settings.objective else self.model.method.unclicked
         if needs != "a sample":
             return float(needs == "all")
-        clicked = funnel.clicks / funnel.rows
+        clicked = funnel.clicks / max(funnel.rows, 1)
         return 1 / min(LARGEST_THINNING, 1 + ADDED_NOISE / max(clicked * funnel.cvr**2, 1e-9))
 
     def _thinned(self, click: NDArray[np.bool_], rows: Rows) -> tuple[Rows, Thinning | None]:

@@ -86,7 +86,7 @@ class PandasPart(FramePart):
         if len(table) != self.rows:
             return table.to_pandas()
         # Through Arrow, pandas would lose its index, and turn integers with gaps into floats.
-        names, make = table.column_names, type(self.frame)
+        names, make = table.column_names, self.frame.__class__
         scores = np.array([column.to_numpy() for column in table.columns[kept:]]).T
         found = make(
             scores, self.frame.index, _pandas_index(make, *names[kept:]).view(), copy=False
@@ -145,7 +145,7 @@ class OtherPart(FramePart):
 def from_values(values: Any) -> pa.Array:
     """Python's own values. Those of mixed kinds go as text, as in a JSON Lines file."""
     kinds = set(map(type, values)) - {type(None)} if isinstance(values, list | tuple) else set()
-    if kinds.isdisjoint((dict, list)) and len(kinds) <= 1:
+    if dict not in kinds and len(kinds) <= 1:
         with suppress(pa.ArrowException, OverflowError):
             return pa.array(values, _TYPES.get(kinds.pop()) if kinds else None)
     return _mixed(values)

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
+from pathlib import Path
 
 import pyarrow as pa
 
@@ -16,6 +17,7 @@ class Part(ABC):
     """One file or frame of a log."""
 
     name: str
+    path: Path  # of a file
     columns: list[str]
     rows: int | None = None  # an estimate is enough: it only feeds progress bars
     decimal_comma: bool | None = False  # None where the file's form allows it, and shows none

@@ -1,5 +1,6 @@
 """Filling the tables of `esmm.nn.evidence` from an encoded log, fold by fold."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -7,10 +8,11 @@ from numpy.typing import NDArray
 
 from esmm.features.dataset import Dataset
 from esmm.features.encoder import Encoder
+from esmm.model.record import Priors
 from esmm.nn.terms import Terms
 from esmm.settings import Settings
 from esmm.training.statistics.design import FIRST_TERM, Design
-from esmm.training.statistics.effects import fit_effects
+from esmm.training.statistics.effects import first_beliefs, fit_effects
 from esmm.training.statistics.priors import fit_priors
 from esmm.training.statistics.rates import fit_rates
 from esmm.training.statistics.tasks import tasks_of
@@ -20,6 +22,8 @@ class Statistics(NamedTuple):
     terms: Terms
     tables: tuple[NDArray[Any], ...]  # as `Evidence.TABLES`
     of_slots: NDArray[np.float32]  # each slot's effect on the click logit
+    sums: NDArray[np.float32]  # that the rates are made from
+    priors: Priors
 
 
 def fit_statistics(encoder: Encoder, dataset: Dataset, settings: Settings) -> Statistics | None:
@@ -30,5 +34,13 @@ def fit_statistics(encoder: Encoder, dataset: Dataset, settings: Settings) -> St
     design = Design(Terms(sizes, len(encoder.scales)), slots)
     may_trend = [FIRST_TERM + at for at, f in enumerate(encoder.singles) if f.aspect == "value"]
     design, priors = fit_priors(design, tasks, settings.crosses, may_trend)
-    intercepts, effects, of_slots = fit_effects(design, tasks, priors, settings.seed)
-    return Statistics(design.terms, (intercepts, effects, *fit_rates(sizes, tasks)), of_slots)
+    start = partial(first_beliefs, design, priors)
+    intercepts, effects, of_slots = fit_effects(design, tasks, start, settings.seed)
+    rates, embedded, sums = fit_rates(sizes, tasks)
+    used = Priors(
+        units=(tasks[0].unit, tasks[1].unit),
+        rates=(tasks[0].rate, tasks[1].rate),
+        transfer=priors[1].transfer[FIRST_TERM : design.first_slope].tolist(),
+        trending=[column - FIRST_TERM for column in design.trending if column >= FIRST_TERM],
+    )
+    return Statistics(design.terms, (intercepts, effects, rates, embedded), of_slots, sums, used)

@@ -31,12 +31,16 @@ class Design:
     terms: Terms
     slots: int
     trending: tuple[int, ...] = ()  # the columns whose effects move with time
+    has_slopes: bool = True  # for the numbers
 
     @cached_property
     def sloped(self) -> list[int]:
         """The column of each number's finest bins."""
         first, each = FIRST_TERM + self.terms.fields, len(self.terms.bins)
-        return [first + (number + 1) * each - 1 for number in range(self.terms.numbers)]
+        return [
+            first + (number + 1) * each - 1
+            for number in range(self.terms.numbers * self.has_slopes)
+        ]
 
     @cached_property
     def sizes(self) -> list[int]:

@@ -4,7 +4,7 @@ Each effect is a normal belief that rows update one by one (assumed-density filt
 value's own rate, an effect is what remains once the row's other values are accounted for.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,20 +23,30 @@ BATCH = 1 << 14
 Floats = NDArray[np.float32]
 
 
+def first_beliefs(design: Design, priors: Sequence[Prior], task: Task, of_clicks: Floats) -> Floats:
+    """[entries, mean and variance, lanes], before any row."""
+    sizes, (variances, transfer) = design.sizes, priors[not task.is_click]
+    beliefs = np.empty((sum(sizes), 2, LANES), np.float32)
+    # What draws clicks often draws conversions, and clicks are many.
+    beliefs[:, 0] = np.repeat(transfer, sizes)[:, None] * of_clicks
+    beliefs[:, 1] = np.repeat(variances, sizes)[:, None]
+    beliefs[design.starts[INTERCEPT] + 1, 0] = np.log(task.rate / (1 - task.rate))
+    return beliefs
+
+
 def fit_effects(
-    design: Design, tasks: Sequence[Task], priors: Sequence[Prior], seed: int
+    design: Design, tasks: Sequence[Task], start: Callable[[Task, Floats], Floats], seed: int
 ) -> tuple[Floats, Floats, Floats]:
-    """The tables `intercepts` and `effects`, and each slot's effect on the click logit."""
+    """The tables `intercepts` and `effects`, and each slot's effect on the click logit.
+
+    `start` gives a task's first beliefs, given the means that the clicks have led to.
+    """
     sizes, starts, dataset = design.sizes, design.starts, tasks[0].dataset
     intercepts = np.empty((LANES, len(tasks)), np.float32)
     effects = np.empty((sum(design.terms.sizes), LANES, 2 * len(tasks)), np.float32)
     everything, of_clicks = Split.whole(dataset), np.zeros((sum(sizes), LANES), np.float32)
-    for index, (task, (variances, transfer)) in enumerate(zip(tasks, priors, strict=True)):
-        beliefs = np.empty((sum(sizes), 2, LANES), np.float32)  # means, then variances
-        # What draws clicks often draws conversions, and clicks are many.
-        beliefs[:, 0] = np.repeat(transfer, sizes)[:, None] * of_clicks
-        beliefs[:, 1] = np.repeat(variances, sizes)[:, None]
-        beliefs[starts[INTERCEPT] + 1, 0] = np.log(task.rate / (1 - task.rate))
+    for index, task in enumerate(tasks):
+        beliefs = start(task, of_clicks)
         batches = everything.shuffled(BATCH, np.random.default_rng(seed))
         for batch in progress.track("Fitting effects", batches, len(everything)):
             rows = task.own(batch)

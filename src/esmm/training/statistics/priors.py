@@ -23,7 +23,6 @@ TRANSFER_VARIANCE = 0.25
 CROSSED_TERMS = 24  # the strongest, whose pairs are tried
 MOST_TRENDS = 4
 LEAST_DISPERSION = 3
-MOST_BUCKETS = 131_071  # a prime, so that pairs spread evenly
 
 Floats = NDArray[np.float64]
 Candidate = TypeVar("Candidate")
@@ -105,12 +104,9 @@ class _Fit:
         for first, second in (
             combinations(sorted(ranked[:CROSSED_TERMS].tolist()), 2) if most else ()
         ):
-            buckets = min(sizes[first] * sizes[second], MOST_BUCKETS)
-            crossed = crossed_codes(
-                codes[first].astype(np.int64), codes[second], sizes[second], buckets
-            )
-            cross = Cross(first, second, buckets, sizes[second])
-            scores[cross] = dispersion(crossed, buckets + 1, *residuals)
+            cross, one = Cross.of(first, second, sizes), codes[first].astype(np.int64)
+            crossed = crossed_codes(one, codes[second], cross.stride, cross.buckets)
+            scores[cross] = dispersion(crossed, cross.buckets + 1, *residuals)
         return _highest(scores, most)
 
     def trends(self, columns: Sequence[int]) -> list[int]:

@@ -16,26 +16,33 @@ STRENGTHS = 2, 2000
 Floats = NDArray[np.float32]
 
 
-def fit_rates(sizes: Sequence[int], tasks: Sequence[Task]) -> tuple[Floats, NDArray[np.int32]]:
-    """The tables `rates` and `embedded`."""
+def fit_rates(
+    sizes: Sequence[int], tasks: Sequence[Task], before: Floats | None = None
+) -> tuple[Floats, NDArray[np.int32], Floats]:
+    """The tables `rates` and `embedded`, and the sums to go on from, as `before` is.
+
+    Those are [entries, tasks, 3]: hits, tries and rows.
+    """
     rates = np.zeros((sum(sizes), FOLDS + 1, 3), np.float32)
     embedded = np.zeros(rates.shape[:2], np.int32)
+    sums = np.zeros((sum(sizes), len(tasks), 3), np.float32) if before is None else before.copy()
     start = 0
     for column, size in enumerate(sizes):
         own = slice(start, start := start + size)
         for index, task in enumerate(tasks):
-            hits, tries, rows = _sums(task, column, size)
+            hits, tries, rows = found = _sums(task, column, size) + sums[own, index].T[:, :, None]
+            sums[own, index] = found[:, :, -1].T
             strength = _strength(hits[1:, -1], tries[1:, -1], task.rate)
             misses = np.maximum(tries - hits, 0)
             odds = (hits / task.rate + strength) / (misses / (1 - task.rate) + strength)
             rates[own, :, index] = np.log(odds)
             if task.is_click:
                 counts = np.log1p(rows)
-                typical = np.average(counts[:, -1], weights=rows[:, -1])
+                typical = np.average(counts[:, -1], weights=rows[:, -1] + 1e-9)
                 rates[own, :, 2] = (counts - typical) / 3
                 frequent = rows >= LEAST_EMBEDDED
                 embedded[own] = frequent * frequent[:, -1].cumsum()[:, None]
-    return rates, embedded
+    return rates, embedded, sums
 
 
 def _sums(task: Task, column: int, size: int) -> Floats:

@@ -25,7 +25,11 @@ class Task:
     rate: float
 
     def own(self, rows: Rows) -> Rows:
-        return rows if self.is_click else rows[self.dataset.labels.click[rows]]
+        return (
+            self.dataset.first_seen(rows)
+            if self.is_click
+            else rows[self.dataset.labels.click[rows]]
+        )
 
     def sample(self, most: int) -> Rows:
         funnel = self.dataset.funnel

@@ -1,0 +1,68 @@
+"""A model as one ONNX file that takes raw values."""
+
+from itertools import count
+from pathlib import Path
+
+import numpy as np
+
+from esmm import progress
+from esmm.errors import EsmmError
+from esmm.export.check import largest_difference
+from esmm.export.columns import Columns, input_name, input_types
+from esmm.export.graph import Graph, Value
+from esmm.export.network import traced
+from esmm.files import whole_file
+from esmm.model.model import Model
+from esmm.nn.network import Scores
+
+TOLERANCE = 1e-5
+LARGEST_FILE = 2**31 - 1  # bytes: the limit of one protocol buffer
+
+
+def export(model: Model, path: Path) -> float:
+    """Returns how far the file's scores were from the model's. It is kept only if they agree."""
+    graph = _graph(model)
+    if (
+        sum(part.ByteSize() for part in (*graph.proto.node, *graph.proto.initializer))
+        > LARGEST_FILE
+    ):
+        raise EsmmError("An ONNX file holds 2 GB at most. Raise --min-count, or lower --dim.")
+    contents = graph.model().SerializeToString()
+    if not (difference := largest_difference(contents, model)) <= TOLERANCE:
+        raise EsmmError(
+            f"The exported scores are up to {difference:.2g} off, so {path} is not written."
+        )
+    for name in input_types(model):
+        if input_name(name) != name:
+            progress.notice(
+                f"An output is called {name!r}, so that column's input is {input_name(name)!r}."
+            )
+    with whole_file(path) as file:
+        file.write(contents)
+    return difference
+
+
+def _graph(model: Model) -> Graph:
+    encoder = model.encoder
+    names = [*input_types(model), encoder.position.column if encoder.position else ""]
+    prefixes = (f"esmm{number}/" for number in count())
+    graph = Graph(next(p for p in prefixes if not any(name.startswith(p) for name in names)))
+    columns = Columns(graph, model)
+
+    def as_column(value: Value) -> Value:
+        return graph.Unsqueeze(value, [1])
+
+    whole = [*map(columns.codes, encoder.singles), columns.slots()]
+    real = [as_column(columns.scores(scale)) for scale in encoder.scales]
+    tables = model.network.embeddings.tables[len(model.single_tables) :]
+    for fields, table in zip(encoder.list_tables.values(), tables, strict=True):
+        embeddings = np.split(table.weight.detach().numpy(), table.starts.tolist()[1:])
+        pooled, totals = zip(*map(columns.pooled, fields, embeddings), strict=True)
+        real += [*pooled, *totals]
+    real.append(as_column(graph.Expand(np.float32(0), columns.shape)))
+
+    inputs = [graph.Concat(*map(as_column, whole), axis=1), graph.Concat(*real, axis=1)]
+    scores = graph.Slice(graph.splice(traced(model), inputs), [0], [-1], [1])  # less the extra row
+    for index, name in enumerate(Scores._fields):
+        graph.output(name, graph.Gather(scores, index))
+    return graph

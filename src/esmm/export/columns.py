@@ -1,0 +1,191 @@
+"""The first step of encoding, as ONNX: raw values to codes, normal scores and pooled lists.
+
+Every input gets one more row, which keeps the string operators from meeting an empty tensor.
+"""
+
+import re
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from esmm.data.columns import Batch, Names
+from esmm.data.ids import KEY_SEPARATOR
+from esmm.data.roles import Role
+from esmm.data.text import as_numpy
+from esmm.data.times import DAY, seconds
+from esmm.export.graph import DOUBLE, FLOAT, INT64, STRING, Graph, Value
+from esmm.export.text import entries, spelled
+from esmm.features.encoder import UNKNOWN, Field, Scale
+from esmm.features.values import Values, read_values
+from esmm.model.model import Model
+from esmm.nn.network import Scores
+
+NO_WHOLE_NUMBER = np.iinfo(np.int64).min
+_TYPES = {"whole": INT64, "number": DOUBLE, "time": DOUBLE, "date": DOUBLE}
+_EXTRA_ROW = {STRING: np.array(["0"], object), INT64: [0], DOUBLE: [0.0]}
+
+
+def input_name(column: str) -> str:
+    return f"{column}_input" if column in Scores._fields else column
+
+
+def input_types(model: Model) -> dict[str, int]:
+    """By column. A side table's key that is no feature is a string."""
+    types = {
+        name: _TYPES.get(role.kind, STRING) if role else STRING
+        for name, role in model.columns.items()
+    }
+    # Ali-CCP's common records are not in the model, so each row brings its own.
+    return types | {
+        role.name: STRING for role in model.encoder.roles if role.side == len(model.sides)
+    }
+
+
+class Columns:
+    def __init__(self, graph: Graph, model: Model) -> None:
+        self.graph, self.model, self.types = graph, model, input_types(model)
+        self.raw = {
+            name: graph.Concat(graph.input(input_name(name), kind), _EXTRA_ROW[kind], axis=0)
+            for name, kind in self.types.items()
+        }
+        self.shape = graph.Shape(next(iter(self.raw.values())))
+        self.links = [self._link(index) for index in range(len(model.sides))]
+
+    def codes(self, field: Field) -> Value:
+        graph, role = self.graph, field.role
+        if role.name not in self.raw:
+            return self._from_side(role, field.codes(self._side_values(role)).astype(np.int64))
+        if role.kind == "time":
+            unit, period, shift = (3600.0, 24, 0) if field.aspect == "hour" else (float(DAY), 7, 3)
+            time = self.raw[role.name]
+            count = graph.Cast(graph.Floor(graph.Div(time, unit)), to=INT64)
+            place = graph.Where(
+                graph.IsNaN(time), period, graph.Mod(graph.Add(count, shift), period)
+            )
+            codes = field.index.codes(pa.array([*map(str, range(period)), ""]))
+            return graph.Gather(codes.astype(np.int64), place)
+        if role.kind == "category":
+            return self.code_of(field, spelled(graph, self.raw[role.name]))
+        whole = {
+            int(text or NO_WHOLE_NUMBER): code
+            for code, text in enumerate(field.vocabulary.to_pylist(), 1)
+            if text is not None
+            and re.fullmatch(r"|0|-?[1-9][0-9]*", text)
+            and abs(int(text or 0)) < 2**63
+        }
+        return graph.look_up(
+            self.raw[role.name], np.array(list(whole), np.int64), list(whole.values()), UNKNOWN
+        )
+
+    def code_of(self, field: Field, ids: Value) -> Value:
+        codes = 1 + np.flatnonzero(as_numpy(field.vocabulary.is_valid()))
+        return self.graph.look_up(ids, as_numpy(field.vocabulary.drop_null()), codes, UNKNOWN)
+
+    def scores(self, scale: Scale) -> Value:
+        graph, role = self.graph, scale.role
+        if role.kind == "date":
+            assert self.model.encoder.time is not None
+            then = self.raw.get(role.name) or self._from_side(
+                role, seconds(self._side_batch(role)[role.name], None)
+            )
+            amounts = graph.Div(graph.Sub(self.raw[self.model.encoder.time.name], then), float(DAY))
+        elif role.name not in self.raw:
+            return self._from_side(role, scale.apply(self._side_values(role)))
+        else:
+            amounts = graph.Cast(raw := self.raw[role.name], to=DOUBLE)
+            if role.kind == "whole":
+                amounts = graph.Where(graph.Equal(raw, NO_WHOLE_NUMBER), np.nan, amounts)
+
+        # As numpy.interp does it, on amounts in single precision.
+        knots, gaps = scale.knots.astype(np.float64), graph.IsNaN(amounts)
+        amounts = graph.Cast(graph.Cast(graph.Where(gaps, 0.0, amounts), to=FLOAT), to=DOUBLE)
+        amounts = graph.Min(graph.Max(amounts, knots[0]), knots[-1])
+        passed = graph.Cast(graph.GreaterOrEqual(graph.Unsqueeze(amounts, [1]), knots), to=INT64)
+        knot = graph.Sub(graph.ReduceSum(passed, [1], keepdims=0), 1)
+        slopes = np.append(np.diff(scale.scores) / np.diff(knots), 0)
+        rise = graph.Mul(graph.Gather(slopes, knot), graph.Sub(amounts, graph.Gather(knots, knot)))
+        return graph.Cast(
+            graph.Where(gaps, np.nan, graph.Add(rise, graph.Gather(scale.scores, knot))), to=FLOAT
+        )
+
+    def slots(self) -> Value:
+        """The position is an input with a default, so a caller may leave it out."""
+        graph, position = self.graph, self.model.encoder.position
+        if position is None:
+            return graph.Expand(0, self.shape)
+        shown = graph.input(input_name(position.column), DOUBLE, "positions")
+        graph.constant([np.nan], shown)
+        passed = graph.GreaterOrEqual(
+            graph.Unsqueeze(shown, [1]), np.append(position.slots[1:], np.nan)
+        )
+        slots = graph.ReduceSum(graph.Cast(passed, to=INT64), [1], keepdims=0)
+        return graph.Concat(graph.Expand(slots, graph.Sub(self.shape, 1)), [0], axis=0)
+
+    def pooled(self, field: Field, embeddings: NDArray[np.float32]) -> tuple[Value, Value]:
+        """Each row's weighted sum, [rows, width], and its total weight, [rows, 1]."""
+        graph, role = self.graph, field.role
+        if role.name in self.raw:
+            colons = pc.max(pc.count_substring(field.vocabulary, ":")).as_py() or 0
+            # Ali-CCP's lists had their weights apart from the text.
+            as_text = (
+                role.model_copy(update={"weighted": True, "commas": False})
+                if role.side is not None
+                else role
+            )
+            rows, ids, weights = entries(graph, self.raw[role.name], as_text, colons)
+            vectors, weights = (
+                graph.Gather(embeddings, self.code_of(field, ids)),
+                graph.Unsqueeze(weights, [1]),
+            )
+            terms = graph.Concat(graph.Mul(vectors, weights), graph.Abs(weights), axis=1)
+            zeros = graph.Expand(
+                np.float32(0), graph.Concat(self.shape, [embeddings.shape[1] + 1], axis=0)
+            )
+            places = graph.Expand(graph.Unsqueeze(rows, [1]), graph.Shape(terms))
+            sums = graph.ScatterElements(zeros, places, terms, axis=0, reduction="add")
+        else:
+            values = self._side_values(role)
+            assert values.lists is not None
+            lengths, _, own = values.lists
+            table = np.zeros((len(lengths), embeddings.shape[1] + 1), np.float32)
+            parts = np.column_stack([embeddings[field.codes(values)] * own[:, None], np.abs(own)])
+            np.add.at(table, np.arange(len(lengths)).repeat(lengths), parts)
+            sums = self._from_side(role, table)
+        pooled, total = graph.node("Split", [sums, [embeddings.shape[1], 1]], 2, axis=1)
+        if self.model.mean:
+            pooled = graph.Div(
+                pooled, graph.Where(graph.Greater(total, np.float32(0)), total, np.float32(1))
+            )
+        return pooled, total
+
+    def _link(self, index: int) -> Value:
+        graph, side = self.graph, self.model.sides[index]
+        key = self._key_text(side.key[0])
+        for name in side.key[1:]:
+            key = graph.StringConcat(graph.StringConcat(key, KEY_SEPARATOR), self._key_text(name))
+        return graph.look_up(key, as_numpy(side.keys), np.arange(len(side)), len(side))
+
+    def _key_text(self, key: str) -> Value:
+        name = Names(self.raw).find(key) or key
+        text = (
+            self.raw[name]
+            if self.types[name] == STRING
+            else self.graph.Cast(self.raw[name], to=STRING)
+        )
+        return spelled(self.graph, text)
+
+    def _from_side(self, role: Role, table: NDArray[Any]) -> Value:
+        assert role.side is not None
+        return self.graph.Gather(table, self.links[role.side])
+
+    def _side_batch(self, role: Role) -> Batch:
+        """A side table's column, and a last row for the keys that it lacks."""
+        assert role.side is not None
+        rows = len(side := self.model.sides[role.side]) + 1
+        return Batch({role.name: side.column(role, np.arange(rows))}, 0, rows)
+
+    def _side_values(self, role: Role) -> Values:
+        return read_values([role], self._side_batch(role))[role.name]

@@ -1,0 +1,77 @@
+"""A small way to write an ONNX graph: `graph.Add(x, 1.0)` adds a node and returns its output."""
+
+from collections.abc import Callable
+from itertools import count
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+
+OPSETS = {"": 20, "ai.onnx.ml": 4}  # 19 has no StringSplit
+IR_VERSION = 9
+FLOAT, DOUBLE, INT64 = TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.INT64
+STRING = TensorProto.STRING
+
+
+class Value(str):
+    """A tensor's name. A plain `str` among a node's inputs is a constant."""
+
+
+class Graph:
+    def __init__(self, prefix: str) -> None:
+        """No input's name may begin with `prefix`."""
+        self.proto, self.prefix, self._numbers = onnx.GraphProto(name="esmm"), prefix, count()
+
+    def __getattr__(self, operator: str) -> Callable[..., Value]:
+        return lambda *inputs, **attributes: self.node(operator, inputs, 1, **attributes)[0]
+
+    def node(self, operator: str, inputs: Any, outputs: int, **attributes: Any) -> list[Value]:
+        names = [self._name() for _ in range(outputs)]
+        sources = [own if isinstance(own, Value) else self.constant(own) for own in inputs]
+        self.proto.node.append(helper.make_node(operator, sources, names, **attributes))
+        return names
+
+    def constant(self, value: Any, name: str | None = None) -> Value:
+        """Python's floats are doubles, and its integers int64."""
+        array = np.asarray(value, object if isinstance(value, str) else None)
+        self.proto.initializer.append(numpy_helper.from_array(array, name := name or self._name()))
+        return Value(name)
+
+    def input(self, name: str, kind: int, rows: str = "rows") -> Value:
+        self.proto.input.append(helper.make_tensor_value_info(name, kind, [rows]))
+        return Value(name)
+
+    def output(self, name: str, value: Value) -> None:
+        self.proto.node.append(helper.make_node("Identity", [value], [name]))
+        self.proto.output.append(helper.make_tensor_value_info(name, FLOAT, ["rows"]))
+
+    def look_up(self, keys: Value, known: Any, values: Any, default: int) -> Value:
+        """`known` is an array of int64, or of Python strings."""
+        if not len(known):
+            return self.Expand(default, self.Shape(keys))
+        return self.LabelEncoder(
+            keys,
+            domain="ai.onnx.ml",
+            keys_tensor=numpy_helper.from_array(known),
+            values_tensor=numpy_helper.from_array(np.asarray(values, np.int64)),
+            default_tensor=numpy_helper.from_array(np.array([default], np.int64)),
+        )
+
+    def splice(self, other: onnx.GraphProto, inputs: list[Value]) -> Value:
+        """Run `other` on `inputs`. Returns its one output."""
+        other = onnx.compose.add_prefix_graph(other, f"{self._name()}/")
+        for source, target in zip(inputs, other.input, strict=True):
+            self.proto.node.append(helper.make_node("Identity", [source], [target.name]))
+        self.proto.node.extend(other.node)
+        self.proto.initializer.extend(other.initializer)
+        return Value(other.output[0].name)
+
+    def model(self) -> onnx.ModelProto:
+        opsets = [helper.make_opsetid(*pair) for pair in OPSETS.items()]
+        return helper.make_model(
+            self.proto, opset_imports=opsets, ir_version=IR_VERSION, producer_name="esmm"
+        )
+
+    def _name(self) -> Value:
+        return Value(f"{self.prefix}{next(self._numbers)}")

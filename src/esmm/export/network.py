@@ -1,0 +1,85 @@
+"""The second step of encoding and the network, traced from the model's own tensor operations."""
+
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import onnx
+import torch
+from onnxscript import opset20 as op
+from torch import Tensor, nn
+
+from esmm.export.graph import OPSETS
+from esmm.model.model import Model
+from esmm.nn.embeddings import Bags
+
+
+class _Tail(nn.Module):
+    def __init__(self, model: Model) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, whole: Tensor, real: Tensor) -> Tensor:
+        """`whole` is the codes and the slot. `real` is as `real_widths` says, and one spare."""
+        model, (*widths, _) = self.model, real_widths(self.model)
+        scores, *lists = real[:, :-1].split_with_sizes(widths, dim=1)
+        slot = whole[:, -1]
+        inputs = model.looked_up(whole[:, :-1], scores, slot, lists[1::2], torch.zeros_like(slot))
+        tables, singles = (
+            model.network.embeddings.tables,
+            zip(model.single_tables, inputs.bags, strict=True),
+        )
+        pooled = [*(table.forward(bags) for table, bags in singles), *lists[::2]]
+        no_bags = Bags(whole)
+        parts = [
+            t.concatenate(own.contiguous(), no_bags) for t, own in zip(tables, pooled, strict=True)
+        ]
+        return model.forward(inputs, parts)
+
+
+def real_widths(model: Model) -> list[int]:
+    """Of the normal scores, then of each list table's pooled vectors and total weights.
+
+    The spare column keeps the tensor from being empty.
+    """
+    tables = model.network.embeddings.tables[len(model.single_tables) :]
+    of_lists = (width for t in tables for width in (t.fields * t.weight.shape[1], t.fields))
+    return [len(model.encoder.scales), *of_lists, 1]
+
+
+def traced(model: Model) -> onnx.GraphProto:
+    whole = torch.zeros(3, len(model.encoder.singles) + 1, dtype=torch.int64)
+    rows = {0: torch.export.Dim.DYNAMIC}
+    with _quiet(), torch.no_grad():
+        program = torch.onnx.export(
+            _Tail(model).eval(),
+            (whole, torch.zeros(3, sum(real_widths(model)))),
+            dynamic_shapes=(rows, rows),
+            opset_version=OPSETS[""],
+            custom_translation_table={torch.ops.aten.log_sigmoid.default: _log_sigmoid},
+            verbose=False,
+        )
+    assert program is not None
+    graph: onnx.GraphProto = program.model_proto.graph
+    for node in graph.node:
+        del node.metadata_props[:]  # stack traces, with the paths of the machine that exports
+    return graph
+
+
+def _log_sigmoid(x: Any) -> Any:
+    """The exporter's own is the logarithm of a sigmoid, which loses the digits of a small rate."""
+    return op.Neg(op.Softplus(op.Neg(x)))
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporter remarks on packages that it has no use for here."""
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(before)

@@ -1,0 +1,70 @@
+"""Ids and lists from strings, as `esmm.data.ids` and `esmm.data.lists` read them."""
+
+import re
+from typing import NamedTuple
+
+from esmm.data.lists import WEIGHT
+from esmm.data.roles import Role
+from esmm.data.text import GAPS
+from esmm.export.graph import DOUBLE, FLOAT, Graph, Value
+
+
+class Entries(NamedTuple):
+    """All the lists' entries, end to end."""
+
+    rows: Value
+    ids: Value
+    weights: Value
+
+
+def spelled(graph: Graph, text: Value) -> Value:
+    """Some id of the batch must not be empty, since StringSplit then gives nothing to take."""
+    text = _first_piece(graph, text, maxsplit=0)  # trims
+    for mark in ".,":
+        is_whole = graph.RegexFullMatch(text, pattern=rf"-?\d+[{mark}]0+")
+        text = graph.Where(is_whole, _first_piece(graph, text, delimiter=mark, maxsplit=1), text)
+    for words, meaning in {"true": "1", "false": "0", "|".join(map(re.escape, GAPS)): ""}.items():
+        text = graph.Where(graph.RegexFullMatch(text, pattern=f"(?i)(?:{words})"), meaning, text)
+    return text
+
+
+def entries(graph: Graph, text: Value, role: Role, most_colons: int) -> Entries:
+    """A blank entry has the weight 0. No id with over `most_colons` is known."""
+    rows = graph.Range(0, graph.Size(text), 1)
+    for mark in "|," if role.commas else "|":
+        pieces, counts = graph.node("StringSplit", [text], 2, delimiter=mark)
+        places = graph.Range(0, graph.Gather(graph.Shape(pieces), 1), 1)
+        filled = graph.NonZero(graph.Less(places, graph.Unsqueeze(counts, [1])))  # [2, entries]
+        text, rows = (
+            graph.GatherND(pieces, graph.Transpose(filled)),
+            graph.Gather(rows, graph.Gather(filled, 0)),
+        )
+    weights = graph.Expand(1.0, graph.Shape(rows))
+    if role.weighted:
+        text, weights = _weighed(graph, text, most_colons)
+    ids = spelled(graph, text)
+    weights = graph.Where(graph.RegexFullMatch(ids, pattern=""), 0.0, weights)
+    return Entries(rows, ids, graph.Cast(weights, to=FLOAT))
+
+
+def _weighed(graph: Graph, text: Value, most_colons: int) -> tuple[Value, Value]:
+    has_weight = graph.RegexFullMatch(text, pattern=f"(?s).*{WEIGHT}")
+    pieces, counts = graph.node(
+        "StringSplit", [graph.Where(has_weight, text, "0:1")], 2, delimiter=":"
+    )
+    last = graph.Sub(counts, 1)
+
+    def piece(at: Value) -> Value:
+        pairs = [graph.Unsqueeze(own, [1]) for own in (graph.Range(0, graph.Size(at), 1), at)]
+        return graph.GatherND(pieces, graph.Concat(*pairs, axis=1))
+
+    # An id's own colons are put back. One more than any known id has is enough to make it unknown.
+    ids = graph.Gather(pieces, 0, axis=1)
+    for index in range(1, most_colons + 2):
+        longer = graph.StringConcat(graph.StringConcat(ids, ":"), piece(graph.Min(last, index)))
+        ids = graph.Where(graph.Less(index, last), longer, ids)
+    return graph.Where(has_weight, ids, text), graph.Cast(piece(last), to=DOUBLE)
+
+
+def _first_piece(graph: Graph, text: Value, **split: str | int) -> Value:
+    return graph.Gather(graph.node("StringSplit", [text], 2, **split)[0], 0, axis=1)

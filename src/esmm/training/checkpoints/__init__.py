@@ -1,0 +1,112 @@
+"""Saved progress, so that the same command goes on after a kill. It holds only data."""
+
+import hashlib
+import json
+import os
+import re
+import shutil
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+from esmm import progress
+from esmm.files import whole_file
+from esmm.model.arrays import Arrays
+
+MOST_LOST = 0.05  # of the time so far
+MOST_SAVING = 0.2  # of the time between saves
+
+_OWN = re.compile(r"esmm-[0-9a-f]{16}-.+")
+Result = TypeVar("Result")
+
+
+class Checkpoints:
+    """Each stage is a folder of arrays, which gets its name once it is whole.
+
+    Without a `folder`, nothing is saved. `identity` is all that the result depends on.
+    """
+
+    def __init__(
+        self, folder: Path | None = None, identity: Mapping[str, str] | None = None
+    ) -> None:
+        self.folder, self.started = folder, time.monotonic()
+        self._due = self.started
+        if folder is None:
+            return
+        folder.mkdir(parents=True, exist_ok=True)
+        text, file = json.dumps(identity, indent=2, sort_keys=True), folder / "esmm-run.json"
+        self._prefix = f"esmm-{hashlib.sha256(text.encode()).hexdigest()[:16]}-"
+        if file.exists() and file.read_text() != text:
+            progress.notice(f"Starting afresh: {_changes(file.read_text(), identity or {})}.")
+        for entry in folder.iterdir():
+            is_current = entry.name.startswith(self._prefix) and entry.suffix != ".part"
+            if _OWN.fullmatch(entry.name) and not is_current:
+                shutil.rmtree(entry)
+        with whole_file(file) as out:
+            out.write(text.encode())
+
+    def stage(
+        self,
+        name: str,
+        make: Callable[[], Result],
+        pack: Callable[[Result], Arrays],
+        unpack: Callable[[Arrays], Result],
+    ) -> Result:
+        if (arrays := self.load(name)) is not None:
+            progress.notice(f"Reusing the {name} in {self.folder}.")
+            return unpack(arrays)
+        result = make()
+        if self.folder and result is not None:
+            self.save(name, pack(result))
+        return result
+
+    def is_due(self) -> bool:
+        return self.folder is not None and time.monotonic() >= self._due
+
+    def load(self, name: str) -> Arrays | None:
+        if not (saved := self._versions(name)):
+            return None
+        try:
+            # Copied on write, since PyTorch takes no array that is read-only.
+            arrays = {file.stem: np.asarray(np.load(file, "c")) for file in saved[-1].iterdir()}
+            if len(arrays) != arrays.pop("count"):
+                raise ValueError
+        except (OSError, ValueError, KeyError, EOFError):
+            progress.notice(f"The {name} in {self.folder} is damaged, and is made again.")
+            return None
+        return arrays
+
+    def save(self, name: str, arrays: Arrays) -> None:
+        if self.folder is None:
+            return
+        began, older = time.monotonic(), self._versions(name)
+        version = int(older[-1].suffix[1:]) + 1 if older else 0
+        (partial := self.folder / f"{self._prefix}{name}.part").mkdir()
+        for key, array in (arrays | {"count": np.array(len(arrays) + 1)}).items():
+            with (partial / f"{key}.npy").open("wb") as file:
+                np.save(file, array, allow_pickle=False)
+                file.flush()
+                os.fsync(file.fileno())
+        partial.rename(partial.with_suffix(f".{version:09}"))
+        for folder in older:
+            shutil.rmtree(folder)
+        now = time.monotonic()
+        self._due = now + max(MOST_LOST * (now - self.started), (now - began) / MOST_SAVING)
+
+    def _versions(self, name: str) -> list[Path]:
+        if self.folder is None:
+            return []
+        own = (path for path in self.folder.iterdir() if path.stem == self._prefix + name)
+        return sorted(path for path in own if path.suffix != ".part")
+
+
+def _changes(stored: str, identity: Mapping[str, str]) -> str:
+    try:
+        before: dict[str, Any] = dict(json.loads(stored))
+    except (ValueError, TypeError):
+        return "the checkpoint's description is damaged"
+    names = [name for name in {**identity, **before} if before.get(name) != identity.get(name)]
+    return f"{', '.join(names[:5])}{' and more' * (len(names) > 5)} changed since the checkpoint"

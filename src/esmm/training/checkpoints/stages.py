@@ -1,0 +1,130 @@
+"""What a run depends on, and its first two stages as arrays."""
+
+import marshal
+from collections.abc import Iterator
+from hashlib import sha256
+from importlib.metadata import version
+from typing import Any
+
+import numpy as np
+from pydantic import BaseModel
+
+from esmm.data import paths
+from esmm.data.fingerprints import digests
+from esmm.data.labels import Funnel, Labels
+from esmm.data.log import input_files, input_sources
+from esmm.data.readers.frames import frame_part
+from esmm.features.dataset import Dataset
+from esmm.features.encoded import Encoded, Ragged
+from esmm.model.arrays import Arrays, Columns, arrays_of, json_bytes
+from esmm.model.file import checksum, model_arrays
+from esmm.model.model import Model
+from esmm.model.record import Learned, Priors
+from esmm.nn.terms import Cross, Terms
+from esmm.settings import Settings
+from esmm.training.preparation import Prepared
+from esmm.training.statistics import Statistics
+
+_IRRELEVANT = {"checkpoints", "scratch", "quiet", "init", "valid", "objective"}
+
+
+def identity(data: Any, settings: Settings, old: Model | None) -> dict[str, str]:
+    stored = settings.model_dump()
+    found = {
+        f"--{name.replace('_', '-')}": repr(stored.get(name, value))
+        for name, value in settings
+        if name not in {*_IRRELEVANT, "join"}
+    }
+    found["--join"] = repr([keys for _, keys in settings.join])
+    files = input_files(data, settings)
+    found["the list of files"] = repr([input_files(data, settings.of({})), files])
+    found |= {
+        f"the file {file}": repr((file.stat().st_size, file.stat().st_mtime_ns)) for file in files
+    }
+    frames = (s for s in input_sources(data, settings) if s is not None and not paths.is_path(s))
+    found["a table"] = repr([list(digests(frame_part(frame, "the table"))) for frame in frames])
+    found["the --init model"] = checksum(model_arrays(old)) if old else ""
+    code = getattr(settings.objective, "__code__", None)
+    found["the objective"] = (
+        sha256(marshal.dumps(code, 0)).hexdigest() if code else repr(settings.objective)
+    )
+    return found | {"esmm's version": version("esmm")}
+
+
+class _Encoding(Columns):
+    name: str
+    learned: Learned
+    left_out: dict[str, str]
+    funnels: list[Funnel]
+
+
+def pack_encoding(encoding: tuple[Prepared, Dataset | None]) -> Arrays:
+    prepared, valid = encoding
+    datasets = [prepared.dataset, *([valid] if valid else [])]
+    about = _Encoding.of(
+        prepared.encoder,
+        prepared.sides,
+        name=prepared.name,
+        learned=prepared.learned,
+        left_out=prepared.left_out,
+        funnels=[dataset.funnel for dataset in datasets],
+    )
+    rows = {
+        f"{at}.{name}": array
+        for at, own in enumerate(datasets)
+        for name, array in _named(own)
+        if array is not None
+    }
+    return arrays_of(prepared.encoder, prepared.sides) | rows | {"about": json_bytes(about)}
+
+
+def unpack_encoding(arrays: Arrays) -> tuple[Prepared, Dataset | None]:
+    about = _Encoding.model_validate_json(arrays["about"].tobytes())
+    encoder = about.encoder(arrays)
+
+    def dataset(at: int, funnel: Funnel) -> Dataset:
+        def get(*names: str) -> list[Any]:
+            return [arrays.get(f"{at}.{name}") for name in names]
+
+        lists = [
+            Ragged(len(fields), *get(*(f"{index}.{name}" for name in Ragged._fields[1:])))
+            for index, fields in enumerate(encoder.list_tables.values())
+        ]
+        features = Encoded._make([*get(*Encoded._fields[:3]), lists])
+        return Dataset(features, Labels(*get(*Labels._fields)), funnel, *get(*_OF_DATASET))
+
+    training, *valid = (dataset(*pair) for pair in enumerate(about.funnels))
+    sides = about.sides(arrays)
+    prepared = Prepared(about.name, encoder, sides, training, about.learned, about.left_out)
+    return prepared, valid[0] if valid else None
+
+
+_OF_DATASET = "maturity", "folds", "periods", "revisited"
+
+
+def _named(dataset: Dataset) -> Iterator[tuple[str, Any]]:
+    yield from zip(Encoded._fields[:3], dataset.features, strict=False)
+    yield from zip(Labels._fields, dataset.labels, strict=True)
+    yield from ((name, getattr(dataset, name)) for name in _OF_DATASET)
+    for index, lists in enumerate(dataset.features.lists):
+        yield from ((f"{index}.{name}", getattr(lists, name)) for name in Ragged._fields[1:])
+
+
+class _Layout(BaseModel):
+    terms: tuple[list[int], int, list[Cross], list[int]]
+    priors: Priors
+
+
+def pack_statistics(statistics: Statistics | None) -> Arrays:
+    assert statistics is not None
+    terms, tables, of_slots, sums, priors = statistics
+    made_of = terms.sizes[: terms.fields], terms.numbers, terms.crosses, list(terms.bins)
+    about = json_bytes(_Layout(terms=made_of, priors=priors))
+    arrays: list[Any] = [about, of_slots, sums, *tables]
+    return {str(at): array for at, array in enumerate(arrays)}
+
+
+def unpack_statistics(arrays: Arrays) -> Statistics | None:
+    about, of_slots, sums, *tables = (np.array(arrays[str(at)]) for at in range(len(arrays)))
+    layout = _Layout.model_validate_json(about.tobytes())
+    return Statistics(Terms(*layout.terms), tuple(tables), of_slots, sums, layout.priors)

@@ -1,0 +1,44 @@
+"""The training loop's state. Batches follow from the seed, so the step says where they stand."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from esmm import progress
+from esmm.training.checkpoints import Checkpoints
+from esmm.training.step import Trainer
+from esmm.training.stopping import Stopping, copy
+
+
+class TrainingState:
+    def __init__(self, trainer: Trainer, stopping: Stopping, checkpoints: Checkpoints) -> None:
+        self.trainer, self.stopping, self.checkpoints = trainer, stopping, checkpoints
+        strength = trainer.settings.strength
+        self.name = "training" + (f" at strength {strength:g}" if strength else "")
+
+    def resume(self) -> int:
+        """Returns the steps done."""
+        if (saved := self.checkpoints.load(self.name)) is None:
+            return 0
+        tensors = self._tensors()
+        copy((torch.from_numpy(saved[str(at)]) for at in range(len(tensors))), tensors)
+        self._generator().set_state(torch.from_numpy(saved["random"].copy()))
+        self.stopping.history = list(map(tuple, saved["history"].tolist()))
+        progress.notice(f"Resuming from step {int(saved['step']):,}.")
+        return int(saved["step"])
+
+    def save(self, step: int) -> None:
+        if self.checkpoints.folder is None:
+            return
+        arrays = {str(at): own.detach().cpu().numpy() for at, own in enumerate(self._tensors())}
+        arrays |= {"step": np.array(step), "history": np.array(self.stopping.history)}
+        self.checkpoints.save(self.name, arrays | {"random": self._generator().get_state().numpy()})
+
+    def _tensors(self) -> list[Tensor]:
+        return [*self.trainer.state(), *(best for part in self.stopping.best for best in part)]
+
+    def _generator(self) -> torch.Generator:
+        if (device := self.trainer.device).type == "cuda":
+            index = torch.cuda.current_device() if device.index is None else device.index
+            return torch.cuda.default_generators[index]
+        return torch.default_generator

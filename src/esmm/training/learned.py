@@ -1,0 +1,78 @@
+"""Which rows a model has learned from: up to a watermark in time, or else in known files."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from esmm.data.fingerprints import fingerprints
+from esmm.data.labels import Labeller, Labels
+from esmm.data.times import DAY
+from esmm.features.dataset import Dataset
+from esmm.features.encoded import Rows, chunks
+from esmm.features.folds import SAMPLE
+from esmm.features.store import written
+from esmm.files import Scratch
+from esmm.model.record import Learned, Watermark
+
+
+def learned_from(
+    dataset: Dataset, labeller: Labeller, group: str | None, before: Learned | None = None
+) -> Learned:
+    """What is known once `dataset` has been learned too."""
+    learned = (before or Learned(rows=len(dataset), group=group)).model_copy()
+    if _has_dates(labeller):
+        marks = _watermark(dataset.labels), learned.watermark
+        learned.watermark = max((mark for mark in marks if mark), default=None)
+    else:
+        own = (fingerprint for fingerprint, _ in fingerprints(labeller.log))
+        learned.files = list(dict.fromkeys([*learned.files, *own]))
+    if dataset.delays is not None:
+        learned.as_of = max(labeller.end, learned.as_of or -np.inf)
+        # A log that is shorter than the window can't show the long delays.
+        if before is None or labeller.end - dataset.labels.time.min() >= dataset.delays.window:
+            learned.delay_shares = dataset.delays.shares.tolist()
+    return learned
+
+
+def new_rows(
+    dataset: Dataset, labeller: Labeller, before: Learned, scratch: Scratch
+) -> NDArray[np.bool_]:
+    if not _has_dates(labeller):
+        parts = fingerprints(labeller.log, before.files)
+        pieces = (
+            np.arange(at.start, at.stop) >= seen for own, seen in parts for at in chunks(own.rows)
+        )
+        return written(pieces, scratch)
+
+    labels, (last, rows, clicks) = dataset.labels, before.watermark or Watermark(-np.inf, 0, 0)
+    # Rows of the watermark's own time are old if the log reaches back past it, or if they look it.
+    tied = _rows_at(labels, last)[:rows]
+    overlaps = np.fmin.reduce(labels.time) < last
+    old = tied if overlaps or (len(tied), labels.click[tied].sum()) == (rows, clicks) else tied[:0]
+    pieces = (
+        ~(labels.time[at] < last) & ~np.isin(np.arange(at.start, at.stop), old)
+        for at in chunks(len(dataset))
+    )
+    return written(pieces, scratch)
+
+
+def _has_dates(labeller: Labeller) -> bool:
+    """A count of seconds may start again in each file."""
+    return labeller.time is not None and not labeller.time.relative
+
+
+def _watermark(labels: Labels) -> Watermark | None:
+    sample = labels.time[:: len(labels.time) // SAMPLE + 1]
+    if np.isnan(sample).all():
+        return None
+    # One stray date far ahead must not make every later row look old.
+    start, end = np.nanquantile(sample, [0.01, 0.99], method="nearest")
+    limit = end + max(end - start, DAY)
+    pieces = (labels.time[at] for at in chunks(len(labels.time)))
+    last = max(float(time[time <= limit].max(initial=-np.inf)) for time in pieces)
+    tied = _rows_at(labels, last)
+    return Watermark(last, len(tied), int(labels.click[tied].sum()))
+
+
+def _rows_at(labels: Labels, time: float) -> Rows:
+    pieces = chunks(len(labels.time))
+    return np.concatenate([at.start + np.flatnonzero(labels.time[at] == time) for at in pieces])

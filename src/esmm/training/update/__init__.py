@@ -1,0 +1,93 @@
+"""Going on from an earlier model with new rows."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from esmm import progress
+from esmm.data.columns import Names
+from esmm.data.labels import Labeller
+from esmm.data.log import Log
+from esmm.data.roles import Role
+from esmm.data.schema import Schema
+from esmm.data.sides import KeptSide
+from esmm.errors import DataError, ModelFileError, SettingsError
+from esmm.features.counting import Census
+from esmm.features.dataset import FOLDS, encode_dataset, without_columns
+from esmm.features.encoded import Encoded
+from esmm.features.encoder import Field
+from esmm.features.folds import with_folds
+from esmm.files import Scratch
+from esmm.model.model import Model
+from esmm.model.scoring import impressions_for
+from esmm.settings import Settings
+from esmm.training.preparation import LEAST_ROWS, Prepared
+from esmm.training.update.growth import grown_field, grown_model, old_codes
+from esmm.training.update.unlearned import unlearned
+
+
+def settings_of_update(old: Model, given: Mapping[str, Any]) -> Settings:
+    if old.record.learned is None:
+        raise ModelFileError(
+            "That model is of format 1, which doesn't say which rows it has learned. Train once "
+            "without --init; the new model can be updated."
+        )
+    settings, used = old.settings.for_update(given), Names(r.name for r in old.encoder.roles)
+    for name in set(settings.ignore) - set(old.settings.ignore):
+        if used.find(name):
+            raise SettingsError(f"An update can't drop the column {name!r}. Train without --init.")
+    return settings
+
+
+def prepare_update(old: Model, log: Log, settings: Settings, scratch: Scratch) -> Prepared:
+    """Columns are read as `old` reads them."""
+    learned = old.record.learned
+    assert learned is not None
+    labeller = Labeller(log, settings)
+    labeller.check_first_rows()
+    labeller.start(old.encoder.time, scratch, read_time=True)
+    impressions = impressions_for(old.encoder, old.sides, log, settings)
+    # A group that is no feature is encoded only to draw the folds by.
+    group = learned.group if learned.group and log.names.find(learned.group) else None
+    passing = []
+    if group and all(role.name != group for role in impressions.roles):
+        passing = [Role(name=group, source=group, kind="category")]
+    impressions = replace(impressions, roles=[*impressions.roles, *passing])
+
+    found = Census(Schema(impressions, old.encoder.time, {}, None, group, set()), settings, scratch)
+    fields = [
+        grown_field(
+            field,
+            found.counts[field.role.name, field.aspect].vocabulary,
+            idle >= settings.forget_after,
+        )
+        for field, idle in zip(old.encoder.fields, old.idle, strict=True)
+    ]
+    encoder = replace(old.encoder, fields=fields)
+    sides = [side for side in impressions.sides if isinstance(side, KeptSide)]
+    of_group = [
+        Field(role, "value", 1, found.counts[role.name, "value"].vocabulary) for role in passing
+    ]
+    reading = replace(encoder, fields=[*of_group, *fields])
+    given = encode_dataset(reading, impressions, labeller, scratch)
+
+    def pcvr_so_far(encoded: Encoded) -> NDArray[np.float32]:
+        return grown.score(encoded._replace(codes=encoded.codes[:, len(passing) :])).take(1, axis=0)
+
+    grown = grown_model(old, encoder)
+    dataset, learned = unlearned(given, labeller, learned, pcvr_so_far, scratch)
+    if len(dataset) < LEAST_ROWS:
+        raise DataError(
+            f"{log.name} has {len(dataset)} new rows, and an update needs {LEAST_ROWS}."
+        )
+    has_groups = all(field.size > FOLDS for field in of_group)
+    dataset = with_folds(reading, dataset, group if has_groups else None, settings.seed, scratch)
+    dataset = without_columns(dataset, range(len(passing)), (), scratch)
+
+    stayed = sum(map(np.count_nonzero, map(old_codes, old.encoder.fields, fields)))
+    added, dropped = (sum(f.count for f in own) - stayed for own in (fields, old.encoder.fields))
+    progress.notice(f"{added:,} ids are new to the model, and {dropped:,} are forgotten.")
+    return Prepared(log.name, encoder, sides, dataset, learned, {})

@@ -1,0 +1,134 @@
+"""Making room in a model for new ids. An id keeps its code until it is forgotten."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import torch
+from numpy.typing import NDArray
+
+from esmm.data.text import Distinct, as_numpy
+from esmm.features.dataset import Dataset
+from esmm.features.encoded import chunks
+from esmm.features.encoder import UNKNOWN, Encoder, Field
+from esmm.model.model import Model
+from esmm.nn.evidence import Evidence
+from esmm.nn.terms import MOST_BUCKETS, Cross, Terms, crossed_codes
+
+Sources = NDArray[np.int64]  # for each new code or entry, the old one that it starts from
+
+
+def grown_field(field: Field, found: pa.Array, stale: NDArray[np.bool_]) -> Field:
+    """With the ids `found`. They take the codes of `stale` ids first, so the size stays bounded."""
+    codes = field.index.codes(Distinct(found, np.arange(len(found), dtype=np.int32)))
+    free = stale.copy()
+    free[codes] = False
+    free = free[1:] | as_numpy(field.vocabulary.is_null())
+    new = found.filter(codes == UNKNOWN)
+    places = np.append(np.flatnonzero(free), len(free) + np.arange(len(new)))[: len(new)]
+    taken = np.full(max(len(free), places.max(initial=-1) + 1), -1)
+    taken[: len(free)] = np.where(free, -1, np.arange(len(free)))
+    taken[places] = len(free) + np.arange(len(new))
+    both = pa.concat_arrays([field.vocabulary, new])
+    return replace(field, vocabulary=both.take(pa.array(taken, mask=taken < 0)))
+
+
+def old_codes(old: Field, new: Field) -> Sources:
+    """Each code itself where its id has stayed, and else the unknown one."""
+    same = pc.equal(old.vocabulary, new.vocabulary[: old.size - 1]).fill_null(False)
+    stayed = np.pad(as_numpy(same), (1, new.size - old.size))
+    return np.where(stayed, np.arange(new.size), UNKNOWN)
+
+
+def idle_after(old: Model, encoder: Encoder, dataset: Dataset) -> list[NDArray[np.uint16]]:
+    """For each field and code, the updates since its id was last seen."""
+    idle = [
+        np.minimum(own[old_codes(before, after)], 60_000) + np.uint16(1)
+        for own, before, after in zip(old.idle, old.encoder.fields, encoder.fields, strict=True)
+    ]
+    features = dataset.features
+    for at in chunks(len(dataset), 4096):
+        columns = list(features.codes[at].T)
+        for table in features.lists:
+            lists, _ = table.take(np.arange(at.start, at.stop))
+            field = np.repeat(
+                np.arange(len(lists.offsets) - 1) % lists.fields, np.diff(lists.offsets)
+            )
+            columns += [lists.codes[field == index] for index in range(lists.fields)]
+        for own, codes in zip(idle, columns, strict=True):
+            own[codes], own[UNKNOWN] = 0, 0
+    return idle
+
+
+def grown_terms(old: Model, encoder: Encoder) -> tuple[Terms, Sources]:
+    assert old.evidence is not None
+    before = old.evidence.terms
+    simple = Terms([field.size for field in encoder.singles], before.numbers, bins=before.bins)
+    sources = list(map(old_codes, old.encoder.singles, encoder.singles))
+    sources += map(np.arange, simple.sizes[simple.fields :])
+    crosses = []
+    for cross in before.crosses:
+        crosses.append(_grown_cross(cross, simple.sizes))
+        sources.append(_cross_sources(cross, crosses[-1], sources))
+    entries = [start + own for start, own in zip(before.starts.tolist(), sources, strict=True)]
+    return simple.crossed(crosses), np.concatenate(entries)
+
+
+def _grown_cross(cross: Cross, sizes: Sequence[int]) -> Cross:
+    """One that has a bucket for each pair keeps that. A hashed one stays as it is."""
+    if cross.buckets == MOST_BUCKETS:
+        return cross
+    return Cross.of(cross.first, cross.second, sizes)
+
+
+def _cross_sources(old: Cross, new: Cross, of_terms: Sequence[Sources]) -> Sources:
+    if old.buckets == MOST_BUCKETS:
+        return np.arange(old.buckets + 1)
+    one, other = np.ix_(*(np.flatnonzero(of_terms[term]) for term in old[:2]))
+    sources = np.zeros(new.buckets + 1, np.int64)
+    sources[crossed_codes(one, other, new.stride, new.buckets)] = crossed_codes(
+        one, other, old.stride, old.buckets
+    )
+    return sources
+
+
+def grown_model(old: Model, encoder: Encoder) -> Model:
+    """It scores as `old` does, with the codes of `encoder`."""
+    evidence = None
+    if old.evidence is not None:
+        terms, sources = grown_terms(old, encoder)
+        entries = torch.from_numpy(sources)
+        of_fields, tables = entries[: sum(terms.sizes[: terms.fields])], old.evidence
+        rows = tables.effects[entries], tables.rates[of_fields], tables.embedded[of_fields]
+        evidence = Evidence(terms, tables.intercepts, *rows)
+    with torch.random.fork_rng(devices=[]):
+        model = with_weights_of(old, Model(old.settings, encoder, old.sides, evidence))
+    model.correction.blend.copy_(old.correction.blend)
+    return model
+
+
+@torch.no_grad()
+def with_weights_of(old: Model, new: Model) -> Model:
+    """An id that had no embedding starts from the unknown id's."""
+    weights = new.state_dict()
+    for name, learned in old.state_dict().items():
+        if ".embeddings." not in name and name != "correction.blend":  # which is fitted anew
+            weights[name].copy_(learned)
+    pairs = zip(
+        old.encoder.fields, new.encoder.fields, _embeddings(old), _embeddings(new), strict=True
+    )
+    for before, after, (old_table, old_rows), (new_table, new_rows) in pairs:
+        new_table[new_rows] = old_table[old_rows[old_codes(before, after)]]
+    return new
+
+
+def _embeddings(model: Model) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    """For each field, its table and each code's row there."""
+    rows = [torch.arange(field.size) for field in model.encoder.fields]
+    if model.evidence is not None:
+        singles = model.evidence.terms.fields
+        rows[:singles] = model.evidence.embedded[:, -1].split(model.evidence.terms.sizes[:singles])
+    starts = [(t.weight, start) for t in model.network.embeddings.tables for start in t.starts]
+    return [(weight, start + own) for (weight, start), own in zip(starts, rows, strict=True)]
