@@ -34,6 +34,7 @@ from esmm.training.splits import Split
 from esmm.training.step import Trainer
 
 HERE = Path(__file__).parent
+FOLDER = HERE / ".cache" / "speed"
 SHOP = {"users": 100_000, "items": 20_000}
 CATBOOST_ROWS = 100_000  # it takes most of an hour on 2M, and a smaller model scores no slower
 NETWORK = {"dim": fields.DIM, "hidden": "256,128", "batch_size": fields.BATCH, "epochs": 1}
@@ -49,6 +50,7 @@ def seconds(work):
 class Bench:
     def __init__(self, folder, repeats):
         self.folder, self.repeats = folder, repeats
+        folder.mkdir(parents=True, exist_ok=True)
 
     def race(self, job, ours, repeats=None, **peers):
         """The runs alternate, so that a noisy neighbour slows all alike."""
@@ -246,9 +248,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("jobs", nargs="*", metavar="JOB", help=", ".join(JOBS))
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--folder", type=Path, default=HERE / ".cache" / "speed")
+    parser.add_argument("--folder", type=Path, default=FOLDER)
     options = parser.parse_args()
-    options.folder.mkdir(parents=True, exist_ok=True)
     for job in options.jobs or JOBS:
         getattr(Bench(options.folder, options.repeats), job)()
 

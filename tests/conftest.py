@@ -1,4 +1,6 @@
 import os
+import shutil
+import subprocess
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -46,3 +48,15 @@ def public_logs():
     if not folder.is_dir():
         pytest.skip("the public logs are absent; name their folder in ESMM_PUBLIC_LOGS")
     return folder
+
+
+@pytest.fixture(scope="session")
+def own_network():
+    """What goes before a command to run it in a network namespace of its own."""
+    prefix = ["unshare", "--net", "--map-root-user"]
+    if (
+        not shutil.which("unshare")
+        or subprocess.run([*prefix, "true"], capture_output=True).returncode
+    ):
+        pytest.skip("network namespaces can't be made here")
+    return prefix

@@ -1,10 +1,15 @@
 import subprocess
 import sys
+from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from fastapi.testclient import TestClient
 
 import esmm
+from esmm.server.app import create_app
+from esmm.server.served import Watched
 
 SCORES = ["pctr", "pcvr", "pctcvr"]
 
@@ -39,3 +44,10 @@ def command(*arguments):
 
 def in_new_process(*arguments, **options):
     return subprocess.run(command(*arguments), capture_output=True, text=True, **options)
+
+
+@contextmanager
+def serving(path, token=None):
+    """The server's routes, called in this process."""
+    with TestClient(create_app(Watched(Path(path)), token)) as client:
+        yield client

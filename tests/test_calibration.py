@@ -141,9 +141,9 @@ def test_fresh_clicks_are_not_taken_as_failures():
 
 
 def test_rates_that_drift_are_predicted_as_they_stand_at_the_end():
-    log = simulated(0, rows=180_000, drift=1.5, days=30)
+    log = simulated(0, rows=180_000, drift=2, days=30)
     past, future = log[:170_000], log[170_000:]
-    assert past.pctr.mean() > 1.1 * future.pctr.mean()
+    assert past.pctcvr.mean() > 1.1 * future.pctcvr.mean()
     model = fit(past.drop(columns=["pctr", "pcvr", "pctcvr"]), members=1)
     check(model, future)
     later = future.assign(time=future.time + pd.Timedelta(weeks=52))

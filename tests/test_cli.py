@@ -53,7 +53,7 @@ def test_from_a_simulated_log_to_scores_and_figures(cli):
 
 def test_demo(cli):
     assert "unclicked rows" in cli("demo", "--rows", 5000).out
-    assert not everything_here()
+    assert list(everything_here()) == [Path("esmm-demo.html")]
 
 
 def test_flags_win_over_the_config(cli, files):

@@ -72,17 +72,18 @@ def test_bad_requests(shop, arguments, message):
 
 
 def test_with_sparse_conversions_esmm_beats_base_and_carts_help_esm2():
-    shop = {"users": 2000, "items": 500, "ctr": 0.1, "cvr": 0.02, "carts": True}
+    shop = {"cvr": 0.02, "carts": True}
     train, test = (
-        esmm.simulate(rows, seed, **shop)[0] for seed, rows in enumerate([100_000, 300_000])
+        esmm.simulate(rows, seed, **shop)[0] for seed, rows in enumerate([400_000, 400_000])
     )
     found = esmm.compare(
         train,
         test,
         ["base", "esmm", "esm2"],
-        2,
+        1,
         preset="paper",
         hidden=[64, 32],
+        dim=8,
         action="cart",
         quiet=True,
     )

@@ -76,16 +76,23 @@ def without_passing_ids(
     encoder: Encoder, dataset: Dataset, schema: Schema, scratch: Scratch
 ) -> tuple[Encoder, Dataset]:
     """Leave out ids that stay within one fold, as request ids do: a later row won't have them."""
-    columns = []
+    columns, bunched = [], set()
     for column, field in enumerate(encoder.singles):
-        counts = recurring(dataset.features.codes[:, column], dataset.folds, field.size)
+        everywhere, counts = recurring(dataset.features.codes[:, column], dataset.folds, field.size)
         if field.missing_code > 0 and field.role.name == schema.group:
             counts[field.missing_code] = 0
         if counts.sum() < LEAST_REPEATED * len(dataset):
             columns.append(column)
+        # As a request's rows are. A later id lies beyond these, so its size says nothing.
+        if everywhere[everywhere > 1].sum() - counts.sum() > len(dataset) / 2:
+            bunched.add(field.role.name)
 
     passing = {encoder.singles[column].role.name for column in columns}
-    ids = [at for at, s in enumerate(encoder.scales) if s.role.name in passing & schema.serial]
+    ids = [
+        at
+        for at, s in enumerate(encoder.scales)
+        if s.role.name in (passing | bunched) & schema.serial
+    ]
     schema.left_out |= dict.fromkeys(sorted(passing), "its values never come back later")
     if schema.group in passing:
         schema.left_out[schema.group] = "the group"

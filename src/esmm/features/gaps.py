@@ -17,6 +17,7 @@ LEAST_ROWS = 100
 LEAST_RISE, LEAST_ODDS_RATIO = 0.1, 3
 _MANY = 255
 
+Counts = NDArray[np.int64]
 Floats = NDArray[np.float64]
 
 
@@ -43,24 +44,27 @@ def usual_gaps(encoder: Encoder, encoded: Encoded, folds: NDArray[np.uint8]) -> 
     """The shares that held-out rows have: to them, a value of one fold alone is unseen."""
     shares = gap_shares(encoder, encoded)
     for column, field in enumerate(encoder.singles):
-        counts = recurring(encoded.codes[:, column], folds, field.size)
+        _, counts = recurring(encoded.codes[:, column], folds, field.size)
         counts[max(field.missing_code, UNKNOWN)] = 0
         shares[column] = 1 - counts.sum() / encoded.rows
     return list(map(float, shares))
 
 
 @kernel
-def recurring(codes: NDArray[np.int32], folds: NDArray[np.uint8], size: int) -> NDArray[np.int64]:
-    """How many rows each known value has, or 0 if they all lie in one fold."""
+def recurring(
+    codes: NDArray[np.int32], folds: NDArray[np.uint8], size: int
+) -> tuple[Counts, Counts]:
+    """How many rows each known value has, and the same with 0 where they all lie in one fold."""
     counts, fold_of = np.zeros(size, np.int64), np.zeros(size, np.uint8)
     for row in range(len(codes)):
         code = codes[row]
         fold_of[code] = _MANY if counts[code] and fold_of[code] != folds[row] else folds[row]
         counts[code] += 1
+    counts[UNKNOWN] = 0
+    across = counts.copy()
     for code in range(size):
-        if code == UNKNOWN or fold_of[code] != _MANY:
-            counts[code] = 0
-    return counts
+        across[code] *= fold_of[code] == _MANY
+    return counts, across
 
 
 class GapWatch:

@@ -6,19 +6,19 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from esmm.features.dataset import Dataset
 from esmm.features.encoded import Rows, chunks
 from esmm.metrics.evaluation import Evaluation, evaluation
 from esmm.metrics.tasks import Outcomes
 from esmm.model.model import SCORING_ROWS, Model
 from esmm.training.splits import Split
-from esmm.training.statistics.tasks import slope_and_information
+from esmm.training.statistics.tasks import slope_and_information, tasks_of
 
-UNCORRECTED = np.array([1.0, 1.0, 0.0])
 # How far the network's weight, the offsets' and the constant are expected to move. Few held-out
 # conversions then move them little.
 LEEWAY = np.array([0.5, 0.2, 0.05])
 BIASED_LEEWAY = np.array([0.5, 0.2, 2])  # for an objective that aims at other rates
-STEPS, BLOCKS = 25, 30
+STEPS, BLOCKS, LEVEL_ROWS = 25, 30, 40_000
 
 Floats = NDArray[np.float64]
 
@@ -43,13 +43,13 @@ class HeldOut(NamedTuple):
             parts[:, at, 0] = np.einsum("tmr,mr->tr", logits, shares) - parts[:, at, 1]
         return cls(split, rows, parts)
 
-    def blend(self, *, biased: bool) -> Floats:
-        dataset, leeway = self.split.dataset, BIASED_LEEWAY if biased else LEEWAY
+    def blend(self, start: Floats, leeway: Floats) -> Floats:
+        dataset = self.split.dataset
         (click, conversion, weight), first = dataset.labels.at(self.rows), self._first_seen()
         maturity = dataset.maturity[self.rows][click]
         of_click = self.parts[0, first], click[first], weight[first], np.ones_like(weight[first])
         of_conversion = self.parts[1, click], conversion[click], weight[click], maturity
-        return np.stack([_fit(leeway, *of_click), _fit(leeway, *of_conversion)])
+        return np.stack([_fit(start[0], leeway, *of_click), _fit(start[1], leeway, *of_conversion)])
 
     def figures(self, blend: Floats) -> Evaluation:
         dataset, first = self.split.dataset, self._first_seen()
@@ -64,18 +64,52 @@ class HeldOut(NamedTuple):
         return slice(None) if revisited is None else ~revisited[self.rows]
 
 
+def calibrated(model: Model, held_out: HeldOut, training: Split, novelty: float) -> Floats:
+    """`novelty` is the new rows' share of all that the model has learned from."""
+    biased = model.method.biased or model.settings.objective is not None
+    leeway = (BIASED_LEEWAY if biased else LEEWAY) * novelty**0.5
+    blend = held_out.blend(model.correction.blend.cpu().double().numpy(), leeway)
+    dataset = training.dataset
+    if held_out.split.dataset is dataset and len(held_out.split) < len(dataset):
+        return _levelled(model, dataset, blend, leeway[2])
+    return blend
+
+
+def _levelled(model: Model, dataset: Dataset, blend: Floats, leeway: float) -> Floats:
+    """With the constants at which the mean rates are the whole log's.
+
+    A tenth of a log says what to trust. All of it says far better how high the rates lie.
+    """
+    blend, everything = blend.copy(), Split.whole(dataset, model.network.members)
+    for index, task in enumerate(tasks_of(dataset)):
+        if not task.hits:
+            continue
+        rows = task.sample(LEVEL_ROWS)
+        logits = HeldOut.of(model, everything, rows).parts[index] @ blend[index]
+        _, weight, maturity = task.trials(rows)
+        shift = 0.0
+        for _ in range(STEPS):
+            rates = _sigmoid(logits + shift)
+            mean, sway = np.average([rates, rates * (1 - rates)], 1, weight * maturity + 1e-30)
+            shift += np.clip((task.rate - mean) / (sway + 1e-12), -0.5, 0.5)
+        information = task.hits * (1 - task.rate)
+        blend[index, 2] += shift * information / (information + leeway**-2)
+    return blend
+
+
 def _fit(
+    start: Floats,
     leeway: Floats,
     parts: NDArray[np.float32],
     hit: NDArray[np.bool_],
     weight: NDArray[np.float32],
     maturity: NDArray[np.float32],
 ) -> Floats:
-    """Logistic regression on the parts, drawn towards no correction, by Fisher scoring."""
+    """Logistic regression on the parts, drawn towards `start`, by Fisher scoring."""
     if not (hits := weight[hit].astype(float)).any():
-        return UNCORRECTED
+        return start
     scaled = weight * (hits.sum() / (hits**2).sum())
-    uncorrected = parts @ UNCORRECTED
+    uncorrected = parts @ start
     # Centred so, a change of weight leaves the overall rate alone.
     rate = maturity * _sigmoid(uncorrected)
     sway = scaled * rate * _sigmoid(-uncorrected) + 1e-30
@@ -90,7 +124,7 @@ def _fit(
         change += (step := np.linalg.solve(information, slope).clip(-0.5, 0.5))
         if np.abs(step).max() < 1e-4:
             break
-    return np.asarray(UNCORRECTED + change - [0, 0, centre @ change])
+    return np.asarray(start + change - [0, 0, centre @ change])
 
 
 def _clumping(residuals: Floats, variances: Floats) -> float:

@@ -14,12 +14,13 @@ from esmm.model.model import Model
 from esmm.nn.evidence import Evidence
 from esmm.nn.network import BaseRates
 from esmm.settings import STRENGTHS, Settings
-from esmm.training.calibration import HeldOut
+from esmm.training.calibration import HeldOut, calibrated
 from esmm.training.checkpoints import Checkpoints
 from esmm.training.loop import History, train
 from esmm.training.preparation import Prepared
 from esmm.training.splits import Split
 from esmm.training.statistics import Statistics
+from esmm.training.step import novelty
 
 MEMBERS, LARGE_LOG = 5, 500_000  # on a large log, more members gain little
 MOST_VALIDATED = 1_000_000  # rows
@@ -73,14 +74,14 @@ def _fit(
         history = train(model, training, validation, rows, checkpoints)
 
     held_out = HeldOut.of(model, validation, rows)
-    blend = model.move(torch.device("cpu")).correction.blend
+    blend = model.correction.blend.cpu().double().numpy()
     if settings.calibrate:
-        biased = model.method.biased or settings.objective is not None
-        blend.copy_(torch.from_numpy(held_out.blend(biased=biased)))
+        blend = calibrated(model, held_out, training, novelty(model, dataset.funnel))
+    model.move(torch.device("cpu")).correction.blend.copy_(torch.from_numpy(blend))
     if model.evidence is not None:
         model.evidence.keep_last_lane()
     model.record.checks, model.record.kept_epoch = history.checks, history.best.epoch
-    return Fitted(model, history, held_out.figures(blend.double().numpy()))
+    return Fitted(model, history, held_out.figures(blend))
 
 
 @torch.no_grad()

@@ -92,10 +92,11 @@ class Prepared:
     def _describe(self, role: Role) -> str:
         fields = [field for field in self.encoder.fields if field.role == role]
         values = f"{sum(field.count for field in fields):,} values"
+        is_amount = any(scale.role == role for scale in self.encoder.scales)
         text = {
             "category": f"category, {values}",
             "number": "number",
-            "whole": f"number and category, {values}" if fields else "number",
+            "whole": " and ".join(["number"] * is_amount + [f"category, {values}"] * bool(fields)),
             "list": f"{'weighted ' * role.weighted}list, {values}",
             "time": ", ".join(["time of the impression", *(field.aspect for field in fields)]),
             "date": "time, as its age at the impression",

@@ -20,7 +20,15 @@ from esmm.training.splits import Split
 EMBEDDING_RATE = 10  # Adagrad's rate, as a multiple of Adam's
 OPEN_ENDED = 200  # a field with more values than this will meet new ones
 ADDED_NOISE, LARGEST_THINNING = 0.05, 8
+LEAST_NOVELTY = 0.05
 WORTH_BFLOAT16 = 128  # a narrower layer's products are too small a share of the step
+
+
+def novelty(model: Model, funnel: Funnel) -> float:
+    """These rows' share of all that a model has learned from. One day must not undo a month."""
+    if not (model.settings.init and model.record.learned):
+        return 1
+    return max(LEAST_NOVELTY, funnel.rows / model.record.learned.rows)
 
 
 class Trainer:
@@ -35,7 +43,7 @@ class Trainer:
         chances = [self.settings.unseen_rate * (f.size > OPEN_ENDED) for f in model.encoder.singles]
         self.hiding = torch.tensor(chances, device=self.device) if any(chances) else None
         self.unclicked_share = self._unclicked_share(funnel)
-        self.bfloat16 = self._uses_bfloat16()
+        self.bfloat16, self.novelty = self._uses_bfloat16(), novelty(model, funnel)
 
     def step(self, split: Split, rows: Rows) -> None:
         dataset, hidden = split.dataset, None
@@ -58,7 +66,7 @@ class Trainer:
         rate = self.settings.learning_rate
         for (table, ids), gradient in zip(lookups, gradients, strict=False):
             table.update(ids, gradient, EMBEDDING_RATE * rate)
-        self.adam.step(gradients[len(leaves) :], rate)
+        self.adam.step(gradients[len(leaves) :], rate * self.novelty)
 
     @contextmanager
     def as_it_would_be_kept(self) -> Iterator[None]:

@@ -23,6 +23,7 @@ class Task:
     is_click: bool
     unit: float  # the weight that counts as one row, so that the weights' scale doesn't matter
     rate: float
+    hits: float = 0  # in units
 
     def own(self, rows: Rows) -> Rows:
         return (
@@ -33,8 +34,8 @@ class Task:
 
     def sample(self, most: int) -> Rows:
         funnel = self.dataset.funnel
-        share = most / (funnel.rows if self.is_click else funnel.clicks)
-        return sample_of(funnel.rows, self.own, share)
+        share = most / max(funnel.rows if self.is_click else funnel.clicks, 1)
+        return sample_of(len(self.dataset), self.own, share)
 
     def trials(self, rows: Rows) -> Trials:
         labels = self.dataset.labels
@@ -60,6 +61,7 @@ def tasks_of(dataset: Dataset) -> list[Task]:
             hit, weight, maturity = plain.trials(plain.own(np.arange(at.start, at.stop)))
             sums += [(hit * weight).sum(), (hit * weight**2).sum(), (weight * maturity).sum()]
         hits, squares, tries = sums
-        rate = float(np.clip(hits / tries, 1e-9, 0.999))
-        tasks.append(Task(dataset, is_click, squares / hits, rate))
+        rate = float(np.clip(hits / (tries or 1), 1e-9, 0.999))
+        unit = squares / hits if hits else 1
+        tasks.append(Task(dataset, is_click, unit, rate, hits / unit))
     return tasks

@@ -104,9 +104,7 @@ def grown_model(old: Model, encoder: Encoder) -> Model:
         rows = tables.effects[entries], tables.rates[of_fields], tables.embedded[of_fields]
         evidence = Evidence(terms, tables.intercepts, *rows)
     with torch.random.fork_rng(devices=[]):
-        model = with_weights_of(old, Model(old.settings, encoder, old.sides, evidence))
-    model.correction.blend.copy_(old.correction.blend)
-    return model
+        return with_weights_of(old, Model(old.settings, encoder, old.sides, evidence))
 
 
 @torch.no_grad()
@@ -114,7 +112,7 @@ def with_weights_of(old: Model, new: Model) -> Model:
     """An id that had no embedding starts from the unknown id's."""
     weights = new.state_dict()
     for name, learned in old.state_dict().items():
-        if ".embeddings." not in name and name != "correction.blend":  # which is fitted anew
+        if ".embeddings." not in name:
             weights[name].copy_(learned)
     pairs = zip(
         old.encoder.fields, new.encoder.fields, _embeddings(old), _embeddings(new), strict=True

@@ -14,8 +14,8 @@ from esmm.training.statistics.tasks import Task
 from esmm.training.update.growth import grown_terms
 
 # An update keeps this share of what is known of each effect, so that the model can follow change.
-KEPT, KEPT_OF_TRENDING = 0.98, 0.7
-LEVEL_VARIANCE = 0.03**2  # how far the overall logit is expected to move between updates
+KEPT, KEPT_OF_TRENDING = 0.99, 0.85
+LEVEL_VARIANCE = 0.02**2  # how far the overall logit is expected to move between updates
 
 Floats = NDArray[np.float32]
 
