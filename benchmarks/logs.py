@@ -134,6 +134,19 @@ def numbers_only(data, seed):
     return _shop(400 + seed, 100_000, 100_000, measured, users=20_000, items=4000)
 
 
+def sparse(data, seed):
+    return _shop(500 + seed, 150_000, 400_000, users=30_000, items=5000, ctr=0.03, cvr=0.05)
+
+
+def regulars(data, seed):
+    """Few users, who nearly always buy what they click, among many items that drift."""
+    shop = {"users": 150, "items": 3000, "ctr": 0.2, "cvr": 0.85, "drift": 0.5, "days": 90}
+    return _shop(600 + seed, 20_000, 20_000, **shop)
+
+
 REAL = [criteo, kuairand, expedia, coat, hillstrom]
-KEPT_ASIDE = [tiny, high_cvr, drifting, numbers_only]  # no default was chosen on these
-LOGS = {log.__name__: log for log in [*REAL, simulated, *KEPT_ASIDE]}
+KEPT_ASIDE = [sparse, regulars]  # no default was chosen on these
+LOGS = {
+    log.__name__: log
+    for log in [*REAL, simulated, tiny, high_cvr, drifting, numbers_only, *KEPT_ASIDE]
+}

@@ -92,13 +92,10 @@ def main():
                 answer = connection.getresponse().read()
                 times[name].append(1000 * (time.perf_counter() - sent))
                 assert len(json.loads(answer)["pctr"]) == CANDIDATES
+    medians = {name: statistics.median(own) for name, own in times.items()}
     for name, own in times.items():
-        print(
-            f"{name}: median {statistics.median(own):.2f} ms, 99th percentile {np.quantile(own, 0.99):.2f} ms"
-        )
-    print(
-        f"esmm takes {statistics.median(times['esmm']) / statistics.median(times['catboost']):.2f} of the time."
-    )
+        print(f"{name}: median {medians[name]:.2f} ms, 99% within {np.quantile(own, 0.99):.2f} ms")
+    print(f"esmm takes {medians['esmm'] / medians['catboost']:.2f} of the time.")
 
 
 if __name__ == "__main__":

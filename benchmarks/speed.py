@@ -122,7 +122,7 @@ class Bench:
         print(
             f"  {sum(f.size for f in prepared.encoder.fields):,} ids, bfloat16: {trainer.bfloat16}"
         )
-        return lambda: trainer.step(split, next(batches))
+        return lambda: trainer.step(split, next(batches), 1)
 
     def epoch(self):
         log, test = self.log("fields", 2_000_000), self.log("fields", 200_000, seed=1)

@@ -12,6 +12,7 @@ from esmm.server.app import create_app
 from esmm.server.served import Watched
 
 SCORES = ["pctr", "pcvr", "pctcvr"]
+KILLED = str(Path(__file__).with_name("killed.py"))
 
 
 def fit(data, **settings):

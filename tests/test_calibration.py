@@ -101,9 +101,9 @@ def test_down_sampled(settings):
 
 def test_position_is_learned_apart_from_what_the_old_ranker_put_first():
     def ranked(seed):
-        log = simulated(seed)
+        log = simulated(seed, rows=250_000)
         logit = np.log(log.pctr / (1 - log.pctr)) + 0.6 * np.log(log.position)
-        noise = np.random.default_rng(seed).normal(size=ROWS)
+        noise = np.random.default_rng(seed).normal(size=len(log))
         appeal = logit.groupby(log.item_id).transform("mean")
         position = 1 + pd.qcut(noise - appeal, 10, labels=False)
         on_top, shown = (1 / (1 + np.exp(0.6 * np.log(slot) - logit)) for slot in (1, position))

@@ -7,25 +7,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import fit, in_new_process, scores
+from helpers import KILLED, fit, in_new_process, scores
 
 import esmm
 from esmm.training import checkpoints
 from esmm.training.step import Trainer
-
-# Runs the command line, and sends itself SIGKILL at the given call of a function.
-KILLED = """
-import itertools, os, pkgutil, signal, sys
-from esmm.cli import main
-owner, name, at = pkgutil.resolve_name(sys.argv.pop(1)), sys.argv.pop(1), int(sys.argv.pop(1))
-function, calls = getattr(owner, name), itertools.count(1)
-def deadly(*arguments, **options):
-    if next(calls) == at:
-        os.kill(os.getpid(), signal.SIGKILL)
-    return function(*arguments, **options)
-setattr(owner, name, deadly)
-main()
-"""
 
 
 def test_kills_while_encoding_training_and_saving():
@@ -43,7 +29,7 @@ def test_kills_while_encoding_training_and_saving():
         ("safetensors.numpy save 1", ["encoding", "statistics", "Resuming"]),
     ]:
         run = subprocess.run(
-            [sys.executable, "-c", KILLED, *where.split(), *train], capture_output=True, text=True
+            [sys.executable, KILLED, *where.split(), *train], capture_output=True, text=True
         )
         assert (run.returncode, Path("m.esmm").exists()) == (-9, False), run.stderr
         assert [

@@ -93,7 +93,7 @@ def test_the_step_never_reads_a_value_back_from_its_device():
     trainer = Trainer(model.move(torch.device("meta")), found.dataset.funnel)
     shapes = []
     trainer.adam.step = lambda gradients, rate: shapes.extend(g.shape for g in gradients)
-    trainer.step(Split.by_fold(found.dataset, 2)[0], np.arange(64))
+    trainer.step(Split.by_fold(found.dataset, 2)[0], np.arange(64), 1)
     assert shapes == [weights.shape for weights in trainer.adam.weights]
 
 

@@ -124,7 +124,7 @@ def test_a_click_counts_once_its_conversion_arrives(statistics):
 
 @pytest.mark.parametrize("delay", [0, 2])
 def test_fourteen_updates_stay_calibrated_and_near_retraining(delay):
-    log, truth, day = days_of(26 * 5000, 26, delay=delay)
+    log, truth, day = days_of(36 * 5000, 36, delay=delay)
     window = {"converted_at": "converted_at", "window": "5d"} if delay else {}
     within = 1 - np.exp(-5 / delay) if delay else 1
 
@@ -132,8 +132,8 @@ def test_fourteen_updates_stay_calibrated_and_near_retraining(delay):
         end = {"as_of": str(log.time[0].normalize() + pd.Timedelta(days=last + 1))} if delay else {}
         return fit(log[day.between(first, last)], members=1, epochs=3, **window, **end, **settings)
 
-    model, test, ratios = trained(0, 6), day > 20, []
-    for today in range(7, 21):
+    model, test, ratios = trained(0, 13), day > 27, []
+    for today in range(14, 28):
         model = trained(today - 5 * bool(delay), today, init=model)
         found = model.predict(log[test])
         ratios.append(
@@ -144,11 +144,10 @@ def test_fourteen_updates_stay_calibrated_and_near_retraining(delay):
         )
     np.testing.assert_allclose(np.mean(ratios, axis=0), 1, atol=0.04)
     np.testing.assert_allclose(ratios, 1, atol=0.15)  # a day has 300 conversions
-    errors = [
-        np.abs(scores(m, log[test]) - truth[test] * [1, within, within]).mean()
-        for m in (model, trained(0, 20))
-    ]
-    assert (errors[0] < 1.06 * errors[1]).all()
+    final = {"as_of": "2030-01-01"} if delay else {}
+    updated, retrained = (m.evaluate(log[test], **final).tasks for m in (model, trained(0, 27)))
+    for task in updated:
+        assert updated[task].auc > retrained[task].auc - 0.003, task
 
 
 def test_a_day_without_conversions_and_what_an_update_refuses(shop):

@@ -21,6 +21,10 @@ class ModelFileError(EsmmError):
     """A model file is damaged, or from a newer release."""
 
 
+class WorkerError(EsmmError):
+    """Another process of the same run has gone."""
+
+
 @contextmanager
 def needing_extra(name: str) -> Iterator[None]:
     try:

@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,6 +12,7 @@ import pyarrow as pa
 from esmm import progress
 from esmm.data.log import Log, input_files
 from esmm.data.readers.frames import FramePart
+from esmm.data.readers.part import Part
 from esmm.data.writer import check_table_output, table_writer
 from esmm.errors import EsmmError, SettingsError, choices, needing_extra
 from esmm.files import Scratch, check_output
@@ -21,10 +23,13 @@ from esmm.model.judging import fitted_to, judge
 from esmm.model.model import Model
 from esmm.nn.network import ESMMNetwork, Scores
 from esmm.settings import OF_EVALUATE, OF_PREDICT, Settings
+from esmm.team import current_team
+from esmm.team.joining import together
 from esmm.training.run import Summary, run
 from esmm.training.update import settings_of_update
 
 PathLike = str | os.PathLike[str]
+Keep = str | Sequence[str]
 
 
 class ESMM:
@@ -55,37 +60,29 @@ class ESMM:
             old = _opened(chosen.init)._model
             chosen = settings_of_update(old, given)
             inputs += input_files(data, chosen)
-        with progress.shown(not chosen.quiet), Scratch(chosen.scratch) as scratch:
-            self._fitted, self.summary_ = run(data, chosen, old, scratch)
+        self._fitted, self.summary_ = together(chosen.workers, partial(_train, data, chosen, old))
         self._inputs = [path.resolve() for path in inputs]
         return self
 
-    def predict(self, data: Any, keep: str | Sequence[str] = (), **settings: Any) -> Any:
+    def predict(self, data: Any, keep: Keep = (), **settings: Any) -> Any:
         """The columns `keep`, then pctr, pcvr and pctcvr, one row for each row of `data`.
 
         The result is the kind of frame that came in, or an Arrow table for files.
         """
-        with self._reading(data, settings, OF_PREDICT) as (log, chosen, scratch):
-            batches = scoring.predictions(self._model, log, keep, chosen, scratch)
-            table = pa.Table.from_batches(batches)
-        first = log.parts[0]
+        chosen = self._settings_for(settings, OF_PREDICT)
+        table, first = together(chosen.workers, partial(_predict, self._model, data, keep, chosen))
         return (
             first.like(table, kept=table.num_columns - len(Scores._fields))
             if isinstance(first, FramePart)
             else table
         )
 
-    def predict_to(
-        self, data: Any, out: PathLike, keep: str | Sequence[str] = (), **settings: Any
-    ) -> int:
+    def predict_to(self, data: Any, out: PathLike, keep: Keep = (), **settings: Any) -> int:
         """As `predict`, streamed to a CSV or Parquet file. Returns the number of rows."""
-        with self._reading(data, settings, OF_PREDICT) as (log, chosen, scratch):
-            check_table_output(Path(out), [*input_files(data, chosen), *self._inputs])
-            batches = scoring.predictions(self._model, log, keep, chosen, scratch)
-            with table_writer(Path(out)) as writer:
-                for batch in batches:
-                    writer.write(batch)
-        return log.rows or 0
+        chosen = self._settings_for(settings, OF_PREDICT)
+        check_table_output(Path(out), [*input_files(data, chosen), *self._inputs])
+        job = partial(_predict_to, self._model, data, Path(out), keep, chosen)
+        return together(chosen.workers, job)
 
     def evaluate(
         self,
@@ -104,7 +101,9 @@ class ESMM:
             report: an HTML page to write.
         """
         other = None if against is None else _opened(against)
-        with self._reading(data, settings, OF_EVALUATE) as (log, chosen, scratch):
+        chosen = self._settings_for(settings, OF_EVALUATE)
+        with _working(chosen) as scratch:
+            log = Log.open(data, chosen)
             if report is not None:
                 models = [Path(against)] if isinstance(against, str | os.PathLike) else []
                 check_output(Path(report), [*input_files(data, chosen), *self._inputs, *models])
@@ -151,16 +150,39 @@ class ESMM:
             raise EsmmError("This model is not trained. Call fit, or open one with esmm.load.")
         return self._fitted
 
-    @contextmanager
-    def _reading(
-        self, data: Any, given: Mapping[str, Any], allowed: Collection[str]
-    ) -> Iterator[tuple[Log, Settings, Scratch]]:
+    def _settings_for(self, given: Mapping[str, Any], allowed: Collection[str]) -> Settings:
         for name in given:
             if name not in allowed:
                 raise SettingsError(f"Unknown setting {name!r} here. {choices(name, allowed)}")
-        chosen = self._model.settings.for_other_rows(given) if given else self._model.usual_settings
-        with progress.shown(not chosen.quiet), Scratch(chosen.scratch) as scratch:
-            yield Log.open(data, chosen), chosen, scratch
+        return self._model.settings.for_other_rows(given) if given else self._model.usual_settings
+
+
+@contextmanager
+def _working(settings: Settings) -> Iterator[Scratch]:
+    with progress.shown(not settings.quiet), Scratch(settings.scratch) as scratch:
+        yield scratch
+
+
+def _train(data: Any, settings: Settings, old: Model | None) -> tuple[Model, Summary | None]:
+    with _working(settings) as scratch:
+        return run(data, settings, old, scratch)
+
+
+def _predict(model: Model, data: Any, keep: Keep, settings: Settings) -> tuple[pa.Table, Part]:
+    with _working(settings) as scratch:
+        log = Log.open(data, settings)
+        batches = scoring.predictions(model, log, keep, settings, scratch)
+        return pa.Table.from_batches(batches), log.parts[0]
+
+
+def _predict_to(model: Model, data: Any, out: Path, keep: Keep, settings: Settings) -> int:
+    with _working(settings) as scratch, ExitStack() as stack:
+        log = Log.open(data, settings)
+        writer = stack.enter_context(table_writer(out)) if current_team().leads else None
+        for batch in scoring.predictions(model, log, keep, settings, scratch):
+            if writer:
+                writer.write(batch)
+    return log.rows or 0
 
 
 def _opened(model: ESMM | PathLike) -> ESMM:

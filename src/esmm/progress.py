@@ -11,6 +11,8 @@ from rich.console import Console, RenderableType
 from rich.progress import BarColumn, Progress, ProgressColumn, Task, TextColumn
 from rich.text import Text
 
+from esmm.team import current_team
+
 SECONDS_BETWEEN_LINES = 15  # where there is no terminal to animate
 WORTH_A_BAR = 5000  # rows
 
@@ -28,7 +30,7 @@ def plain_console(*, stderr: bool = False) -> Console:
 
 @contextmanager
 def shown(enabled: bool = True) -> Iterator[None]:
-    token = _shown.set(enabled)
+    token = _shown.set(enabled and current_team().leads)
     try:
         yield
     finally:

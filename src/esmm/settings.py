@@ -37,9 +37,10 @@ PAPER_DIM = 18
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 
 # What the calls on a trained model take.
-OF_PREDICT = ("join", "encoding", "date_order", "scratch", "quiet")
+_OF_READING = ("join", "encoding", "date_order", "scratch", "quiet")
+OF_PREDICT = (*_OF_READING, "workers")
 _OF_LABELS = ("click", "conversion", "clicks", "conversions", "converted_at", "window", "as_of")
-OF_EVALUATE = (*_OF_LABELS, "weight", "unclicked_kept", "group", *OF_PREDICT)
+OF_EVALUATE = (*_OF_LABELS, "weight", "unclicked_kept", "group", *_OF_READING)
 
 # What a model's columns and shapes follow from.
 _FIXED = (
@@ -268,6 +269,9 @@ class Settings(BaseModel):
     device: Annotated[
         str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$"), Flag("Training", "auto|cpu|cuda")
     ] = Field("auto", exclude=True, description="Where to train.")
+    workers: Annotated[int, Field(ge=1, le=256), Flag("Training", "N")] = Field(
+        1, exclude=True, description="Processes that share the work, and this machine's cores."
+    )
     precision: Annotated[
         Literal["auto", "float32", "bfloat16"], Flag("Training", "auto|float32|bfloat16")
     ] = Field(
@@ -347,7 +351,16 @@ class Settings(BaseModel):
     def _under(self, given: Mapping[str, Any]) -> Self:
         # A label column named now takes the place of the event table used in training.
         replaced = {f"{label}s": None for label in ("click", "conversion") if label in given}
-        of_run = ("join", "valid", "encoding", "date_order", "as_of", "init", "checkpoints")
+        of_run = (
+            "join",
+            "valid",
+            "encoding",
+            "date_order",
+            "as_of",
+            "init",
+            "checkpoints",
+            "workers",
+        )
         own = {name: value for name, value in self if name not in of_run}
         return self.of(own | replaced | dict(given))
 

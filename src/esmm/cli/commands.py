@@ -15,6 +15,8 @@ from esmm.errors import SettingsError
 from esmm.files import Scratch, check_output, free_name
 from esmm.settings import OF_EVALUATE, OF_PREDICT, Settings
 from esmm.shop import Shop
+from esmm.team import current_team
+from esmm.team.joining import start_early, under_torchrun
 
 app = App(
     name="esmm",
@@ -33,7 +35,7 @@ Columns = Annotated[list[str] | None, Parameter(metavar="COL", json_list=False)]
 Json = Annotated[bool, Parameter(name="--json")]
 ModelPath = Annotated[Path, Parameter(metavar="MODEL", help="A file that esmm train wrote.")]
 
-_NOT_COMPARED = "method", "strength", "init", "forget_after", "checkpoints"
+_NOT_COMPARED = "method", "strength", "init", "forget_after", "checkpoints", "workers"
 _OF_INSPECT = [name for name, flag in FLAGS.items() if flag.group in ("Labels", "Columns")]
 
 
@@ -107,10 +109,14 @@ def train(data: Data, /, *, out: Path, settings: dict[str, Any]) -> None:
     """
     from esmm.data.log import input_files
 
-    check_output(out, input_files(data, Settings.of(settings)))
-    from esmm.estimator import ESMM
+    check_output(out, input_files(data, chosen := Settings.of(settings)))
+    with under_torchrun():
+        start_early(chosen.workers)
+        from esmm.estimator import ESMM
 
-    model = ESMM(**settings).fit(data)
+        model = ESMM(**settings).fit(data)
+        if not current_team().leads:
+            return
     model.save(out)
     summary = model.summary_ or "Nothing was new, so the model is as it was."
     print(f"{summary}\n\nWrote {out} ({out.stat().st_size / 1e6:,.1f} MB).")
@@ -133,11 +139,14 @@ def predict(
         out: The scores, as .csv or .parquet.
         keep: Copy this column to the output, in front of the scores.
     """
-    from esmm.estimator import load
-
     check_output(out, [model])
-    rows = load(model).predict_to(data, out, keep or (), **settings)
-    print(f"Wrote {rows:,} rows of scores to {out}.")
+    with under_torchrun():
+        start_early(Settings.of(settings).workers)
+        from esmm.estimator import load
+
+        rows = load(model).predict_to(data, out, keep or (), **settings)
+        if current_team().leads:
+            print(f"Wrote {rows:,} rows of scores to {out}.")
 
 
 @app.command(sort_key=5)

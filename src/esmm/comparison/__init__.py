@@ -49,8 +49,8 @@ def compare(
     if repeats < 1 or not all(0 < fraction <= 1 for fraction in fractions):
         raise SettingsError("--repeats must be 1 or more, and each --fraction above 0 and up to 1.")
     shared = Settings.of(settings)
-    if shared.init is not None or shared.checkpoints:
-        raise SettingsError("A comparison takes neither init nor checkpoints.")
+    if shared.init is not None or shared.checkpoints or shared.workers > 1:
+        raise SettingsError("A comparison takes none of init, checkpoints and workers.")
     with progress.shown(not shared.quiet), Scratch(shared.scratch) as scratch:
         labeller = labeller_for(test, shared.for_other_rows({}))
         prepared, valid = prepare_to_train(Log.open(data, shared), shared, scratch)

@@ -8,6 +8,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from esmm import progress
+from esmm.data.columns import Batch
 from esmm.data.database import database, on_disk
 from esmm.data.ids import KEY_SEPARATOR, keys
 from esmm.data.log import Log
@@ -128,10 +129,12 @@ def _time_of(
 
 
 def _keyed(log: Log, key: Sequence[str], time: Role | None) -> Iterator[pa.RecordBatch]:
-    batches = log.batches(list(dict.fromkeys([*key, *([time.name] if time else [])])))
-    for batch in progress.track("Matching events", batches, log.rows):
+    def keyed(batch: Batch) -> pa.RecordBatch:
         when = seconds(batch[time.name], time.date_order) if time else np.zeros(len(batch))
         if time:
             batch[time.name].refuse(np.isnan(when), "is no time, and events are matched by time.")
         row = np.arange(batch.start, batch.start + len(batch))
-        yield pa.record_batch([keys([batch[name] for name in key]).expand(), when, row], _KEYED)
+        return pa.record_batch([keys([batch[name] for name in key]).expand(), when, row], _KEYED)
+
+    columns = list(dict.fromkeys([*key, *([time.name] if time else [])]))
+    return log.map("Matching events", keyed, columns)

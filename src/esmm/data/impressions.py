@@ -1,11 +1,12 @@
 """A log joined with its side tables: the rows as the encoder sees them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from operator import add
 
 from esmm import progress
 from esmm.data.columns import Batch
-from esmm.data.log import Log
+from esmm.data.log import Log, Result
 from esmm.data.roles import Role
 from esmm.data.sides import KeptSide, Side
 
@@ -17,8 +18,10 @@ class Impressions:
     roles: Sequence[Role]
     reported: bool = False  # whether a pass has told of the keys that side tables lack
 
-    def batches(self, label: str, also: Sequence[str] = ()) -> Iterator[Batch]:
-        """The rows in order, with each role's column and the log's columns `also`.
+    def map(
+        self, label: str, work: Callable[[Batch], Result], also: Sequence[str] = ()
+    ) -> Iterator[Result]:
+        """As `Log.map`, on batches with each role's column and the log's columns `also`.
 
         A side table's lists are not copied into the rows; the batch's links lead to them.
         """
@@ -26,14 +29,16 @@ class Impressions:
         own += [name for side in self.sides for name in side.key]
         for name in own:
             self.log.require(name, "The model needs it. ")
-        batches = self.log.batches(list(dict.fromkeys([*own, *also])))
-        unmatched = dict.fromkeys(self.sides, 0)
-        for batch in progress.track(label, batches, self.log.rows):
-            joined = self.joined(batch)
-            for side, link in zip(self.sides, joined.links, strict=True):
-                unmatched[side] += int((link == len(side)).sum())
-            yield joined
-        for side, count in unmatched.items():
+
+        def on_joined(batch: Batch) -> tuple[Result, list[int]]:
+            links = zip(self.sides, (joined := self.joined(batch)).links, strict=True)
+            return work(joined), [int((link == len(side)).sum()) for side, link in links]
+
+        unmatched = [0] * len(self.sides)
+        for result, counts in self.log.map(label, on_joined, list(dict.fromkeys([*own, *also]))):
+            unmatched = list(map(add, unmatched, counts))
+            yield result
+        for side, count in zip(self.sides, unmatched, strict=True):
             if count and not self.reported:
                 progress.notice(
                     f"{count:,} of {self.log.rows:,} impressions have no row in the side table on "

@@ -10,8 +10,6 @@ from esmm.data.ids import spelled
 from esmm.data.text import Distinct, as_numpy
 from esmm.jit import inlined, kernel
 
-_SALT = secrets.randbits(62)  # so that no log can be made whose ids all collide
-
 Bytes = NDArray[np.uint8]
 Offsets = NDArray[np.int64]
 Codes = NDArray[np.int32]
@@ -21,9 +19,10 @@ class Index:
     """Gives each of the distinct, spelled `ids` its place counted from 1, and any other id 0."""
 
     def __init__(self, ids: pa.Array) -> None:
+        self._salt = secrets.randbits(62)  # so that no log can be made whose ids all collide
         self._strings = _buffers(ids)
         self._slots = np.zeros(1 << (2 * len(ids)).bit_length(), np.int32)
-        _insert(self._slots, *self._strings, as_numpy(ids.is_valid()), _SALT)
+        _insert(self._slots, *self._strings, as_numpy(ids.is_valid()), self._salt)
 
     def codes(self, ids: pa.Array | Distinct) -> Codes:
         """A `Distinct` is spelled already. Most raw ids are too, so they are tried as they are."""
@@ -39,7 +38,7 @@ class Index:
         return codes
 
     def _find(self, ids: pa.Array) -> Codes:
-        return _find(self._slots, *self._strings, *_buffers(ids), _SALT)
+        return _find(self._slots, *self._strings, *_buffers(ids), self._salt)
 
 
 def _buffers(text: pa.Array) -> tuple[Offsets, Bytes]:

@@ -1,7 +1,7 @@
 """Each row's click, conversion and weight, checked and counted."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +19,7 @@ from esmm.data.wishes import label_columns
 from esmm.errors import DataError, SettingsError
 from esmm.files import Scratch
 from esmm.settings import Settings
+from esmm.team import current_team
 
 LARGEST_WEIGHT = 1e15  # so that sums of weights stay finite in float32
 _REMEDIES = {
@@ -162,7 +163,11 @@ class Labeller:
         """Until when conversions were seen, once every row has been read."""
         return self.last_time if np.isinf(self.as_of) else self.as_of
 
-    def report(self) -> None:
+    def finish(self) -> None:
+        """Once every row has been read: add up all workers' counts, and tell of odd rows."""
+        funnels, times = zip(*current_team().gather((self.funnel, self.last_time)), strict=True)
+        self.funnel = Funnel(*map(sum, zip(*map(astuple, funnels), strict=True)))
+        self.last_time = max(times)
         if not self.funnel.rows:
             raise DataError(f"{self.log.name} has a header and no rows.")
         if stray := self.funnel.conversions_without_click:

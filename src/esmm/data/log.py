@@ -2,13 +2,15 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import pyarrow as pa
 
+from esmm import progress
 from esmm.data import paths
 from esmm.data.columns import Batch, Column, Names
 from esmm.data.readers import aliccp
@@ -19,6 +21,9 @@ from esmm.data.readers.parquet import ParquetPart
 from esmm.data.readers.part import Part
 from esmm.errors import DataError, choices
 from esmm.settings import DateOrder, Settings
+from esmm.team import ALONE, Team, current_team
+
+Result = TypeVar("Result")
 
 MOST_COLUMNS = 5000
 _UNNAMED = re.compile(r"\s*|Unnamed: \d+|__index_level_\d+__", re.IGNORECASE)
@@ -77,26 +82,61 @@ class Log:
         return found
 
     def batches(self, columns: Sequence[str]) -> Iterator[Batch]:
+        return (batch for _, batch in self._worked(lambda batch: batch, columns, ALONE))
+
+    def map(
+        self, label: str, work: Callable[[Batch], Result], columns: Sequence[str]
+    ) -> Iterator[Result]:
+        """Each batch's result, in order. Of a team, each worker reads and works on its share."""
+        with progress.bar(label, self.rows) as advance:
+            for rows, result in self._worked(work, columns, current_team()):
+                yield result
+                advance(rows)
+
+    def _worked(
+        self, work: Callable[[Batch], Result], columns: Sequence[str], team: Team
+    ) -> Iterator[tuple[int, Result]]:
+        """The pieces are dealt out in rounds, one to each worker."""
         sources = [self._sources(part, columns) for part in self.parts]
-        start, part_rows = 0, []
-        for part, source in zip(self.parts, sources, strict=True):
-            first = 0
-            stored = list(dict.fromkeys(name for name in source.values() if name in part.columns))
-            for records in part.read(stored):
-                if rows := len(records):
-                    place = partial(_place, part, first)
-                    arrays = (_array(part, records, source[name]) for name in columns)
-                    found = {
-                        name: Column(
-                            source[name], array, place, part.decimal_comma, self.date_order
-                        )
-                        for name, array in zip(columns, arrays, strict=True)
-                    }
-                    yield Batch(found, start + first, rows)
-                    first += rows
-            start += first
-            part_rows.append(first)
+        pieces = (
+            (index, piece)
+            for index, (part, source) in enumerate(zip(self.parts, sources, strict=True))
+            for piece in part.pieces(
+                list(dict.fromkeys(n for n in source.values() if n in part.names.exact))
+            )
+        )
+        part_rows, start = [0] * len(self.parts), 0
+        records: Any = None
+
+        def read_own() -> tuple[int, int] | None:
+            nonlocal records
+            own = None
+            for rank, (index, piece) in enumerate(islice(pieces, team.size)):
+                if rank == team.rank:
+                    own = index, len(records := piece())
+            return own
+
+        while (dealt := team.results(read_own))[0]:
+            job: Callable[[], Any] = type(None)
+            for rank, (index, rows) in enumerate(filter(None, dealt)):
+                if rank == team.rank and rows:
+                    found = self._columns(
+                        self.parts[index], sources[index], records, part_rows[index]
+                    )
+                    job = partial(work, Batch(found, start, rows))
+                part_rows[index], start = part_rows[index] + rows, start + rows
+            results = zip(dealt, team.results(job), strict=True)
+            yield from ((own[1], result) for own, result in results if own and own[1])
         self.rows, self.part_rows = start, part_rows
+
+    def _columns(
+        self, part: Part, sources: dict[str, str], records: pa.RecordBatch, first: int
+    ) -> dict[str, Column]:
+        place, spelling = partial(_place, part, first), (part.decimal_comma, self.date_order)
+        return {
+            name: Column(source, _array(part, records, source), place, *spelling)
+            for name, source in sources.items()
+        }
 
     def _sources(self, part: Part, columns: Sequence[str]) -> dict[str, str]:
         """What `part` calls each of `columns`."""

@@ -1,5 +1,6 @@
 """The first pass over a table: what each column's values look like, from all rows."""
 
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import islice
@@ -9,9 +10,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from esmm import progress
 from esmm.data import times
-from esmm.data.columns import Cell, Column
+from esmm.data.columns import Batch, Cell, Column
 from esmm.data.lists import is_list
 from esmm.data.log import Log
 from esmm.data.numbers import LARGEST_EXACT, is_zero_padded, try_numbers
@@ -19,6 +19,7 @@ from esmm.data.text import matches
 from esmm.data.threads import for_each
 from esmm.errors import DataError
 from esmm.settings import DateOrder
+from esmm.team import current_team
 
 EXAMPLES = 2000
 FEW_NUMBERS = 20
@@ -76,6 +77,28 @@ class Tally:
             cell = column.cell(int(np.isnan(values).argmin()))
             self.first_non_time = dict.fromkeys(("dmy", "mdy", "ymd"), cell)
 
+    def merge(self, other: "Tally") -> None:
+        """With another worker's, whose rows lie between these."""
+        for name in ("rows", "numbers", "words", "with_bar", "with_comma"):
+            setattr(self, name, getattr(self, name) + getattr(other, name))
+        for name in (
+            "fractional",
+            "code_like",
+            "decimal_comma",
+            "typed_list",
+            "has_clock",
+            "first_word",
+            "ambiguous_date",
+        ):
+            setattr(self, name, getattr(self, name) or getattr(other, name))
+        self.low, self.high = min(self.low, other.low), max(self.high, other.high)
+        self.increasing &= other.increasing
+        self.some_numbers |= other.some_numbers
+        self.examples = dict.fromkeys(islice(self.examples | other.examples, EXAMPLES))
+        self.first_non_time = other.first_non_time | self.first_non_time
+        for order, count in other.times.items():
+            self.times[order] = self.times.get(order, 0) + count
+
     def _add_numbers(self, column: Column, values: NDArray[np.float64]) -> None:
         present = values[~np.isnan(values)]
         if not len(present):
@@ -132,9 +155,15 @@ class Tally:
 
 def survey(log: Log, columns: Sequence[str]) -> dict[str, Tally]:
     tallies = {name: Tally() for name in columns}
-    for batch in progress.track("Reading", log.batches(columns), log.rows):
-        pairs = [(tallies[name], batch[name]) for name in columns]
-        for_each(lambda pair: pair[0].add(pair[1]), pairs, len(batch))
+
+    def add(batch: Batch) -> None:
+        for_each(lambda name: tallies[name].add(batch[name]), columns, len(batch))
+
+    deque(log.map("Reading", add, columns), maxlen=0)
     if not log.rows:
         raise DataError(f"{log.name} has a header and no rows.")
-    return tallies
+    first, *others = current_team().gather(tallies)
+    for name, tally in first.items():
+        for other in others:
+            tally.merge(other[name])
+    return first

@@ -47,12 +47,8 @@ def largest_difference(graph: bytes, model: Model) -> float:
     )
     with progress.shown(False), Scratch(None) as scratch:
         log = Log.open(table, model.usual_settings)
-        wanted = [
-            scores
-            for _, scores in scored(
-                _with_own_records(model), log, (), model.usual_settings, scratch
-            )
-        ]
+        twin, settings = _with_own_records(model), model.usual_settings
+        wanted = list(scored(twin, log, (), settings, scratch, lambda _, scores: scores))
     return float(np.abs(np.array(found) - np.hstack(wanted)).max())
 
 
@@ -100,4 +96,4 @@ def _made_up(model: Model, name: str, kind: int, rng: np.random.Generator) -> ND
         items = [text + weight for text in [*known, "unseen"] if not re.search(r"[|,\[{]", text)]
         return np.array(["|".join(rng.choice(items, rng.integers(4))) for _ in range(ROWS)], object)
     ids = np.array([*known[-ROWS:], "unseen", ""], object)
-    return ids[np.select([unseen, missing], [-2, -1], np.arange(ROWS) % len(ids))]
+    return ids.take(np.select([unseen, missing], [-2, -1], np.arange(ROWS) % len(ids)))

@@ -25,7 +25,7 @@ from esmm.nn.network import Scores
 
 NO_WHOLE_NUMBER = np.iinfo(np.int64).min
 _TYPES = {"whole": INT64, "number": DOUBLE, "time": DOUBLE, "date": DOUBLE}
-_EXTRA_ROW = {STRING: np.array(["0"], object), INT64: [0], DOUBLE: [0.0]}
+_EXTRA_ROW: dict[int, Any] = {STRING: np.array(["0"], object), INT64: [0], DOUBLE: [0.0]}
 
 
 def input_name(column: str) -> str:

@@ -9,12 +9,14 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from esmm.data.columns import Batch
 from esmm.data.database import database, on_disk
 from esmm.data.ids import spelled
 from esmm.data.numbers import numbers
 from esmm.data.roles import Role
 from esmm.data.schema import Schema
 from esmm.data.text import Distinct
+from esmm.data.threads import for_each
 from esmm.features.values import Aspect, aspects, is_shared, read_values
 from esmm.files import Scratch
 from esmm.settings import Settings
@@ -53,11 +55,26 @@ class Amounts:
     high: float = -np.inf
     has_gaps: bool = False
 
-    def add(self, amounts: NDArray[np.float32], sampled: NDArray[np.int64]) -> None:
-        self.samples.append(amounts[sampled])
-        self.low = float(np.fmin(self.low, np.fmin.reduce(amounts)))
-        self.high = float(np.fmax(self.high, np.fmax.reduce(amounts)))
-        self.has_gaps |= bool(np.isnan(amounts).any())
+    @classmethod
+    def of(cls, amounts: NDArray[np.float32], sampled: NDArray[np.int64]) -> "Amounts":
+        low, high = (
+            np.fmin.reduce(amounts, initial=np.inf),
+            np.fmax.reduce(amounts, initial=-np.inf),
+        )
+        return cls([amounts[sampled]], float(low), float(high), bool(np.isnan(amounts).any()))
+
+    def merge(self, other: "Amounts") -> None:
+        self.samples += other.samples
+        self.low, self.high = min(self.low, other.low), max(self.high, other.high)
+        self.has_gaps |= other.has_gaps
+
+
+class _Counted(NamedTuple):
+    """Of one batch."""
+
+    counts: list[pa.RecordBatch]
+    amounts: dict[str, Amounts]
+    links: tuple[NDArray[np.int64], ...]
 
 
 def _least(role: Role, schema: Schema, settings: Settings) -> int:
@@ -76,7 +93,7 @@ class Census:
 
     def __init__(self, schema: Schema, settings: Settings, scratch: Scratch) -> None:
         self.impressions = impressions = schema.impressions
-        self.position, self.positions = schema.position, Amounts([])
+        self.position = schema.position
         keys = [(role.name, aspect) for role in impressions.roles for aspect in aspects(role)]
         self._field = {key: index for index, key in enumerate(keys)}
         self.amounts: dict[str, Amounts] = defaultdict(lambda: Amounts([]))
@@ -103,17 +120,26 @@ class Census:
         sample = np.sort(np.random.default_rng(0).choice(rows, min(rows, SAMPLE_ROWS), False))
         uses = [np.zeros(len(side) + 1, np.int64) for side in impressions.sides]
         own = [role for role in impressions.roles if not is_shared(role)]
-        for batch in impressions.batches("Counting", also=[self.position] if self.position else []):
+
+        def counted(batch: Batch) -> _Counted:
             first, end = np.searchsorted(sample, [batch.start, batch.start + len(batch)])
-            for name, values in read_values(own, batch).items():
-                for aspect, ids in values.ids.items():
-                    yield self._count(name, aspect, ids)
-                if values.amounts is not None:
-                    self.amounts[name].add(values.amounts, sample[first:end] - batch.start)
+            found, sampled = read_values(own, batch), sample[first:end] - batch.start
+            amounts = {n: v.amounts for n, v in found.items() if v.amounts is not None}
             if self.position:
-                shown = numbers(batch[self.position]).astype(np.float32)
-                self.positions.add(shown, sample[first:end] - batch.start)
-            for side_uses, link in zip(uses, batch.links, strict=True):
+                amounts[self.position] = numbers(batch[self.position]).astype(np.float32)
+            ids = [(n, aspect, ids) for n, v in found.items() for aspect, ids in v.ids.items()]
+            counts = for_each(lambda own: self._count(*own), ids, len(batch))
+            return _Counted(
+                counts, {n: Amounts.of(a, sampled) for n, a in amounts.items()}, batch.links
+            )
+
+        for counts, amounts, links in impressions.map(
+            "Counting", counted, [self.position] if self.position else []
+        ):
+            yield from counts
+            for name, more in amounts.items():
+                self.amounts[name].merge(more)
+            for side_uses, link in zip(uses, links, strict=True):
                 np.add.at(side_uses, link, 1)
         for side, side_uses in enumerate(uses):
             yield from self._shared_counts(side, side_uses)

@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from esmm.data.columns import Batch
 from esmm.data.impressions import Impressions
 from esmm.data.labels import Funnel, Labeller, Labels
 from esmm.features.delays import Delays, delays_of, maturity
-from esmm.features.encoded import Encoded, Rows, chunks
-from esmm.features.encoder import Encoder
+from esmm.features.encoded import Encoded, Ragged, Rows, chunks
+from esmm.features.encoder import Encoder, TableKey
 from esmm.features.store import ArrayFiles, RaggedFile, written
 from esmm.files import Scratch
 
@@ -51,9 +52,21 @@ def encode_dataset(
     }
     files = _Files(len(encoder.list_tables), scratch)
     also = labeller.columns + encoder.optional_columns(impressions.log)
-    for batch in impressions.batches("Encoding", also):
-        files.append(encoder.encode(batch, shared), labeller.read(batch))
-    labeller.report()
+    stand_ins = {key: own.take(np.empty(0, np.int64))[0] for key, own in shared.items()}
+
+    def completed(key: TableKey, lists: Ragged) -> Ragged:
+        return shared[key]._replace(owners=lists.owners) if key in shared else lists
+
+    def encoded(batch: Batch) -> tuple[Encoded, Labels]:
+        # Shared lists are large, and every worker has them.
+        return encoder.encode(batch, stand_ins), labeller.read(batch)
+
+    for features, labels in impressions.map("Encoding", encoded, also):
+        files.append(
+            features._replace(lists=list(map(completed, encoder.list_tables, features.lists))),
+            labels,
+        )
+    labeller.finish()
     features, labels = files.finish()
     no_folds = np.broadcast_to(np.uint8(NO_FOLD), features.rows)
     delays = delays_of(labels, labeller)

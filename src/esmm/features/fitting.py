@@ -3,7 +3,6 @@
 from statistics import NormalDist
 
 import numpy as np
-from numpy.typing import NDArray
 
 from esmm.data.columns import Names
 from esmm.data.roles import Role
@@ -47,13 +46,11 @@ def fit_encoder(schema: Schema, settings: Settings, scratch: Scratch) -> Encoder
         elif not own_fields:
             schema.left_out[role.name] = fault
         fields += own_fields
-    if schema.position and not np.isfinite([census.positions.low, census.positions.high]).all():
-        raise DataError(
-            f"--position needs slot numbers, and {schema.position!r} is empty or infinite."
-        )
     if schema.group and census.counts.get((schema.group, "value"), NO_COUNTS).distinct < FOLDS:
         raise DataError(f"--group needs {FOLDS} groups or more, and {schema.group!r} has fewer.")
-    position = Position(schema.position, _slots(census.positions)) if schema.position else None
+    position = (
+        _position(schema.position, census.amounts[schema.position]) if schema.position else None
+    )
     return Encoder(sorted(fields, key=lambda field: field.table), scales, schema.time, position)
 
 
@@ -68,10 +65,13 @@ def _fault(role: Role, counts: Counts) -> str | None:
     return None if len(counts.vocabulary) else "no value is as frequent as --min-count"
 
 
-def _slots(positions: Amounts) -> NDArray[np.float64]:
+def _position(column: str, positions: Amounts) -> Position:
+    if not np.isfinite([positions.low, positions.high]).all():
+        raise DataError(f"--position needs slot numbers, and {column!r} is empty or infinite.")
     sample = np.sort(np.concatenate(positions.samples))
     sample = sample[~np.isnan(sample)]
-    return np.unique(np.append(sample[:: len(sample) // MOST_SLOTS + 1], np.float64(positions.low)))
+    slots = np.append(sample[:: len(sample) // MOST_SLOTS + 1], np.float64(positions.low))
+    return Position(column, np.unique(slots))
 
 
 def _scale(role: Role, amounts: Amounts) -> Scale | None:

@@ -73,15 +73,15 @@ class GapWatch:
     def __init__(self, encoder: Encoder, usual: list[float], memory: float = np.inf) -> None:
         self.encoder, self.usual, self.memory = encoder, np.array(usual), memory
         self.names = [f.role.name for f in encoder.fields] + [s.role.name for s in encoder.scales]
-        self.gaps, self.rows = np.zeros((2, len(self.names)))
+        self.counts = np.zeros((2, len(self.names)))
+        self.gaps, self.rows = self.counts
 
     def add(self, encoded: Encoded, once: Container[str] = ()) -> None:
         """The columns `once` are the same in all these rows, and count as one row."""
         weight = np.array([1 / encoded.rows if name in once else 1 for name in self.names])
         self.gaps += weight * gap_counts(self.encoder, encoded)
         self.rows += weight * encoded.rows
-        fading = np.minimum(1, self.memory / self.rows)
-        self.gaps, self.rows = self.gaps * fading, self.rows * fading
+        self.counts *= np.minimum(1, self.memory / self.rows)
 
     def shares(self) -> dict[str, tuple[float, float]]:
         """For each column, the share now and the usual one, where it has risen most."""

@@ -45,11 +45,11 @@ def judge(
 
     arrays = ArrayFiles(scratch, len(Labels._fields) + 2)
     also = labeller.columns + [name for name, _ in sorters if not joined.find(name)]
-    for batch, (pctr, pcvr, _) in scored(model, log, also, settings, scratch):
+    for batch, (pctr, pcvr, _) in scored(model, log, also, settings, scratch, lambda *both: both):
         arrays.append([pctr, pcvr, *labeller.read(batch)])
         for name, sorter in sorters:
             sorter.add(batch[name])
-    labeller.report()
+    labeller.finish()
     pctr, pcvr, *rest = arrays.finish()
     labels, groups = Labels(*rest), sorters.pop()[1].groups() if settings.group else None
     ripeness = maturity(labels, delays_of(labels, labeller), labeller.end, scratch)
@@ -61,7 +61,7 @@ def judge(
             ArrayFiles(scratch, 2),
             settings if other.sides else settings.model_copy(update={"join": ()}),
         )
-        for _, scores in scored(other, log, (), its_own, scratch):
+        for scores in scored(other, log, (), its_own, scratch, lambda _, scores: scores):
             arrays.append(scores[:2])
         pctr, pcvr = arrays.finish()
         theirs = pctr, pcvr

@@ -1,6 +1,6 @@
 """A trained model on a new log: its scores."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -10,7 +10,7 @@ from esmm import progress
 from esmm.data.columns import Batch, folded
 from esmm.data.impressions import Impressions
 from esmm.data.labels import Labeller
-from esmm.data.log import Log
+from esmm.data.log import Log, Result
 from esmm.data.sides import CommonRecords, KeptSide, Side
 from esmm.data.writer import as_text_cells
 from esmm.errors import DataError, SettingsError
@@ -22,6 +22,7 @@ from esmm.files import Scratch
 from esmm.model.model import Model
 from esmm.nn.network import Scores
 from esmm.settings import Settings
+from esmm.team import current_team
 
 _SCORE = pa.float32()
 
@@ -36,13 +37,16 @@ def predictions(
         raise SettingsError(f"Can't keep {name!r}: a score has that name. Rename the column.")
     types = _kept_types(log, keep)
     schema = pa.schema(types | dict.fromkeys(Scores._fields, _SCORE))
-    for batch, scores in scored(model, log, keep, settings, scratch):
+
+    def table_of(batch: Batch, scores: NDArray[np.float32]) -> pa.RecordBatch:
         originals = [batch[name].original for name in keep]
         kept = [
             array if array.type == kind else as_text_cells(array).cast(pa.string())
             for array, kind in zip(originals, types.values(), strict=True)
         ]
-        yield pa.record_batch([*kept, *(pa.array(own, _SCORE) for own in scores)], schema)
+        return pa.record_batch([*kept, *(pa.array(own, _SCORE) for own in scores)], schema)
+
+    yield from scored(model, log, keep, settings, scratch, table_of)
     if not log.rows:
         yield pa.record_batch([pa.nulls(0, kind) for kind in schema.types], schema)
 
@@ -75,17 +79,28 @@ def impressions_for(
 
 
 def scored(
-    model: Model, log: Log, also: Sequence[str], settings: Settings, scratch: Scratch
-) -> Iterator[tuple[Batch, NDArray[np.float32]]]:
-    impressions = impressions_for(model.encoder, model.sides, log, settings)
+    model: Model,
+    log: Log,
+    also: Sequence[str],
+    settings: Settings,
+    scratch: Scratch,
+    finish: Callable[[Batch, NDArray[np.float32]], Result],
+) -> Iterator[Result]:
+    """What `finish` makes of each batch, which has the columns `also`, and of its scores."""
+    encoder, impressions = model.encoder, impressions_for(model.encoder, model.sides, log, settings)
     shared, watch = shared_lists(model, impressions, scratch), None
     if log.rows is None or log.rows >= LEAST_ROWS:
-        watch = GapWatch(model.encoder, model.record.usual_gaps)
-    for batch in impressions.batches("Scoring", [*also, *model.encoder.optional_columns(log)]):
-        encoded = model.encoder.encode(batch, shared)
+        watch = GapWatch(encoder, model.record.usual_gaps)
+
+    def work(batch: Batch) -> Result:
+        encoded = encoder.encode(batch, shared)
         if watch:
             watch.add(encoded)
-        yield batch, model.score(encoded)
+        return finish(batch, model.score(encoded))
+
+    yield from impressions.map("Scoring", work, [*also, *encoder.optional_columns(log)])
+    if watch:
+        current_team().summed(watch.counts)
     for column, message in watch.alarms().items() if watch else ():
         if column not in model.warned_of:  # a loop of small calls is told once
             progress.notice(f"Warning: {message}")

@@ -8,6 +8,7 @@ import numpy as np
 from numba import prange
 from numpy.typing import NDArray
 
+from esmm.jit import inlined, kernel
 from esmm.nn.threads import parallel_kernel
 
 Floats = NDArray[np.float32]
@@ -38,8 +39,60 @@ def pool(
                     total[column] += weight * vector[column]
 
 
+@inlined
+def _summed_field(
+    field: int | np.int64,
+    slots: NDArray[np.int32],
+    starts: NDArray[np.int64],
+    codes: NDArray[np.int32],
+    offsets: NDArray[np.int64] | None,
+    weights: Floats | None,
+    gradient: Floats,
+) -> tuple[NDArray[np.int64], Floats]:
+    """The rows that one field's bags touch, and each one's gradient, given `pool`'s.
+
+    `slots`, -1 between calls, says meanwhile where among the sums each touched row is.
+    """
+    fields, width, entries = len(starts), gradient.shape[1], 0
+    for bag in range(field, len(gradient), fields):
+        entries += 1 if offsets is None else offsets[bag + 1] - offsets[bag]
+    rows, sums, touched = np.empty(entries, np.int64), np.empty((entries, width), np.float32), 0
+    for bag in range(field, len(gradient), fields):
+        first, end = (bag, bag + 1) if offsets is None else (offsets[bag], offsets[bag + 1])
+        incoming = gradient[bag]
+        for entry in range(first, end):
+            row = starts[field] + codes[entry]
+            if slots[row] < 0:
+                slots[row], rows[touched] = touched, row
+                for column in range(width):
+                    sums[touched, column] = 0
+                touched += 1
+            total = sums[slots[row]]
+            weight = np.float32(1) if weights is None else weights[entry]
+            for column in range(width):
+                total[column] += weight * incoming[column]
+    for slot in range(touched):
+        slots[rows[slot]] = -1
+    return rows[:touched], sums[:touched]
+
+
+@kernel
+def summed(
+    slots: NDArray[np.int32],
+    starts: NDArray[np.int64],
+    codes: NDArray[np.int32],
+    offsets: NDArray[np.int64] | None,
+    weights: Floats | None,
+    gradient: Floats,
+) -> list[tuple[NDArray[np.int64], Floats]]:
+    return [
+        _summed_field(f, slots, starts, codes, offsets, weights, gradient)
+        for f in range(len(starts))
+    ]
+
+
 @parallel_kernel
-def adagrad(  # noqa: C901 - helpers would each be compiled, and the first run waits for that
+def adagrad(
     table: Floats,
     squares: Floats,
     slots: NDArray[np.int32],
@@ -52,35 +105,16 @@ def adagrad(  # noqa: C901 - helpers would each be compiled, and the first run w
 ) -> None:
     """One row-wise Adagrad step on the rows that the bags touch, given `pool`'s gradient.
 
-    A row's gradients are summed before its one update. `slots`, -1 between calls, says where in
-    `sums` each touched row is. Fields own their rows, so they can go in parallel.
+    A row's gradients are summed before its one update. Fields own their rows, so they can go in
+    parallel.
     """
-    fields, width, members = len(starts), table.shape[1], squares.shape[1]
-    dim = width // members
-    for thread_field in prange(fields):
-        field = np.int64(thread_field)
-        entries = 0
-        for bag in range(field, len(gradient), fields):
-            entries += 1 if offsets is None else offsets[bag + 1] - offsets[bag]
-        rows = np.empty(entries, np.int64)
-        sums = np.empty((entries, width), np.float32)
-        touched = 0
-        for bag in range(field, len(gradient), fields):
-            first, end = (bag, bag + 1) if offsets is None else (offsets[bag], offsets[bag + 1])
-            incoming = gradient[bag]
-            for entry in range(first, end):
-                row = starts[field] + codes[entry]
-                if slots[row] < 0:
-                    slots[row], rows[touched] = touched, row
-                    for column in range(width):
-                        sums[touched, column] = 0
-                    touched += 1
-                total = sums[slots[row]]
-                weight = np.float32(1) if weights is None else weights[entry]
-                for column in range(width):
-                    total[column] += weight * incoming[column]
-        for slot in range(touched):
-            row = rows[slot]
+    members = squares.shape[1]
+    dim = table.shape[1] // members
+    for field in prange(len(starts)):
+        rows, sums = _summed_field(
+            np.int64(field), slots, starts, codes, offsets, weights, gradient
+        )
+        for slot, row in enumerate(rows):
             for member in range(members):
                 total = sums[slot, member * dim : (member + 1) * dim]
                 square = np.float32(0)
@@ -91,4 +125,3 @@ def adagrad(  # noqa: C901 - helpers would each be compiled, and the first run w
                 vector = table[row, member * dim : (member + 1) * dim]
                 for column in range(dim):
                     vector[column] -= step * total[column]
-            slots[row] = -1

@@ -11,6 +11,7 @@ from esmm.features.encoded import Rows, chunks
 from esmm.metrics.evaluation import Evaluation, evaluation
 from esmm.metrics.tasks import Outcomes
 from esmm.model.model import SCORING_ROWS, Model
+from esmm.team import current_team
 from esmm.training.splits import Split
 from esmm.training.statistics.tasks import slope_and_information, tasks_of
 
@@ -33,14 +34,16 @@ class HeldOut(NamedTuple):
     @classmethod
     @torch.no_grad()
     def of(cls, model: Model, split: Split, rows: Rows) -> "HeldOut":
-        dataset, parts = split.dataset, np.ones((2, len(rows), 3), np.float32)
-        for at in chunks(len(rows), SCORING_ROWS):
+        dataset, parts = split.dataset, np.zeros((2, len(rows), 3), np.float32)
+        team = current_team()
+        for at in list(chunks(len(rows), SCORING_ROWS))[team.share]:
             folds = dataset.folds[rows[at]]
             inputs = model.inputs(dataset.features, rows[at], folds)
             logits = torch.stack(model.heads(inputs).logits).cpu().numpy()
             shares = split.uses[:, folds] / split.uses[:, folds].sum(0)
             parts[:, at, 1] = inputs.offsets.cpu().numpy()
             parts[:, at, 0] = np.einsum("tmr,mr->tr", logits, shares) - parts[:, at, 1]
+        team.summed(parts)[:, :, 2] = 1
         return cls(split, rows, parts)
 
     def blend(self, start: Floats, leeway: Floats) -> Floats:

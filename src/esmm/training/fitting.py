@@ -14,6 +14,7 @@ from esmm.model.model import Model
 from esmm.nn.evidence import Evidence
 from esmm.nn.network import BaseRates
 from esmm.settings import STRENGTHS, Settings
+from esmm.team import current_team
 from esmm.training.calibration import HeldOut, calibrated
 from esmm.training.checkpoints import Checkpoints
 from esmm.training.loop import History, train
@@ -99,11 +100,13 @@ def untrained_model(prepared: Prepared, statistics: Statistics | None, settings:
 
 
 def device_of(settings: Settings) -> torch.device:
-    if (name := settings.device) == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    device = torch.device(name)
+    name, team = settings.device, current_team()
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    # Each worker of a machine takes a GPU of its own.
+    device = torch.device(f"cuda:{team.local_rank}" if name == "cuda" else name)
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-        raise SettingsError(f"PyTorch finds no device {name!r} here. Use --device cpu.")
+        raise SettingsError(f"PyTorch finds no device {str(device)!r} here. Use --device cpu.")
     return device
 
 

@@ -14,6 +14,7 @@ from esmm.features.encoded import Rows, chunks
 from esmm.model.model import SCORING_ROWS, Model
 from esmm.model.record import Check
 from esmm.settings import Settings
+from esmm.team import current_team
 from esmm.training.checkpoints import Checkpoints
 from esmm.training.checkpoints.state import TrainingState
 from esmm.training.splits import Split
@@ -38,12 +39,13 @@ def train(
     checkpoints: Checkpoints,
 ) -> History:
     settings = model.settings
-    batch_size = settings.batch_size or default_batch_size(len(training))
+    batch_size = settings.batch_size or default_batch_size(len(training), current_team().size)
     steps_per_epoch = math.ceil(len(training) / batch_size)
     steps_per_check = max(LEAST_STEPS, math.ceil(steps_per_epoch / 2))
     last_step = settings.epochs * steps_per_epoch
 
-    trainer, stopping = Trainer(model.train(), training.dataset.funnel), Stopping(model)
+    trainer = Trainer(model.train(), training.dataset.funnel)
+    stopping = Stopping(model)
     state = TrainingState(trainer, stopping, checkpoints)
     first = step = state.resume()
     started = time.perf_counter()
@@ -58,8 +60,7 @@ def train(
     for rows in islice(
         _batches(training, batch_size, settings), step, step if stopping.done else None
     ):
-        trainer.step(training, rows)
-        step += 1
+        trainer.step(training, rows, step := step + 1)
         if step % steps_per_check == 0 or step == last_step:
             validate()
         if checkpoints.is_due() or stopping.done or step == last_step:
@@ -72,9 +73,9 @@ def train(
     return History(stopping.checks, stopping.restore(), pace)
 
 
-def default_batch_size(rows: int) -> int:
+def default_batch_size(rows: int, workers: int) -> int:
     """A power of two that gives an epoch a hundred steps or more."""
-    return int(2 ** np.clip(round(math.log2(rows / 128)), 6, 11))
+    return int(2 ** np.clip(round(math.log2(rows / 128)), 6, 11 + workers.bit_length() - 1))
 
 
 def _batches(training: Split, size: int, settings: Settings) -> Iterator[Rows]:
@@ -86,10 +87,10 @@ def _batches(training: Split, size: int, settings: Settings) -> Iterator[Rows]:
 def _losses(trainer: Trainer, validation: Split, rows: Rows) -> tuple[float, float]:
     """The means of the click's terms and of the conversion's."""
     model, dataset, sums = trainer.model, validation.dataset, np.zeros(3)
-    for at in chunks(len(rows), SCORING_ROWS):
+    for at in list(chunks(len(rows), SCORING_ROWS))[trainer.team.share]:
         heads = model.heads(model.inputs(dataset.features, rows[at], dataset.folds[rows[at]]))
         sums += [float(total) for total in trainer.objective(heads, validation, rows[at])]
-    if not np.isfinite(sums).all():
+    if not np.isfinite(trainer.team.summed(sums)).all():
         raise SettingsError("Training diverged: the loss is not finite. Lower --learning-rate.")
     of_clicks, of_conversions, weight = sums.tolist()
     return (of_clicks / weight, of_conversions / weight) if weight else (0, 0)

@@ -17,6 +17,7 @@ from esmm.model.judging import fitted_to
 from esmm.model.model import Model
 from esmm.model.scoring import encode_labelled
 from esmm.settings import Settings
+from esmm.team import current_team
 from esmm.training.checkpoints import Checkpoints, stages
 from esmm.training.fitting import device_of, fit, untrained_model
 from esmm.training.loop import History
@@ -95,7 +96,7 @@ def prepare_to_train(
     log: Log, settings: Settings, scratch: Scratch, old: Model | None = None
 ) -> tuple[Prepared, Dataset | None]:
     """The encoded log, if a model can be learned from it, and the user's own validation rows."""
-    device_of(settings)
+    current_team().results(partial(device_of, settings))
     valid = None if settings.valid is None else labeller_for(settings.valid, settings)
     if old:
         prepared = prepare_update(old, log, settings, scratch)

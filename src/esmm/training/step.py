@@ -13,7 +13,9 @@ from esmm.data.labels import Funnel
 from esmm.features.encoded import Rows
 from esmm.model.model import Model
 from esmm.nn.touched import touched_rows
+from esmm.team import current_team
 from esmm.training.adam import AveragedAdam
+from esmm.training.exchange import exchanged
 from esmm.training.objective import Objective, Thinning
 from esmm.training.splits import Split
 
@@ -35,6 +37,9 @@ class Trainer:
     def __init__(self, model: Model, funnel: Funnel) -> None:
         self.model, self.settings = model, model.settings
         self.objective, self.device = Objective(model, funnel), model.device
+        self.team, self.generator = current_team(), torch.default_generator
+        if self.device.type == "cuda":
+            self.generator = torch.cuda.default_generators[self.device.index]
         self.tables = [touched_rows(table) for table in model.network.embeddings.tables]
         dense = (w for name, w in model.named_parameters() if ".embeddings." not in name)
         weights = [w for w in dense if w.requires_grad]
@@ -45,8 +50,12 @@ class Trainer:
         self.unclicked_share = self._unclicked_share(funnel)
         self.bfloat16, self.novelty = self._uses_bfloat16(), novelty(model, funnel)
 
-    def step(self, split: Split, rows: Rows) -> None:
-        dataset, hidden = split.dataset, None
+    def step(self, split: Split, rows: Rows, number: int) -> None:
+        """Each worker takes its share of `rows`. The step's `number` seeds what is random in it."""
+        dataset, hidden, team = split.dataset, None, self.team
+        entropy = np.random.SeedSequence([self.settings.seed, number, team.rank])
+        self.generator.manual_seed(int(entropy.generate_state(1)[0]))
+        rows = np.array_split(rows, team.size)[team.rank]
         rows, thinning = self._thinned(dataset.labels.click[rows], rows)
         if self.hiding is not None:
             hidden = torch.rand(len(rows), len(self.hiding), device=self.device) < self.hiding
@@ -63,10 +72,16 @@ class Trainer:
             of_clicks + of_conversions, [*leaves, *self.adam.weights], materialize_grads=True
         )
 
-        rate = self.settings.learning_rate
-        for (table, ids), gradient in zip(lookups, gradients, strict=False):
-            table.update(ids, gradient, EMBEDDING_RATE * rate)
-        self.adam.step(gradients[len(leaves) :], rate * self.novelty)
+        rate, dense = self.settings.learning_rate, list(gradients[len(leaves) :])
+        pairs = list(zip(lookups, gradients, strict=False))
+        if team.size == 1:
+            for (table, ids), gradient in pairs:
+                table.update(ids, gradient, EMBEDDING_RATE * rate)
+        else:
+            dense, touched = exchanged(team, dense, [t.summed(ids, own) for (t, ids), own in pairs])
+            for table, of_all in zip(self.tables, touched, strict=True):
+                table.update_rows(*of_all, EMBEDDING_RATE * rate)
+        self.adam.step(dense, rate * self.novelty)
 
     @contextmanager
     def as_it_would_be_kept(self) -> Iterator[None]:

@@ -10,7 +10,7 @@ from esmm.model.record import Check
 from esmm.nn.methods.competitors import SeparateNetworks
 
 PATIENCE = 2  # validations in a row without a gain
-LEAST_GAIN = 0.001  # of the conversion's loss. A smaller one is kept, and earns no more time.
+LEAST_GAIN = 0.0005  # of the conversion's loss. A smaller one is kept, and earns no more time.
 
 
 class Stopping:

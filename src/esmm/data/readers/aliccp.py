@@ -9,6 +9,7 @@ field may repeat or be absent, so each becomes a column of weighted lists named 
 
 import re
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -17,6 +18,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from esmm.data.paths import form
+from esmm.data.readers.part import Piece
 from esmm.data.readers.textfile import TextPart, parse_csv
 from esmm.data.text import as_numpy
 from esmm.errors import DataError, excerpt
@@ -55,15 +57,17 @@ class AliCcpPart(TextPart):
         self.fields = sorted(found | set(_PUBLISHED[kind].split()))
         self.columns = self.leading + self.fields
 
-    def read(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
+    def pieces(self, columns: Sequence[str]) -> Iterator[Piece]:
+        fields = [name for name in columns if name in self.fields]
+        return (partial(self._parsed, block, fields) for block in self.blocks())
+
+    def _parsed(self, block: bytes, fields: list[str]) -> pa.RecordBatch:
         types = dict.fromkeys(self.leading, pa.string())
         types |= {"count": pa.int64(), "features": pa.string()}
-        fields = [name for name in columns if name in self.fields]
         try:
-            for block in self.blocks():
-                batch = parse_csv(block, types, quote_char=False)
-                arrays = {name: batch[name] for name in self.leading}
-                yield pa.record_batch(arrays | (self._lists(batch, fields) if fields else {}))
+            batch = parse_csv(block, types, quote_char=False)
+            arrays = {name: batch[name] for name in self.leading}
+            return pa.record_batch(arrays | (self._lists(batch, fields) if fields else {}))
         except pa.ArrowInvalid as error:
             self._check_lines()
             raise DataError(f"{self.name} can't be read as Ali-CCP: {error}") from None

@@ -4,7 +4,7 @@ import csv
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from functools import cache, reduce
+from functools import cache, partial, reduce
 from itertools import islice, takewhile
 from pathlib import Path
 
@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from esmm import progress
+from esmm.data.readers.part import Piece
 from esmm.data.readers.textfile import LONGEST_LINE, TextPart, parse_csv
 from esmm.data.text import characters
 from esmm.errors import DataError, excerpt
@@ -44,12 +45,14 @@ class DelimitedPart(TextPart):
             self.decimal_comma = any(re.fullmatch(r"\W*[\d.]+,\d+\W*", c) for c in cells) or None
         self._empty_rows_told = False
 
-    def read(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
+    def pieces(self, columns: Sequence[str]) -> Iterator[Piece]:
         check_lines = cache(self._check_lines)
         empty_rows = 0
-        for index, block in enumerate(self.blocks()):
+
+        def parsed(block: bytes, skip_rows: int) -> pa.RecordBatch:
+            nonlocal empty_rows
             try:
-                batch = self._parse(block, skip_rows=0 if index else self.header_line)
+                batch = self._parse(block, skip_rows)
             except pa.ArrowInvalid as error:
                 check_lines()
                 raise DataError(f"{self.name} can't be read: {error}") from None
@@ -58,7 +61,10 @@ class DelimitedPart(TextPart):
                 check_lines()
             filled = _without_empty_rows(batch)
             empty_rows += len(batch) - len(filled)
-            yield filled.rename_columns(self.columns)
+            return filled.rename_columns(self.columns)
+
+        for index, block in enumerate(self.blocks()):
+            yield partial(parsed, block, 0 if index else self.header_line)
         if empty_rows and not self._empty_rows_told:
             progress.notice(f"{self.name}: passed over {empty_rows:,} rows with every cell empty.")
             self._empty_rows_told = True

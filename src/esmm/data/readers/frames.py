@@ -3,14 +3,14 @@
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from esmm.data.readers.jsonlines import as_text
-from esmm.data.readers.part import Part, batch_rows
+from esmm.data.readers.part import Part, Piece, batch_rows, one_batch
 from esmm.errors import DataError
 
 FEW_ROWS = 1024  # go as one batch, however wide
@@ -32,12 +32,12 @@ class FramePart(Part):
     def like(self, table: pa.Table, kept: int) -> Any:
         """`table`, whose first `kept` columns are this frame's, as the same kind of frame."""
 
-    def read(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
+    def pieces(self, columns: Sequence[str]) -> Iterator[Piece]:
         names = columns or self.columns[:1]
         table = pa.Table.from_arrays([self.column(self.labels[name]) for name in names], names)
         rows = FEW_ROWS if self.rows <= FEW_ROWS else batch_rows(self.rows, table.nbytes // 8)
         for start in range(0, self.rows, rows):
-            yield from table.slice(start, rows).combine_chunks().to_batches()
+            yield partial(one_batch, table.slice(start, rows))
 
 
 def frame_part(frame: Any, name: str) -> FramePart:

@@ -2,11 +2,13 @@
 
 import json
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
 import pyarrow as pa
 
+from esmm.data.readers.part import Piece
 from esmm.data.readers.textfile import LONGEST_LINE, TextPart
 from esmm.errors import DataError, excerpt
 
@@ -26,10 +28,8 @@ class JsonLinesPart(TextPart):
                 names.update(record)
         self.columns = list(names)
 
-    def read(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
-        for objects in self._chunks():
-            names = columns or self.columns[:1]
-            yield pa.record_batch({name: _array([o.get(name) for o in objects]) for name in names})
+    def pieces(self, columns: Sequence[str]) -> Iterator[Piece]:
+        return (partial(_records, own, columns or self.columns[:1]) for own in self._chunks())
 
     def _chunks(self) -> Iterator[list[dict[str, Any]]]:
         objects, size = [], 0
@@ -53,6 +53,10 @@ class JsonLinesPart(TextPart):
             f"{self.name}, line {number:,}: {excerpt(line.strip())} is not one whole JSON object. "
             "Mend or remove the line."
         ) from None
+
+
+def _records(objects: list[dict[str, Any]], names: Sequence[str]) -> pa.RecordBatch:
+    return pa.record_batch({name: _array([own.get(name) for own in objects]) for name in names})
 
 
 def _array(values: list[Any]) -> pa.Array:

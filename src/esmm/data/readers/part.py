@@ -1,7 +1,7 @@
 """What every reader offers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 
@@ -11,6 +11,8 @@ from esmm.data.columns import Names
 
 BATCH_ROWS = 1 << 17
 BATCH_VALUES = 1 << 22  # so that wide rows and long lists come in shorter batches
+
+Piece = Callable[[], pa.RecordBatch]
 
 
 class Part(ABC):
@@ -28,12 +30,24 @@ class Part(ABC):
         return Names(self.columns)
 
     @abstractmethod
+    def pieces(self, columns: Sequence[str]) -> Iterator[Piece]:
+        """All the rows in order, with at least `columns`.
+
+        A piece is parsed only when it is called, which must be before the next is asked for. So a
+        worker can pass over those of the others.
+        """
+
     def read(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
-        """All the rows in order, with at least `columns`."""
+        return (piece() for piece in self.pieces(columns))
 
     def place(self, row: int) -> str:
         """Where a person finds the row with this number, counted from 0."""
         return f"{self.name}, row {row + 1:,}"
+
+
+def one_batch(table: pa.Table) -> pa.RecordBatch:
+    batches = table.combine_chunks().to_batches()
+    return batches[0] if len(batches) == 1 else pa.concat_batches(batches)
 
 
 def batch_rows(rows: int, values: int) -> int:

@@ -7,6 +7,7 @@ import re
 import shutil
 import time
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,6 +16,7 @@ import numpy as np
 from esmm import progress
 from esmm.files import whole_file
 from esmm.model.arrays import Arrays
+from esmm.team import current_team
 
 MOST_LOST = 0.05  # of the time so far
 MOST_SAVING = 0.2  # of the time between saves
@@ -33,14 +35,18 @@ class Checkpoints:
         self, folder: Path | None = None, identity: Mapping[str, str] | None = None
     ) -> None:
         self.folder, self.started = folder, time.monotonic()
-        self._due = self.started
-        if folder is None:
-            return
-        folder.mkdir(parents=True, exist_ok=True)
-        text, file = json.dumps(identity, indent=2, sort_keys=True), folder / "esmm-run.json"
+        self._due, self.saves = self.started, folder is not None and current_team().leads
+        text = json.dumps(identity, indent=2, sort_keys=True)
         self._prefix = f"esmm-{hashlib.sha256(text.encode()).hexdigest()[:16]}-"
+        if folder is not None:
+            current_team().from_leader(partial(self._claim, folder, text))
+
+    def _claim(self, folder: Path, text: str) -> None:
+        """Remove what other runs have left, and what was cut short."""
+        folder.mkdir(parents=True, exist_ok=True)
+        file = folder / "esmm-run.json"
         if file.exists() and file.read_text() != text:
-            progress.notice(f"Starting afresh: {_changes(file.read_text(), identity or {})}.")
+            progress.notice(f"Starting afresh: {_changes(file.read_text(), json.loads(text))}.")
         for entry in folder.iterdir():
             is_current = entry.name.startswith(self._prefix) and entry.suffix != ".part"
             if _OWN.fullmatch(entry.name) and not is_current:
@@ -59,14 +65,19 @@ class Checkpoints:
             progress.notice(f"Reusing the {name} in {self.folder}.")
             return unpack(arrays)
         result = make()
-        if self.folder and result is not None:
+        if self.saves and result is not None:
             self.save(name, pack(result))
         return result
 
     def is_due(self) -> bool:
-        return self.folder is not None and time.monotonic() >= self._due
+        return self.saves and time.monotonic() >= self._due
 
     def load(self, name: str) -> Arrays | None:
+        """Workers that don't all see the same folder start the stage afresh."""
+        arrays = self._load(name)
+        return arrays if all(current_team().gather(arrays is not None)) else None
+
+    def _load(self, name: str) -> Arrays | None:
         if not (saved := self._versions(name)):
             return None
         try:
@@ -80,17 +91,16 @@ class Checkpoints:
         return arrays
 
     def save(self, name: str, arrays: Arrays) -> None:
-        if self.folder is None:
-            return
+        assert self.folder is not None
         began, older = time.monotonic(), self._versions(name)
         version = int(older[-1].suffix[1:]) + 1 if older else 0
-        (partial := self.folder / f"{self._prefix}{name}.part").mkdir()
+        (unfinished := self.folder / f"{self._prefix}{name}.part").mkdir()
         for key, array in (arrays | {"count": np.array(len(arrays) + 1)}).items():
-            with (partial / f"{key}.npy").open("wb") as file:
+            with (unfinished / f"{key}.npy").open("wb") as file:
                 np.save(file, array, allow_pickle=False)
                 file.flush()
                 os.fsync(file.fileno())
-        partial.rename(partial.with_suffix(f".{version:09}"))
+        unfinished.rename(unfinished.with_suffix(f".{version:09}"))
         for folder in older:
             shutil.rmtree(folder)
         now = time.monotonic()

@@ -22,10 +22,11 @@ from esmm.model.model import Model
 from esmm.model.record import Learned, Priors
 from esmm.nn.terms import Cross, Terms
 from esmm.settings import Settings
+from esmm.team import current_team
 from esmm.training.preparation import Prepared
 from esmm.training.statistics import Statistics
 
-_IRRELEVANT = {"checkpoints", "scratch", "quiet", "init", "valid", "objective"}
+_IRRELEVANT = {"checkpoints", "scratch", "quiet", "init", "valid", "objective", "workers"}
 
 
 def identity(data: Any, settings: Settings, old: Model | None) -> dict[str, str]:
@@ -48,7 +49,10 @@ def identity(data: Any, settings: Settings, old: Model | None) -> dict[str, str]
     found["the objective"] = (
         sha256(marshal.dumps(code, 0)).hexdigest() if code else repr(settings.objective)
     )
-    return found | {"esmm's version": version("esmm")}
+    return found | {
+        "the number of workers": str(current_team().size),
+        "esmm's version": version("esmm"),
+    }
 
 
 class _Encoding(Columns):

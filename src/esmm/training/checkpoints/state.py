@@ -1,4 +1,4 @@
-"""The training loop's state. Batches follow from the seed, so the step says where they stand."""
+"""The training loop's state. Batches and all that is random follow from the seed and the step."""
 
 import numpy as np
 import torch
@@ -22,23 +22,16 @@ class TrainingState:
             return 0
         tensors = self._tensors()
         copy((torch.from_numpy(saved[str(at)]) for at in range(len(tensors))), tensors)
-        self._generator().set_state(torch.from_numpy(saved["random"].copy()))
         self.stopping.history = list(map(tuple, saved["history"].tolist()))
         progress.notice(f"Resuming from step {int(saved['step']):,}.")
         return int(saved["step"])
 
     def save(self, step: int) -> None:
-        if self.checkpoints.folder is None:
+        if not self.checkpoints.saves:
             return
         arrays = {str(at): own.detach().cpu().numpy() for at, own in enumerate(self._tensors())}
         arrays |= {"step": np.array(step), "history": np.array(self.stopping.history)}
-        self.checkpoints.save(self.name, arrays | {"random": self._generator().get_state().numpy()})
+        self.checkpoints.save(self.name, arrays)
 
     def _tensors(self) -> list[Tensor]:
         return [*self.trainer.state(), *(best for part in self.stopping.best for best in part)]
-
-    def _generator(self) -> torch.Generator:
-        if (device := self.trainer.device).type == "cuda":
-            index = torch.cuda.current_device() if device.index is None else device.index
-            return torch.cuda.default_generators[index]
-        return torch.default_generator

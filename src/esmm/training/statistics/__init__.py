@@ -11,6 +11,7 @@ from esmm.features.encoder import Encoder
 from esmm.model.record import Priors
 from esmm.nn.terms import Terms
 from esmm.settings import Settings
+from esmm.team import current_team
 from esmm.training.statistics.design import FIRST_TERM, Design
 from esmm.training.statistics.effects import first_beliefs, fit_effects
 from esmm.training.statistics.priors import fit_priors
@@ -33,7 +34,9 @@ def fit_statistics(encoder: Encoder, dataset: Dataset, settings: Settings) -> St
     slots = len(encoder.position.slots) if encoder.position else 1
     design = Design(Terms(sizes, len(encoder.scales)), slots)
     may_trend = [FIRST_TERM + at for at, f in enumerate(encoder.singles) if f.aspect == "value"]
-    design, priors = fit_priors(design, tasks, settings.crosses, may_trend)
+    design, priors = current_team().from_leader(
+        partial(fit_priors, design, tasks, settings.crosses, may_trend)
+    )
     start = partial(first_beliefs, design, priors)
     intercepts, effects, of_slots = fit_effects(design, tasks, start, settings.seed)
     rates, embedded, sums = fit_rates(sizes, tasks)

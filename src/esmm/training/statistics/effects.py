@@ -11,7 +11,9 @@ from numpy.typing import NDArray
 
 from esmm import progress
 from esmm.features.dataset import FOLDS
+from esmm.features.encoded import chunks
 from esmm.jit import kernel
+from esmm.team import Team, current_team
 from esmm.training.splits import Split
 from esmm.training.statistics.design import FIRST_TERM, INTERCEPT, SLOT, Design
 from esmm.training.statistics.priors import Prior
@@ -45,13 +47,20 @@ def fit_effects(
     intercepts = np.empty((LANES, len(tasks)), np.float32)
     effects = np.empty((sum(design.terms.sizes), LANES, 2 * len(tasks)), np.float32)
     everything, of_clicks = Split.whole(dataset), np.zeros((sum(sizes), LANES), np.float32)
+    team = current_team()
     for index, task in enumerate(tasks):
         beliefs = start(task, of_clicks)
         batches = everything.shuffled(BATCH, np.random.default_rng(seed))
-        for batch in progress.track("Fitting effects", batches, len(everything)):
-            rows = task.own(batch)
+        shared = _Shared(beliefs, team)
+        for done, batch in enumerate(
+            progress.track("Fitting effects", batches, len(everything)), 1
+        ):
+            rows = task.own(batch[team.share])
             columns = design.columns(task, rows)
             _update(beliefs, starts, *columns, dataset.folds[rows], *task.trials(rows))
+            if done.bit_count() == 1:  # beliefs move fastest at first
+                shared.merge()
+        shared.merge()
         of_clicks[:] = beliefs[:, 0]
 
         beliefs = design.without_slopes(beliefs, dataset.periods)
@@ -63,6 +72,26 @@ def fit_effects(
         if task.is_click:
             of_slots = slots[:, -1] - slots[0, -1]
     return intercepts, effects, of_slots
+
+
+class _Shared:
+    """Beliefs that each worker updates from its own rows."""
+
+    def __init__(self, beliefs: Floats, team: Team) -> None:
+        self.beliefs, self.team = beliefs, team
+        self.agreed = beliefs.copy() if team.size > 1 else beliefs
+
+    def merge(self) -> None:
+        """What the workers have learned since they last agreed adds up, as precision."""
+        for at in chunks(len(self.beliefs)) if self.team.size > 1 else ():
+            (mean, variance), (old_mean, old_variance) = (
+                own[at].swapaxes(0, 1).astype(np.float64) for own in (self.beliefs, self.agreed)
+            )
+            old_precision, precision = 1 / (old_variance + 1e-30), 1 / (variance + 1e-30)
+            news = np.stack([precision * (mean - old_mean), precision - old_precision])
+            pull, gained = self.team.summed(news.astype(np.float32))
+            variance = 1 / (old_precision + gained)
+            self.agreed[at] = self.beliefs[at] = np.stack([old_mean + pull * variance, variance], 1)
 
 
 @kernel

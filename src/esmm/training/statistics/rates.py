@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from esmm.features.dataset import FOLDS
 from esmm.features.encoded import chunks
 from esmm.features.encoder import UNKNOWN
+from esmm.team import current_team
 from esmm.training.statistics.tasks import Task
 
 LEAST_EMBEDDED = 30  # rows in the other folds
@@ -48,7 +49,8 @@ def fit_rates(
 def _sums(task: Task, column: int, size: int) -> Floats:
     """Hits, tries and rows, each [values, lanes]."""
     dataset, sums = task.dataset, np.zeros((3, size, FOLDS + 1))
-    for at in chunks(len(dataset)):
+    team = current_team()
+    for at in list(chunks(len(dataset)))[team.share]:
         rows = task.own(np.arange(at.start, at.stop))
         hit, weight, maturity = task.trials(rows)
         cells = (
@@ -59,7 +61,7 @@ def _sums(task: Task, column: int, size: int) -> Floats:
             sums, (hit * weight, maturity * weight, np.ones_like(hit)), strict=True
         ):
             np.add.at(total.ravel(), cells, amount)
-    sums[:, UNKNOWN] = 0
+    team.summed(sums)[:, UNKNOWN] = 0
     return np.asarray(sums.sum(axis=2, keepdims=True) - sums, np.float32)
 
 

@@ -75,7 +75,7 @@ def prepare_update(old: Model, log: Log, settings: Settings, scratch: Scratch) -
     given = encode_dataset(reading, impressions, labeller, scratch)
 
     def pcvr_so_far(encoded: Encoded) -> NDArray[np.float32]:
-        return grown.score(encoded._replace(codes=encoded.codes[:, len(passing) :])).take(1, axis=0)
+        return np.asarray(grown.score(encoded._replace(codes=encoded.codes[:, len(passing) :]))[1])
 
     grown = grown_model(old, encoder)
     dataset, learned = unlearned(given, labeller, learned, pcvr_so_far, scratch)

@@ -1,0 +1,118 @@
+"""Several processes on one run: on this machine, and as torchrun's nodes."""
+
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from helpers import KILLED, fit, in_new_process, scores
+
+import esmm
+
+SHOP = {"users": 1500, "items": 400, "ctr": 0.2, "cvr": 0.3, "histories": True}
+
+
+def test_three_workers_on_uneven_files_learn_what_one_does():
+    log = esmm.simulate(60_000, **SHOP)[0].to_pandas().assign(id=range(60_000))
+    users = log.drop_duplicates("user_id")[["user_id", "history", "age"]]
+    orders = log.loc[log.conversion == 1, ["id"]]
+    log = log.drop(columns=["history", "age", "conversion"])
+    Path("log").mkdir()
+    log[:50].to_csv("log/1.csv", index=False)
+    log[50:50_000].to_parquet("log/2.parquet", row_group_size=9000)
+    log[50_000:].to_json("log/3.jsonl", orient="records", lines=True, date_format="iso")
+    settings = {"join": [(users, "user_id")], "conversions": (orders, "id"), "members": 1}
+    one, three = (fit("log", workers=workers, **settings) for workers in (1, 3))
+
+    assert one.summary_.funnel == three.summary_.funnel
+    assert one.summary_.columns == three.summary_.columns
+    test = esmm.simulate(100_000, seed=1, **SHOP)[0]
+    alone, together = (
+        model.evaluate(test, conversion="conversion").tasks for model in (one, three)
+    )
+    for task in alone:
+        assert together[task].auc == pytest.approx(alone[task].auc, abs=0.003)
+
+    kept = one.predict("log", keep="item_id", workers=2)
+    assert kept.equals(one.predict("log", keep="item_id"))
+
+
+def test_a_step_in_two_halves_is_the_whole_step(shop):
+    """With nothing random in it, and more workers than files."""
+    settings = {"preset": "paper", "hidden": 8, "batch_size": 333, "epochs": 1}
+    one, two = (scores(fit(shop, workers=workers, **settings), shop) for workers in (1, 2))
+    np.testing.assert_allclose(two, one, atol=1e-4)
+
+
+def test_a_fault_in_another_workers_share_is_one_clear_message(shop, trained):
+    trained.save("m.esmm")
+    shop[:100].to_csv("1.csv", index=False)
+    shop[100:200].astype({"price": object}).assign(price=[1] * 7 + ["cheap"] * 93).to_csv(
+        "2.csv", index=False
+    )
+    result = in_new_process("predict", "m.esmm", "1.csv", "2.csv", "--out", "s.csv", "--workers", 2)
+    assert (result.returncode, Path("s.csv").exists()) == (1, False)
+    assert result.stderr.startswith("esmm: 2.csv, line 9, column 'price': 'cheap' is not a number")
+    assert result.stderr.count("\n") == 1
+
+
+# Two nodes, each in a network namespace, joined by a cable. "$1" and "$2" are their commands.
+NODES = """
+set -e
+unshare --net sleep 600 & far=$!
+trap 'kill $far' EXIT
+while [ "$(readlink /proc/$far/ns/net)" = "$(readlink /proc/self/ns/net)" ]; do sleep 0.05; done
+ip link add cable type veth peer name cable netns $far
+plug() { echo "ip addr add 10.0.0.$1/24 dev cable; ip link set cable up; ip link set lo up"; }
+sh -c "$(plug 1)"
+nsenter --net=/proc/$far/ns/net sh -c "$(plug 2)"
+nsenter --net=/proc/$far/ns/net sh -c "$2" 2>second.txt & second=$!
+set +e
+sh -c "$1" 2>first.txt; echo $?
+wait $second; echo $?
+"""
+
+
+def test_two_torchrun_nodes_resume_once_one_is_killed(own_network):
+    cable = [*own_network, "ip", "link", "add", "a", "type", "veth", "peer", "name", "b"]
+    if not shutil.which("ip") or subprocess.run(cable, capture_output=True).returncode:
+        pytest.skip("network namespaces can't be joined here")
+    log = esmm.simulate(20_000, **SHOP)[0].to_pandas()
+    log.to_parquet("log.parquet", row_group_size=3000)
+    train = ["train", "log.parquet", "--members", "1", "--out", "m.esmm", "--checkpoints", "saved"]
+
+    def run(second=("-m", "esmm")):
+        launch = [
+            sys.executable,
+            "-m",
+            "torch.distributed.run",
+            "--nnodes=2",
+            "--master-addr=10.0.0.1",
+        ]
+        nodes = [
+            shlex.join([*launch, f"--node-rank={rank}", *program, *train])
+            for rank, program in enumerate([("-m", "esmm"), second])
+        ]
+        environment = os.environ | {"GLOO_SOCKET_IFNAME": "cable"}
+        done = subprocess.run(
+            [*own_network, "sh", "-c", NODES, "sh", *nodes],
+            capture_output=True,
+            text=True,
+            env=environment,
+            timeout=200,
+        )
+        return done.stdout.split()[-2:], Path("first.txt").read_text()
+
+    statuses, said = run(second=(KILLED, "esmm.training.step:Trainer", "step", "150"))
+    assert (statuses, Path("m.esmm").exists()) == (["1", "1"], False), said
+    assert "esmm: Another worker has stopped" in said
+    statuses, said = run()
+    assert (statuses, "Resuming from step" in said) == (["0", "0"], True), said
+
+    unbroken = fit("log.parquet", workers=2, members=1, epochs=30)
+    pd.testing.assert_frame_equal(esmm.load("m.esmm").predict(log), unbroken.predict(log))
