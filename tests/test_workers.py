@@ -79,7 +79,7 @@ wait $second; echo $?
 
 
 def test_two_torchrun_nodes_resume_once_one_is_killed(own_network):
-    cable = [*own_network, "ip", "link", "add", "a", "type", "veth", "peer", "name", "b"]
+    cable = [*own_network, "ip", "link", "add", "near", "type", "veth", "peer", "name", "far"]
     if not shutil.which("ip") or subprocess.run(cable, capture_output=True).returncode:
         pytest.skip("network namespaces can't be joined here")
     log = esmm.simulate(20_000, **SHOP)[0].to_pandas()
