@@ -8,15 +8,17 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
+PAGES = ["warehouse", "python", "methods", "evaluation", "production", "workers"]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/warehouse.md", "docs/python.md"])
+@pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in PAGES)])
 def test_examples(page, cli):
     blocks = re.findall(r"```(sh|python)\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
     assert blocks
+    names = {}
     for language, code in sorted(blocks, key=lambda block: "esmm simulate" not in block[1]):
         if language == "python":
-            exec(code, {})
+            exec(code, names)
             continue
         for line in code.replace("\\\n", " ").splitlines():
             program, *arguments = shlex.split(line, comments=True)

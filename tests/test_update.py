@@ -168,6 +168,15 @@ def test_a_day_without_conversions_and_what_an_update_refuses(shop):
         fit(shop, init=Path(__file__).parent / "stored" / "format-1.esmm")
 
 
+def test_the_stored_model_of_format_2_can_be_updated():
+    stored = Path(__file__).parent / "stored" / "format-2"
+    rows = pd.read_csv(stored.with_suffix(".csv")).assign(click=1, conversion=0)
+    later = rows.assign(time=pd.to_datetime(rows.time) + pd.Timedelta(days=30))
+    model = fit([rows, later], init=stored.with_suffix(".esmm"))
+    assert model.summary_.funnel.rows == len(later)
+    assert scores(model, rows)[:, 0].mean() > rows.pctr.mean()
+
+
 def test_predict_warns_of_a_column_that_is_far_more_often_unseen_or_missing(cli):
     log = esmm.simulate(6000, histories=True, **SHOP)[0].to_pandas()
     fit(log[:5000], members=1).save("m.esmm")

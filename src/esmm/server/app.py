@@ -9,6 +9,7 @@ from contextlib import asynccontextmanager
 import pydantic_core
 from fastapi import FastAPI, Request
 from fastapi.responses import HTMLResponse, JSONResponse, Response
+from fastapi.telemetry import TelemetryConfig
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.requests import ClientDisconnect
 
@@ -21,6 +22,9 @@ from esmm.server.served import Served, Watched
 
 QUICK_BYTES = 1 << 17  # a larger request goes to a thread, so that the others needn't wait for it
 _STATUSES = {MalformedError: 400, TooLargeError: 413}
+_NO_TELEMETRY = TelemetryConfig(
+    tracing=False, metrics=False, logs=False, operation_spans=False, auto_configure=False
+)
 
 Endpoint = Callable[[Request], Awaitable[Response]]
 
@@ -35,7 +39,7 @@ def create_app(watched: Watched, token: str | None) -> FastAPI:
         following.cancel()
 
     # Plain routes, since the columns change with the model and are checked as a file's are.
-    app = FastAPI(lifespan=lifespan, openapi_url=None)
+    app = FastAPI(lifespan=lifespan, openapi_url=None, telemetry=_NO_TELEMETRY)
     app.add_route("/predict", routes.guarded(routes.predict), ["POST"])
     app.add_route("/health", routes.health)
     app.add_route("/metrics", routes.guarded(routes.metrics))
