@@ -7,11 +7,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 import pyarrow as pa
 
 from esmm import progress
 from esmm.data.log import Log, input_files
-from esmm.data.readers.frames import FramePart
+from esmm.data.readers.frames import FramePart, frame_part, is_frame
 from esmm.data.readers.part import Part
 from esmm.data.writer import check_table_output, table_writer
 from esmm.errors import EsmmError, SettingsError, choices, needing_extra
@@ -70,12 +71,16 @@ class ESMM:
         The result is the kind of frame that came in, or an Arrow table for files.
         """
         chosen = self._settings_for(settings, OF_PREDICT)
+        if not keep and settings.keys() <= {"quiet"} and is_frame(data):
+            data = frame_part(data, "the table")
+            with progress.shown(not chosen.quiet):
+                if (scores := scoring.few_scores(self._model, data)) is not None:
+                    return data.like(None, Scores._fields, scores)
         table, first = together(chosen.workers, partial(_predict, self._model, data, keep, chosen))
-        return (
-            first.like(table, kept=table.num_columns - len(Scores._fields))
-            if isinstance(first, FramePart)
-            else table
-        )
+        if not isinstance(first, FramePart):
+            return table
+        scores = np.array([table[name].to_numpy() for name in Scores._fields])
+        return first.like(table.drop_columns(list(Scores._fields)), Scores._fields, scores)
 
     def predict_to(self, data: Any, out: PathLike, keep: Keep = (), **settings: Any) -> int:
         """As `predict`, streamed to a CSV or Parquet file. Returns the number of rows."""

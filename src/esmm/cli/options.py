@@ -1,6 +1,7 @@
 """Flags made from the settings, so that each is defined once."""
 
 import inspect
+import tomllib
 from collections.abc import Callable, Collection
 from functools import wraps
 from pathlib import Path
@@ -8,8 +9,10 @@ from typing import Annotated, Any
 
 from cyclopts import Group, Parameter
 
+from esmm.errors import SettingsError
 from esmm.files import check_output
-from esmm.settings import Flag, Settings, read_config
+from esmm.settings import Settings
+from esmm.settings.values import Flag
 
 Command = Callable[..., None]
 
@@ -55,6 +58,15 @@ def with_settings(names: Collection[str]) -> Callable[[Command], Command]:
         return with_flags
 
     return decorate
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    """A TOML file's settings, named as in Python or as flags."""
+    try:
+        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except ValueError as error:
+        raise SettingsError(f"{path} is not valid TOML: {error}") from None
+    return {name.replace("-", "_"): value for name, value in table.items()}
 
 
 def default_text(name: str) -> str:

@@ -17,7 +17,8 @@ from esmm.data.survey import survey
 from esmm.data.times import DAY, seconds
 from esmm.errors import DataError
 from esmm.files import Scratch
-from esmm.settings import KeyedTable, Settings
+from esmm.settings import Settings
+from esmm.settings.values import KeyedTable
 
 _KEYED = pa.schema({"key": pa.string(), "time": pa.float64(), "row": pa.int64()})
 

@@ -11,6 +11,7 @@ from esmm.data.columns import Column
 from esmm.data.numbers import LARGEST_EXACT, is_zero_padded
 from esmm.data.text import NOTHING, Distinct, as_numpy, characters, tidy
 
+TEXT = pa.StringArray, pa.LargeStringArray
 KEY_SEPARATOR = "\x1f"
 
 
@@ -21,6 +22,8 @@ def ids(column: Column) -> Distinct:
 
 def raw_ids(column: Column) -> pa.Array:
     """The column's values, once it is certain that they can be ids."""
+    if isinstance(column.original, TEXT):
+        return column.original
     kind = column.values.type
     if pa.types.is_nested(kind):
         column.refuse(

@@ -31,8 +31,10 @@ class Impressions:
             self.log.require(name, "The model needs it. ")
 
         def on_joined(batch: Batch) -> tuple[Result, list[int]]:
-            links = zip(self.sides, (joined := self.joined(batch)).links, strict=True)
-            return work(joined), [int((link == len(side)).sum()) for side, link in links]
+            links = zip(
+                self.sides, (whole := joined(batch, self.sides, self.roles)).links, strict=True
+            )
+            return work(whole), [int((link == len(side)).sum()) for side, link in links]
 
         unmatched = [0] * len(self.sides)
         for result, counts in self.log.map(label, on_joined, list(dict.fromkeys([*own, *also]))):
@@ -46,19 +48,20 @@ class Impressions:
                 )
         self.reported = True
 
-    def joined(self, batch: Batch) -> Batch:
-        links = tuple(side.link(batch) for side in self.sides)
-        columns = {
-            role.name: side.column(role, link)
-            for index, (side, link) in enumerate(zip(self.sides, links, strict=True))
-            for role in self.roles
-            if role.side == index and role.kind != "list" and isinstance(side, KeptSide)
-        }
-        return Batch(batch.columns | columns, batch.start, batch.rows, links)
 
-    def records(self, label: str, side: int, roles: Sequence[Role]) -> Iterator[Batch]:
-        """A side table's own rows, with the columns of `roles`."""
-        table = self.sides[side].table
-        batches = table.batches([role.source for role in roles])
-        for batch in progress.track(label, batches, len(self.sides[side])):
-            yield replace(batch, columns={role.name: batch[role.source] for role in roles})
+def records(label: str, side: Side, roles: Sequence[Role]) -> Iterator[Batch]:
+    """A side table's own rows, with the columns of `roles`."""
+    batches = side.table.batches([role.source for role in roles])
+    for batch in progress.track(label, batches, len(side)):
+        yield replace(batch, columns={role.name: batch[role.source] for role in roles})
+
+
+def joined(batch: Batch, sides: Sequence[Side], roles: Sequence[Role]) -> Batch:
+    links = tuple(side.link(batch) for side in sides)
+    columns = {
+        role.name: side.column(role, link)
+        for index, (side, link) in enumerate(zip(sides, links, strict=True))
+        for role in roles
+        if role.side == index and role.kind != "list" and isinstance(side, KeptSide)
+    }
+    return Batch(batch.columns | columns, batch.start, batch.rows, links)

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from esmm.data.ids import spelled
+from esmm.data.ids import TEXT, spelled
 from esmm.data.text import Distinct, as_numpy
 from esmm.jit import inlined, kernel
 
@@ -30,7 +30,7 @@ class Index:
             return self._find(ids.values)[ids.of_row]
         if isinstance(ids, pa.IntegerArray):
             return self._find(ids.cast(pa.large_string()))
-        if not isinstance(ids, pa.StringArray):
+        if not isinstance(ids, TEXT):
             return self.codes(spelled(ids))
         if not (codes := self._find(ids)).all():
             others = np.flatnonzero(codes == 0)

@@ -10,16 +10,12 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from esmm import progress
-from esmm.data.columns import Names
-from esmm.data.log import Log
+from esmm.data.columns import Batch, Column, Names
 from esmm.data.times import DAY
 from esmm.export.columns import NO_WHOLE_NUMBER, input_name, input_types
 from esmm.export.graph import DOUBLE, INT64
 from esmm.features.encoder import Field
-from esmm.files import Scratch
 from esmm.model.model import Model
-from esmm.model.scoring import scored
 
 ROWS = 400
 _NOW = 1.75e9
@@ -45,11 +41,9 @@ def largest_difference(graph: bytes, model: Model) -> float:
     table = pa.table(
         {name: pa.array(own, mask=own == NO_WHOLE_NUMBER) for name, own in inputs.items()}
     )
-    with progress.shown(False), Scratch(None) as scratch:
-        log = Log.open(table, model.usual_settings)
-        twin, settings = _with_own_records(model), model.usual_settings
-        wanted = list(scored(twin, log, (), settings, scratch, lambda _, scores: scores))
-    return float(np.abs(np.array(found) - np.hstack(wanted)).max())
+    batch = Batch({name: Column(name, table[name].chunk(0)) for name in inputs}, 0, ROWS)
+    twin = _with_own_records(model) if model.needs_records else model
+    return float(np.abs(np.array(found) - twin.score(twin.encode(batch))).max())
 
 
 def _with_own_records(model: Model) -> Model:
@@ -61,7 +55,7 @@ def _with_own_records(model: Model) -> Model:
 
     fields = [moved(field) for field in model.encoder.fields]
     twin = copy.copy(model)
-    twin.encoder, twin.warned_of = replace(model.encoder, fields=fields), set()
+    twin.encoder, twin.shared_lists = replace(model.encoder, fields=fields), {}
     vars(twin.encoder)["list_tables"] = {
         key: list(map(moved, own)) for key, own in model.encoder.list_tables.items()
     }

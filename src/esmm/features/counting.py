@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from esmm.data.columns import Batch
 from esmm.data.database import database, on_disk
 from esmm.data.ids import spelled
+from esmm.data.impressions import records
 from esmm.data.numbers import numbers
 from esmm.data.roles import Role
 from esmm.data.schema import Schema
@@ -147,7 +148,7 @@ class Census:
     def _shared_counts(self, index: int, uses: NDArray[np.int64]) -> Iterator[pa.RecordBatch]:
         """An id in a side table's list counts once for each impression that links to it."""
         roles = [role for role in self.impressions.roles if is_shared(role) and role.side == index]
-        for batch in self.impressions.records("Counting", index, roles) if roles else ():
+        for batch in records("Counting", self.impressions.sides[index], roles) if roles else ():
             record_uses = uses[batch.start : batch.start + len(batch)]
             for name, (_, _, lists) in read_values(roles, batch).items():
                 assert lists is not None

@@ -45,11 +45,7 @@ class Dataset:
 def encode_dataset(
     encoder: Encoder, impressions: Impressions, labeller: Labeller, scratch: Scratch
 ) -> Dataset:
-    shared = {
-        key: lists
-        for side in range(len(impressions.sides))
-        for key, lists in encoder.encode_shared(impressions, side, scratch).items()
-    }
+    shared = encoder.encode_shared(impressions.sides, scratch)
     files = _Files(len(encoder.list_tables), scratch)
     also = labeller.columns + encoder.optional_columns(impressions.log)
     stand_ins = {key: own.take(np.empty(0, np.int64))[0] for key, own in shared.items()}

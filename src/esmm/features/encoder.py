@@ -11,11 +11,12 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from esmm.data.columns import Batch
-from esmm.data.impressions import Impressions
+from esmm.data.impressions import records
 from esmm.data.index import Index
 from esmm.data.log import Log
 from esmm.data.numbers import numbers
 from esmm.data.roles import Role
+from esmm.data.sides import Side
 from esmm.data.threads import for_each
 from esmm.features.encoded import Encoded, Ragged
 from esmm.features.store import RaggedFile
@@ -149,16 +150,14 @@ class Encoder:
             ],
         )
 
-    def encode_shared(
-        self, impressions: Impressions, side: int, scratch: Scratch
-    ) -> dict[TableKey, Ragged]:
-        """A side table's lists, once for all the impressions that link to them."""
+    def encode_shared(self, sides: Sequence[Side], scratch: Scratch) -> dict[TableKey, Ragged]:
+        """The side tables' lists, once for all the impressions that link to them."""
         shared = {}
         for key, fields in self.list_tables.items():
-            if key.shared_side != side:
+            if key.shared_side < 0:
                 continue
             file, roles = RaggedFile(scratch), [field.role for field in fields]
-            for batch in impressions.records("Encoding shared lists", side, roles):
+            for batch in records("Encoding shared lists", sides[key.shared_side], roles):
                 file.append(_ragged(fields, read_values(roles, batch), len(batch)))
             nothing = np.empty(0, np.int32), np.zeros(len(fields) + 1, np.int64)
             file.append(Ragged(len(fields), *nothing, np.empty(0, np.float32)))  # for unknown keys

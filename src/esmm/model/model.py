@@ -9,10 +9,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from esmm.data.columns import Batch
+from esmm.data.impressions import joined
 from esmm.data.roles import Role
 from esmm.data.sides import KeptSide
 from esmm.features.encoded import Encoded, Ragged, Rows, chunks
 from esmm.features.encoder import UNKNOWN, Encoder, TableKey
+from esmm.files import Scratch
 from esmm.model.record import Record
 from esmm.nn.correction import Correction
 from esmm.nn.embeddings import Bags, Embeddings
@@ -48,7 +51,6 @@ class Model(nn.Module):
         self.idle = [np.zeros(field.size, np.uint16) for field in encoder.fields]
         self.sums = np.empty((0, 2, 3), np.float32)
         self.warned_of: set[str] = set()  # columns with too many gaps
-        self.shared_lists: dict[int, dict[TableKey, Ragged]] = {}  # of `sides`, once encoded
         self.numbers = NumberInputs([scale.has_gaps for scale in encoder.scales])
         self.correction = Correction(len(encoder.position.slots) if encoder.position else 1)
 
@@ -72,6 +74,25 @@ class Model(nn.Module):
         """Those that a scored row must have. A side table's key that is no feature has no role."""
         roles = {role.name: role for role in self.encoder.roles if role.side is None}
         return dict.fromkeys(name for side in self.sides for name in side.key) | roles
+
+    @cached_property
+    def optional_columns(self) -> list[str]:
+        return [self.encoder.position.column] if self.encoder.position else []
+
+    @cached_property
+    def needs_records(self) -> bool:
+        """Whether it was trained on Ali-CCP, whose common records come with each log."""
+        return any(role.side == len(self.sides) for role in self.encoder.roles)
+
+    @cached_property
+    def shared_lists(self) -> dict[TableKey, Ragged]:
+        """Those of its own side tables, encoded."""
+        with Scratch(None) as scratch:
+            return self.encoder.encode_shared(self.sides, scratch)
+
+    def encode(self, batch: Batch) -> Encoded:
+        """Rows that have `columns`, with the model's own side tables."""
+        return self.encoder.encode(joined(batch, self.sides, self.encoder.roles), self.shared_lists)
 
     def move(self, device: torch.device) -> Self:
         self.device = device

@@ -7,16 +7,16 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from esmm import progress
-from esmm.data.columns import Batch, folded
+from esmm.data.columns import Batch, Column, folded
 from esmm.data.impressions import Impressions
 from esmm.data.labels import Labeller
 from esmm.data.log import Log, Result
+from esmm.data.readers.frames import FEW_ROWS, FramePart
 from esmm.data.sides import CommonRecords, KeptSide, Side
 from esmm.data.writer import as_text_cells
 from esmm.errors import DataError, SettingsError
 from esmm.features.dataset import Dataset, encode_dataset
-from esmm.features.encoded import Ragged
-from esmm.features.encoder import Encoder, TableKey
+from esmm.features.encoder import Encoder
 from esmm.features.gaps import LEAST_ROWS, GapWatch
 from esmm.files import Scratch
 from esmm.model.model import Model
@@ -88,39 +88,41 @@ def scored(
 ) -> Iterator[Result]:
     """What `finish` makes of each batch, which has the columns `also`, and of its scores."""
     encoder, impressions = model.encoder, impressions_for(model.encoder, model.sides, log, settings)
-    shared, watch = shared_lists(model, impressions, scratch), None
-    if log.rows is None or log.rows >= LEAST_ROWS:
-        watch = GapWatch(encoder, model.record.usual_gaps)
+    is_own = impressions.sides == list(model.sides)
+    shared = model.shared_lists if is_own else encoder.encode_shared(impressions.sides, scratch)
+    watch = GapWatch(encoder, model.record.usual_gaps)
 
     def work(batch: Batch) -> Result:
         encoded = encoder.encode(batch, shared)
-        if watch:
-            watch.add(encoded)
+        watch.add(encoded)
         return finish(batch, model.score(encoded))
 
     yield from impressions.map("Scoring", work, [*also, *encoder.optional_columns(log)])
-    if watch:
-        current_team().summed(watch.counts)
-    for column, message in watch.alarms().items() if watch else ():
+    current_team().summed(watch.counts)
+    _warn(model, watch)
+
+
+def few_scores(model: Model, frame: FramePart) -> NDArray[np.float32] | None:
+    """A short way for the few rows of one request. None where the frame needs the long one."""
+    labels = frame.labels
+    is_plain = len(labels) == len(frame.columns) and model.columns.keys() <= labels.keys()
+    if not (is_plain and 0 < frame.rows <= FEW_ROWS) or model.needs_records:
+        return None
+    names = {name: name for name in model.columns}
+    names |= {name: own for name in model.optional_columns if (own := frame.names.find(name))}
+    columns = {name: Column(own, frame.array(own), frame.place) for name, own in names.items()}
+    encoded = model.encode(Batch(columns, 0, frame.rows))
+    if frame.rows >= LEAST_ROWS:
+        (watch := GapWatch(model.encoder, model.record.usual_gaps)).add(encoded)
+        _warn(model, watch)
+    return model.score(encoded)
+
+
+def _warn(model: Model, watch: GapWatch) -> None:
+    for column, message in watch.alarms().items():
         if column not in model.warned_of:  # a loop of small calls is told once
             progress.notice(f"Warning: {message}")
             model.warned_of.add(column)
-
-
-def shared_lists(
-    model: Model, impressions: Impressions, scratch: Scratch
-) -> dict[TableKey, Ragged]:
-    """The side tables' lists. Those of the model's own are encoded only once."""
-    shared: dict[TableKey, Ragged] = {}
-    for index, side in enumerate(impressions.sides):
-        is_own = side in model.sides
-        lists = model.shared_lists.get(index) if is_own else None
-        if lists is None:
-            lists = model.encoder.encode_shared(impressions, index, scratch)
-        if is_own:
-            model.shared_lists[index] = lists
-        shared |= lists
-    return shared
 
 
 def _replaced_side(kept: Sequence[KeptSide], fresh: Side) -> int:

@@ -11,13 +11,9 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from esmm.data.impressions import Impressions
-from esmm.data.log import Log
 from esmm.errors import EsmmError, ModelFileError
 from esmm.features.gaps import GapWatch
-from esmm.files import Scratch
 from esmm.model.file import load_model
-from esmm.model.scoring import shared_lists
 from esmm.server.requests import Row, batch_of
 
 SECONDS_BETWEEN_LOOKS = 0.25
@@ -38,16 +34,9 @@ class Served:
             self.model = model = load_model(copy, shown_as=path)
             with copy.open("rb") as file:
                 self.sha256 = hashlib.file_digest(file, "sha256").hexdigest()
-        encoder = model.encoder
-        if any(role.side == len(model.sides) for role in encoder.roles):
+        if model.needs_records:
             raise EsmmError("A model of Ali-CCP needs its common file. Use predict, or export.")
-        self.optional = [encoder.position.column] if encoder.position else []
-        blank: Row = dict.fromkeys(model.columns)
-        self.impressions = Impressions(
-            Log.open([blank], model.usual_settings), model.sides, encoder.roles
-        )
-        with Scratch(None) as scratch:
-            self.shared = shared_lists(model, self.impressions, scratch)
+        encoder, blank = model.encoder, dict.fromkeys(model.columns)
         self.lock, self.alarms = threading.Lock(), dict[str, str]()
         self.watch = GapWatch(encoder, [])
         self.score([blank, blank], {})
@@ -56,8 +45,8 @@ class Served:
     def score(self, rows: list[Row], context: Row) -> NDArray[np.float32]:
         if not rows:
             return np.empty((3, 0), np.float32)
-        batch, of_context = batch_of(rows, context, self.model.columns, self.optional)
-        encoded = self.model.encoder.encode(self.impressions.joined(batch), self.shared)
+        batch, of_context = batch_of(rows, context, self.model.columns, self.model.optional_columns)
+        encoded = self.model.encode(batch)
         with self.lock:
             self.watch.add(encoded, once=of_context)
             before, self.alarms = self.alarms, self.watch.alarms()

@@ -105,9 +105,9 @@ def prepare_to_train(
         if objection := prepared.objection():
             raise DataError(objection)
         progress.notice(prepared.column_table())
-    return prepared, encode_labelled(
-        prepared.encoder, prepared.sides, valid, scratch
-    ) if valid else None
+    if valid is None:
+        return prepared, None
+    return prepared, encode_labelled(prepared.encoder, prepared.sides, valid, scratch)
 
 
 def labeller_for(data: object, settings: Settings) -> Labeller:

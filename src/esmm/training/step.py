@@ -55,6 +55,8 @@ class Trainer:
         dataset, hidden, team = split.dataset, None, self.team
         entropy = np.random.SeedSequence([self.settings.seed, number, team.rank])
         self.generator.manual_seed(int(entropy.generate_state(1)[0]))
+        if len(rows) < team.size:  # the last few of an epoch
+            return
         rows = np.array_split(rows, team.size)[team.rank]
         rows, thinning = self._thinned(dataset.labels.click[rows], rows)
         if self.hiding is not None:

@@ -8,7 +8,9 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
+from esmm.data.paths import is_path
 from esmm.data.readers.jsonlines import as_text
 from esmm.data.readers.part import Part, Piece, batch_rows, one_batch
 from esmm.errors import DataError
@@ -28,9 +30,20 @@ class FramePart(Part):
     @abstractmethod
     def column(self, label: Any) -> pa.Array | pa.ChunkedArray: ...
 
-    @abstractmethod
-    def like(self, table: pa.Table, kept: int) -> Any:
-        """`table`, whose first `kept` columns are this frame's, as the same kind of frame."""
+    def from_table(self, table: pa.Table) -> Any:
+        return table
+
+    def like(self, kept: pa.Table | None, names: Sequence[str], scores: NDArray[np.float32]) -> Any:
+        """The same kind of frame, with the `kept` of this one's columns, and then the scores."""
+        own = {} if kept is None else dict(zip(kept.column_names, kept.columns, strict=True))
+        arrays = (pa.array(row, pa.float32()) for row in scores)
+        return self.from_table(pa.table(own | dict(zip(names, arrays, strict=True))))
+
+    def array(self, name: str) -> pa.Array:
+        column = self.column(self.labels[name])
+        if not isinstance(column, pa.ChunkedArray):
+            return column
+        return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
 
     def pieces(self, columns: Sequence[str]) -> Iterator[Piece]:
         names = columns or self.columns[:1]
@@ -42,6 +55,8 @@ class FramePart(Part):
 
 def frame_part(frame: Any, name: str) -> FramePart:
     """Arrow and pandas go without Narwhals, whose checks take longer than scoring a few rows."""
+    if isinstance(frame, FramePart):
+        return frame
     if isinstance(frame, pa.Table | pa.RecordBatch):
         return ArrowPart(frame, name, frame.column_names, len(frame))
     if type(frame).__module__.partition(".")[0] == "pandas" and hasattr(frame, "columns"):
@@ -59,6 +74,10 @@ def frame_part(frame: Any, name: str) -> FramePart:
     return OtherPart(frame, name)
 
 
+def is_frame(data: Any) -> bool:
+    return is_rows(data) or not (is_path(data) or isinstance(data, list | tuple))
+
+
 def is_rows(data: Any) -> bool:
     return isinstance(data, list) and bool(data) and all(isinstance(row, dict) for row in data)
 
@@ -66,9 +85,6 @@ def is_rows(data: Any) -> bool:
 class ArrowPart(FramePart):
     def column(self, label: Any) -> pa.Array | pa.ChunkedArray:
         return self.frame.column(label)
-
-    def like(self, table: pa.Table, kept: int) -> Any:
-        return table
 
 
 class PandasPart(FramePart):
@@ -82,16 +98,13 @@ class PandasPart(FramePart):
             # pandas lets one column mix numbers and text, as a text file does.
             return _mixed(series.tolist())
 
-    def like(self, table: pa.Table, kept: int) -> Any:
-        if len(table) != self.rows:
-            return table.to_pandas()
+    def like(self, kept: pa.Table | None, names: Sequence[str], scores: NDArray[np.float32]) -> Any:
+        if scores.shape[1] != self.rows:  # it was one of several
+            return super().like(kept, names, scores).to_pandas()
         # Through Arrow, pandas would lose its index, and turn integers with gaps into floats.
-        names, make = table.column_names, self.frame.__class__
-        scores = np.array([column.to_numpy() for column in table.columns[kept:]]).T
-        found = make(
-            scores, self.frame.index, _pandas_index(make, *names[kept:]).view(), copy=False
-        )
-        for at, name in enumerate(names[:kept]):
+        make = self.frame.__class__
+        found = make(scores.T, self.frame.index, _pandas_index(make, *names).view(), copy=False)
+        for at, name in enumerate([] if kept is None else kept.column_names):
             found.insert(at, self.labels[name], self.frame[self.labels[name]].array)
         return found
 
@@ -106,7 +119,7 @@ class ColumnsPart(FramePart):
     def column(self, label: Any) -> pa.Array | pa.ChunkedArray:
         return from_values(self.frame[label])
 
-    def like(self, table: pa.Table, kept: int) -> Any:
+    def from_table(self, table: pa.Table) -> Any:
         return table.to_pydict()
 
 
@@ -116,7 +129,7 @@ class RowsPart(FramePart):
     def column(self, label: Any) -> pa.Array | pa.ChunkedArray:
         return from_values([row.get(label) for row in self.frame])
 
-    def like(self, table: pa.Table, kept: int) -> Any:
+    def from_table(self, table: pa.Table) -> Any:
         return table.to_pylist()
 
 
@@ -136,7 +149,7 @@ class OtherPart(FramePart):
     def column(self, label: Any) -> pa.Array | pa.ChunkedArray:
         return self.frame.get_column(label).to_arrow()
 
-    def like(self, table: pa.Table, kept: int) -> Any:
+    def from_table(self, table: pa.Table) -> Any:
         import narwhals as nw
 
         return nw.from_arrow(table, backend=self.frame.implementation).to_native()

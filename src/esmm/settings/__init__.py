@@ -1,10 +1,8 @@
 """Every setting, defined once for Python, flags and TOML."""
 
-import os
-import tomllib
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple, Self, get_args
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
     BaseModel,
@@ -12,7 +10,6 @@ from pydantic import (
     ConfigDict,
     Field,
     NonNegativeFloat,
-    PlainSerializer,
     PositiveFloat,
     PositiveInt,
     ValidationError,
@@ -20,6 +17,7 @@ from pydantic import (
 )
 
 from esmm.errors import SettingsError, choices, excerpt
+from esmm.settings.values import Flag, Keyed, Names, Share, as_text, comma_separated, dims, many
 
 EVERY_COLUMN = ""  # the key in `dim` for columns that it doesn't name
 DEFAULT_DIM = 8
@@ -64,58 +62,6 @@ STRENGTHS: dict[str, tuple[float, ...]] = {
 DateOrder = Literal["dmy", "mdy", "ymd"]
 
 
-class KeyedTable(NamedTuple):
-    """A table, and the columns on which its rows match impressions."""
-
-    table: Any  # a path or a frame; None in a stored model, where it was a frame
-    keys: tuple[str, ...]
-
-
-def _many(value: Any) -> Any:
-    return [value] if isinstance(value, str | int) else value
-
-
-def _comma_separated(value: Any) -> Any:
-    return value.split(",") if isinstance(value, str) else _many(value)
-
-
-def _keyed_table(value: Any) -> Any:
-    if isinstance(value, str):
-        value = value.rpartition(":")[::2]
-        if not all(value):
-            raise ValueError("write it as TABLE:KEY or TABLE:KEY,KEY")
-    if not isinstance(value, tuple | list) or len(value) != 2:
-        raise ValueError("give 'TABLE:KEY', or a pair of a table and its key")
-    return KeyedTable(value[0], _comma_separated(value[1]))
-
-
-def _without_frame(keyed: KeyedTable) -> tuple[str | None, tuple[str, ...]]:
-    return str(keyed.table) if isinstance(keyed.table, str | os.PathLike) else None, keyed.keys
-
-
-def _as_text(value: Any) -> Any:
-    return None if value is None else str(value)  # TOML and Python have times of their own
-
-
-def _dims(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return value
-    return dict(str(entry).rpartition("=")[::2] for entry in _many(value))
-
-
-Names = Annotated[tuple[str, ...], BeforeValidator(_many)]
-Keyed = Annotated[KeyedTable, BeforeValidator(_keyed_table), PlainSerializer(_without_frame)]
-Share = Annotated[float, Field(ge=0, lt=1)]
-
-
-class Flag(NamedTuple):
-    """How a setting appears on the command line."""
-
-    group: str
-    placeholder: str
-    repeats: bool = False
-
-
 class Settings(BaseModel):
     model_config = ConfigDict(
         extra="forbid", frozen=True, allow_inf_nan=False, hide_input_in_errors=True
@@ -140,7 +86,7 @@ class Settings(BaseModel):
     window: Annotated[
         str, Field(pattern=r"^(\d*[1-9]\d*(\.\d+)?|0\.\d*[1-9]\d*)[smhdw]$"), Flag("Labels", "7d")
     ] = Field("7d", description="A later conversion counts as none. In s, m, h, d or w.")
-    as_of: Annotated[str | None, BeforeValidator(_as_text), Flag("Labels", "TIME")] = Field(
+    as_of: Annotated[str | None, BeforeValidator(as_text), Flag("Labels", "TIME")] = Field(
         None,
         exclude=True,
         description="When the labels were taken. By default the log's last time.",
@@ -182,7 +128,7 @@ class Settings(BaseModel):
         1, description="The share of unclicked rows that a down-sampled log kept."
     )
     join: Annotated[
-        tuple[Keyed, ...], BeforeValidator(_many), Flag("Columns", "TABLE:KEY", repeats=True)
+        tuple[Keyed, ...], BeforeValidator(many), Flag("Columns", "TABLE:KEY", repeats=True)
     ] = Field((), exclude=True, description="A side table of features, which the model keeps.")
     encoding: Annotated[str | None, Flag("Columns", "NAME")] = Field(
         None, exclude=True, description="The text files' encoding, where it is not recognised."
@@ -204,17 +150,17 @@ class Settings(BaseModel):
         None, description="The paper's model, with nothing added."
     )
     dim: Annotated[
-        dict[str, PositiveInt], BeforeValidator(_dims), Flag("Model", "N|COL=N", repeats=True)
+        dict[str, PositiveInt], BeforeValidator(dims), Flag("Model", "N|COL=N", repeats=True)
     ] = Field({}, description=f"Embedding width of all columns ({DEFAULT_DIM}), or of one.")
     hidden: Annotated[
-        tuple[PositiveInt, ...], BeforeValidator(_comma_separated), Flag("Model", "N,N")
+        tuple[PositiveInt, ...], BeforeValidator(comma_separated), Flag("Model", "N,N")
     ] = Field((64, 32), description="Widths of each tower's hidden layers.")
     members: Annotated[PositiveInt | None, Flag("Model", "N")] = Field(
         None, description="Networks that are averaged. By default 5, or 1 past 500,000 rows."
     )
     loss_weights: Annotated[
         tuple[NonNegativeFloat, PositiveFloat],
-        BeforeValidator(_comma_separated),
+        BeforeValidator(comma_separated),
         Flag("Model", "X,X"),
     ] = Field((1, 1), description="Weights of the CTR and CTCVR terms.")
     pooling: Annotated[Literal["mean", "sum"], Flag("Model", "mean|sum")] = Field(
@@ -363,12 +309,3 @@ class Settings(BaseModel):
         )
         own = {name: value for name, value in self if name not in of_run}
         return self.of(own | replaced | dict(given))
-
-
-def read_config(path: Path) -> dict[str, Any]:
-    """A TOML file's settings, named as in Python or as flags."""
-    try:
-        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except ValueError as error:
-        raise SettingsError(f"{path} is not valid TOML: {error}") from None
-    return {name.replace("-", "_"): value for name, value in table.items()}

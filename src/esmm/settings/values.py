@@ -1,0 +1,59 @@
+"""The kinds of value that settings have, each read alike from a flag, from TOML and from Python."""
+
+import os
+from collections.abc import Mapping
+from typing import Annotated, Any, NamedTuple
+
+from pydantic import BeforeValidator, Field, PlainSerializer
+
+
+class KeyedTable(NamedTuple):
+    """A table, and the columns on which its rows match impressions."""
+
+    table: Any  # a path or a frame; None in a stored model, where it was a frame
+    keys: tuple[str, ...]
+
+
+def many(value: Any) -> Any:
+    return [value] if isinstance(value, str | int) else value
+
+
+def comma_separated(value: Any) -> Any:
+    return value.split(",") if isinstance(value, str) else many(value)
+
+
+def _keyed_table(value: Any) -> Any:
+    if isinstance(value, str):
+        value = value.rpartition(":")[::2]
+        if not all(value):
+            raise ValueError("write it as TABLE:KEY or TABLE:KEY,KEY")
+    if not isinstance(value, tuple | list) or len(value) != 2:
+        raise ValueError("give 'TABLE:KEY', or a pair of a table and its key")
+    return KeyedTable(value[0], comma_separated(value[1]))
+
+
+def _without_frame(keyed: KeyedTable) -> tuple[str | None, tuple[str, ...]]:
+    return str(keyed.table) if isinstance(keyed.table, str | os.PathLike) else None, keyed.keys
+
+
+def as_text(value: Any) -> Any:
+    return None if value is None else str(value)  # TOML and Python have times of their own
+
+
+def dims(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return value
+    return dict(str(entry).rpartition("=")[::2] for entry in many(value))
+
+
+Names = Annotated[tuple[str, ...], BeforeValidator(many)]
+Keyed = Annotated[KeyedTable, BeforeValidator(_keyed_table), PlainSerializer(_without_frame)]
+Share = Annotated[float, Field(ge=0, lt=1)]
+
+
+class Flag(NamedTuple):
+    """How a setting appears on the command line."""
+
+    group: str
+    placeholder: str
+    repeats: bool = False
