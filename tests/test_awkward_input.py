@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import polars as pl
 import pyarrow as pa
 import pytest
 from helpers import fit, labelled, scores
@@ -114,3 +115,28 @@ def test_kept_lists_and_unmatched_keys(capsys):
     model.predict_to(new, "s.csv", keep="tags", quiet=False)
     assert pd.read_csv("s.csv").tags.tolist() == ["p|", "q"]
     assert "1 of 2 impressions have no row in the side table" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("form", ["|".join, list])
+def test_ids_with_a_prefix_are_no_weights_and_a_small_log_learns_them(form):
+    skus = np.random.default_rng(0).integers(0, 20, (4000, 2))
+    ctr = np.where((skus < 5).any(axis=1), 0.6, 0.1)
+    log = labelled(4000, ctr=ctr, basket=[form([f"sku:{n}" for n in row]) for row in skus])
+    model = fit(log, epochs=30, members=1)
+    assert model.summary_.columns["basket"] == "list, 20 values"
+    assert np.corrcoef(scores(model, log)[:, 0], ctr)[0, 1] > 0.8
+
+
+def test_polars_ids_of_128_bits():
+    labelled(ctr=[0.1, 0.9], item=[2**64 - 1, 2**64 - 2]).to_csv("log.csv", index=False)
+    frame = pl.read_csv("log.csv", schema_overrides={"item": pl.Int128})
+    np.testing.assert_array_equal(scores(fit(frame), frame), scores(fit("log.csv"), "log.csv"))
+
+
+def test_unix_seconds_among_written_times(trained, shop):
+    rows = shop[:4].to_dict("records")
+    mixed = [
+        row | {"time": row["time"].timestamp() if at % 2 else str(row["time"])}
+        for at, row in enumerate(rows)
+    ]
+    assert trained.predict(mixed) == trained.predict(rows)

@@ -47,11 +47,12 @@ def test_the_command_gives_means_runs_and_a_plot(cli, shop):
 
 def test_a_run_is_what_train_and_evaluate_give(shop):
     train, test = shop[:2000], shop[2000:]
-    found = esmm.compare(train, test, ["mmoe", "esmm-plus", esmm.esmm_loss], repeats=1, **SMALL)
+    methods = ["escm2-ips", "esmm-plus", esmm.esmm_loss]
+    found = esmm.compare(train, test, methods, repeats=1, method="mmoe", strength=0.5, **SMALL)
     for name, settings in {
-        "mmoe": {"method": "mmoe"},
+        "escm2-ips": {"method": "escm2-ips", "strength": 0.5},
         "esmm-plus": {},
-        "esmm_loss": {"objective": esmm.esmm_loss},
+        "esmm_loss": {"objective": esmm.esmm_loss, "method": "mmoe"},
     }.items():
         assert found[name]["runs"] == [fit(train, **SMALL, **settings).evaluate(test).to_dict()]
 
@@ -71,21 +72,25 @@ def test_bad_requests(shop, arguments, message):
         esmm.compare(shop, shop, **arguments, **SMALL)
 
 
-def test_with_sparse_conversions_esmm_beats_base_and_carts_help_esm2():
-    shop = {"cvr": 0.02, "carts": True}
-    train, test = (
-        esmm.simulate(rows, seed, **shop)[0] for seed, rows in enumerate([400_000, 400_000])
+def cvr_aucs(train, test, *methods, **settings):
+    settings |= {"preset": "paper", "hidden": [64, 32], "dim": 8, "quiet": True}
+    found = esmm.compare(train, test, methods, 1, **settings)
+    return [found[name]["cvr"]["auc"] for name in methods]
+
+
+def test_with_sparse_conversions_esmm_beats_base():
+    train, test = (esmm.simulate(400_000, seed, cvr=0.02)[0] for seed in (0, 1))
+    base, paper = cvr_aucs(train, test, "base", "esmm")
+    assert paper > base + 0.005
+
+
+def test_informative_carts_help_esm2():
+    def with_carts(rows, seed):
+        log, truth = (table.to_pandas() for table in esmm.simulate(rows, seed, ctr=0.2, cvr=0.01))
+        tempted = np.random.default_rng(seed).random(rows) < 25 * truth.pcvr
+        return log.assign(cart=log.conversion | (log.click & tempted))
+
+    paper, esm2 = cvr_aucs(
+        with_carts(60_000, 0), with_carts(200_000, 1), "esmm", "esm2", action="cart"
     )
-    found = esmm.compare(
-        train,
-        test,
-        ["base", "esmm", "esm2"],
-        1,
-        preset="paper",
-        hidden=[64, 32],
-        dim=8,
-        action="cart",
-        quiet=True,
-    )
-    base, paper, with_carts = (found[name]["cvr"]["auc"] for name in ["base", "esmm", "esm2"])
-    assert base + 0.005 < paper < with_carts - 0.005
+    assert esm2 > paper + 0.005

@@ -25,6 +25,13 @@ def test_frames_come_back_in_their_own_kind(convert, shop, trained):
     np.testing.assert_array_equal(scores(model, frame), scores(trained, shop))
 
 
+def test_dicts_of_columns_and_of_rows(trained, shop):
+    wanted = trained.predict(shop[:50])
+    assert trained.predict(shop[:50].to_dict("list"), keep=None) == wanted.to_dict("list")
+    assert trained.predict(shop[:50].to_dict("records")) == wanted.to_dict("records")
+    assert trained.predict([]) == []
+
+
 def test_pandas_keeps_its_index_and_kept_columns(trained, shop):
     rows = shop.sample(20, random_state=0).astype({"brand": "category"})
     found = trained.predict(rows, keep=["brand", "time"])

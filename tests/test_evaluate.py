@@ -47,6 +47,32 @@ def test_groups_slices_and_another_model(cli, shop, trained):
     assert trained.evaluate(shop, against=trained).against["cvr"]["auc"].interval == (0, 0)
 
 
+def test_slices_of_long_periods_lopsided_numbers_and_awkward_words(shop, trained):
+    rows = shop.assign(
+        shipped=(shop.time[0] + 7 * (shop.time - shop.time[0])).astype(str),
+        spend=np.where(shop.index % 10, 0, shop.index + 0.5),
+        note=np.where(shop.index % 2, "(missing)", None),
+    )
+    slices = trained.evaluate(rows, by=["shipped", "spend", "note"]).slices
+    assert list(slices["shipped"])[:2] == ["2025-03-03 to 2025-03-09", "2025-03-10 to 2025-03-16"]
+    assert [own.ctr.rows for own in slices["spend"].values()] == [2700, 75, 75, 75, 75]
+    assert [own.ctr.rows for own in slices["note"].values()] == [1500, 1500]
+
+
+def test_few_rows_or_one_group_give_no_verdict(shop, trained):
+    other = fit(
+        shop.drop(columns="brand"),
+        join=[(items := shop[["item_id", "brand"]].drop_duplicates(), "item_id")],
+        members=1,
+    )
+    for rows, settings in [
+        (shop[:40], {"join": [(items, "item_id")]}),
+        (shop.assign(all=1), {"group": "all"}),
+    ]:
+        table = trained.evaluate(rows, against=other, **settings).against_table()
+        assert {row[-1] for row in table.rows} == {"too few to tell"}
+
+
 def test_a_slice_with_one_class_is_undefined(shop, trained):
     figures = trained.evaluate(shop, by="click")
     assert figures.slices["click"]["0"].ctr.auc is None

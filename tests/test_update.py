@@ -152,10 +152,21 @@ def test_fourteen_updates_stay_calibrated_and_near_retraining(delay):
 
 def test_a_day_without_conversions_and_what_an_update_refuses(shop):
     first = fit(shop[:2000], members=1)
-    quiet_day = fit(shop[2000:2100].assign(conversion=0), init=first)
+    quiet_hour = fit(shop[2000:2100].assign(conversion=0), init=first)
     np.testing.assert_allclose(
-        scores(quiet_day, shop).mean(0), scores(first, shop).mean(0), rtol=0.2
+        scores(quiet_hour, shop).mean(0), scores(first, shop).mean(0), rtol=0.1
     )
+    no_orders = (shop.loc[:0, ["user_id"]][:0], "user_id")
+    assert not fit(shop[2000:2100], init=first, conversions=no_orders).summary_.funnel.conversions
+    assert fit(shop[2000:2010].assign(click=0, conversion=0), init=first).summary_.funnel.rows == 10
+    day = shop[2000:]
+    for broken, message in [
+        (day.assign(conversion=0), "0 conversions where the model expects"),
+        (day.assign(click=0, conversion=0), "0 clicks where the model expects"),
+        (day.assign(device=np.where(day.click, "phone", "tablet")), "give a label away"),
+    ]:
+        with pytest.raises(esmm.DataError, match=message):
+            fit(broken, init=first)
     for settings, message in [
         ({"hidden": 4}, "can't change --hidden"),
         ({"ignore": "age"}, "can't drop"),
@@ -168,13 +179,34 @@ def test_a_day_without_conversions_and_what_an_update_refuses(shop):
         fit(shop, init=Path(__file__).parent / "stored" / "format-1.esmm")
 
 
+@pytest.mark.parametrize("statistics", [True, False])
+def test_one_odd_day_moves_the_rates_no_more_than_its_share(statistics):
+    log, _, day = days_of(22_000, 11)
+    first = fit(log[day < 10], members=1, statistics=statistics)
+    odd = log[day == 10].assign(conversion=lambda d: d.conversion * (d.index % 3 == 0))
+    updated = esmm.ESMM(quiet=True, init=first).fit(odd)
+    assert 0.8 < scores(updated, log)[:, 1].mean() / scores(first, log)[:, 1].mean() < 1
+
+
+@pytest.mark.parametrize("ahead", [2, 3650])
+def test_a_stray_future_time_moves_neither_the_end_nor_the_watermark(ahead):
+    log, _, _ = days_of(5000, 5, delay=1)
+    stray = log.copy()
+    stray.loc[log.click.idxmin(), "time"] = log.time.max() + pd.Timedelta(days=ahead)
+    clean, found = (
+        fit(own, converted_at="converted_at", window="3d", members=1)._model.record.learned
+        for own in (log, stray)
+    )
+    assert (found.as_of, found.watermark) == (clean.as_of, clean.watermark)
+
+
 def test_the_stored_model_of_format_2_can_be_updated():
     stored = Path(__file__).parent / "stored" / "format-2"
-    rows = pd.read_csv(stored.with_suffix(".csv")).assign(click=1, conversion=0)
+    rows = pd.read_csv(stored.with_suffix(".csv")).assign(click=1, conversion=[0, 1] * 20)
     later = rows.assign(time=pd.to_datetime(rows.time) + pd.Timedelta(days=30))
     model = fit([rows, later], init=stored.with_suffix(".esmm"))
     assert model.summary_.funnel.rows == len(later)
-    assert scores(model, rows)[:, 0].mean() > rows.pctr.mean()
+    assert 0 < np.abs(scores(model, rows)[:, 0] - rows.pctr).mean() < 0.05
 
 
 def test_predict_warns_of_a_column_that_is_far_more_often_unseen_or_missing(cli):

@@ -24,13 +24,14 @@ from esmm.model.judging import fitted_to, judge
 from esmm.model.model import Model
 from esmm.nn.network import ESMMNetwork, Scores
 from esmm.settings import OF_EVALUATE, OF_PREDICT, Settings
+from esmm.settings.values import many
 from esmm.team import current_team
 from esmm.team.joining import together
 from esmm.training.run import Summary, run
 from esmm.training.update import settings_of_update
 
 PathLike = str | os.PathLike[str]
-Keep = str | Sequence[str]
+Columns = str | int | Sequence[str | int] | None
 
 
 class ESMM:
@@ -65,12 +66,14 @@ class ESMM:
         self._inputs = [path.resolve() for path in inputs]
         return self
 
-    def predict(self, data: Any, keep: Keep = (), **settings: Any) -> Any:
+    def predict(self, data: Any, keep: Columns = (), **settings: Any) -> Any:
         """The columns `keep`, then pctr, pcvr and pctcvr, one row for each row of `data`.
 
         The result is the kind of frame that came in, or an Arrow table for files.
         """
-        chosen = self._settings_for(settings, OF_PREDICT)
+        chosen, keep = self._settings_for(settings, OF_PREDICT), _names(keep)
+        if isinstance(data, list) and not data:
+            return []
         if not keep and settings.keys() <= {"quiet"} and is_frame(data):
             data = frame_part(data, "the table")
             with progress.shown(not chosen.quiet):
@@ -82,18 +85,18 @@ class ESMM:
         scores = np.array([table[name].to_numpy() for name in Scores._fields])
         return first.like(table.drop_columns(list(Scores._fields)), Scores._fields, scores)
 
-    def predict_to(self, data: Any, out: PathLike, keep: Keep = (), **settings: Any) -> int:
+    def predict_to(self, data: Any, out: PathLike, keep: Columns = (), **settings: Any) -> int:
         """As `predict`, streamed to a CSV or Parquet file. Returns the number of rows."""
         chosen = self._settings_for(settings, OF_PREDICT)
         check_table_output(Path(out), [*input_files(data, chosen), *self._inputs])
-        job = partial(_predict_to, self._model, data, Path(out), keep, chosen)
+        job = partial(_predict_to, self._model, data, Path(out), _names(keep), chosen)
         return together(chosen.workers, job)
 
     def evaluate(
         self,
         data: Any,
         *,
-        by: str | Sequence[str] = (),
+        by: Columns = (),
         against: "ESMM | PathLike | None" = None,
         report: PathLike | None = None,
         **settings: Any,
@@ -112,7 +115,7 @@ class ESMM:
             if report is not None:
                 models = [Path(against)] if isinstance(against, str | os.PathLike) else []
                 check_output(Path(report), [*input_files(data, chosen), *self._inputs, *models])
-            by, chosen = [by] if isinstance(by, str) else by, fitted_to(log, chosen, settings)
+            by, chosen = _names(by), fitted_to(log, chosen, settings)
             judged = judge(self._model, log, chosen, scratch, by, other._model if other else None)
             if report is not None:
                 from esmm.report import write_report
@@ -173,14 +176,16 @@ def _train(data: Any, settings: Settings, old: Model | None) -> tuple[Model, Sum
         return run(data, settings, old, scratch)
 
 
-def _predict(model: Model, data: Any, keep: Keep, settings: Settings) -> tuple[pa.Table, Part]:
+def _predict(
+    model: Model, data: Any, keep: Sequence[str], settings: Settings
+) -> tuple[pa.Table, Part]:
     with _working(settings) as scratch:
         log = Log.open(data, settings)
         batches = scoring.predictions(model, log, keep, settings, scratch)
         return pa.Table.from_batches(batches), log.parts[0]
 
 
-def _predict_to(model: Model, data: Any, out: Path, keep: Keep, settings: Settings) -> int:
+def _predict_to(model: Model, data: Any, out: Path, keep: Sequence[str], settings: Settings) -> int:
     with _working(settings) as scratch, ExitStack() as stack:
         log = Log.open(data, settings)
         writer = stack.enter_context(table_writer(out)) if current_team().leads else None
@@ -188,6 +193,11 @@ def _predict_to(model: Model, data: Any, out: Path, keep: Keep, settings: Settin
             if writer:
                 writer.write(batch)
     return log.rows or 0
+
+
+def _names(columns: Columns) -> list[str]:
+    """pandas lets a column be called by a number."""
+    return [] if columns is None else list(map(str, many(columns)))
 
 
 def _opened(model: ESMM | PathLike) -> ESMM:

@@ -35,7 +35,7 @@ Columns = Annotated[list[str] | None, Parameter(metavar="COL", json_list=False)]
 Json = Annotated[bool, Parameter(name="--json")]
 ModelPath = Annotated[Path, Parameter(metavar="MODEL", help="A file that esmm train wrote.")]
 
-_NOT_COMPARED = "method", "strength", "init", "forget_after", "checkpoints", "workers"
+_NOT_COMPARED = "method", "init", "forget_after", "checkpoints", "workers"
 _OF_INSPECT = [name for name, flag in FLAGS.items() if flag.group in ("Labels", "Columns")]
 
 
@@ -123,7 +123,7 @@ def train(data: Data, /, *, out: Path, settings: dict[str, Any]) -> None:
 
 
 @app.command(sort_key=4)
-@with_settings(OF_PREDICT)
+@with_settings(OF_PREDICT, defaults=False)
 def predict(
     model: ModelPath,
     data: Data,
@@ -136,7 +136,7 @@ def predict(
     """Write pctr, pcvr and pctcvr for each row, in the rows' order.
 
     Args:
-        out: The scores, as .csv or .parquet.
+        out: The scores, as .csv, .tsv or .parquet.
         keep: Copy this column to the output, in front of the scores.
     """
     check_output(out, [model])
@@ -150,7 +150,7 @@ def predict(
 
 
 @app.command(sort_key=5)
-@with_settings(OF_EVALUATE)
+@with_settings(OF_EVALUATE, defaults=False)
 def evaluate(
     model: ModelPath,
     data: Data,
@@ -163,6 +163,8 @@ def evaluate(
     settings: dict[str, Any],
 ) -> None:
     """Show AUC, log loss and calibration on a labelled log, with their intervals.
+
+    Labels, weights and the group are found as in training, unless flags say otherwise.
 
     Args:
         as_json: Print one JSON object with the keys ctr, cvr and ctcvr.
@@ -181,7 +183,7 @@ def evaluate(
 
 
 @app.command(sort_key=6)
-@with_settings([name for name in FLAGS if name not in _NOT_COMPARED])
+@with_settings([name for name in FLAGS if name not in _NOT_COMPARED], from_config=["method"])
 def compare(
     data: Data,
     /,

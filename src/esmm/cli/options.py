@@ -28,10 +28,13 @@ _GROUPS = {
 _CONFIG = Parameter(metavar="FILE.toml", help="Settings under the flags' names. Flags win.")
 
 
-def with_settings(names: Collection[str]) -> Callable[[Command], Command]:
+def with_settings(
+    names: Collection[str], *, defaults: bool = True, from_config: Collection[str] = ()
+) -> Callable[[Command], Command]:
     """Give a command `--config` and the flags `names`, and pass it what was set as `settings`.
 
     Flags stay text here; `Settings` converts and checks them as it does Python's and TOML's.
+    `defaults` says whether the help shows them. `from_config` are taken from the file alone.
     """
 
     def decorate(command: Command) -> Command:
@@ -40,14 +43,18 @@ def with_settings(names: Collection[str]) -> Callable[[Command], Command]:
             stored = read_config(config) if config else {}
             # One file serves every command, so each takes the settings that apply to it.
             Settings.of(stored)
-            settings = {name: value for name, value in stored.items() if name in names}
+            settings = {
+                name: value for name, value in stored.items() if name in (*names, *from_config)
+            }
             settings |= {name: options.pop(name) for name in names if name in options}
             if config and (out := options.get("out")):
                 check_output(out, [config])
             command(*arguments, **options, settings=settings)
 
         own = [p for p in inspect.signature(command).parameters.values() if p.name != "settings"]
-        added = {"config": Annotated[Path | None, _CONFIG]} | {name: _flag(name) for name in names}
+        added = {"config": Annotated[Path | None, _CONFIG]} | {
+            name: _flag(name, defaults) for name in names
+        }
         parameters = own + [
             inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=kind)
             for name, kind in added.items()
@@ -76,8 +83,8 @@ def default_text(name: str) -> str:
     return ",".join(map(str, default)) if isinstance(default, tuple) else str(default).lower()
 
 
-def _flag(name: str) -> Any:
-    flag, default = FLAGS[name], default_text(name)
+def _flag(name: str, defaults: bool) -> Any:
+    flag, default = FLAGS[name], default_text(name) * defaults
     description = f"{Settings.model_fields[name].description}"
     kind = list[str] if flag.repeats else str if flag.placeholder else bool
     parameter = Parameter(

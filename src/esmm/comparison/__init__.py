@@ -18,13 +18,15 @@ from esmm.files import Scratch
 from esmm.metrics.evaluation import Evaluation, evaluation
 from esmm.metrics.tasks import Outcomes
 from esmm.model.scoring import encode_labelled
-from esmm.settings import Settings
+from esmm.settings import STRENGTHS, Settings
 from esmm.training.fitting import fit, untrained_model
 from esmm.training.preparation import Prepared
 from esmm.training.run import labeller_for, prepare_to_train
 from esmm.training.statistics import fit_statistics
 
 OF_THE_PAPER = "base", "aman", "oversampling", "unbias", "division", "esmm-ns", "esmm"
+
+_OF_A_CANDIDATE = "method", "strength", "objective"
 
 Candidate = str | Callable[..., Any]
 
@@ -34,7 +36,7 @@ def compare(
     test: Any,
     methods: Candidate | Sequence[Candidate] = (),
     repeats: int = 3,
-    fractions: Sequence[float] = (),
+    fractions: float | Sequence[float] = (),
     **settings: Any,
 ) -> Comparison:
     """Train each method `repeats` times on `data`, and judge it on `test`.
@@ -43,12 +45,14 @@ def compare(
         methods: names, or objectives as for `ESMM(objective=...)`. By default the paper's seven
             and, unless the preset is the paper's, the default method too.
         fractions: shares of the rows to train on, for accuracy against training size.
-        settings: as for `ESMM`.
+        settings: as for `ESMM`. `method` picks the objectives' network, and `strength` goes to the
+            methods that have one.
     """
-    candidates = _candidates(methods, settings)
+    fractions = [fractions] if isinstance(fractions, int | float) else fractions
     if repeats < 1 or not all(0 < fraction <= 1 for fraction in fractions):
         raise SettingsError("--repeats must be 1 or more, and each --fraction above 0 and up to 1.")
-    shared = Settings.of(settings)
+    candidates = _candidates(methods, settings)
+    shared = Settings.of({k: v for k, v in settings.items() if k not in _OF_A_CANDIDATE})
     if shared.init is not None or shared.checkpoints or shared.workers > 1:
         raise SettingsError("A comparison takes none of init, checkpoints and workers.")
     with progress.shown(not shared.quiet), Scratch(shared.scratch) as scratch:
@@ -66,17 +70,21 @@ def _candidates(
     methods: Candidate | Sequence[Candidate], settings: dict[str, Any]
 ) -> dict[str, Settings]:
     wanted = [methods] if isinstance(methods, str) or callable(methods) else list(methods)
-    # A method among the settings is one more to compare.
-    wanted += [settings.pop(name) for name in ("method", "objective") if settings.get(name)]
     if not wanted:
         wanted = [*OF_THE_PAPER, *([] if settings.get("preset") else [Settings.of({}).method])]
+        wanted += filter(None, [settings.get("method"), settings.get("objective")])
+    if settings.get("strength") and not any(one in STRENGTHS for one in wanted):
+        Settings.of({"strength": settings["strength"]})  # says which methods take one
     candidates: dict[str, Settings] = {}
     for one in dict.fromkeys(wanted):
         name = getattr(one, "__name__", type(one).__name__) if callable(one) else one
         name += f" {len(candidates) + 1}" * (
             name in candidates or (callable(one) and name in wanted)
         )
-        candidates[name] = Settings.of(settings | {"objective" if callable(one) else "method": one})
+        own = {"objective": one} if callable(one) else {"method": one, "objective": None}
+        candidates[name] = Settings.of(
+            settings | own | ({} if one in STRENGTHS else {"strength": None})
+        )
     return candidates
 
 

@@ -59,7 +59,8 @@ class Comparison:
         shared = (
             " All methods have the pCTR of one CTR network, as in the paper." * self.shares_pctr
         )
-        return "\n\n".join([*sections, note + shared])
+        first = next(iter(methods.values()))[0]
+        return "\n\n".join([*sections, "\n".join([note + shared, *first.notes()])])
 
     def plot(self, path: str | os.PathLike[str]) -> None:
         """Write CVR and CTCVR AUC against the training size, as SVG."""

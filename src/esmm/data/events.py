@@ -57,6 +57,9 @@ def match(
     for name in source.keys:
         table.require(name, "It is named as the events' key. ")
         log.require(name, f"It is the key of {table.name}. ")
+    if next(table.batches(source.keys), None) is None:  # as on a day with no orders
+        progress.notice(f"{table.name} has no events.")
+        return Matches(np.empty(0, np.int64), np.empty(0))
     time = time if time and log.names.find(time.name) else None
     event_time, has_clock = _time_of(table, time, source.keys, time_column)
     timed = time is not None and event_time is not None

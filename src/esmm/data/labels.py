@@ -14,7 +14,7 @@ from esmm.data.events import Matches, match
 from esmm.data.log import Log
 from esmm.data.numbers import try_numbers
 from esmm.data.roles import Role
-from esmm.data.times import DAY, seconds
+from esmm.data.times import DAY, last_time, seconds
 from esmm.data.wishes import label_columns
 from esmm.errors import DataError, SettingsError
 from esmm.files import Scratch
@@ -99,7 +99,7 @@ class Labeller:
         self.events: dict[str, Matches] = {}
         self.time: Role | None = None
         self.as_of = _as_of(settings)
-        self.last_time = -np.inf
+        self.end = self.as_of  # until when conversions were seen; see `report`
 
         wanted = label_columns(settings)
         if settings.converted_at and log.names.find(settings.converted_at):
@@ -158,18 +158,19 @@ class Labeller:
         funnel.actions_without_click += int((acted & ~click).sum())
         return labels
 
-    @property
-    def end(self) -> float:
-        """Until when conversions were seen, once every row has been read."""
-        return self.last_time if np.isinf(self.as_of) else self.as_of
-
     def finish(self) -> None:
-        """Once every row has been read: add up all workers' counts, and tell of odd rows."""
-        funnels, times = zip(*current_team().gather((self.funnel, self.last_time)), strict=True)
-        self.funnel = Funnel(*map(sum, zip(*map(astuple, funnels), strict=True)))
-        self.last_time = max(times)
+        """Once every row has been read: add up all workers' counts."""
+        funnels = current_team().gather(astuple(self.funnel))
+        self.funnel = Funnel(*map(sum, zip(*funnels, strict=True)))
         if not self.funnel.rows:
             raise DataError(f"{self.log.name} has a header and no rows.")
+
+    def report(self, labels: Labels) -> None:
+        """Tell of odd rows. Without --as-of, `labels` say where the log ends."""
+        if self.settings.converted_at and np.isinf(self.as_of):
+            last, time = last_time(labels.time), labels.time[labels.conversion]
+            seen = (time + labels.delay[labels.conversion])[time <= last].round()
+            self.end = float(seen.max(initial=last))
         if stray := self.funnel.conversions_without_click:
             progress.notice(
                 f"{self.log.name}: {stray:,} conversions have no click. ESMM can't express them, "
@@ -230,9 +231,6 @@ class Labeller:
                 converted & (when > time + 3650 * DAY),
                 "is over ten years after its impression. Empty the cell if nothing converted.",
             )
-        # A stray late time must not make every row look old.
-        in_window = when[converted & (when <= time + self.settings.window_seconds)]
-        self.last_time = max(self.last_time, time.max(), in_window.max(initial=-np.inf))
         return converted, when
 
     def _weight(self, batch: Batch, click: NDArray[np.bool_]) -> NDArray[np.float32]:

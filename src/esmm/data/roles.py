@@ -127,9 +127,14 @@ def _is_list(tally: Tally) -> bool:
 
 def _list_spelling(tally: Tally) -> dict[str, bool]:
     marked = tally.with_bar or any("," in word for word in tally.examples if tally.typed_list)
-    words = (word.strip("[]{}") for word in tally.examples)
-    items = [item.strip("'\" ") for word in words for item in re.split(r"[|,]", word)]
+    words = (re.split(r"[|,]", word.strip("[]{}")) for word in tally.examples)
+    lists = [[item.strip("'\" ") for item in items] for items in words]
+    items = [item for own in lists for item in own]
     weighted = sum(bool(re.search(WEIGHT, item)) for item in items) > len(items) / 2
+    # In sku:3|sku:7 the numbers are the ids: a weighted list has several ids, and names each once.
+    ids = [{re.sub(WEIGHT, "", item) for item in own} for own in lists]
+    repeating = sum(len(names) < len(set(own)) for names, own in zip(ids, lists, strict=True))
+    weighted &= len(set[str]().union(*ids) - {""}) > 1 and repeating <= len(lists) / 2
     return {"commas": not marked, "weighted": weighted}
 
 

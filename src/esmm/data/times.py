@@ -19,6 +19,7 @@ from esmm.settings import DateOrder
 DAY = 86_400
 EARLIEST = 1.6e8  # 1975. A smaller number counts from some other start than Unix time's.
 AMBIGUOUS = "could be day first or month first. Say which with --date-order dmy or mdy."
+_SAMPLE = 500_000
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 _MONTH = rf"(?:{'|'.join(_MONTHS)})[a-z]*"
 _PATTERN = (
@@ -54,6 +55,18 @@ def seconds(column: Column, order: DateOrder | None) -> Seconds:
     return best.seconds
 
 
+def last_time(times: Seconds) -> float:
+    """The end of a log, which a few stray dates beyond a gap don't move. -inf if there is none."""
+    sample = times[:: len(times) // _SAMPLE + 1]
+    if np.isnan(sample).all():
+        return -np.inf
+    start, nearly = np.nanquantile(sample, [0.01, 0.99], method="lower")
+    pieces = (times[at : at + _SAMPLE] for at in range(0, len(times), _SAMPLE))
+    tail = np.unique(np.concatenate([np.unique(own[own >= nearly]) for own in pieces]))
+    gaps = np.diff(tail, append=np.inf) > max(3600, (nearly - start) / 10)
+    return float(tail[gaps.argmax()])
+
+
 def differ(one: Reading, other: Reading) -> NDArray[np.bool_]:
     return np.asarray(np.abs(one.seconds - other.seconds) > 0)
 
@@ -75,6 +88,9 @@ def readings(column: Column, order: DateOrder | None) -> dict[DateOrder, Reading
     parts = pc.extract_regex(text, _PATTERN)
     filled = as_numpy(text.is_valid())
     found = {order: _from_parts(parts, order) for order in orders}
+    if (is_number := matches(text, r"^\d{8,19}(\.\d+)?$")).any():  # as JSON may mix them
+        unix = from_numbers(as_numpy(pc.if_else(is_number, text, None).cast(pa.float64())))
+        found = {order: np.where(unix > EARLIEST, unix, own) for order, own in found.items()}
     return {
         order: Reading(times[of_row], (filled & np.isnan(times))[of_row])
         for order, times in found.items()

@@ -64,6 +64,7 @@ def encode_dataset(
         )
     labeller.finish()
     features, labels = files.finish()
+    labeller.report(labels)
     no_folds = np.broadcast_to(np.uint8(NO_FOLD), features.rows)
     delays = delays_of(labels, labeller)
     ripeness = maturity(labels, delays, labeller.end, scratch)

@@ -8,6 +8,7 @@ from esmm.metrics.figures import Difference, Figures, differences, figures
 from esmm.metrics.tasks import TASKS, Classes, Outcomes, Rates
 from esmm.tables import Table, cell, ends
 
+LEAST_FOR_A_VERDICT = 30  # rows of each class
 TITLES = {
     "auc": "AUC",
     "group_auc": "AUC within groups",
@@ -45,7 +46,7 @@ class Evaluation:
         return found
 
     def __str__(self) -> str:
-        sections = ["\n".join([str(self.table()), *self.notes()])]
+        sections = ["\n".join([str(self.table()), "In brackets are 95% intervals.", *self.notes()])]
         if self.against:
             sections.append(f"Less the other model's, on the same rows:\n{self.against_table()}")
         return "\n\n".join([*sections, *(str(self.slice_table(column)) for column in self.slices)])
@@ -61,7 +62,7 @@ class Evaluation:
         return Table(["", "over", "rows", "positives", *(TITLES[name] for name in names)], rows, 2)
 
     def notes(self) -> list[str]:
-        notes = ["In brackets are 95% intervals."]
+        notes = []
         if fresh := self.ctr.rows - self.ctcvr.rows:
             notes.append(
                 f"CVR and CTCVR leave out {fresh:,} rows that are younger than the window."
@@ -76,7 +77,7 @@ class Evaluation:
                 cell(getattr(self.tasks[task], name), 4),
                 cell(gaps[name].other, 4),
                 f"{cell(gaps[name].difference, 4, '+')}{ends(gaps[name].interval, 4, '+')}",
-                _verdict(name, gaps[name]),
+                _verdict(name, gaps[name], self.tasks[task]),
             ]
             for task, gaps in self.against.items()
             for name, title in TITLES.items()
@@ -126,9 +127,12 @@ def _with_interval(found: Figures, name: str, digits: int = 4) -> str:
     return cell(getattr(found, name), digits) + ends(found.intervals[name], digits)
 
 
-def _verdict(name: str, gap: Difference) -> str:
+def _verdict(name: str, gap: Difference, found: Figures) -> str:
+    fewest = min(found.positives, found.rows - found.positives)
     if gap.difference is None:
         return ""
+    if gap.interval is None or fewest < LEAST_FOR_A_VERDICT:
+        return "too few to tell"
     if not gap.is_clear:
         return "not clearly different"
     if name == "calibration":

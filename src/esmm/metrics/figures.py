@@ -50,7 +50,9 @@ def figures(chunks: Chunks, groups: int, rows_are: str, positives_are: str) -> F
 
     undefined = None
     if not measure.positive_weight:
-        undefined = f"there are no {positives_are if measure.negative_weight else rows_are}"
+        lacking = positives_are if measure.negative_weight else rows_are
+        count = measure.positives if measure.negative_weight else measure.rows
+        undefined = f"there are no {lacking}" + " with a weight" * bool(count)
     elif not measure.negative_weight:
         undefined = f"all {rows_are} are {positives_are}"
     values = {"group_auc": None} | {name: _defined(value) for name, (value, _) in found.items()}
@@ -78,7 +80,11 @@ def differences(ours: Chunks, theirs: Chunks, groups: int) -> dict[str, Differen
 
 def _difference(ours: float, theirs: float, margin: float) -> Difference:
     gap = ours - theirs
-    ends = (gap - margin, gap + margin) if math.isfinite(gap + margin) else None
+    ends = (
+        (gap - margin, gap + margin)
+        if math.isfinite(gap + margin) and (margin or not gap)
+        else None
+    )
     return Difference(_defined(theirs), _defined(gap), ends)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 from esmm import progress
-from esmm.data.columns import Names
+from esmm.data.columns import Names, folded
 from esmm.data.labels import Labeller, Labels
 from esmm.data.log import Log
 from esmm.features.delays import delays_of, maturity
@@ -12,7 +12,7 @@ from esmm.features.store import ArrayFiles
 from esmm.files import Scratch
 from esmm.metrics.evaluation import Evaluation, evaluation
 from esmm.metrics.tasks import Outcomes
-from esmm.model.classes import Sorter
+from esmm.model.classes import Grouper, Slicer, Sorter
 from esmm.model.model import Model
 from esmm.model.scoring import scored
 from esmm.settings import Settings
@@ -36,37 +36,56 @@ def judge(
     joined = Names(
         name for name, role in roles.items() if role.side is not None and role.kind != "list"
     )
-    by = list(dict.fromkeys(joined.find(n) or log.require(n, "--by names it. ") for n in by))
-    sorters = [(name, Sorter(roles.get(Names(roles).find(name) or ""), scratch)) for name in by]
-    if settings.group:
-        sorters.append((log.require(settings.group, "--group names it. "), Sorter(None, scratch)))
+
+    def column(name: str, flag: str) -> str:
+        return joined.find(name) or log.require(name, f"{flag} names it. ")
+
+    by = [column(name, "--by") for name in by]
+    slicers = {name: Slicer(roles.get(Names(roles).find(name) or ""), scratch) for name in by}
+    grouper = Grouper(scratch)
+    sorters: list[tuple[str, Sorter]] = [*slicers.items()]
+    sorters += [(column(settings.group, "--group"), grouper)] if settings.group else []
     labeller = Labeller(log, settings)
     labeller.start(model.encoder.time, scratch)
 
     arrays = ArrayFiles(scratch, len(Labels._fields) + 2)
     also = labeller.columns + [name for name, _ in sorters if not joined.find(name)]
-    for batch, (pctr, pcvr, _) in scored(model, log, also, settings, scratch, lambda *both: both):
+    for batch, (pctr, pcvr, _) in scored(
+        model, log, also, _for(model, other, settings), scratch, lambda *both: both
+    ):
         arrays.append([pctr, pcvr, *labeller.read(batch)])
         for name, sorter in sorters:
             sorter.add(batch[name])
     labeller.finish()
     pctr, pcvr, *rest = arrays.finish()
-    labels, groups = Labels(*rest), sorters.pop()[1].groups() if settings.group else None
+    labels, groups = Labels(*rest), grouper.classes() if settings.group else None
+    labeller.report(labels)
     ripeness = maturity(labels, delays_of(labels, labeller), labeller.end, scratch)
     outcomes = Outcomes(*labels[:3], pctr, pcvr, ripeness, groups)
 
     theirs = None
     if other is not None:
-        arrays, its_own = (
-            ArrayFiles(scratch, 2),
-            settings if other.sides else settings.model_copy(update={"join": ()}),
-        )
+        arrays, its_own = ArrayFiles(scratch, 2), _for(other, model, settings)
         for scores in scored(other, log, (), its_own, scratch, lambda _, scores: scores):
             arrays.append(scores[:2])
         pctr, pcvr = arrays.finish()
         theirs = pctr, pcvr
-    slices = {name: sorter.slices() for name, sorter in sorters}
+    slices = {name: slicer.classes() for name, slicer in slicers.items()}
     return Judged(evaluation(outcomes, slices, theirs), outcomes, labeller)
+
+
+def _for(model: Model, other: Model | None, settings: Settings) -> Settings:
+    """Without the fresher side tables that only `other` has a use for."""
+
+    def uses(own: Model | None, key: Sequence[str]) -> bool:
+        return own is not None and any(
+            {*map(folded, s.key)} == {*map(folded, key)} for s in own.sides
+        )
+
+    join = [
+        keyed for keyed in settings.join if uses(model, keyed.keys) or not uses(other, keyed.keys)
+    ]
+    return settings.model_copy(update={"join": tuple(join)})
 
 
 def fitted_to(log: Log, settings: Settings, given: Container[str] = ()) -> Settings:

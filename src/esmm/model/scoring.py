@@ -28,11 +28,10 @@ _SCORE = pa.float32()
 
 
 def predictions(
-    model: Model, log: Log, keep: str | Sequence[str], settings: Settings, scratch: Scratch
+    model: Model, log: Log, keep: Sequence[str], settings: Settings, scratch: Scratch
 ) -> Iterator[pa.RecordBatch]:
     """The columns `keep` as they were, then the scores, in the log's order."""
-    keep = [keep] if isinstance(keep, str) else keep
-    keep = list(dict.fromkeys(log.require(str(name), "--keep names it. ") for name in keep))
+    keep = list(dict.fromkeys(log.require(name, "--keep names it. ") for name in keep))
     for name in set(keep).intersection(Scores._fields):
         raise SettingsError(f"Can't keep {name!r}: a score has that name. Rename the column.")
     types = _kept_types(log, keep)

@@ -115,8 +115,8 @@ class Settings(BaseModel):
     )
     group: Annotated[str | None, Flag("Columns", "COL")] = Field(
         None,
-        description="Rows that belong together, such as a search: never split apart, and "
-        "given an AUC of their own.",
+        description="Rows that belong together, such as a search: never split apart. "
+        "evaluate gives the AUC within them.",
     )
     position: Annotated[str | None, Flag("Columns", "COL")] = Field(
         None, description="The slot shown. Scoring takes the first slot where it is absent."
@@ -209,27 +209,27 @@ class Settings(BaseModel):
     forget_after: Annotated[int, Field(ge=1, le=60_000), Flag("Training", "N")] = Field(
         90, description="An update drops the ids that so many updates in a row have not seen."
     )
-    checkpoints: Annotated[Path | None, Flag("Training", "DIR")] = Field(
+    checkpoints: Annotated[Path | None, Flag("Running", "DIR")] = Field(
         None, exclude=True, description="Save progress here. The same command then resumes."
     )
     device: Annotated[
-        str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$"), Flag("Training", "auto|cpu|cuda")
+        str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$"), Flag("Running", "auto|cpu|cuda")
     ] = Field("auto", exclude=True, description="Where to train.")
-    workers: Annotated[int, Field(ge=1, le=256), Flag("Training", "N")] = Field(
+    workers: Annotated[int, Field(ge=1, le=256), Flag("Running", "N")] = Field(
         1, exclude=True, description="Processes that share the work, and this machine's cores."
     )
     precision: Annotated[
-        Literal["auto", "float32", "bfloat16"], Flag("Training", "auto|float32|bfloat16")
+        Literal["auto", "float32", "bfloat16"], Flag("Running", "auto|float32|bfloat16")
     ] = Field(
         "auto",
         exclude=True,
         description="Of the hidden layers in training. auto is bfloat16 for layers of 128 or more, "
         "on a CPU that has it.",
     )
-    scratch: Annotated[Path | None, Flag("Training", "DIR")] = Field(
+    scratch: Annotated[Path | None, Flag("Running", "DIR")] = Field(
         None, exclude=True, description="Where encoded rows go. By default the temporary folder."
     )
-    quiet: Annotated[bool, Flag("Training", "")] = Field(
+    quiet: Annotated[bool, Flag("Running", "")] = Field(
         False, exclude=True, description="Show no progress or notices."
     )
 
@@ -284,7 +284,7 @@ class Settings(BaseModel):
         return self._under(given).model_copy(update={"action": None})
 
     def for_update(self, given: Mapping[str, Any]) -> Self:
-        own = self._under({**given, "init": None})
+        own = self._under({"quiet": False, **given, "init": None})
         fixed = {name: getattr(own, name) == getattr(self, name) for name in _FIXED}
         fixed["converted_at"] = bool(own.converted_at) == bool(self.converted_at)
         for name in (name for name, same in fixed.items() if not same):

@@ -78,9 +78,13 @@ def help_out() -> None:
 
 def _start_helper(workers: int) -> "subprocess.Popen[bytes]":
     environment = os.environ | {"OMP_NUM_THREADS": str(_threads_each(workers))}
-    pipe = subprocess.PIPE
+    pipe = subprocess.PIPE  # in a session of its own, so that Ctrl-C is for this process to handle
     return subprocess.Popen(
-        [sys.executable, "-P", "-c", _HELPER], stdin=pipe, stdout=pipe, env=environment
+        [sys.executable, "-P", "-c", _HELPER],
+        stdin=pipe,
+        stdout=pipe,
+        env=environment,
+        start_new_session=True,
     )
 
 
@@ -90,7 +94,7 @@ def _brief(helper: "subprocess.Popen[bytes]", orders: object) -> None:
     with suppress(BrokenPipeError), helper.stdin:
         pickle.dump(orders, helper.stdin)
     if (answer := helper.stdout.readline().decode()).strip() or not answer:
-        raise WorkerError(f"A worker could not start. {answer.strip()}")
+        raise WorkerError(f"A worker could not start: {answer.strip() or f'exit {helper.wait()}'}")
 
 
 def _threads_each(workers: int) -> int:

@@ -1,6 +1,6 @@
 """From an encoded log to a trained and corrected model."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -15,13 +15,13 @@ from esmm.nn.evidence import Evidence
 from esmm.nn.network import BaseRates
 from esmm.settings import STRENGTHS, Settings
 from esmm.team import current_team
-from esmm.training.calibration import HeldOut, calibrated
+from esmm.training.calibration import calibrated
 from esmm.training.checkpoints import Checkpoints
+from esmm.training.held_out import HeldOut
 from esmm.training.loop import History, train
 from esmm.training.preparation import Prepared
 from esmm.training.splits import Split
 from esmm.training.statistics import Statistics
-from esmm.training.step import novelty
 
 MEMBERS, LARGE_LOG = 5, 500_000  # on a large log, more members gain little
 MOST_VALIDATED = 1_000_000  # rows
@@ -39,8 +39,12 @@ def fit(
     valid: Dataset | None,
     settings: Settings,
     checkpoints: Checkpoints | None = None,
+    expected: Mapping[int, float] | None = None,
 ) -> Fitted:
-    """`start` makes the untrained model. Of a method's strengths, the best CVR AUC wins."""
+    """`start` makes the untrained model. Of a method's strengths, the best CVR AUC wins.
+
+    In an update, `expected` has the rates that the old model predicts for these rows.
+    """
     members = settings.members or (MEMBERS if len(dataset) <= LARGE_LOG else 1)
     strengths: Sequence[float | None] = (
         [settings.strength] if settings.strength else STRENGTHS.get(settings.method, [None])
@@ -48,7 +52,7 @@ def fit(
 
     def with_strength(strength: float | None) -> Fitted:
         chosen = settings.model_copy(update={"members": members, "strength": strength})
-        fitted = _fit(start, dataset, valid, chosen, checkpoints or Checkpoints())
+        fitted = _fit(start, dataset, valid, chosen, checkpoints or Checkpoints(), expected or {})
         if len(strengths) > 1 and (auc := fitted.validation.cvr.auc) is not None:
             progress.notice(f"With --strength {strength:g}, validation's CVR AUC is {auc:.4f}.")
         return fitted
@@ -62,6 +66,7 @@ def _fit(
     valid: Dataset | None,
     settings: Settings,
     checkpoints: Checkpoints,
+    expected: Mapping[int, float],
 ) -> Fitted:
     device, members = device_of(settings), settings.members or 1
     if valid is None:
@@ -77,7 +82,7 @@ def _fit(
     held_out = HeldOut.of(model, validation, rows)
     blend = model.correction.blend.cpu().double().numpy()
     if settings.calibrate:
-        blend = calibrated(model, held_out, training, novelty(model, dataset.funnel))
+        blend = calibrated(model, blend, held_out, dataset, expected)
     model.move(torch.device("cpu")).correction.blend.copy_(torch.from_numpy(blend))
     if model.evidence is not None:
         model.evidence.keep_last_lane()
@@ -112,7 +117,9 @@ def device_of(settings: Settings) -> torch.device:
 
 def _base_rates(funnel: Funnel) -> BaseRates:
     clicks, actions, after = funnel.click_weight, funnel.action_weight, funnel.after_action_weight
-    half = clicks / max(funnel.clicks, 1) / 2  # of a click, so that no rate starts at 0 or 1
+    half = (
+        clicks / funnel.clicks if clicks else 1
+    ) / 2  # of a click, so that no rate starts at 0 or 1
     pairs = (
         (actions, clicks),
         (after, actions),

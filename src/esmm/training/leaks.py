@@ -1,6 +1,7 @@
 """The check for columns that give a label away, because they were written after it was known."""
 
-from collections.abc import Iterator
+import shlex
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,10 +34,10 @@ def find_leaks(encoder: Encoder, dataset: Dataset, trusted: Names) -> list[Leak]
     classes = funnel.rows - funnel.clicks, funnel.clicks - funnel.conversions, funnel.conversions
     chance = np.minimum(1, SAMPLE / np.maximum(classes, 1))
     sampled = []
-    for at in chunks(funnel.rows):
+    for at in chunks(len(dataset)):
         stage = click[at].astype(np.uint8) + conversion[at]
         sampled.append(at.start + np.flatnonzero(rng.random(len(stage)) < chance[stage]))
-    rows = np.concatenate(sampled)
+    rows = dataset.first_seen(np.concatenate(sampled))
     clicked, converted = click[rows], conversion[rows]
     weight = 1 / chance[clicked.astype(np.uint8) + converted]
 
@@ -48,6 +49,18 @@ def find_leaks(encoder: Encoder, dataset: Dataset, trusted: Names) -> list[Leak]
         if evidence := _evidence(values, clicked, weight, "clicks") or evidence:
             leaks[name] = Leak(name, evidence)
     return sorted(leaks.values())
+
+
+def leaks_message(log: str, leaks: Sequence[Leak], *, can_ignore: bool = True) -> str:
+    flags = " ".join(f"--ignore {shlex.quote(leak.column)}" for leak in leaks)
+    lines = [
+        f"In {log}, these columns all but give a label away:",
+        *(f"  {leak.column!r} {leak.evidence}" for leak in leaks),
+        "A column written after the click or the conversion won't be there when you score.",
+        f"Leave them out with: {flags}" if can_ignore else "Check what writes them.",
+        "Keep one that is known when the impression is shown with --trust.",
+    ]
+    return "\n".join(lines)
 
 
 def _columns(encoder: Encoder, encoded: Encoded, rows: Rows) -> Iterator[tuple[str, NDArray[Any]]]:

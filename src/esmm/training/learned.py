@@ -5,10 +5,9 @@ from numpy.typing import NDArray
 
 from esmm.data.fingerprints import fingerprints
 from esmm.data.labels import Labeller, Labels
-from esmm.data.times import DAY
+from esmm.data.times import last_time
 from esmm.features.dataset import Dataset
 from esmm.features.encoded import Rows, chunks
-from esmm.features.folds import SAMPLE
 from esmm.features.store import written
 from esmm.files import Scratch
 from esmm.model.record import Learned, Watermark
@@ -61,14 +60,8 @@ def _has_dates(labeller: Labeller) -> bool:
 
 
 def _watermark(labels: Labels) -> Watermark | None:
-    sample = labels.time[:: len(labels.time) // SAMPLE + 1]
-    if np.isnan(sample).all():
+    if np.isinf(last := last_time(labels.time)):
         return None
-    # One stray date far ahead must not make every later row look old.
-    start, end = np.nanquantile(sample, [0.01, 0.99], method="nearest")
-    limit = end + max(end - start, DAY)
-    pieces = (labels.time[at] for at in chunks(len(labels.time)))
-    last = max(float(time[time <= limit].max(initial=-np.inf)) for time in pieces)
     tied = _rows_at(labels, last)
     return Watermark(last, len(tied), int(labels.click[tied].sum()))
 

@@ -22,6 +22,7 @@ from esmm.training.step import Trainer
 from esmm.training.stopping import Stopping
 
 LEAST_STEPS = 25  # between validations
+LISTS_START = 300  # steps. Lists have no statistics, and their embeddings are slow to start.
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,9 @@ def train(
     first = step = state.resume()
     started = time.perf_counter()
 
+    def is_done() -> bool:
+        return step >= LISTS_START * bool(model.encoder.list_tables) and stopping.done
+
     def validate() -> None:
         with trainer.as_it_would_be_kept():
             stopping.add(step / steps_per_epoch, *_losses(trainer, validation, validation_rows))
@@ -57,15 +61,13 @@ def train(
 
     if settings.init and not step:  # the weights as they are may be the best
         validate()
-    for rows in islice(
-        _batches(training, batch_size, settings), step, step if stopping.done else None
-    ):
+    for rows in islice(_batches(training, batch_size, settings), step, step if is_done() else None):
         trainer.step(training, rows, step := step + 1)
         if step % steps_per_check == 0 or step == last_step:
             validate()
-        if checkpoints.is_due() or stopping.done or step == last_step:
+        if checkpoints.is_due() or is_done() or step == last_step:
             state.save(step)
-        if stopping.done:
+        if is_done():
             break
 
     pace = (step - first) / steps_per_epoch * len(training) / (time.perf_counter() - started)

@@ -1,6 +1,5 @@
 """Everything before the first step: read, profile, encode and check a log."""
 
-import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -20,7 +19,7 @@ from esmm.features.folds import with_folds, without_passing_ids
 from esmm.files import Scratch
 from esmm.model.record import Learned
 from esmm.settings import Settings
-from esmm.training.leaks import Leak, find_leaks
+from esmm.training.leaks import Leak, find_leaks, leaks_message
 from esmm.training.learned import learned_from
 
 LEAST_ROWS = 10
@@ -77,17 +76,7 @@ class Prepared:
             return f"{self.name} has {funnel.rows} rows, and training needs {LEAST_ROWS} or more."
         if not self.encoder.roles:
             return f"{self.name} has no column that can be a feature. {self.column_table()}"
-        if not self.leaks:
-            return None
-        flags = " ".join(f"--ignore {shlex.quote(leak.column)}" for leak in self.leaks)
-        lines = [
-            f"In {self.name}, these columns all but give a label away:",
-            *(f"  {leak.column!r} {leak.evidence}" for leak in self.leaks),
-            "A column written after the click or the conversion won't be there when you score.",
-            f"Leave them out with: {flags}",
-            "Keep one that is known when the impression is shown with --trust.",
-        ]
-        return "\n".join(lines)
+        return leaks_message(self.name, self.leaks) if self.leaks else None
 
     def _describe(self, role: Role) -> str:
         fields = [field for field in self.encoder.fields if field.role == role]

@@ -24,6 +24,7 @@ from esmm.training.loop import History
 from esmm.training.preparation import Prepared, prepare
 from esmm.training.statistics import fit_statistics
 from esmm.training.update import prepare_update
+from esmm.training.update.checks import expected_rates
 from esmm.training.update.growth import idle_after, with_weights_of
 from esmm.training.update.statistics import continue_statistics
 from esmm.training.update.unlearned import NothingNewError
@@ -66,6 +67,7 @@ def run(
         assert old is not None
         return old, None
     encoder, dataset = prepared.encoder, prepared.dataset
+    expected = expected_rates(old, prepared, settings) if old else None
     statistics = checkpoints.stage(
         "statistics",
         partial(continue_statistics, old, encoder, dataset, settings.seed)
@@ -79,7 +81,7 @@ def run(
         model = untrained_model(prepared, statistics, settings)
         return with_weights_of(old, model) if old else model
 
-    model, history, figures = fit(start, dataset, valid, settings, checkpoints)
+    model, history, figures = fit(start, dataset, valid, settings, checkpoints, expected)
     if valid:
         model.record.usual_gaps = gap_shares(encoder, valid.features).tolist()
     elif old:  # one day's folds say less than the first log's did

@@ -147,7 +147,13 @@ class OtherPart(FramePart):
         super().__init__(frame, name, frame.columns, len(frame))
 
     def column(self, label: Any) -> pa.Array | pa.ChunkedArray:
-        return self.frame.get_column(label).to_arrow()
+        import narwhals as nw
+
+        series = self.frame.get_column(label)
+        # Polars reads ids from 2^63 up as 128-bit integers, which Arrow doesn't have.
+        return (
+            series.cast(nw.String) if series.dtype in (nw.Int128, nw.UInt128) else series
+        ).to_arrow()
 
     def from_table(self, table: pa.Table) -> Any:
         import narwhals as nw

@@ -19,7 +19,7 @@ SAMPLE_ROWS, SAMPLE_CELLS = 300_000, 10_000_000
 ROUNDS = 10
 INTERCEPT_VARIANCE, FIRST_VARIANCE = 0.1, 0.05
 TYPICAL_VARIANCE = 0.003  # counts as one more effect. Most terms have next to none.
-TRANSFER_VARIANCE = 0.25
+COMMON_TRANSFER, OWN_TRANSFER = 0.25, 0.08  # variances
 CROSSED_TERMS = 24  # the strongest, whose pairs are tried
 MOST_TRENDS = 4
 LEAST_DISPERSION = 3
@@ -73,7 +73,7 @@ class _Fit:
         self.effects = [np.zeros(size) for size in sizes]
         self.prior = Prior(np.full(len(sizes), FIRST_VARIANCE), np.zeros(len(sizes)))
         self.prior.variances[INTERCEPT] = INTERCEPT_VARIANCE
-        self.explained = np.zeros(len(sizes))
+        self.explained, self.alone, self.votes = np.zeros((3, len(sizes)))
         # Slopes go first, so that bins are left with only what bends.
         order = [*range(design.first_slope, len(sizes)), *range(SLOT, design.first_slope)]
         for column in order * ROUNDS:
@@ -89,11 +89,19 @@ class _Fit:
         information = _newton_step(self.codes[column], amounts, *state, *self.trials)
         determined, own = information / (information + 1 / variance), effects - centres
         self.prior.variances[column] = (own @ own + TYPICAL_VARIANCE) / (determined.sum() + 1)
-        pull = of_clicks @ own / variance - transfer / TRANSFER_VARIANCE
-        self.prior.transfer[column] += pull / (
-            determined @ of_clicks**2 / variance + 1 / TRANSFER_VARIANCE
+        self._refit_transfer(
+            column, of_clicks @ own / variance, determined @ of_clicks**2 / variance
         )
         self.explained[column] = information @ effects**2
+
+    def _refit_transfer(self, column: int, pull: float, information: float) -> None:
+        """Each column's lies around one that all share, which few conversions can still settle."""
+        transfer = self.prior.transfer[column]
+        self.alone[column] = transfer + pull / (information + 1e-9)
+        self.votes[column] = information / (1 + information * OWN_TRANSFER)
+        common = self.votes @ self.alone / (self.votes.sum() + 1 / COMMON_TRANSFER)
+        pull -= (transfer - common) / OWN_TRANSFER
+        self.prior.transfer[column] += pull / (information + 1 / OWN_TRANSFER)
 
     def crosses(self, most: int) -> list[Cross]:
         """The pairs of terms between whose values the residuals vary most."""

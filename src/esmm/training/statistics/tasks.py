@@ -23,7 +23,7 @@ class Task:
     is_click: bool
     unit: float  # the weight that counts as one row, so that the weights' scale doesn't matter
     rate: float
-    hits: float = 0  # in units
+    tries: float = 0  # in units
 
     def own(self, rows: Rows) -> Rows:
         return (
@@ -62,6 +62,10 @@ def tasks_of(dataset: Dataset) -> list[Task]:
             sums += [(hit * weight).sum(), (hit * weight**2).sum(), (weight * maturity).sum()]
         hits, squares, tries = sums
         rate = float(np.clip(hits / (tries or 1), 1e-9, 0.999))
-        unit = squares / hits if hits else 1
-        tasks.append(Task(dataset, is_click, unit, rate, hits / unit))
+        unit = (
+            squares / hits
+            if hits
+            else (dataset.funnel.row_weight or 1) / max(dataset.funnel.rows, 1)
+        )
+        tasks.append(Task(dataset, is_click, unit, rate, tries / unit))
     return tasks

@@ -14,7 +14,7 @@ from esmm.data.log import Log
 from esmm.data.roles import Role
 from esmm.data.schema import Schema
 from esmm.data.sides import KeptSide
-from esmm.errors import DataError, ModelFileError, SettingsError
+from esmm.errors import ModelFileError, SettingsError
 from esmm.features.counting import Census
 from esmm.features.dataset import FOLDS, encode_dataset, without_columns
 from esmm.features.encoded import Encoded
@@ -26,7 +26,9 @@ from esmm.model.scoring import impressions_for
 from esmm.settings import Settings
 from esmm.training.preparation import LEAST_ROWS, Prepared
 from esmm.training.update.growth import grown_field, grown_model, old_codes
-from esmm.training.update.unlearned import unlearned
+from esmm.training.update.unlearned import NothingNewError, unlearned
+
+EPOCHS = 2
 
 
 def settings_of_update(old: Model, given: Mapping[str, Any]) -> Settings:
@@ -39,7 +41,8 @@ def settings_of_update(old: Model, given: Mapping[str, Any]) -> Settings:
     for name in set(settings.ignore) - set(old.settings.ignore):
         if used.find(name):
             raise SettingsError(f"An update can't drop the column {name!r}. Train without --init.")
-    return settings
+    # Training on everything would see the new rows no more often than the old.
+    return settings if "epochs" in given else settings.model_copy(update={"epochs": EPOCHS})
 
 
 def prepare_update(old: Model, log: Log, settings: Settings, scratch: Scratch) -> Prepared:
@@ -80,9 +83,8 @@ def prepare_update(old: Model, log: Log, settings: Settings, scratch: Scratch) -
     grown = grown_model(old, encoder)
     dataset, learned = unlearned(given, labeller, learned, pcvr_so_far, scratch)
     if len(dataset) < LEAST_ROWS:
-        raise DataError(
-            f"{log.name} has {len(dataset)} new rows, and an update needs {LEAST_ROWS}."
-        )
+        progress.notice(f"An update needs {LEAST_ROWS} new rows, so these wait for the next.")
+        raise NothingNewError
     has_groups = all(field.size > FOLDS for field in of_group)
     dataset = with_folds(reading, dataset, group if has_groups else None, settings.seed, scratch)
     dataset = without_columns(dataset, range(len(passing)), (), scratch)

@@ -6,6 +6,7 @@ from numpy.typing import NDArray
 from esmm.features.dataset import Dataset
 from esmm.features.encoder import Encoder
 from esmm.model.model import Model
+from esmm.training.calibration import BETWEEN_UPDATES
 from esmm.training.statistics import Statistics
 from esmm.training.statistics.design import FIRST_TERM, INTERCEPT, SLOT, Design
 from esmm.training.statistics.effects import LANES, fit_effects
@@ -15,7 +16,6 @@ from esmm.training.update.growth import grown_terms
 
 # An update keeps this share of what is known of each effect, so that the model can follow change.
 KEPT, KEPT_OF_TRENDING = 0.99, 0.85
-LEVEL_VARIANCE = 0.02**2  # how far the overall logit is expected to move between updates
 
 Floats = NDArray[np.float32]
 
@@ -39,7 +39,7 @@ def continue_statistics(
         index, beliefs = int(not task.is_click), np.zeros((sum(design.sizes), 2, LANES), np.float32)
         beliefs[design.starts[INTERCEPT] + 1] = [
             [float(evidence.intercepts[0, index])],
-            [LEVEL_VARIANCE],
+            [BETWEEN_UPDATES**2],
         ]
         beliefs[first:, 0], beliefs[first:, 1] = effects[:, index, None], variances[:, index, None]
         if task.is_click:

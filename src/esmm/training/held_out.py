@@ -1,0 +1,55 @@
+"""Validation rows, as the last correction and the closing figures need them."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from esmm.features.encoded import Rows, chunks
+from esmm.metrics.evaluation import Evaluation, evaluation
+from esmm.metrics.tasks import Outcomes
+from esmm.model.model import SCORING_ROWS, Model
+from esmm.team import current_team
+from esmm.training.splits import Split
+
+Floats = NDArray[np.float64]
+
+
+class HeldOut(NamedTuple):
+    """Validation rows, each scored by the members that never trained on it."""
+
+    split: Split
+    rows: Rows
+    parts: NDArray[np.float32]  # [2, rows, 3]: what `Correction.blend` weighs
+
+    @classmethod
+    @torch.no_grad()
+    def of(cls, model: Model, split: Split, rows: Rows) -> "HeldOut":
+        dataset, parts = split.dataset, np.zeros((2, len(rows), 3), np.float32)
+        team = current_team()
+        for at in list(chunks(len(rows), SCORING_ROWS))[team.share]:
+            folds = dataset.folds[rows[at]]
+            inputs = model.inputs(dataset.features, rows[at], folds)
+            logits = torch.stack(model.heads(inputs).logits).cpu().numpy()
+            shares = split.uses[:, folds] / split.uses[:, folds].sum(0)
+            parts[:, at, 1] = inputs.offsets.cpu().numpy()
+            parts[:, at, 0] = np.einsum("tmr,mr->tr", logits, shares) - parts[:, at, 1]
+        team.summed(parts)[:, :, 2] = 1
+        return cls(split, rows, parts)
+
+    def figures(self, blend: Floats) -> Evaluation:
+        dataset, first = self.split.dataset, self.first_seen()
+        pctr, pcvr = sigmoid(np.einsum("trk,tk->tr", self.parts[:, first], blend)).astype(
+            np.float32
+        )
+        rows = self.rows[first]
+        return evaluation(Outcomes(*dataset.labels.at(rows), pctr, pcvr, dataset.maturity[rows]))
+
+    def first_seen(self) -> NDArray[np.bool_] | slice:
+        revisited = self.split.dataset.revisited
+        return slice(None) if revisited is None else ~revisited[self.rows]
+
+
+def sigmoid(logits: Floats) -> Floats:
+    return np.asarray(np.exp(-np.logaddexp(0, -logits)))
