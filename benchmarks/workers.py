@@ -25,7 +25,9 @@ def measure(log, test, flags, workers):
     cores, out = os.sched_getaffinity(0), FOLDER / "workers.esmm"
     os.sched_setaffinity(0, sorted(cores)[:workers])
     sent = int(LOOPBACK.read_text())
-    run = esmm_command("train", log, "--out", out, f"--workers={workers}", "--quiet", *flags)
+    run = esmm_command(
+        "train", log, "--out", out, f"--workers={workers}", "--quiet", *flags(workers)
+    )
     sent = int(LOOPBACK.read_text()) - sent
     os.sched_setaffinity(0, cores)
     pace = int(re.search(r"([\d,]+) rows/s", run.output)[1].replace(",", ""))
@@ -35,9 +37,14 @@ def measure(log, test, flags, workers):
 
 def main(repeats):
     bench = Bench(FOLDER, repeats)
-    network = [f"--{name.replace('_', '-')}={value}" for name, value in NETWORK.items()]
-    network += [f"--categorical={name}" for name in fields.FIELDS]
-    for shape, flags in {"fields": network, "narrow": []}.items():
+
+    def of_network(workers):
+        """Each worker gets batches of the same size, as it does by default."""
+        settings = NETWORK | {"batch_size": workers * fields.BATCH, "epochs": 2}
+        flags = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
+        return flags + [f"--categorical={name}" for name in fields.FIELDS]
+
+    for shape, flags in {"fields": of_network, "narrow": lambda workers: []}.items():
         logs = bench.log(shape, ROWS), bench.log(shape, 200_000, seed=1)
         runs = [[measure(*logs, flags, workers) for workers in (1, 2)] for _ in range(repeats)]
         one, two = (

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from esmm.data.columns import Column
 from esmm.data.numbers import try_numbers
-from esmm.data.text import Distinct, as_numpy, matches, tidy
+from esmm.data.text import NOTHING, Distinct, as_numpy, matches, tidy
 from esmm.settings import DateOrder
 
 DAY = 86_400
@@ -43,8 +43,8 @@ class Reading(NamedTuple):
 
 def seconds(column: Column, order: DateOrder | None) -> Seconds:
     """NaN where missing. `order` is the one seen in training; without any, the values settle it."""
-    if is_time(column.values.type):
-        return _from_typed(column.values)
+    if (plain := _without_order(column)) is not None and not plain.bad.any():
+        return plain.seconds
     options = sorted(
         readings(column, column.date_order or order).values(), key=lambda reading: reading.bad.sum()
     )
@@ -118,16 +118,23 @@ def _without_order(column: Column) -> Reading | None:
     array, nothing_bad = column.values, np.zeros(len(column), bool)
     if is_time(array.type):
         return Reading(_from_typed(array), nothing_bad)
+    if column.is_text and (times := _from_iso(array)) is not None:
+        return Reading(times, nothing_bad)
     if not column.is_text or not any_written_as_time(array[:64]):
         values, bad, _ = try_numbers(column)
         if not column.is_text or bad.sum() <= np.isfinite(values).sum():
             times = from_numbers(values)
             return Reading(times, bad | (np.isnan(times) & ~np.isnan(values)))
-    array = pc.if_else(pc.equal(array, ""), None, array)
+    return None
+
+
+def _from_iso(text: pa.Array) -> Seconds | None:
+    if (is_empty := pc.equal(text, NOTHING)).true_count:
+        text = pc.if_else(is_empty, None, text)
     for kind in (pa.timestamp("us"), pa.timestamp("us", "UTC")):
         with suppress(pa.ArrowInvalid):
-            array[:64].cast(kind)  # a cast that fails is slow, so a few values go first
-            return Reading(_from_typed(array.cast(kind)), nothing_bad)
+            first = text[:64].cast(kind)  # a cast that fails is slow, so a few values go first
+            return _from_typed(first if len(first) == len(text) else text.cast(kind))
     return None
 
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -133,14 +133,17 @@ class Encoder:
         )
 
     def encode(self, batch: Batch, shared: Mapping[TableKey, Ragged]) -> Encoded:
-        """`shared` is what `encode_shared` gave."""
+        """`shared` is what `encode_shared` gave.
+
+        A column that is no list or key may have one value, which then holds for all rows.
+        """
         rows = len(batch)
         values = read_values([role for role in self.roles if not is_shared(role)], batch)
         codes = for_each(lambda field: field.codes(values[field.role.name]), self.singles, rows)
         scores = for_each(lambda scale: scale.apply(values[scale.role.name]), self.scales, rows)
         return Encoded(
-            np.column_stack(codes) if codes else np.empty((rows, 0), np.int32),
-            np.column_stack(scores) if scores else np.empty((rows, 0), np.float32),
+            _side_by_side(codes, rows, np.int32),
+            _side_by_side(scores, rows, np.float32),
             self.position.apply(batch) if self.position else np.zeros(rows, np.uint8),
             [
                 shared[key]._replace(owners=batch.links[key.shared_side])
@@ -163,6 +166,13 @@ class Encoder:
             file.append(Ragged(len(fields), *nothing, np.empty(0, np.float32)))  # for unknown keys
             shared[key] = file.finish()
         return shared
+
+
+def _side_by_side(columns: Sequence[NDArray[Any]], rows: int, kind: type) -> NDArray[Any]:
+    matrix: NDArray[Any] = np.empty((rows, len(columns)), kind)
+    for index, column in enumerate(columns):
+        matrix[:, index] = column
+    return matrix
 
 
 def _ragged(fields: Sequence[Field], values: Mapping[str, Values], rows: int) -> Ragged:

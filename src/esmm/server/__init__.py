@@ -6,6 +6,7 @@ import logging
 import secrets
 import socket
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -38,8 +39,11 @@ def serve(
         listener = socket.create_server(address, family=family, backlog=2048)
     except OSError as error:
         raise SettingsError(f"Can't listen on {host}, port {port}: {error.strerror}.") from None
+    # Or each answer's body would wait 40 ms for its headers to be acknowledged.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     if app_token != token:
         logger.info("Off loopback, requests need a token. This run's is %s", app_token)
     shown = f"[{address[0]}]" if family == socket.AF_INET6 else address[0]
     logger.info("Serving %s on http://%s:%d", model, shown, listener.getsockname()[1])
-    uvicorn.Server(uvicorn.Config(app, log_level="warning", access_log=False)).run([listener])
+    with suppress(KeyboardInterrupt):  # raised again by Uvicorn, once the last answer has gone
+        uvicorn.Server(uvicorn.Config(app, log_level="warning", access_log=False)).run([listener])

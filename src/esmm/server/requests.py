@@ -1,7 +1,7 @@
 """From a request's body to a batch of columns, or to a refusal that names the row and column."""
 
 import re
-from collections.abc import AsyncIterator, Collection
+from collections.abc import AsyncIterator
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ import pydantic_core
 from esmm.data.columns import Batch, Column, Names
 from esmm.data.readers.frames import from_values
 from esmm.errors import DataError, excerpt
+from esmm.model.model import Model
 
 MOST_BYTES, MOST_ROWS = 16 << 20, 10_000
 MOST_CONTEXT = 64 << 20  # bytes, once it is repeated for each row
@@ -66,16 +67,17 @@ def parse(body: bytes) -> tuple[list[Row], Row]:
     return rows, context or {}
 
 
-def batch_of(
-    rows: list[Row], context: Row, needed: Collection[str], optional: Collection[str]
-) -> tuple[Batch, set[str]]:
+def batch_of(rows: list[Row], context: Row, model: Model) -> tuple[Batch, set[str]]:
     """Also the columns that came from the context alone. A row's own value goes before that."""
     own, given = Names(set().union(*rows)), Names(context)
-    columns, shared = {}, set()
-    for name in (*needed, *optional):
+    columns, shared, needed = {}, set(), model.columns
+    keys = Names(name for side in model.sides for name in side.key)
+    for name in (*needed, *model.optional_columns):
         in_rows, in_context = own.find(name), given.find(name)
         if in_rows is None and in_context is not None:
-            values = from_values([context[in_context]]).take(np.zeros(len(rows), np.int32))
+            values, role = from_values([context[in_context]]), needed.get(name)
+            if role is None or role.kind == "list" or keys.find(name):
+                values = values.take(np.zeros(len(rows), np.int32))
             columns[name] = Column(name, values, lambda _: "the context")
             shared.add(name)
         elif in_rows is not None or name in needed:

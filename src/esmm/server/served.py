@@ -45,7 +45,7 @@ class Served:
     def score(self, rows: list[Row], context: Row) -> NDArray[np.float32]:
         if not rows:
             return np.empty((3, 0), np.float32)
-        batch, of_context = batch_of(rows, context, self.model.columns, self.model.optional_columns)
+        batch, of_context = batch_of(rows, context, self.model)
         encoded = self.model.encode(batch)
         with self.lock:
             self.watch.add(encoded, once=of_context)
