@@ -8,6 +8,7 @@ from helpers import fit, scores
 
 import esmm
 from esmm.data.log import Log
+from esmm.export.check import session
 from esmm.files import Scratch
 from esmm.settings import Settings
 from esmm.training.preparation import prepare
@@ -96,3 +97,12 @@ def test_the_common_file_is_needed_and_never_written_over(cli):
     assert "is an input" in cli("train", SKELETON, "--out", "common_features_train.csv").err
     Path("common_features_train.csv").unlink()
     assert "no file at common_features_train.csv" in cli("inspect", SKELETON).err
+
+
+def test_an_exported_model_takes_the_common_lists_with_each_row():
+    skeleton, common = two_impressions()
+    write([line.replace(line[0], str(n), 1) for n, line in enumerate(skeleton * 20)], common)
+    (model := fit(SKELETON, members=1, trust=["205", "508"], learning_rate=0.05)).export("m.onnx")
+    row = {"101": "1:1", "109_14": "7:0.5|8:1|9:2", "205": "40:1", "508": "50:0.25"}
+    found = session("m.onnx").run(None, {name: np.array([text]) for name, text in row.items()})
+    np.testing.assert_allclose(np.ravel(found), scores(model, SKELETON)[0], atol=1e-5)

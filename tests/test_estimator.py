@@ -14,7 +14,7 @@ import torch
 from helpers import SCORES, fit, labelled, scores
 
 import esmm
-from esmm.model.file import FORMAT
+from esmm.model.file import FORMAT, checksum, model_arrays
 
 
 @pytest.mark.parametrize("convert", [pd.DataFrame, pl.from_pandas, pa.table])
@@ -111,6 +111,17 @@ def test_any_damage_to_a_model_file_is_noticed(trained):
         Path("bad.esmm").write_bytes(damaged)
         with pytest.raises(esmm.ModelFileError, match="damaged"):
             esmm.load("bad.esmm")
+
+
+@pytest.mark.parametrize("change", [{"crosses": [[0, 999, 5, 5]]}, {"bins": [4, 16, 128]}])
+def test_a_made_up_file_with_a_right_checksum_is_refused(trained, change):
+    arrays = model_arrays(trained._model)
+    description = json.dumps(json.loads(arrays["description"].tobytes()) | change)
+    arrays["description"] = np.frombuffer(description.encode(), np.uint8)
+    header = {"esmm": json.dumps({"format": FORMAT, "sha256": checksum(arrays)})}
+    safetensors.numpy.save_file(arrays, "bad.esmm", header)
+    with pytest.raises(esmm.ModelFileError, match="damaged"):
+        esmm.load("bad.esmm")
 
 
 def test_a_newer_format_is_named(trained):

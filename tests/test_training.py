@@ -1,5 +1,7 @@
 """What training learns, held against the simulator's true rates."""
 
+import os
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +9,7 @@ from helpers import fit, labelled, scores
 from sklearn.metrics import roc_auc_score
 
 import esmm
+from esmm import cores
 from esmm.data.log import Log
 from esmm.files import Scratch
 from esmm.settings import Settings
@@ -95,6 +98,41 @@ def test_the_step_never_reads_a_value_back_from_its_device():
     trainer.adam.step = lambda gradients, rate: shapes.extend(g.shape for g in gradients)
     trainer.step(Split.by_fold(found.dataset, 2)[0], np.arange(64), 1)
     assert shapes == [weights.shape for weights in trainer.adam.weights]
+
+
+def test_a_sample_of_the_unclicked_rows_gives_the_whole_gradient_on_average(shop):
+    found, settings = prepared(shop, members=1, statistics=False, unseen_rate=0)
+    model, split = untrained_model(found, None, settings), Split.whole(found.dataset)
+    trainer, gradients = Trainer(model, found.dataset.funnel), []
+    trainer.adam.step = lambda own, rate: gradients.append(torch.cat([g.flatten() for g in own]))
+    assert trainer.unclicked_share < 0.5
+    for step in range(200):
+        trainer.step(split, np.random.default_rng(step).permutation(len(shop)), step)
+    trainer.unclicked_share = 1
+    trainer.step(split, np.arange(len(shop)), 0)
+    sampled, whole = torch.stack(gradients[:-1]), gradients[-1]
+    assert (sampled.mean(0) - whole).norm() < (sampled[0] - whole).norm() / 4
+
+
+def test_bfloat16_costs_no_accuracy():
+    log, test = (esmm.simulate(30_000, seed, **SHOP)[0] for seed in (0, 1))
+    settings = {"statistics": False, "members": 1, "epochs": 3}
+    full, half = (
+        fit(log, precision=own, **settings).evaluate(test) for own in ("float32", "bfloat16")
+    )
+    assert half != full
+    for task in full.tasks:
+        assert half[task]["auc"] == pytest.approx(full[task]["auc"], abs=0.002)
+
+
+@pytest.mark.parametrize(("quota", "threads"), [("50000 100000", "1"), ("max 100000", None)])
+def test_threads_keep_to_a_containers_quota(quota, threads, monkeypatch, tmp_path):
+    (tmp_path / "cpu.max").write_text(quota)
+    monkeypatch.setattr(cores, "QUOTA", tmp_path / "cpu.max")
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
+    monkeypatch.setattr(os, "environ", {})
+    cores.keep_to_quota()
+    assert os.environ.get("OMP_NUM_THREADS") == threads
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")

@@ -44,7 +44,7 @@ def export(model: Model, path: Path) -> float:
 
 def _graph(model: Model) -> Graph:
     encoder = model.encoder
-    names = [*input_types(model), encoder.position.column if encoder.position else ""]
+    names = [*input_types(model), *encoder.optional_columns]
     prefixes = (f"esmm{number}/" for number in count())
     graph = Graph(next(p for p in prefixes if not any(name.startswith(p) for name in names)))
     columns = Columns(graph, model)

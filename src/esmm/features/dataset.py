@@ -8,8 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from esmm.data.columns import Batch
+from esmm.data.funnel import Funnel, Labels
 from esmm.data.impressions import Impressions
-from esmm.data.labels import Funnel, Labeller, Labels
+from esmm.data.labels import Labeller
 from esmm.features.delays import Delays, delays_of, maturity
 from esmm.features.encoded import Encoded, Ragged, Rows, chunks
 from esmm.features.encoder import Encoder, TableKey
@@ -47,7 +48,7 @@ def encode_dataset(
 ) -> Dataset:
     shared = encoder.encode_shared(impressions.sides, scratch)
     files = _Files(len(encoder.list_tables), scratch)
-    also = labeller.columns + encoder.optional_columns(impressions.log)
+    also = [*labeller.columns, *filter(impressions.log.names.find, encoder.optional_columns)]
     stand_ins = {key: own.take(np.empty(0, np.int64))[0] for key, own in shared.items()}
 
     def completed(key: TableKey, lists: Ragged) -> Ragged:

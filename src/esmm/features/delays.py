@@ -5,7 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from esmm.data.labels import Labeller, Labels
+from esmm.data.funnel import Labels
+from esmm.data.labels import Labeller
 from esmm.features.encoded import chunks
 from esmm.features.store import written
 from esmm.files import Scratch

@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 from esmm.data.columns import Batch
 from esmm.data.impressions import records
 from esmm.data.index import Index
-from esmm.data.log import Log
 from esmm.data.numbers import numbers
 from esmm.data.roles import Role
 from esmm.data.sides import Side
@@ -127,10 +126,9 @@ class Encoder:
         lists = self.fields[len(self.singles) :]
         return {key: list(run) for key, run in groupby(lists, lambda field: field.table)}
 
-    def optional_columns(self, log: Log) -> list[str]:
-        return (
-            [self.position.column] if self.position and log.names.find(self.position.column) else []
-        )
+    @cached_property
+    def optional_columns(self) -> list[str]:
+        return [self.position.column] if self.position else []
 
     def encode(self, batch: Batch, shared: Mapping[TableKey, Ragged]) -> Encoded:
         """`shared` is what `encode_shared` gave.

@@ -93,15 +93,30 @@ def _model_of(stored: _Description, arrays: Arrays) -> Model:
         sizes = [field.size for field in encoder.singles]
         terms = Terms(sizes, len(encoder.scales), stored.crosses, stored.bins)
         tables = (torch.from_numpy(arrays[f"evidence.{name}"]) for name in Evidence.TABLES)
-        evidence = Evidence(terms, *tables)
+        _check_layout(evidence := Evidence(terms, *tables))
     with torch.random.fork_rng(devices=[]):  # opening a model leaves the caller's seed alone
-        model = Model(stored.settings, encoder, stored.sides(arrays), evidence)
+        model = Model(
+            Settings.of(stored.settings.model_dump()), encoder, stored.sides(arrays), evidence
+        )
     model.load_state_dict({name: torch.from_numpy(arrays[name]) for name in model.state_dict()})
     model.record = stored.record
     if stored.record.learned:
         model.idle = [arrays[f"idle.{index}"] for index in range(len(encoder.fields))]
         model.sums = arrays["sums"]
     return model
+
+
+def _check_layout(evidence: Evidence) -> None:
+    """The kernels check no index, and a stranger's file can have a right checksum."""
+    terms = evidence.terms
+    simple, of_fields = len(terms.sizes) - len(terms.crosses), sum(terms.sizes[: terms.fields])
+    shapes = [(1, 2), (sum(terms.sizes), 1, 4), (of_fields, 1, 3), (of_fields, 1)]
+    fits = [getattr(evidence, name).shape for name in Evidence.TABLES] == shapes
+    fits &= all(count > 0 and terms.bins[-1] % count == 0 for count in terms.bins)
+    for first, second, buckets, stride in terms.crosses:
+        fits &= 0 <= first < second < simple and buckets > 0 and 0 < stride < 2**31
+    if not fits or (evidence.embedded < 0).any():
+        raise ValueError("its tables don't fit its columns")
 
 
 def checksum(arrays: Arrays) -> str:

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from esmm import progress
 from esmm.data.columns import Names, folded
-from esmm.data.labels import Labeller, Labels
+from esmm.data.funnel import Labels
+from esmm.data.labels import Labeller
 from esmm.data.log import Log
 from esmm.features.delays import delays_of, maturity
 from esmm.features.store import ArrayFiles

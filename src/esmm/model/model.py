@@ -76,10 +76,6 @@ class Model(nn.Module):
         return dict.fromkeys(name for side in self.sides for name in side.key) | roles
 
     @cached_property
-    def optional_columns(self) -> list[str]:
-        return [self.encoder.position.column] if self.encoder.position else []
-
-    @cached_property
     def needs_records(self) -> bool:
         """Whether it was trained on Ali-CCP, whose common records come with each log."""
         return any(role.side == len(self.sides) for role in self.encoder.roles)
@@ -100,6 +96,8 @@ class Model(nn.Module):
 
     def tensor(self, array: NDArray[np.generic]) -> Tensor:
         tensor, device = torch.from_numpy(array), self.device
+        if device.type == "cuda":  # only from pinned memory does a copy not make the host wait
+            tensor = tensor.pin_memory()
         return tensor if device.type == "cpu" else tensor.to(device, non_blocking=True)
 
     def inputs(
@@ -155,7 +153,6 @@ class Model(nn.Module):
         scores = np.empty((3, encoded.rows), np.float32)
         with torch.inference_mode():
             for at in chunks(encoded.rows, SCORING_ROWS):
-                scores[:, at] = (
-                    self.forward(self.inputs(encoded, np.arange(at.start, at.stop))).cpu().numpy()
-                )
+                inputs = self.inputs(encoded, np.arange(at.start, at.stop))
+                scores[:, at] = self.forward(inputs).cpu().numpy()
         return scores

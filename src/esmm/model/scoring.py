@@ -96,7 +96,9 @@ def scored(
         watch.add(encoded)
         return finish(batch, model.score(encoded))
 
-    yield from impressions.map("Scoring", work, [*also, *encoder.optional_columns(log)])
+    yield from impressions.map(
+        "Scoring", work, [*also, *filter(log.names.find, encoder.optional_columns)]
+    )
     current_team().summed(watch.counts)
     _warn(model, watch)
 
@@ -108,7 +110,9 @@ def few_scores(model: Model, frame: FramePart) -> NDArray[np.float32] | None:
     if not (is_plain and 0 < frame.rows <= FEW_ROWS) or model.needs_records:
         return None
     names = {name: name for name in model.columns}
-    names |= {name: own for name in model.optional_columns if (own := frame.names.find(name))}
+    names |= {
+        name: own for name in model.encoder.optional_columns if (own := frame.names.find(name))
+    }
     columns = {name: Column(own, frame.array(own), frame.place) for name, own in names.items()}
     encoded = model.encode(Batch(columns, 0, frame.rows))
     if frame.rows >= LEAST_ROWS:

@@ -36,7 +36,9 @@ def openapi(served: Served, *, needs_token: bool) -> dict[str, Any]:
     kinds = {name: role.kind if role else "key" for name, role in served.model.columns.items()}
     columns = {
         name: _KINDS[kind]
-        for name, kind in (kinds | dict.fromkeys(served.model.optional_columns, "position")).items()
+        for name, kind in (
+            kinds | dict.fromkeys(served.model.encoder.optional_columns, "position")
+        ).items()
     }
     row = _object(
         {

@@ -72,7 +72,7 @@ def batch_of(rows: list[Row], context: Row, model: Model) -> tuple[Batch, set[st
     own, given = Names(set().union(*rows)), Names(context)
     columns, shared, needed = {}, set(), model.columns
     keys = Names(name for side in model.sides for name in side.key)
-    for name in (*needed, *model.optional_columns):
+    for name in (*needed, *model.encoder.optional_columns):
         in_rows, in_context = own.find(name), given.find(name)
         if in_rows is None and in_context is not None:
             values, role = from_values([context[in_context]]), needed.get(name)

@@ -40,6 +40,8 @@ OF_PREDICT = (*_OF_READING, "workers")
 _OF_LABELS = ("click", "conversion", "clicks", "conversions", "converted_at", "window", "as_of")
 OF_EVALUATE = (*_OF_LABELS, "weight", "unclicked_kept", "group", *_OF_READING)
 
+# What a later call never takes over.
+_OF_ONE_RUN = "join", "valid", "encoding", "date_order", "as_of", "init", "checkpoints", "workers"
 # What a model's columns and shapes follow from.
 _FIXED = (
     "feature", "categorical", "numeric", "list", "time", "position", "window",
@@ -156,7 +158,7 @@ class Settings(BaseModel):
         tuple[PositiveInt, ...], BeforeValidator(comma_separated), Flag("Model", "N,N")
     ] = Field((64, 32), description="Widths of each tower's hidden layers.")
     members: Annotated[PositiveInt | None, Flag("Model", "N")] = Field(
-        None, description="Networks that are averaged. By default 5, or 1 past 500,000 rows."
+        None, description="Networks that are averaged. By default 5, or 1 on a large log."
     )
     loss_weights: Annotated[
         tuple[NonNegativeFloat, PositiveFloat],
@@ -297,15 +299,5 @@ class Settings(BaseModel):
     def _under(self, given: Mapping[str, Any]) -> Self:
         # A label column named now takes the place of the event table used in training.
         replaced = {f"{label}s": None for label in ("click", "conversion") if label in given}
-        of_run = (
-            "join",
-            "valid",
-            "encoding",
-            "date_order",
-            "as_of",
-            "init",
-            "checkpoints",
-            "workers",
-        )
-        own = {name: value for name, value in self if name not in of_run}
+        own = {name: value for name, value in self if name not in _OF_ONE_RUN}
         return self.of(own | replaced | dict(given))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from esmm import progress
-from esmm.data.labels import Funnel
+from esmm.data.funnel import Funnel
 from esmm.errors import SettingsError
 from esmm.features.dataset import Dataset
 from esmm.metrics.evaluation import Evaluation
@@ -23,7 +23,8 @@ from esmm.training.preparation import Prepared
 from esmm.training.splits import Split
 from esmm.training.statistics import Statistics
 
-MEMBERS, LARGE_LOG = 5, 500_000  # on a large log, more members gain little
+MEMBERS = 5
+LARGE_ROWS, LARGE_CELLS = 150_000, 5_000_000  # past either, more members gain little
 MOST_VALIDATED = 1_000_000  # rows
 
 
@@ -45,7 +46,10 @@ def fit(
 
     In an update, `expected` has the rates that the old model predicts for these rows.
     """
-    members = settings.members or (MEMBERS if len(dataset) <= LARGE_LOG else 1)
+    cells = dataset.features.codes.size + dataset.features.numbers.size
+    members = settings.members or (
+        1 if len(dataset) > LARGE_ROWS or cells > LARGE_CELLS else MEMBERS
+    )
     strengths: Sequence[float | None] = (
         [settings.strength] if settings.strength else STRENGTHS.get(settings.method, [None])
     )
@@ -117,13 +121,8 @@ def device_of(settings: Settings) -> torch.device:
 
 def _base_rates(funnel: Funnel) -> BaseRates:
     clicks, actions, after = funnel.click_weight, funnel.action_weight, funnel.after_action_weight
-    half = (
-        clicks / funnel.clicks if clicks else 1
-    ) / 2  # of a click, so that no rate starts at 0 or 1
-    pairs = (
-        (actions, clicks),
-        (after, actions),
-        (funnel.conversion_weight - after, clicks - actions),
-    )
+    half = clicks / funnel.clicks / 2 if clicks else 1  # a click's, so that no rate is 0 or 1
+    direct = funnel.conversion_weight - after
+    pairs = (actions, clicks), (after, actions), (direct, clicks - actions)
     rates = [funnel.ctr, funnel.cvr, *((hits + half) / (tries + 2 * half) for hits, tries in pairs)]
     return BaseRates(*torch.tensor(rates).logit(eps=1e-6).tolist())

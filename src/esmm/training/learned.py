@@ -4,7 +4,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from esmm.data.fingerprints import fingerprints
-from esmm.data.labels import Labeller, Labels
+from esmm.data.funnel import Labels
+from esmm.data.labels import Labeller
 from esmm.data.times import last_time
 from esmm.features.dataset import Dataset
 from esmm.features.encoded import Rows, chunks

@@ -13,7 +13,6 @@ from esmm.errors import SettingsError
 from esmm.features.encoded import Rows, chunks
 from esmm.model.model import SCORING_ROWS, Model
 from esmm.model.record import Check
-from esmm.settings import Settings
 from esmm.team import current_team
 from esmm.training.checkpoints import Checkpoints
 from esmm.training.checkpoints.state import TrainingState
@@ -43,10 +42,10 @@ def train(
     batch_size = settings.batch_size or default_batch_size(len(training), current_team().size)
     steps_per_epoch = math.ceil(len(training) / batch_size)
     steps_per_check = max(LEAST_STEPS, math.ceil(steps_per_epoch / 2))
-    last_step = settings.epochs * steps_per_epoch
-
-    trainer = Trainer(model.train(), training.dataset.funnel)
-    stopping = Stopping(model)
+    trainer, stopping = Trainer(model.train(), training.dataset.funnel), Stopping(model)
+    # Training on everything would go over an update's rows no more often than over the old ones.
+    epochs = min(settings.epochs, max(2, int(trainer.novelty * settings.epochs)))
+    last_step = epochs * steps_per_epoch
     state = TrainingState(trainer, stopping, checkpoints)
     first = step = state.resume()
     started = time.perf_counter()
@@ -61,7 +60,8 @@ def train(
 
     if settings.init and not step:  # the weights as they are may be the best
         validate()
-    for rows in islice(_batches(training, batch_size, settings), step, step if is_done() else None):
+    batches = _batches(training, batch_size, epochs, settings.seed)
+    for rows in islice(batches, step, step if is_done() else None):
         trainer.step(training, rows, step := step + 1)
         if step % steps_per_check == 0 or step == last_step:
             validate()
@@ -80,9 +80,9 @@ def default_batch_size(rows: int, workers: int) -> int:
     return int(2 ** np.clip(round(math.log2(rows / 128)), 6, 11 + workers.bit_length() - 1))
 
 
-def _batches(training: Split, size: int, settings: Settings) -> Iterator[Rows]:
-    rng = np.random.default_rng(settings.seed)
-    for epoch in range(1, settings.epochs + 1):
+def _batches(training: Split, size: int, epochs: int, seed: int) -> Iterator[Rows]:
+    rng = np.random.default_rng(seed)
+    for epoch in range(1, epochs + 1):
         yield from progress.track(f"Epoch {epoch}", training.shuffled(size, rng), len(training))
 
 

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from esmm.data.labels import Funnel
+from esmm.data.funnel import Funnel
 from esmm.errors import SettingsError
 from esmm.features.encoded import Rows
 from esmm.model.model import Model

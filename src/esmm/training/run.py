@@ -6,7 +6,8 @@ from functools import partial
 from typing import Any
 
 from esmm import progress
-from esmm.data.labels import Funnel, Labeller
+from esmm.data.funnel import Funnel
+from esmm.data.labels import Labeller
 from esmm.data.log import Log
 from esmm.errors import DataError
 from esmm.features.dataset import Dataset

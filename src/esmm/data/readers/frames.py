@@ -151,9 +151,9 @@ class OtherPart(FramePart):
 
         series = self.frame.get_column(label)
         # Polars reads ids from 2^63 up as 128-bit integers, which Arrow doesn't have.
-        return (
-            series.cast(nw.String) if series.dtype in (nw.Int128, nw.UInt128) else series
-        ).to_arrow()
+        if series.dtype in (nw.Int128, nw.UInt128):
+            series = series.cast(nw.String)
+        return series.to_arrow()
 
     def from_table(self, table: pa.Table) -> Any:
         import narwhals as nw

@@ -11,7 +11,7 @@ from pydantic import BaseModel
 
 from esmm.data import paths
 from esmm.data.fingerprints import digests
-from esmm.data.labels import Funnel, Labels
+from esmm.data.funnel import Funnel, Labels
 from esmm.data.log import input_files, input_sources
 from esmm.data.readers.frames import frame_part
 from esmm.features.dataset import Dataset

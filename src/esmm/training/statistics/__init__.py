@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from esmm.features.dataset import Dataset
 from esmm.features.encoder import Encoder
 from esmm.model.record import Priors
-from esmm.nn.terms import Terms
+from esmm.nn.terms import BINS, Terms
 from esmm.settings import Settings
 from esmm.team import current_team
 from esmm.training.statistics.design import FIRST_TERM, Design
@@ -17,6 +17,8 @@ from esmm.training.statistics.effects import first_beliefs, fit_effects
 from esmm.training.statistics.priors import fit_priors
 from esmm.training.statistics.rates import fit_rates
 from esmm.training.statistics.tasks import tasks_of
+
+MANY_NUMBERS, FEW_BINS = 64, (8,)  # past so many, three terms for each cost more than they give
 
 
 class Statistics(NamedTuple):
@@ -32,7 +34,10 @@ def fit_statistics(encoder: Encoder, dataset: Dataset, settings: Settings) -> St
         return None
     sizes, tasks = [field.size for field in encoder.singles], tasks_of(dataset)
     slots = len(encoder.position.slots) if encoder.position else 1
-    design = Design(Terms(sizes, len(encoder.scales)), slots)
+    numbers = len(encoder.scales)
+    design = Design(
+        Terms(sizes, numbers, bins=BINS if numbers <= MANY_NUMBERS else FEW_BINS), slots
+    )
     may_trend = [FIRST_TERM + at for at, f in enumerate(encoder.singles) if f.aspect == "value"]
     design, priors = current_team().from_leader(
         partial(fit_priors, design, tasks, settings.crosses, may_trend)

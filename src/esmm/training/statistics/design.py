@@ -42,6 +42,14 @@ class Design:
             for number in range(self.terms.numbers * self.has_slopes)
         ]
 
+    @property
+    def of_numbers(self) -> list[int]:
+        """The columns of all numbers' bins and slopes."""
+        bins = (
+            finest - coarser for finest in self.sloped for coarser in range(len(self.terms.bins))
+        )
+        return [*bins, *range(self.first_slope, self.first_slope + len(self.sloped))]
+
     @cached_property
     def sizes(self) -> list[int]:
         plain = [2, self.slots + 1, *self.terms.sizes]

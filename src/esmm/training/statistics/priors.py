@@ -19,6 +19,7 @@ SAMPLE_ROWS, SAMPLE_CELLS = 300_000, 10_000_000
 ROUNDS = 10
 INTERCEPT_VARIANCE, FIRST_VARIANCE = 0.1, 0.05
 TYPICAL_VARIANCE = 0.003  # counts as one more effect. Most terms have next to none.
+FEW_NUMBERS = 10  # more of them share the typical variance of these, since more are then noise
 COMMON_TRANSFER, OWN_TRANSFER = 0.25, 0.08  # variances
 CROSSED_TERMS = 24  # the strongest, whose pairs are tried
 MOST_TRENDS = 4
@@ -74,6 +75,8 @@ class _Fit:
         self.prior = Prior(np.full(len(sizes), FIRST_VARIANCE), np.zeros(len(sizes)))
         self.prior.variances[INTERCEPT] = INTERCEPT_VARIANCE
         self.explained, self.alone, self.votes = np.zeros((3, len(sizes)))
+        self.typical = np.full(len(sizes), TYPICAL_VARIANCE)
+        self.typical[design.of_numbers] *= min(1, FEW_NUMBERS / max(design.terms.numbers, 1))
         # Slopes go first, so that bins are left with only what bends.
         order = [*range(design.first_slope, len(sizes)), *range(SLOT, design.first_slope)]
         for column in order * ROUNDS:
@@ -88,7 +91,7 @@ class _Fit:
         state = effects, centres, variance, self.odds
         information = _newton_step(self.codes[column], amounts, *state, *self.trials)
         determined, own = information / (information + 1 / variance), effects - centres
-        self.prior.variances[column] = (own @ own + TYPICAL_VARIANCE) / (determined.sum() + 1)
+        self.prior.variances[column] = (own @ own + self.typical[column]) / (determined.sum() + 1)
         self._refit_transfer(
             column, of_clicks @ own / variance, determined @ of_clicks**2 / variance
         )
@@ -107,7 +110,8 @@ class _Fit:
         """The pairs of terms between whose values the residuals vary most."""
         design, residuals = self.design, self._residuals()
         ranked = np.argsort(-self.explained[FIRST_TERM : design.first_slope], kind="stable")
-        ranked = ranked[~np.isin(FIRST_TERM + ranked, design.sloped)]  # too fine to be crossed
+        if len(design.terms.bins) > 1:  # the finest are too fine to be crossed
+            ranked = ranked[~np.isin(FIRST_TERM + ranked, design.sloped)]
         sizes, codes, scores = design.terms.sizes, self.codes[FIRST_TERM:], {}
         for first, second in (
             combinations(sorted(ranked[:CROSSED_TERMS].tolist()), 2) if most else ()

@@ -28,8 +28,6 @@ from esmm.training.preparation import LEAST_ROWS, Prepared
 from esmm.training.update.growth import grown_field, grown_model, old_codes
 from esmm.training.update.unlearned import NothingNewError, unlearned
 
-EPOCHS = 2
-
 
 def settings_of_update(old: Model, given: Mapping[str, Any]) -> Settings:
     if old.record.learned is None:
@@ -41,8 +39,7 @@ def settings_of_update(old: Model, given: Mapping[str, Any]) -> Settings:
     for name in set(settings.ignore) - set(old.settings.ignore):
         if used.find(name):
             raise SettingsError(f"An update can't drop the column {name!r}. Train without --init.")
-    # Training on everything would see the new rows no more often than the old.
-    return settings if "epochs" in given else settings.model_copy(update={"epochs": EPOCHS})
+    return settings
 
 
 def prepare_update(old: Model, log: Log, settings: Settings, scratch: Scratch) -> Prepared:
