@@ -135,7 +135,7 @@ def _list_spelling(tally: Tally) -> dict[str, bool]:
     ids = [{re.sub(WEIGHT, "", item) for item in own} for own in lists]
     repeating = sum(len(names) < len(set(own)) for names, own in zip(ids, lists, strict=True))
     weighted &= len(set[str]().union(*ids) - {""}) > 1 and repeating <= len(lists) / 2
-    return {"commas": not marked, "weighted": weighted}
+    return {"commas": not marked, "weighted": weighted or tally.typed_weights}
 
 
 def _date_order(tally: Tally) -> DateOrder | None:

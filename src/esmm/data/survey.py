@@ -47,6 +47,7 @@ class Tally:
     with_bar: int = 0
     with_comma: int = 0
     typed_list: bool = False
+    typed_weights: bool = False
 
     times: dict[DateOrder, int] = field(default_factory=dict)  # how many parse, in each order
     first_non_time: dict[DateOrder, Cell] = field(default_factory=dict)
@@ -61,6 +62,7 @@ class Tally:
         self.rows += len(column)
         if is_list(column.values.type):
             self.typed_list = True
+            self.typed_weights |= pa.types.is_struct(column.values.type.value_type)
             self.words += len(column)
             if pa.types.is_string(column.values.type.value_type):
                 self._keep_examples(column.values[:EXAMPLES].flatten())
@@ -86,6 +88,7 @@ class Tally:
             "code_like",
             "decimal_comma",
             "typed_list",
+            "typed_weights",
             "has_clock",
             "first_word",
             "ambiguous_date",
