@@ -78,6 +78,13 @@ def test_a_group_that_spans_periods_goes_by_its_first_time():
     assert (np.diff(dataset.periods[dataset.folds]) >= 0).all()
 
 
+def test_groups_that_last_all_through_the_log_make_no_periods(shop):
+    log = shop.assign(time=shop.time[0] + 10 * (shop.time - shop.time[0]))
+    dataset = evidence_of(log, group="user_id")[1]
+    assert (pd.Series(dataset.folds).groupby(log.user_id).nunique() == 1).all()
+    assert dataset.periods is None
+
+
 def test_the_pair_that_interacts_is_crossed():
     a, b, c = RNG.integers(0, 12, (3, 20_000))
     ctr = np.where((a + c) % 2, 0.45, 0.15)

@@ -39,7 +39,7 @@ def run_length(rows: int) -> int:
 def with_folds(
     encoder: Encoder, dataset: Dataset, group: str | None, seed: int, scratch: Scratch
 ) -> Dataset:
-    """By period, else by a group, else by runs. A declared group goes by its first time."""
+    """By period, else by a group, else by runs. A brief group goes by its first time."""
     rng, rows, run = np.random.default_rng(seed), len(dataset), run_length(len(dataset))
     of_run, of_period = _deal(rows // run + 1, rng), _deal(FOLDS, rng)
     codes, time = dataset.features.codes, dataset.labels.time
@@ -48,6 +48,8 @@ def with_folds(
     if column is not None:
         time = _first_times(time, codes[:, column], encoder.singles[column], scratch)
     periods = _periods(time)
+    if column is not None and periods and _outlast_periods(time, dataset.labels.time):
+        periods = None
     if group is None and not periods and (column := _find_group(encoder, dataset)) is not None:
         progress.notice(f"Rows with the same {names[column]!r} compete for clicks: kept together.")
     if column is not None:
@@ -121,6 +123,13 @@ def _first_times(time: Times, groups: NDArray[np.int32], field: Field, scratch: 
         for at in chunks(len(time))
     )
     return written(pieces, scratch)
+
+
+def _outlast_periods(first: Times, time: Times) -> bool:
+    """As users do, and searches don't. Their first times then say who they are, and not when."""
+    sampled = slice(None, None, len(time) // SAMPLE + 1)
+    start, end = np.nanquantile(time[sampled], [0.01, 0.99])
+    return bool(np.nanmean(time[sampled] - first[sampled]) > (end - start) / FOLDS)
 
 
 class _Periods(NamedTuple):
