@@ -69,7 +69,7 @@ def test_few_rows_or_one_group_give_no_verdict(shop, trained):
         (shop[:40], {"join": [(items, "item_id")]}),
         (shop.assign(all=1), {"group": "all"}),
     ]:
-        table = trained.evaluate(rows, against=other, **settings).against_table()
+        table = trained.evaluate(rows, against=other, report="r.html", **settings).against_table()
         assert {row[-1] for row in table.rows} == {"too few to tell"}
 
 

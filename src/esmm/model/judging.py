@@ -46,14 +46,12 @@ def judge(
     grouper = Grouper(scratch)
     sorters: list[tuple[str, Sorter]] = [*slicers.items()]
     sorters += [(column(settings.group, "--group"), grouper)] if settings.group else []
-    labeller = Labeller(log, settings)
+    labeller = Labeller(log, ours := _for(model, other, settings))
     labeller.start(model.encoder.time, scratch)
 
     arrays = ArrayFiles(scratch, len(Labels._fields) + 2)
     also = labeller.columns + [name for name, _ in sorters if not joined.find(name)]
-    for batch, (pctr, pcvr, _) in scored(
-        model, log, also, _for(model, other, settings), scratch, lambda *both: both
-    ):
+    for batch, (pctr, pcvr, _) in scored(model, log, also, ours, scratch, lambda *both: both):
         arrays.append([pctr, pcvr, *labeller.read(batch)])
         for name, sorter in sorters:
             sorter.add(batch[name])
