@@ -24,11 +24,12 @@ from commands import esmm_command, python
 import esmm
 from esmm.data.log import Log
 from esmm.files import Scratch
+from esmm.jit.threads import on_pytorchs_threads
 from esmm.metrics.evaluation import evaluation
 from esmm.metrics.tasks import Outcomes
 from esmm.model.file import load_model
 from esmm.settings import Settings
-from esmm.training.fitting import untrained_model
+from esmm.training.fitting import untrained
 from esmm.training.preparation import prepare
 from esmm.training.splits import Split
 from esmm.training.step import Trainer
@@ -116,13 +117,13 @@ class Bench:
         )
         with Scratch(None) as scratch:
             prepared = prepare(Log.open(log, settings), settings, scratch)
-        trainer = Trainer(untrained_model(prepared, None, settings), prepared.dataset.funnel)
+        trainer = Trainer(untrained(prepared, None, settings), prepared.dataset.funnel)
         split = Split.whole(prepared.dataset)
         batches = cycle(list(split.shuffled(fields.BATCH, np.random.default_rng(0)))[:-1])
         print(
             f"  {sum(f.size for f in prepared.encoder.fields):,} ids, bfloat16: {trainer.bfloat16}"
         )
-        return lambda: trainer.step(split, next(batches), 1)
+        return on_pytorchs_threads()(lambda: trainer.step(split, next(batches), 1))
 
     def epoch(self):
         log, test = self.log("fields", 2_000_000), self.log("fields", 200_000, seed=1)

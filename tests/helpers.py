@@ -5,6 +5,8 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pytest
+import torch
 from fastapi.testclient import TestClient
 
 import esmm
@@ -12,6 +14,7 @@ from esmm.server.app import create_app
 from esmm.server.served import Watched
 
 SCORES = ["pctr", "pcvr", "pctcvr"]
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 KILLED = str(Path(__file__).with_name("killed.py"))
 
 

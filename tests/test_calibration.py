@@ -5,7 +5,7 @@ from functools import cache
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import fit
+from helpers import fit, labelled
 
 import esmm
 
@@ -79,6 +79,24 @@ def test_searches_with_one_click_each(settings):
 @pytest.mark.parametrize("arrange", [shuffled, pd.DataFrame.copy])
 def test_request_ids_that_never_come_back(arrange):
     check(train(arrange(requests(0))), requests(1))
+
+
+def test_a_later_id_is_no_larger_amount_but_a_larger_count_is():
+    rng = np.random.default_rng(0)
+    views = rng.lognormal(6, 1, 20_000).astype(int)
+    log = labelled(
+        len(views),
+        ctr=np.where(views > 1000, 0.6, 0.2),
+        views=views,
+        order=rng.integers(2000, size=len(views)),
+    )
+    model = fit(log, members=1)
+    found = model.predict(
+        pd.DataFrame({"views": [10, 10, 10**7], "order": [-5, 10**6, 10**6]})
+    ).pctr
+    assert found[0] == found[1] == pytest.approx(0.2, abs=0.05)
+    assert found[2] > 0.5
+    assert model.export("m.onnx") < 1e-5
 
 
 def test_with_times_the_folds_are_periods_and_request_ids_are_left_out():

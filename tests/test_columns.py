@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 import esmm
 from esmm.data.columns import Column
+from esmm.data.index import Index
 from esmm.data.lists import lists
 from esmm.data.numbers import numbers
 from esmm.data.times import seconds
@@ -143,3 +144,13 @@ def test_a_strong_honest_column_is_no_leak():
     x = RNG.normal(size=20_000)
     log = labelled(20_000, ctr=1 / (1 + np.exp(4 - 2 * x)), x=x, rare=RNG.integers(0, 9000, 20_000))
     assert fit(log).evaluate(log).ctr.auc > 0.88
+
+
+@given(
+    st.sets(st.integers(-50, 50) | st.integers(-(2**63), 2**63 - 1)), st.lists(st.integers(-60, 60))
+)
+def test_whole_numbers_are_found_as_their_text_is(known, others):
+    vocabulary = ["", "007", "-0", "1.5", "9" * 19, *map(str, known)]
+    asked = [*others, *known, 2**63 - 1, -(2**63)]
+    wanted = [vocabulary.index(str(n)) + 1 if n in known else 0 for n in asked]
+    assert Index(pa.array(vocabulary)).codes(pa.array(asked)).tolist() == wanted

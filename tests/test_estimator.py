@@ -1,6 +1,8 @@
 """The Python interface and its promises."""
 
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -113,15 +115,42 @@ def test_any_damage_to_a_model_file_is_noticed(trained):
             esmm.load("bad.esmm")
 
 
-@pytest.mark.parametrize("change", [{"crosses": [[0, 999, 5, 5]]}, {"bins": [4, 16, 128]}])
-def test_a_made_up_file_with_a_right_checksum_is_refused(trained, change):
+@pytest.mark.parametrize(
+    ("change", "cut"),
+    [
+        ({"crosses": [[0, 999, 5, 5]]}, None),
+        ({"bins": [4, 16, 128]}, None),
+        ({}, "network.embeddings.0.weight"),
+        ({}, "network.cvr_tower.weights.1"),
+        ({}, "correction.slots"),
+        ({}, "evidence.effects"),
+    ],
+)
+def test_a_made_up_file_with_a_right_checksum_is_refused(trained, change, cut):
     arrays = model_arrays(trained._model)
+    arrays |= {cut: arrays[cut][:-1]} if cut else {}
     description = json.dumps(json.loads(arrays["description"].tobytes()) | change)
     arrays["description"] = np.frombuffer(description.encode(), np.uint8)
     header = {"esmm": json.dumps({"format": FORMAT, "sha256": checksum(arrays)})}
     safetensors.numpy.save_file(arrays, "bad.esmm", header)
     with pytest.raises(esmm.ModelFileError, match="damaged"):
         esmm.load("bad.esmm")
+
+
+def test_scoring_imports_no_pytorch(trained, shop):
+    trained.save("m.esmm")
+    shop.to_csv("log.csv", index=False)
+    script = (
+        "import sys, esmm, esmm.server; model = esmm.load('m.esmm'); model.predict('log.csv');"
+        "model.evaluate('log.csv'); sys.exit('torch' in sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_a_score_is_the_same_to_the_last_digit_in_any_batch(trained, shop):
+    whole = scores(trained, shop)
+    for rows in (slice(0, 1), slice(7, 12), slice(100, 1300), slice(None, None, -1)):
+        np.testing.assert_array_equal(scores(trained, shop[rows]), whole[rows])
 
 
 def test_a_newer_format_is_named(trained):

@@ -3,16 +3,32 @@
 import numpy as np
 import pytest
 import torch
+from helpers import needs_gpu
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from esmm.features.encoded import Ragged
+from esmm.features.encoder import _interpolated
+from esmm.jit.threads import on_pytorchs_threads
 from esmm.nn.embeddings import Bags, Table
 from esmm.nn.evidence import Evidence
-from esmm.nn.terms import Cross, Terms
+from esmm.nn.kernels.towers import Towers
+from esmm.nn.lookup import Lookup
+from esmm.nn.terms import EDGES, Cross, Terms
 from esmm.nn.touched import INITIAL_SQUARES, TouchedRows, TouchedRowsOnCPU
+from esmm.nn.towers import Tower
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+
+@pytest.fixture(params=[1, 2], scope="module", autouse=True)
+def _threads(request):
+    """Each kernel is compiled once for one thread, and once for several."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(request.param)
+    with on_pytorchs_threads():
+        yield
+    torch.set_num_threads(before)
+
+
 PATHS = [
     (TouchedRowsOnCPU, "cpu"),
     (TouchedRows, "cpu"),
@@ -79,14 +95,55 @@ def test_looking_up_evidence_matches_tensor_operations(sizes, numbers, rows):
     entries, lanes = sum(terms.sizes), 3
     shapes = (lanes, 2), (entries, lanes, 4), (sum(sizes), lanes, 3)
     embedded = torch.randint(9, (sum(sizes), lanes), dtype=torch.int32)
-    evidence = Evidence(terms, *map(torch.rand, shapes), embedded)
+    evidence = Evidence(terms, *(torch.rand(shape).numpy() for shape in shapes), embedded.numpy())
     codes, scores = (
         (torch.rand(rows, len(sizes)) * torch.tensor(sizes)).int(),
         torch.randn(rows, numbers),
     )
-    scores[scores > 1], scores[0, 0] = torch.nan, terms.edges[rows]
+    scores[scores > 1], scores[0, 0] = torch.nan, float(EDGES[rows])
     inputs = codes, scores, torch.randint(lanes, (rows,), dtype=torch.uint8)
-    torch.testing.assert_close(evidence(*inputs), evidence.in_tensors(*inputs))
+    wanted, *rest = Lookup(np.empty(0, np.int64), evidence)(*inputs)
+    found = torch.zeros_like(wanted)
+    others = evidence.look_up(*(own.numpy() for own in inputs), found.numpy())
+    torch.testing.assert_close(found[:, numbers:], wanted[:, numbers:])
+    torch.testing.assert_close(list(map(torch.from_numpy, others)), rest)
+
+
+def test_the_bins_edges_are_the_normal_distributions():
+    np.testing.assert_allclose(EDGES, torch.special.ndtri(torch.arange(1, 65) / 64), atol=1e-6)
+
+
+@given(
+    widths=st.lists(st.integers(1, 70), min_size=1, max_size=3),
+    rows=st.integers(1, 20),
+    members=st.integers(1, 3),
+)
+def test_scoring_towers_match_pytorchs_in_any_batch(widths, rows, members):
+    torch.manual_seed(rows)
+    tower, inputs = Tower(widths, members), torch.randn(members, rows, widths[0])
+    tower.requires_grad_(False)
+    layers = [
+        (w.numpy(), b.normal_().numpy()) for w, b in zip(tower.weights, tower.biases, strict=True)
+    ]
+    found = Towers(layers).logits(inputs.numpy())
+    np.testing.assert_allclose(found, tower([inputs]), atol=1e-5)
+    np.testing.assert_array_equal(
+        Towers(layers).logits(inputs.numpy()[:, -1:].copy()), found[:, -1:]
+    )
+
+
+@given(
+    knots=st.sets(st.floats(-1e6, 1e6, width=32), min_size=1),
+    amounts=st.lists(st.floats(-2e6, 2e6, width=32)),
+)
+def test_interpolation_is_numpys(knots, amounts):
+    knots = np.array(sorted(knots))
+    scores, amounts = (
+        np.linspace(-3, 3, len(knots)),
+        np.array([*amounts, *knots, np.nan], np.float32),
+    )
+    wanted = np.where(np.isnan(amounts), np.nan, np.interp(amounts, knots, scores))
+    np.testing.assert_allclose(_interpolated(amounts, knots, scores), wanted, atol=1e-6)
 
 
 def test_with_one_column_the_update_is_pytorchs_adagrad():

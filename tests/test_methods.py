@@ -1,5 +1,7 @@
 """One suite over every method, and each loss against its formula written out plainly."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -8,6 +10,7 @@ from sklearn.metrics import roc_auc_score
 from torch.nn.functional import binary_cross_entropy, binary_cross_entropy_with_logits
 
 import esmm
+from esmm.model.trainable import Trainable
 from esmm.nn.losses import Targets, seen_so_far
 from esmm.nn.methods import METHODS
 from esmm.nn.network import BaseRates, Heads, Logits
@@ -42,6 +45,11 @@ def test_it_learns_scores_evaluates_and_is_stored(method, preset, log, unseen):
     assert np.corrcoef(found[:, 0], truth.pctr)[0, 1] > 0.6
     assert np.corrcoef(found[:, 1], truth.pcvr)[0, 1] > 0.4
     np.testing.assert_allclose(scores(model, test[7:8]), found[7:8], atol=1e-6)
+
+    in_pytorch = copy.copy(model)
+    in_pytorch._fitted = copy.copy(model._model)
+    in_pytorch._model.scorer = Trainable(model._model).score
+    np.testing.assert_allclose(scores(in_pytorch, test), found, atol=1e-6)
 
     figures = model.evaluate(test)
     assert figures.ctcvr.auc == pytest.approx(roc_auc_score(test.conversion, found[:, 2]), abs=1e-5)

@@ -3,7 +3,6 @@
 import numpy as np
 import pandas as pd
 import pytest
-import torch
 from helpers import fit, labelled, scores
 from sklearn.linear_model import LogisticRegression
 
@@ -11,10 +10,11 @@ from esmm.data.log import Log
 from esmm.features.delays import delay_distribution
 from esmm.features.dispersion import dispersion
 from esmm.files import Scratch
-from esmm.nn.evidence import Evidence
 from esmm.settings import Settings
 from esmm.training.preparation import prepare
 from esmm.training.statistics import fit_statistics
+from esmm.training.statistics.newton import RowRates
+from esmm.training.statistics.tasks import Trials, quick_exp
 
 RNG = np.random.default_rng(0)
 
@@ -24,12 +24,14 @@ def evidence_of(log, **settings):
     with Scratch(None) as scratch:
         prepared = prepare(Log.open(log, settings), settings, scratch)
     found = fit_statistics(prepared.encoder, prepared.dataset, settings)
-    return Evidence(found.terms, *map(torch.from_numpy, found.tables)), prepared.dataset
+    return found.evidence, prepared.dataset
 
 
 def findings(evidence, dataset, lanes):
     codes, numbers, _, _ = dataset.features
-    return evidence(torch.tensor(codes), torch.tensor(numbers), torch.tensor(lanes).byte())
+    inputs = np.empty((len(codes), evidence.width), np.float32)
+    logits, _ = evidence.look_up(codes.copy(), numbers.copy(), lanes.astype(np.uint8), inputs)
+    return inputs, logits
 
 
 def test_a_row_never_sees_its_own_label():
@@ -40,7 +42,7 @@ def test_a_row_never_sees_its_own_label():
     evidence, dataset = evidence_of(log)
 
     def leakage(lanes):
-        inputs, logits, _ = findings(evidence, dataset, lanes)
+        inputs, logits = findings(evidence, dataset, lanes)
         return max(abs(np.corrcoef(x, log.click - ctr)[0, 1]) for x in [*inputs.T, *logits])
 
     assert leakage(dataset.folds) < 0.03
@@ -56,15 +58,41 @@ def test_effects_agree_with_logistic_regression():
     ones = pd.get_dummies(log[["a", "b"]])
     wanted = LogisticRegression().fit(ones, log.click).decision_function(ones)
     evidence, dataset = evidence_of(log)
-    found = findings(evidence, dataset, np.full(len(log), 10)).logits[0].numpy()
+    found = findings(evidence, dataset, np.full(len(log), 10))[1][0]
     assert np.abs(found - wanted).mean() < 0.05
     assert not evidence.terms.crosses
+
+
+def test_newton_steps_reach_the_penalised_regression():
+    codes, x = (
+        RNG.integers(1, 40, 30_000).astype(np.int32),
+        RNG.normal(size=30_000).astype(np.float32),
+    )
+    hit = RNG.random(len(x)) < 1 / (1 + np.exp(1 - x / 2 - RNG.normal(size=40)[codes] / 2))
+    weight = RNG.integers(1, 3, len(x)).astype(float)
+    rates, effects, slope = (
+        RowRates(Trials(hit * 1.0, weight, np.ones(len(x))), 0.5),
+        np.zeros(40),
+        np.zeros(2),
+    )
+    for _ in range(12):
+        rates.step(codes, x[:0], effects, np.zeros(40), 0.05)
+        rates.step(np.ones_like(codes), x, slope, np.zeros(2), 0.05)
+    inputs = np.column_stack([codes[:, None] == np.arange(1, 40), x]).astype(float)
+    wanted = LogisticRegression(C=0.05, solver="newton-cholesky", tol=1e-8).fit(inputs, hit, weight)
+    np.testing.assert_allclose([*effects[1:], slope[1]], wanted.coef_[0], atol=1e-3)
+    np.testing.assert_allclose(np.log(rates.rows[3]), wanted.decision_function(inputs), atol=1e-3)
+
+
+def test_the_quick_exponential():
+    x = np.linspace(-20, 20, 401)
+    np.testing.assert_allclose(quick_exp(x), np.exp(x), rtol=1e-4)
 
 
 def test_a_number_gets_a_slope_that_few_rows_can_settle():
     x = np.random.default_rng(1).normal(size=1500)
     evidence, dataset = evidence_of(labelled(len(x), ctr=1 / (1 + np.exp(-x / 2)), x=x))
-    found = findings(evidence, dataset, np.full(len(x), 10)).logits[0].numpy()
+    found = findings(evidence, dataset, np.full(len(x), 10))[1][0]
     assert np.corrcoef(found, x)[0, 1] > 0.98
 
 

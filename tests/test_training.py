@@ -5,7 +5,7 @@ import os
 import numpy as np
 import pytest
 import torch
-from helpers import fit, labelled, scores
+from helpers import fit, labelled, needs_gpu, scores
 from sklearn.metrics import roc_auc_score
 
 import esmm
@@ -14,7 +14,7 @@ from esmm.data.log import Log
 from esmm.files import Scratch
 from esmm.settings import Settings
 from esmm.training import splits
-from esmm.training.fitting import untrained_model
+from esmm.training.fitting import untrained
 from esmm.training.preparation import prepare
 from esmm.training.splits import Split
 from esmm.training.statistics import fit_statistics
@@ -92,7 +92,7 @@ def test_the_step_never_reads_a_value_back_from_its_device():
     """Meta tensors have no values, and can't be mixed with the host's."""
     log = esmm.simulate(2000, histories=True, users=300, delay=1)[0]
     found, settings = prepared(log, members=2, position="position", converted_at="converted_at")
-    model = untrained_model(found, fit_statistics(found.encoder, found.dataset, settings), settings)
+    model = untrained(found, fit_statistics(found.encoder, found.dataset, settings), settings)
     trainer = Trainer(model.move(torch.device("meta")), found.dataset.funnel)
     shapes = []
     trainer.adam.step = lambda gradients, rate: shapes.extend(g.shape for g in gradients)
@@ -100,9 +100,42 @@ def test_the_step_never_reads_a_value_back_from_its_device():
     assert shapes == [weights.shape for weights in trainer.adam.weights]
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+def test_a_gpus_way_to_a_step_gives_the_kernels_gradients(device):
+    """Its rows stay on the device, as far as they fit, and are looked up in tensor operations."""
+    log = esmm.simulate(2000, histories=True, users=300, delay=1)[0]
+    found, settings = prepared(log, members=2, position="position", converted_at="converted_at")
+    statistics, gradients = fit_statistics(found.encoder, found.dataset, settings), []
+    for room in (None, np.inf, found.dataset.features.codes.nbytes + 1):
+        trainable = untrained(found, statistics, settings)
+        trainable.network.ctr_tower.weights[-1].data.fill_(0.1)
+        if room:
+            trainable.move(torch.device(device))
+            trainable.has_kernels, trainable.placement.room = False, room
+        trainer = Trainer(trainable, found.dataset.funnel)
+        trainer.adam.step = lambda own, rate: gradients.append([g.cpu() for g in own])
+        trainer.step(Split.by_fold(found.dataset, 2)[0], np.arange(0, 2000, 7), 1)
+    for other in gradients[1:]:
+        torch.testing.assert_close(other, gradients[0], atol=1e-4, rtol=1e-4)
+
+
+def test_ids_are_hidden_at_the_unseen_rate():
+    found, settings = prepared(
+        esmm.simulate(5000, users=900, items=50)[0], members=1, statistics=False, unseen_rate=0.4
+    )
+    trainer, fields = (
+        Trainer(untrained(found, None, settings), found.dataset.funnel),
+        found.encoder.singles,
+    )
+    hidden = np.zeros((20_000, len(fields)))
+    hidden.put(trainer._hidden(*hidden.shape, np.random.default_rng(0)), 1)
+    wanted = [0.4 * (field.role.name == "user_id") for field in fields]
+    np.testing.assert_allclose(hidden.mean(axis=0), wanted, atol=0.015)
+
+
 def test_a_sample_of_the_unclicked_rows_gives_the_whole_gradient_on_average(shop):
     found, settings = prepared(shop, members=1, statistics=False, unseen_rate=0)
-    model, split = untrained_model(found, None, settings), Split.whole(found.dataset)
+    model, split = untrained(found, None, settings), Split.whole(found.dataset)
     trainer, gradients = Trainer(model, found.dataset.funnel), []
     trainer.adam.step = lambda own, rate: gradients.append(torch.cat([g.flatten() for g in own]))
     assert trainer.unclicked_share < 0.5

@@ -14,14 +14,16 @@ from helpers import SCORES, fit, in_new_process, labelled, scores
 
 import esmm
 from esmm.data.log import Log
+from esmm.model.trainable import Trainable
 
 
 def pooled(model, frame):
     """Each row's concatenated embeddings."""
     inner = model._model
     [batch] = Log.open(frame, inner.settings).batches(list(frame))
-    bags = inner.inputs(inner.encoder.encode(batch, {}), np.arange(len(frame))).bags
-    return torch.cat(inner.network.embeddings(bags), dim=2)[0].detach().numpy()
+    rows, lanes = np.arange(len(frame)), np.zeros(len(frame), np.uint8)
+    bags = Trainable(inner).inputs(inner.encode(batch), rows, lanes).bags
+    return torch.cat(model.network_.embeddings(bags), dim=2)[0].detach().numpy()
 
 
 def test_missing_values_give_finite_scores_and_change_no_other_row():

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pyarrow as pa
@@ -21,14 +21,15 @@ from esmm.metrics.evaluation import Evaluation
 from esmm.model import scoring
 from esmm.model.file import load_model, save_model
 from esmm.model.judging import fitted_to, judge
-from esmm.model.model import Model
-from esmm.nn.network import ESMMNetwork, Scores
+from esmm.model.model import SCORES, Model
 from esmm.settings import OF_EVALUATE, OF_PREDICT, Settings
 from esmm.settings.values import many
 from esmm.team import current_team
 from esmm.team.joining import together
-from esmm.training.run import Summary, run
-from esmm.training.update import settings_of_update
+
+if TYPE_CHECKING:  # PyTorch is imported only to train
+    from esmm.nn.network import ESMMNetwork
+    from esmm.training.run import Summary
 
 PathLike = str | os.PathLike[str]
 Columns = str | int | Sequence[str | int] | None
@@ -44,7 +45,7 @@ class ESMM:
     >>> scores = model.predict("candidates.csv")
     """
 
-    summary_: Summary | None = None
+    summary_: "Summary | None" = None
     """How training went. None for a loaded model, or after an update that found nothing new."""
 
     def __init__(self, **settings: Any) -> None:
@@ -55,6 +56,8 @@ class ESMM:
 
     def fit(self, data: Any, **settings: Any) -> Self:
         """Train from scratch, or go on from `init`. `settings` hold for this call alone."""
+        from esmm.training.update import settings_of_update
+
         given = self._given | settings
         chosen, old = Settings.of(given), None
         inputs = input_files(data, chosen)
@@ -78,12 +81,12 @@ class ESMM:
             data = frame_part(data, "the table")
             with progress.shown(not chosen.quiet):
                 if (scores := scoring.few_scores(self._model, data)) is not None:
-                    return data.like(None, Scores._fields, scores)
+                    return data.like(None, SCORES, scores)
         table, first = together(chosen.workers, partial(_predict, self._model, data, keep, chosen))
         if not isinstance(first, FramePart):
             return table
-        scores = np.array([table[name].to_numpy() for name in Scores._fields])
-        return first.like(table.drop_columns(list(Scores._fields)), Scores._fields, scores)
+        scores = np.array([table[name].to_numpy() for name in SCORES])
+        return first.like(table.drop_columns(list(SCORES)), SCORES, scores)
 
     def predict_to(self, data: Any, out: PathLike, keep: Columns = (), **settings: Any) -> int:
         """As `predict`, streamed to a CSV or Parquet file. Returns the number of rows."""
@@ -140,8 +143,11 @@ class ESMM:
         return self._model.settings
 
     @property
-    def network_(self) -> ESMMNetwork:
-        return self._model.network
+    def network_(self) -> "ESMMNetwork":
+        """A copy, in PyTorch."""
+        from esmm.model.trainable import Trainable
+
+        return Trainable(self._model).network
 
     @property
     def columns_(self) -> list[str]:
@@ -171,7 +177,9 @@ def _working(settings: Settings) -> Iterator[Scratch]:
         yield scratch
 
 
-def _train(data: Any, settings: Settings, old: Model | None) -> tuple[Model, Summary | None]:
+def _train(data: Any, settings: Settings, old: Model | None) -> tuple[Model, "Summary | None"]:
+    from esmm.training.run import run
+
     with _working(settings) as scratch:
         return run(data, settings, old, scratch)
 

@@ -19,7 +19,7 @@ from esmm.metrics.evaluation import Evaluation, evaluation
 from esmm.metrics.tasks import Outcomes
 from esmm.model.scoring import encode_labelled
 from esmm.settings import STRENGTHS, Settings
-from esmm.training.fitting import fit, untrained_model
+from esmm.training.fitting import fit, untrained
 from esmm.training.preparation import Prepared
 from esmm.training.run import labeller_for, prepare_to_train
 from esmm.training.statistics import fit_statistics
@@ -117,7 +117,7 @@ def _runs(
     repeats: int,
 ) -> dict[str, list[Evaluation]]:
     dataset = prepared.dataset
-    start = partial(untrained_model, prepared, fit_statistics(prepared.encoder, dataset, shared))
+    start = partial(untrained, prepared, fit_statistics(prepared.encoder, dataset, shared))
 
     def scores(name: str, settings: Settings, repeat: int) -> NDArray[np.float32]:
         progress.notice(f"Run {repeat + 1} of {repeats}, {len(dataset):,} rows: {name}")

@@ -2,7 +2,7 @@
 
 import unicodedata
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NoReturn
 
@@ -22,19 +22,22 @@ class Column:
     place: Callable[[int], str] = "row {}".format  # may read the file again: call it to fail only
     decimal_comma: bool | None = False
     date_order: DateOrder | None = None  # where the user has said it
+    _values: pa.Array | None = field(default=None, init=False)
 
     def __len__(self) -> int:
         return len(self.original)
 
-    @cached_property
+    @property
     def values(self) -> pa.Array:
         """With Arrow's many types narrowed to the few that the parsers know."""
         try:
-            return plain(self.original)
+            if self._values is None:
+                self._values = plain(self.original)
         except pa.ArrowException as error:
             raise DataError(
                 f"{self.place(0)}: column {self.name!r} can't be read: {error}"
             ) from None
+        return self._values
 
     @property
     def is_text(self) -> bool:
@@ -45,7 +48,7 @@ class Column:
 
     def refuse(self, bad: NDArray[np.bool_], problem: str) -> None:
         """Fail at the first bad row, if there is one."""
-        if bad.any():
+        if np.count_nonzero(bad):  # quicker than `any` on a few rows
             self.cell(int(bad.argmax())).fail(problem)
 
 

@@ -57,6 +57,8 @@ def records(label: str, side: Side, roles: Sequence[Role]) -> Iterator[Batch]:
 
 
 def joined(batch: Batch, sides: Sequence[Side], roles: Sequence[Role]) -> Batch:
+    if not sides:
+        return batch
     links = tuple(side.link(batch) for side in sides)
     columns = {
         role.name: side.column(role, link)

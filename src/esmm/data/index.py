@@ -1,14 +1,21 @@
 """A hash table over Arrow strings, which finds ids without making a Python object of each."""
 
 import secrets
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from esmm.data.ids import TEXT, spelled
-from esmm.data.text import Distinct, as_numpy
+from esmm.data.text import Distinct, as_numpy, matches
 from esmm.jit import inlined, kernel
+
+SPARSEST = 4  # times as large as the hash table may a table by number be
+
+_WHOLE = pa.int64()
+_LARGEST = pa.scalar(2**63 - 1, pa.decimal128(19))
 
 Bytes = NDArray[np.uint8]
 Offsets = NDArray[np.int64]
@@ -20,7 +27,7 @@ class Index:
 
     def __init__(self, ids: pa.Array) -> None:
         self._salt = secrets.randbits(62)  # so that no log can be made whose ids all collide
-        self._strings = _buffers(ids)
+        self._ids, self._strings = ids, _buffers(ids)
         self._slots = np.zeros(1 << (2 * len(ids)).bit_length(), np.int32)
         _insert(self._slots, *self._strings, as_numpy(ids.is_valid()), self._salt)
 
@@ -29,13 +36,35 @@ class Index:
         if isinstance(ids, Distinct):
             return self._find(ids.values)[ids.of_row]
         if isinstance(ids, pa.IntegerArray):
+            if ids.type == _WHOLE and not ids.null_count and self._by_number is not None:
+                return _find_numbers(ids.to_numpy(), *self._by_number)
             return self._find(ids.cast(pa.large_string()))
         if not isinstance(ids, TEXT):
             return self.codes(spelled(ids))
-        if not (codes := self._find(ids)).all():
+        if np.count_nonzero(codes := self._find(ids)) < len(codes):
             others = np.flatnonzero(codes == 0)
             codes[others] = self.codes(spelled(ids.take(others)))
         return codes
+
+    @cached_property
+    def numbers(self) -> tuple[NDArray[np.int64], Codes]:
+        """The ids that an int64 can spell, and their codes."""
+        places = np.flatnonzero(matches(self._ids, r"^(0|-?[1-9][0-9]{0,18})$"))
+        digits = self._ids.take(places).cast(pa.decimal128(19))
+        fits = as_numpy(pc.less_equal(pc.abs(digits), _LARGEST))
+        return as_numpy(digits.filter(fits).cast(_WHOLE)), (places[fits] + 1).astype(np.int32)
+
+    @cached_property
+    def _by_number(self) -> tuple[int, Codes] | None:
+        """The lowest id and each one's code from there on, where they lie close together."""
+        numbers, codes = self.numbers
+        if not len(numbers) or int(numbers.max()) - int(numbers.min()) > SPARSEST * len(
+            self._slots
+        ):
+            return None
+        table = np.zeros(np.ptp(numbers) + 1, np.int32)
+        table[numbers - numbers.min()] = codes
+        return int(numbers.min()), table
 
     def _find(self, ids: pa.Array) -> Codes:
         return _find(self._slots, *self._strings, *_buffers(ids), self._salt)
@@ -71,6 +100,15 @@ def _insert(slots: Codes, ends: Offsets, data: Bytes, valid: NDArray[np.bool_], 
             while slots[slot]:
                 slot = (slot + 1) & last
             slots[slot] = index + 1
+
+
+@kernel
+def _find_numbers(numbers: NDArray[np.int64], lowest: int, table: Codes) -> Codes:
+    codes = np.zeros(len(numbers), np.int32)
+    for row, number in enumerate(numbers):
+        if lowest <= number <= lowest + (len(table) - 1):
+            codes[row] = table[number - lowest]
+    return codes
 
 
 @kernel

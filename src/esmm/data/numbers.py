@@ -1,5 +1,6 @@
 """Numbers, from numeric columns or from text in either decimal notation."""
 
+from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -9,9 +10,10 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from esmm.data.columns import Column
-from esmm.data.text import Distinct, as_numpy, matches, tidy
+from esmm.data.text import Distinct, as_numpy, cast_warily, matches, tidy, without
 
 LARGEST_EXACT = 2**53  # from here on, a float can't tell neighbouring whole numbers apart
+_USUAL_GAPS = pa.array(["", "NULL"])
 _UNIT = r"^([-+]?)[$€£¥￥] ?|[ \x{a0}]?[$€£¥%]$"
 _SPACES = r" '\x{a0}\x{202f}"
 
@@ -27,6 +29,8 @@ def numbers(column: Column, decimal_comma: bool = False) -> NDArray[np.float64]:
 
     `decimal_comma` is what training saw. It settles 1,125 and 1.250 where the file doesn't.
     """
+    if isinstance(column.original, pa.FloatingPointArray | pa.IntegerArray):
+        return as_numpy(column.original).astype(np.float64, copy=False)
     if (
         decimal_comma
         and column.is_text
@@ -42,12 +46,9 @@ def try_numbers(column: Column) -> Numbers:
     if not column.is_text:
         return _from_typed(column.values)
     if not column.decimal_comma:
-        try:
-            # A cast that fails is slow, so a few values go first.
-            _from_plain(column.values[:64])
-            return Numbers(_from_plain(column.values), np.zeros(len(column), bool))
-        except pa.ArrowInvalid:
-            pass
+        with suppress(pa.ArrowInvalid):
+            values = as_numpy(cast_warily(without(column.values, _USUAL_GAPS), pa.float64()))
+            return Numbers(values, np.zeros(len(column), bool))
     distinct = Distinct.of(column.values)
     text = tidy(distinct.values, amounts=True)
     if not pc.is_in(text.drop_null(), pa.array(["t", "f"])).false_count:  # PostgreSQL's booleans
@@ -74,11 +75,6 @@ def _from_typed(array: pa.Array) -> Numbers:
         return Numbers(as_numpy(array.cast(pa.float64(), safe=False)), np.zeros(len(array), bool))
     except pa.ArrowNotImplementedError:
         return Numbers(np.full(len(array), np.nan), as_numpy(array.is_valid()))
-
-
-def _from_plain(text: pa.Array) -> NDArray[np.float64]:
-    gaps = pc.is_in(text, pa.array(["", "NULL"]))
-    return as_numpy((pc.if_else(gaps, None, text) if gaps.true_count else text).cast(pa.float64()))
 
 
 def _from_notation(text: pa.Array, decimal_comma: bool) -> Numbers:

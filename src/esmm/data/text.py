@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 GAPS = ("", "null", "nan", "nat", "\\n", "<na>", "n/a", "#n/a", "(null)")
 GAPS_IN_AMOUNTS = ("na", "none", "-")  # these can be a category's own values: Namibia, no discount
+FIRST_FEW = 64
 NOTHING = pa.scalar("")
 
 
@@ -42,6 +43,19 @@ def tidy(text: pa.Array, *, amounts: bool = False) -> pa.Array:
 def _words(amounts: bool) -> tuple[pa.Array, pa.Array]:
     meanings = {"true": "1", "false": "0"} | dict.fromkeys(GAPS + GAPS_IN_AMOUNTS * amounts)
     return pa.array(meanings), pa.array(meanings.values())
+
+
+def without(text: pa.Array, gaps: pa.Array) -> pa.Array:
+    """With nulls for the values `gaps`."""
+    is_gap = pc.is_in(text, gaps)
+    return pc.if_else(is_gap, None, text) if is_gap.true_count else text
+
+
+def cast_warily(text: pa.Array, kind: pa.DataType) -> pa.Array:
+    """A cast that fails is slow, so a few values go first."""
+    if len(text) > FIRST_FEW:
+        text[:FIRST_FEW].cast(kind)
+    return text.cast(kind)
 
 
 def characters(text: pa.Array) -> bytes:

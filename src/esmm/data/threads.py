@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import pyarrow as pa
 
-WORTH_THREADS = 500  # rows
+WORTH_THREADS = 2000  # rows
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

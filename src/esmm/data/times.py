@@ -13,13 +13,16 @@ from numpy.typing import ArrayLike, NDArray
 
 from esmm.data.columns import Column
 from esmm.data.numbers import try_numbers
-from esmm.data.text import NOTHING, Distinct, as_numpy, matches, tidy
+from esmm.data.text import Distinct, as_numpy, cast_warily, matches, tidy, without
 from esmm.settings import DateOrder
 
 DAY = 86_400
 EARLIEST = 1.6e8  # 1975. A smaller number counts from some other start than Unix time's.
 AMBIGUOUS = "could be day first or month first. Say which with --date-order dmy or mdy."
 _SAMPLE = 500_000
+_EMPTY, _NAIVE, _ZONED = pa.array([""]), pa.timestamp("us"), pa.timestamp("us", "UTC")
+_MICROSECONDS = np.dtype("datetime64[us]")
+_EPOCH, _SECOND = np.datetime64(0, "us"), np.timedelta64(1_000_000, "us")
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 _MONTH = rf"(?:{'|'.join(_MONTHS)})[a-z]*"
 _PATTERN = (
@@ -43,7 +46,7 @@ class Reading(NamedTuple):
 
 def seconds(column: Column, order: DateOrder | None) -> Seconds:
     """NaN where missing. `order` is the one seen in training; without any, the values settle it."""
-    if (plain := _without_order(column)) is not None and not plain.bad.any():
+    if (plain := _without_order(column)) is not None and not np.count_nonzero(plain.bad):
         return plain.seconds
     options = sorted(
         readings(column, column.date_order or order).values(), key=lambda reading: reading.bad.sum()
@@ -129,18 +132,15 @@ def _without_order(column: Column) -> Reading | None:
 
 
 def _from_iso(text: pa.Array) -> Seconds | None:
-    if (is_empty := pc.equal(text, NOTHING)).true_count:
-        text = pc.if_else(is_empty, None, text)
-    for kind in (pa.timestamp("us"), pa.timestamp("us", "UTC")):
+    text = without(text, _EMPTY)
+    for kind in _NAIVE, _ZONED:
         with suppress(pa.ArrowInvalid):
-            first = text[:64].cast(kind)  # a cast that fails is slow, so a few values go first
-            return _from_typed(first if len(first) == len(text) else text.cast(kind))
+            return _from_typed(cast_warily(text, kind))
     return None
 
 
 def _from_typed(array: pa.Array) -> Seconds:
-    times = as_numpy(array).astype("datetime64[us]", copy=False)
-    return np.where(np.isnat(times), np.nan, times.view(np.int64) / 1e6)
+    return np.asarray((as_numpy(array).astype(_MICROSECONDS, copy=False) - _EPOCH) / _SECOND)
 
 
 def _from_parts(parts: pa.StructArray, order: DateOrder) -> Seconds:

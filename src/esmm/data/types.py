@@ -2,7 +2,7 @@
 
 import pyarrow as pa
 
-_PLAIN = {kind.id for kind in (pa.string(), pa.int64(), pa.float64())}  # the commonest
+_PLAIN = {pa.StringArray, pa.Int64Array, pa.DoubleArray, pa.TimestampArray}  # the commonest
 
 
 def _plain_type(kind: pa.DataType) -> pa.DataType:
@@ -20,7 +20,7 @@ def _plain_type(kind: pa.DataType) -> pa.DataType:
 
 
 def plain(array: pa.Array) -> pa.Array:
-    if array.type.id in _PLAIN:
+    if type(array) in _PLAIN:
         return array
     if isinstance(array, pa.ExtensionArray):
         if array.type.extension_name == "pandas.interval":  # what pandas.cut gives

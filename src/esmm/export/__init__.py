@@ -12,8 +12,8 @@ from esmm.export.columns import Columns, input_name, input_types
 from esmm.export.graph import Graph, Value
 from esmm.export.network import traced
 from esmm.files import whole_file
-from esmm.model.model import Model
-from esmm.nn.network import Scores
+from esmm.model.model import SCORES, Model
+from esmm.model.trainable import Trainable
 
 TOLERANCE = 1e-5
 LARGEST_FILE = 2**31 - 1  # bytes: the limit of one protocol buffer
@@ -54,15 +54,17 @@ def _graph(model: Model) -> Graph:
 
     whole = [*map(columns.codes, encoder.singles), columns.slots()]
     real = [as_column(columns.scores(scale)) for scale in encoder.scales]
-    tables = model.network.embeddings.tables[len(model.single_tables) :]
-    for fields, table in zip(encoder.list_tables.values(), tables, strict=True):
+    trainable = Trainable(model)
+    for fields, table in zip(encoder.list_tables.values(), trainable.list_tables, strict=True):
         embeddings = np.split(table.weight.detach().numpy(), table.starts.tolist()[1:])
         pooled, totals = zip(*map(columns.pooled, fields, embeddings), strict=True)
         real += [*pooled, *totals]
     real.append(as_column(graph.Expand(np.float32(0), columns.shape)))
 
     inputs = [graph.Concat(*map(as_column, whole), axis=1), graph.Concat(*real, axis=1)]
-    scores = graph.Slice(graph.splice(traced(model), inputs), [0], [-1], [1])  # less the extra row
-    for index, name in enumerate(Scores._fields):
+    scores = graph.Slice(
+        graph.splice(traced(trainable), inputs), [0], [-1], [1]
+    )  # less the extra row
+    for index, name in enumerate(SCORES):
         graph.output(name, graph.Gather(scores, index))
     return graph

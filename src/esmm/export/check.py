@@ -1,6 +1,5 @@
 """An exported file against its model, on made-up rows with known, unseen and missing values."""
 
-import copy
 import os
 import re
 from dataclasses import replace
@@ -11,10 +10,15 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from esmm.data.columns import Batch, Column, Names
+from esmm.data.impressions import joined
+from esmm.data.lists import lists
+from esmm.data.readers import aliccp
+from esmm.data.sides import KeptSide
 from esmm.data.times import DAY
 from esmm.export.columns import NO_WHOLE_NUMBER, input_name, input_types
 from esmm.export.graph import DOUBLE, INT64
-from esmm.features.encoder import Field
+from esmm.features.encoded import Encoded
+from esmm.files import Scratch
 from esmm.model.model import Model
 
 ROWS = 400
@@ -42,24 +46,23 @@ def largest_difference(graph: bytes, model: Model) -> float:
         {name: pa.array(own, mask=own == NO_WHOLE_NUMBER) for name, own in inputs.items()}
     )
     batch = Batch({name: Column(name, table[name].chunk(0)) for name in inputs}, 0, ROWS)
-    twin = _with_own_records(model) if model.needs_records else model
-    return float(np.abs(np.array(found) - twin.score(twin.encode(batch))).max())
+    encoded = _with_own_records(model, batch) if model.needs_records else model.encode(batch)
+    return float(np.abs(np.array(found) - model.score(encoded)).max())
 
 
-def _with_own_records(model: Model) -> Model:
-    """As the file does, it takes Ali-CCP's common lists from each row."""
-
-    def moved(field: Field) -> Field:
-        own = field.role.model_copy(update={"side": None, "weighted": True, "commas": False})
-        return replace(field, role=own) if field.role.side == len(model.sides) else field
-
-    fields = [moved(field) for field in model.encoder.fields]
-    twin = copy.copy(model)
-    twin.encoder, twin.shared_lists = replace(model.encoder, fields=fields), {}
-    vars(twin.encoder)["list_tables"] = {
-        key: list(map(moved, own)) for key, own in model.encoder.list_tables.items()
+def _with_own_records(model: Model, batch: Batch) -> Encoded:
+    """As in the exported file, each row brings its own record of Ali-CCP's common lists."""
+    encoder, rows = model.encoder, np.arange(len(batch))
+    columns = {
+        role.source: lists(batch[role.name], commas=False, weighted=True).to_arrow()
+        for role in encoder.roles
+        if role.side == len(model.sides)
     }
-    return twin
+    records = KeptSide(pa.table(columns | {aliccp.KEY: rows}), [aliccp.KEY])
+    batch = joined(batch, model.sides, encoder.roles)
+    with Scratch(None) as scratch:
+        shared = encoder.encode_shared([*model.sides, records], scratch)
+    return encoder.encode(replace(batch, links=(*batch.links, rows)), shared)
 
 
 def _made_up(model: Model, name: str, kind: int, rng: np.random.Generator) -> NDArray[Any]:

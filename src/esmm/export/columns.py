@@ -3,11 +3,9 @@
 Every input gets one more row, which keeps the string operators from meeting an empty tensor.
 """
 
-import re
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
@@ -20,8 +18,7 @@ from esmm.export.graph import DOUBLE, FLOAT, INT64, STRING, Graph, Value
 from esmm.export.text import entries, spelled
 from esmm.features.encoder import UNKNOWN, Field, Scale
 from esmm.features.values import Values, read_values
-from esmm.model.model import Model
-from esmm.nn.network import Scores
+from esmm.model.model import SCORES, Model
 
 NO_WHOLE_NUMBER = np.iinfo(np.int64).min
 _TYPES = {"whole": INT64, "number": DOUBLE, "time": DOUBLE, "date": DOUBLE}
@@ -29,7 +26,7 @@ _EXTRA_ROW: dict[int, Any] = {STRING: np.array(["0"], object), INT64: [0], DOUBL
 
 
 def input_name(column: str) -> str:
-    return f"{column}_input" if column in Scores._fields else column
+    return f"{column}_input" if column in SCORES else column
 
 
 def input_types(model: Model) -> dict[str, int]:
@@ -62,23 +59,18 @@ class Columns:
             unit, period, shift = (3600.0, 24, 0) if field.aspect == "hour" else (float(DAY), 7, 3)
             time = self.raw[role.name]
             count = graph.Cast(graph.Floor(graph.Div(time, unit)), to=INT64)
-            place = graph.Where(
-                graph.IsNaN(time), period, graph.Mod(graph.Add(count, shift), period)
+            place = graph.Add(graph.Mod(graph.Add(count, shift), period), 1)
+            return graph.Gather(
+                field.cyclic_codes.astype(np.int64), graph.Where(graph.IsNaN(time), 0, place)
             )
-            codes = field.index.codes(pa.array([*map(str, range(period)), ""]))
-            return graph.Gather(codes.astype(np.int64), place)
         if role.kind == "category":
             return self.code_of(field, spelled(graph, self.raw[role.name]))
-        whole = {
-            int(text or NO_WHOLE_NUMBER): code
-            for code, text in enumerate(field.vocabulary.to_pylist(), 1)
-            if text is not None
-            and re.fullmatch(r"|0|-?[1-9][0-9]*", text)
-            and abs(int(text or 0)) < 2**63
-        }
-        return graph.look_up(
-            self.raw[role.name], np.array(list(whole), np.int64), list(whole.values()), UNKNOWN
+        numbers, codes = field.index.numbers
+        keys, values = (
+            np.append(numbers, NO_WHOLE_NUMBER),
+            np.append(codes, max(field.missing_code, UNKNOWN)),
         )
+        return graph.look_up(self.raw[role.name], keys, values, UNKNOWN)
 
     def code_of(self, field: Field, ids: Value) -> Value:
         codes = 1 + np.flatnonzero(as_numpy(field.vocabulary.is_valid()))

@@ -12,18 +12,18 @@ from onnxscript import opset20 as op
 from torch import Tensor, nn
 
 from esmm.export.graph import OPSETS
-from esmm.model.model import Model
+from esmm.model.trainable import Trainable
 from esmm.nn.embeddings import Bags
 
 
 class _Tail(nn.Module):
-    def __init__(self, model: Model) -> None:
+    def __init__(self, trainable: Trainable) -> None:
         super().__init__()
-        self.model = model
+        self.trainable = trainable
 
     def forward(self, whole: Tensor, real: Tensor) -> Tensor:
         """`whole` is the codes and the slot. `real` is as `real_widths` says, and one spare."""
-        model, (*widths, _) = self.model, real_widths(self.model)
+        model, (*widths, _) = self.trainable, real_widths(self.trainable)
         scores, *lists = real[:, :-1].split_with_sizes(widths, dim=1)
         slot = whole[:, -1]
         inputs = model.looked_up(whole[:, :-1], scores, slot, lists[1::2], torch.zeros_like(slot))
@@ -39,23 +39,23 @@ class _Tail(nn.Module):
         return model.forward(inputs, parts)
 
 
-def real_widths(model: Model) -> list[int]:
+def real_widths(trainable: Trainable) -> list[int]:
     """Of the normal scores, then of each list table's pooled vectors and total weights.
 
     The spare column keeps the tensor from being empty.
     """
-    tables = model.network.embeddings.tables[len(model.single_tables) :]
+    tables = trainable.list_tables
     of_lists = (width for t in tables for width in (t.fields * t.weight.shape[1], t.fields))
-    return [len(model.encoder.scales), *of_lists, 1]
+    return [len(trainable.model.encoder.scales), *of_lists, 1]
 
 
-def traced(model: Model) -> onnx.GraphProto:
-    whole = torch.zeros(3, len(model.encoder.singles) + 1, dtype=torch.int64)
+def traced(trainable: Trainable) -> onnx.GraphProto:
+    whole = torch.zeros(3, len(trainable.model.encoder.singles) + 1, dtype=torch.int64)
     rows = {0: torch.export.Dim.DYNAMIC}
     with _quiet(), torch.no_grad():
         program = torch.onnx.export(
-            _Tail(model).eval(),
-            (whole, torch.zeros(3, sum(real_widths(model)))),
+            _Tail(trainable).eval(),
+            (whole, torch.zeros(3, sum(real_widths(trainable)))),
             dynamic_shapes=(rows, rows),
             opset_version=OPSETS[""],
             custom_translation_table={torch.ops.aten.log_sigmoid.default: _log_sigmoid},

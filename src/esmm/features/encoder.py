@@ -19,10 +19,12 @@ from esmm.data.sides import Side
 from esmm.data.threads import for_each
 from esmm.features.encoded import Encoded, Ragged
 from esmm.features.store import RaggedFile
-from esmm.features.values import Aspect, Values, is_shared, read_values
+from esmm.features.values import CYCLIC, Aspect, Values, is_shared, read_values
 from esmm.files import Scratch
+from esmm.jit import kernel
 
 UNKNOWN = 0  # the code of every value that is not in its field's vocabulary
+OPEN_ENDED = 200  # a field with more values than this will meet new ones
 
 
 class TableKey(NamedTuple):
@@ -64,8 +66,13 @@ class Field:
         """-1 where gaps were too rare for a code of their own."""
         return int(self.index.codes(pa.array([""]))[0]) or -1
 
+    @cached_property
+    def cyclic_codes(self) -> NDArray[np.int32]:
+        return self.index.codes(CYCLIC)
+
     def codes(self, values: Values) -> NDArray[np.int32]:
-        return self.index.codes(values.ids[self.aspect])
+        ids = values.ids[self.aspect]
+        return self.index.codes(ids) if self.aspect == "value" else self.cyclic_codes[ids.of_row]
 
 
 @dataclass(frozen=True)
@@ -79,8 +86,7 @@ class Scale:
 
     def apply(self, values: Values) -> NDArray[np.float32]:
         assert values.amounts is not None
-        scores = np.interp(values.amounts, self.knots, self.scores)
-        return np.where(np.isnan(values.amounts), np.nan, scores).astype(np.float32)
+        return _interpolated(values.amounts, self.knots, self.scores)
 
 
 @dataclass(frozen=True)
@@ -114,8 +120,16 @@ class Encoder:
         return list(dict.fromkeys(used))
 
     @cached_property
+    def _own_roles(self) -> list[Role]:
+        return [role for role in self.roles if not is_shared(role)]
+
+    @cached_property
     def singles(self) -> list[Field]:
         return [field for field in self.fields if not field.table.is_list]
+
+    @cached_property
+    def open_ended(self) -> NDArray[np.int64]:
+        return np.flatnonzero([field.size > OPEN_ENDED for field in self.singles])
 
     @cached_property
     def missing_codes(self) -> NDArray[np.int32]:
@@ -125,6 +139,10 @@ class Encoder:
     def list_tables(self) -> dict[TableKey, list[Field]]:
         lists = self.fields[len(self.singles) :]
         return {key: list(run) for key, run in groupby(lists, lambda field: field.table)}
+
+    @property
+    def slots(self) -> int:
+        return len(self.position.slots) if self.position else 1
 
     @cached_property
     def optional_columns(self) -> list[str]:
@@ -136,7 +154,7 @@ class Encoder:
         A column that is no list or key may have one value, which then holds for all rows.
         """
         rows = len(batch)
-        values = read_values([role for role in self.roles if not is_shared(role)], batch)
+        values = read_values(self._own_roles, batch)
         codes = for_each(lambda field: field.codes(values[field.role.name]), self.singles, rows)
         scores = for_each(lambda scale: scale.apply(values[scale.role.name]), self.scales, rows)
         return Encoded(
@@ -166,11 +184,31 @@ class Encoder:
         return shared
 
 
+@kernel
+def _interpolated(
+    amounts: NDArray[np.float32], knots: NDArray[np.float64], scores: NDArray[np.float64]
+) -> NDArray[np.float32]:
+    """As `numpy.interp`, whose search is several times slower on values in no order."""
+    found, last = np.empty_like(amounts), len(knots) - 1
+    for row, amount in enumerate(amounts):
+        low, left = 0, last
+        while left > 1:
+            half = left // 2
+            low, left = low + half * (knots[low + half] <= amount), left - half
+        if amount <= knots[0] or amount >= knots[last]:
+            found[row] = scores[0 if amount <= knots[0] else last]
+        else:  # a gap comes here too, and stays one
+            high = min(low + 1, last)
+            slope = (scores[high] - scores[low]) / (knots[high] - knots[low])
+            found[row] = slope * (amount - knots[low]) + scores[low]
+    return found
+
+
 def _side_by_side(columns: Sequence[NDArray[Any]], rows: int, kind: type) -> NDArray[Any]:
-    matrix: NDArray[Any] = np.empty((rows, len(columns)), kind)
+    matrix: NDArray[Any] = np.empty((len(columns), rows), kind)
     for index, column in enumerate(columns):
-        matrix[:, index] = column
-    return matrix
+        matrix[index] = column
+    return np.ascontiguousarray(matrix.T)
 
 
 def _ragged(fields: Sequence[Field], values: Mapping[str, Values], rows: int) -> Ragged:

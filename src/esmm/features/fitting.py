@@ -1,5 +1,6 @@
 """From a log's counts to an encoder, without the columns that can't hold for a later row."""
 
+from dataclasses import replace
 from statistics import NormalDist
 
 import numpy as np
@@ -17,6 +18,7 @@ from esmm.settings import Settings
 
 LEAST_REPEATED = 0.02  # below this share of rows, ids are taken never to repeat
 MOST_SLOTS = 200
+MANY_WHOLE_NUMBERS, MOST_UNEVEN = 1000, 0.15
 _EDGE = 3.0  # the largest normal score
 _LEVELS = np.array([NormalDist().cdf(score) for score in np.linspace(-_EDGE, _EDGE, 61)])
 
@@ -42,7 +44,8 @@ def fit_encoder(schema: Schema, settings: Settings, scratch: Scratch) -> Encoder
         is_id = role.name in schema.serial and counts["value"].repeated < LEAST_REPEATED
         scale = _scale(role, census.amounts[role.name]) if has_amounts(role) else None
         if scale is not None and not is_id:
-            scales.append(scale)
+            is_many = role.kind == "whole" and counts["value"].distinct > MANY_WHOLE_NUMBERS
+            scales.append(_within_range(scale) if is_many and _is_even(scale) else scale)
         elif not own_fields:
             schema.left_out[role.name] = fault
         fields += own_fields
@@ -85,3 +88,20 @@ def _scale(role: Role, amounts: Amounts) -> Scale | None:
     ranks = (sample.searchsorted(knots, "left") + sample.searchsorted(knots, "right")) / 2
     scores = np.array([NormalDist().inv_cdf(rank) for rank in ranks / len(sample)])
     return Scale(role, knots, scores, amounts.has_gaps)
+
+
+def _is_even(scale: Scale) -> bool:
+    """Whether the values spread evenly over their range, as ids from a counter do."""
+    ranks = np.array([NormalDist().cdf(score) for score in scale.scores])
+    places = (scale.knots - scale.knots[0]) / (np.ptp(scale.knots) or 1)
+    return bool(np.abs(ranks - places).max() < MOST_UNEVEN)
+
+
+def _within_range(scale: Scale) -> Scale:
+    """Past its range, the amount is missing. Or all later ids would get the last few's luck."""
+    knots, scores = scale.knots, scale.scores
+    return replace(
+        scale,
+        knots=np.array([knots[0] - 1, *knots, knots[-1] + 0.5, knots[-1] + 1]),
+        scores=np.array([np.nan, *scores, scores[-1], np.nan]),
+    )

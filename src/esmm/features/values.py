@@ -15,10 +15,11 @@ from esmm.data.roles import Role
 from esmm.data.text import Distinct
 from esmm.data.threads import for_each
 from esmm.data.times import DAY, EARLIEST, seconds
+from esmm.jit import kernel
 
 Aspect = Literal["value", "hour", "weekday"]
 
-_SMALL_NUMBERS = pa.array(["", *map(str, range(24))])
+CYCLIC = pa.array(["", *map(str, range(24))])  # the ids of hours and weekdays
 _LARGEST = np.finfo(np.float32).max
 
 
@@ -67,23 +68,27 @@ def _read(role: Role, batch: Batch, now: NDArray[np.float64]) -> Values:
             found = lists(column, commas=role.commas, weighted=role.weighted)
             return Values({"value": found.items}, lists=found)
         case "time":
-            hours, days = np.floor(now / 3600), np.floor(now / DAY)
-            # 1970 began on a Thursday; Monday is 0.
-            return Values({"hour": _cyclic(hours, 24), "weekday": _cyclic(days + 3, 7)})
+            hours, weekdays = (Distinct(CYCLIC, own) for own in _hours_and_weekdays(now))
+            return Values({"hour": hours, "weekday": weekdays})
         case "date":
             return Values({}, _single((now - _times(role, batch)) / DAY))
 
 
-def _cyclic(counts: NDArray[np.float64], period: int) -> Distinct:
-    gaps = np.isnan(counts)
-    of_row = np.where(gaps, -1, np.where(gaps, 0, counts).astype(np.int64) % period) + 1
-    return Distinct(_SMALL_NUMBERS, of_row.astype(np.int32))
+@kernel
+def _hours_and_weekdays(times: NDArray[np.float64]) -> NDArray[np.int32]:
+    """As places in `CYCLIC`. Monday is 0, and 1970 began on a Thursday."""
+    places = np.zeros((2, len(times)), np.int32)
+    for row, time in enumerate(times):
+        if abs(time) < 1e18:  # no gap, and fit for an int64
+            places[0, row] = int(np.floor(time / 3600)) % 24 + 1
+            places[1, row] = (int(np.floor(time / DAY)) + 3) % 7 + 1
+    return places
 
 
 def _times(role: Role, batch: Batch) -> NDArray[np.float64]:
     column = batch[role.name]
     times = seconds(column, role.date_order)
-    if not role.relative and (early := (times > 0) & (times < EARLIEST)).any():
+    if not role.relative and np.count_nonzero(early := (times > 0) & (times < EARLIEST)):
         is_number = np.isfinite(try_numbers(column).values)
         column.refuse(
             early & is_number, "is no date, as it was in training. Write it as 2024-02-13."
@@ -91,6 +96,10 @@ def _times(role: Role, batch: Batch) -> NDArray[np.float64]:
     return times
 
 
+@kernel
 def _single(amounts: NDArray[np.float64]) -> NDArray[np.float32]:
     """In single precision, a column saved as float32 and as its digits is the same."""
-    return np.minimum(np.maximum(amounts, -_LARGEST), _LARGEST).astype(np.float32)
+    singles = np.empty(len(amounts), np.float32)
+    for row, amount in enumerate(amounts):
+        singles[row] = _LARGEST * np.sign(amount) if abs(amount) > _LARGEST else amount
+    return singles

@@ -46,6 +46,8 @@ class Columns(BaseModel):
             Scale(role, arrays[f"scale.{at}"][0], arrays[f"scale.{at}"][1], has_gaps)
             for at, (role, has_gaps) in enumerate(self.scales)
         ]
+        if not all(len(scale.knots) for scale in scales):  # the kernel checks no index
+            raise ValueError("a scale is empty")
         position = Position(self.position[0], np.array(self.position[1])) if self.position else None
         return Encoder(fields, scales, self.time, position)
 

@@ -10,15 +10,14 @@ from typing import Any
 
 import safetensors
 import safetensors.numpy
-import torch
 
 from esmm.errors import ModelFileError
 from esmm.files import whole_file
 from esmm.model.arrays import Arrays, Columns, arrays_of, json_bytes, table_of
 from esmm.model.model import Model
 from esmm.model.record import Record
-from esmm.nn.evidence import Evidence
-from esmm.nn.terms import Cross, Terms
+from esmm.nn.evidence import TABLES, Evidence
+from esmm.nn.terms import EDGES, Cross, Terms
 from esmm.settings import Settings
 
 FORMAT = 2
@@ -44,11 +43,11 @@ def model_arrays(model: Model) -> Arrays:
     description = _Description.of(model.encoder, model.sides, record=model.record, **more)
     arrays = arrays_of(model.encoder, model.sides) | {"description": json_bytes(description)}
     if model.evidence is not None:
-        arrays |= {f"evidence.{n}": getattr(model.evidence, n).numpy() for n in Evidence.TABLES}
+        arrays |= {f"evidence.{n}": getattr(model.evidence, n) for n in TABLES}
     if model.record.learned:
         arrays |= {f"idle.{index}": idle for index, idle in enumerate(model.idle)}
         arrays["sums"] = model.sums
-    return arrays | {name: weights.numpy() for name, weights in model.state_dict().items()}
+    return arrays | model.weights
 
 
 def load_model(source: Path, shown_as: Path | None = None) -> Model:
@@ -92,13 +91,15 @@ def _model_of(stored: _Description, arrays: Arrays) -> Model:
     if stored.settings.statistics:
         sizes = [field.size for field in encoder.singles]
         terms = Terms(sizes, len(encoder.scales), stored.crosses, stored.bins)
-        tables = (torch.from_numpy(arrays[f"evidence.{name}"]) for name in Evidence.TABLES)
-        _check_layout(evidence := Evidence(terms, *tables))
-    with torch.random.fork_rng(devices=[]):  # opening a model leaves the caller's seed alone
-        model = Model(
-            Settings.of(stored.settings.model_dump()), encoder, stored.sides(arrays), evidence
-        )
-    model.load_state_dict({name: torch.from_numpy(arrays[name]) for name in model.state_dict()})
+        evidence = Evidence._make([terms, *(arrays[f"evidence.{name}"] for name in TABLES)])
+        _check_layout(evidence)
+    settings = Settings.of(stored.settings.model_dump())
+    model = Model(settings, encoder, stored.sides(arrays), evidence)
+    model.weights = {
+        n: own for n, own in arrays.items() if n.startswith(("network.", "correction."))
+    }
+    if not (model.weights and callable(model.scorer)):  # making the scorer checks their shapes
+        raise ValueError("it has no weights")
     model.record = stored.record
     if stored.record.learned:
         model.idle = [arrays[f"idle.{index}"] for index in range(len(encoder.fields))]
@@ -111,8 +112,8 @@ def _check_layout(evidence: Evidence) -> None:
     terms = evidence.terms
     simple, of_fields = len(terms.sizes) - len(terms.crosses), sum(terms.sizes[: terms.fields])
     shapes = [(1, 2), (sum(terms.sizes), 1, 4), (of_fields, 1, 3), (of_fields, 1)]
-    fits = [getattr(evidence, name).shape for name in Evidence.TABLES] == shapes
-    fits &= all(count > 0 and terms.bins[-1] % count == 0 for count in terms.bins)
+    fits = [getattr(evidence, name).shape for name in TABLES] == shapes
+    fits &= all(0 < count <= len(EDGES) for count in terms.bins)
     for first, second, buckets, stride in terms.crosses:
         fits &= 0 <= first < second < simple and buckets > 0 and 0 < stride < 2**31
     if not fits or (evidence.embedded < 0).any():

@@ -1,41 +1,41 @@
-"""An encoder with its network: all that scoring needs."""
+"""An encoder with its statistics and weights: all that scoring needs. It imports no PyTorch."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor, nn
 
 from esmm.data.columns import Batch
 from esmm.data.impressions import joined
 from esmm.data.roles import Role
 from esmm.data.sides import KeptSide
+from esmm.data.threads import for_each
 from esmm.features.encoded import Encoded, Ragged, Rows, chunks
 from esmm.features.encoder import UNKNOWN, Encoder, TableKey
 from esmm.files import Scratch
 from esmm.model.record import Record
-from esmm.nn.correction import Correction
-from esmm.nn.embeddings import Bags, Embeddings
 from esmm.nn.evidence import Evidence
-from esmm.nn.methods import METHODS
-from esmm.nn.network import Heads, Logits, funnel
-from esmm.nn.numbers import NumberInputs
-from esmm.nn.towers import Parts
 from esmm.settings import Settings
 
-SCORING_ROWS = 4096
+SCORES = "pctr", "pcvr", "pctcvr"
+SCORING_ROWS = 1024
+
+Floats = NDArray[np.float32]
 
 
-class Inputs(NamedTuple):
-    bags: list[Bags]
-    numbers: Tensor  # [rows, width]
-    offsets: Tensor  # [2, rows] logits that the network adds to
+class Found(NamedTuple):
+    """What a network is given for some rows."""
+
+    codes: NDArray[np.int32]  # [rows, fields with one id], each id's row among its embeddings
+    lists: list[Ragged]
+    numbers: Floats  # [rows, width]
+    additive: Floats  # [2, rows], the additive model's logits
+    slots: NDArray[np.uint8]
 
 
-class Model(nn.Module):
+class Model:
     def __init__(
         self,
         settings: Settings,
@@ -43,31 +43,31 @@ class Model(nn.Module):
         sides: Sequence[KeptSide],
         evidence: Evidence | None,
     ) -> None:
-        super().__init__()
         self.settings, self.encoder, self.sides, self.evidence = settings, encoder, sides, evidence
         self.usual_settings = settings.for_other_rows({})  # of a call that gives none
-        self.method, self.record = METHODS[settings.method], Record()
+        self.weights: dict[str, Floats] = {}  # under PyTorch's names for them, once trained
+        self.record = Record()
         # For updates: each id's updates since it was last seen, and what its rates are made from.
         self.idle = [np.zeros(field.size, np.uint16) for field in encoder.fields]
         self.sums = np.empty((0, 2, 3), np.float32)
         self.warned_of: set[str] = set()  # columns with too many gaps
-        self.numbers = NumberInputs([scale.has_gaps for scale in encoder.scales])
-        self.correction = Correction(len(encoder.position.slots) if encoder.position else 1)
 
-        fields, singles = encoder.fields, len(encoder.singles)
-        sizes, width = [field.size for field in fields], self.numbers.width
-        if evidence is not None:
-            sizes[:singles], width = evidence.embedding_sizes(), width + evidence.width
+        # A number that had no gaps in training has no flag, whose weights would never be trained.
+        self.gapped = np.flatnonzero([scale.has_gaps for scale in encoder.scales])
+        self.width = len(encoder.scales) + len(self.gapped) + (evidence.width if evidence else 0)
         # A mean forgets how long or heavy its list was, so that goes in as a number.
         self.mean = settings.pooling == "mean"
-        width += len(fields) - singles if self.mean else 0
-        dims, groups = [field.dim for field in fields], [field.table for field in fields]
-        copies = (settings.members or 1) * self.method.network.COPIES
-        embeddings = Embeddings(sizes, dims, copies, groups)
-        self.network = self.method.network(embeddings, width, settings.hidden, settings.dropout)
-        self.single_tables = embeddings.tables[: len(embeddings.tables) - len(encoder.list_tables)]
-        self.device = torch.device("cpu")
-        self.eval()
+        self.list_totals = (len(encoder.fields) - len(encoder.singles)) * self.mean
+
+    @property
+    def embedding_rows(self) -> list[NDArray[np.int32]]:
+        """For each field, each code's row among its embeddings."""
+        rows = self.evidence.embedding_rows() if self.evidence else []
+        return rows + [np.arange(f.size, dtype=np.int32) for f in self.encoder.fields[len(rows) :]]
+
+    @property
+    def embedding_sizes(self) -> list[int]:
+        return [int(rows.max()) + 1 for rows in self.embedding_rows]
 
     @cached_property
     def columns(self) -> dict[str, Role | None]:
@@ -86,73 +86,51 @@ class Model(nn.Module):
         with Scratch(None) as scratch:
             return self.encoder.encode_shared(self.sides, scratch)
 
+    @cached_property
+    def scorer(self) -> Callable[[Found], Floats]:
+        """It gives pCTR, pCVR and pCTCVR, [3, rows]."""
+        from esmm.model.plain import PLAIN_METHODS, PlainScorer
+
+        if self.settings.method in PLAIN_METHODS:
+            return PlainScorer(self)
+        from esmm.model.trainable import Trainable
+
+        return Trainable(self).score
+
     def encode(self, batch: Batch) -> Encoded:
         """Rows that have `columns`, with the model's own side tables."""
         return self.encoder.encode(joined(batch, self.sides, self.encoder.roles), self.shared_lists)
 
-    def move(self, device: torch.device) -> Self:
-        self.device = device
-        return self.to(device)
-
-    def tensor(self, array: NDArray[np.generic]) -> Tensor:
-        tensor, device = torch.from_numpy(array), self.device
-        if device.type == "cuda":  # only from pinned memory does a copy not make the host wait
-            tensor = tensor.pin_memory()
-        return tensor if device.type == "cpu" else tensor.to(device, non_blocking=True)
-
-    def inputs(
+    def look_up(
         self,
         encoded: Encoded,
         rows: Rows,
         lanes: NDArray[np.uint8] | None = None,
-        hidden: Tensor | None = None,
-    ) -> Inputs:
-        """In training, `lanes` are the rows' folds, and `hidden` marks codes to take as unknown."""
-        codes, scores, slot = (self.tensor(array.take(rows, axis=0)) for array in encoded[:3])
+        hidden: Rows | None = None,
+    ) -> Found:
+        """In training, `lanes` are all rows' folds, and `hidden` the codes to take as unknown."""
+        codes, scores = encoded.codes.take(rows, axis=0), encoded.numbers.take(rows, axis=0)
         if hidden is not None:
-            codes = codes.masked_fill_(hidden, UNKNOWN)
-        bags, totals = [], []
-        for table in encoded.lists:
-            lists, weights = table.take(rows, mean=self.mean)
-            parts = lists.codes, lists.offsets, lists.weights, lists.owners
-            bags.append(Bags._make(part if part is None else self.tensor(part) for part in parts))
-            totals.append(self.tensor(weights))
-        lane = self.tensor(np.zeros(len(rows), np.uint8) if lanes is None else lanes)
-        inputs = self.looked_up(codes, scores, slot, totals, lane)
-        return inputs._replace(bags=inputs.bags + bags)
-
-    def looked_up(
-        self, codes: Tensor, scores: Tensor, slot: Tensor, totals: Sequence[Tensor], lane: Tensor
-    ) -> Inputs:
-        """All the inputs but the lists' ids. `totals` are the lists' weights, [rows, fields]."""
-        numbers = [self.numbers.forward(scores)]
+            codes.put(hidden, UNKNOWN)
+        numbers, gaps = np.empty((len(rows), self.width), np.float32), np.isnan(scores)
+        numbers[:, : scores.shape[1]] = np.where(gaps, 0, scores)  # a gap stands at the median
+        numbers[:, scores.shape[1] :][:, : len(self.gapped)] = gaps[:, self.gapped]
         if self.evidence is None:
-            additive = scores.new_zeros(2, scores.shape[0])
+            additive = np.zeros((2, len(rows)), np.float32)
         else:
-            findings, additive, codes = self.evidence.forward(codes, scores, lane)
-            numbers.append(findings)
-        numbers += [total.log1p() for total in totals if self.mean]
-        bags = [Bags(own) for own in codes.split([t.fields for t in self.single_tables], dim=1)]
-        return Inputs(bags, torch.cat(numbers, dim=1), self.correction.offsets(additive, slot))
+            lanes = np.zeros(len(rows), np.uint8) if lanes is None else lanes.take(rows)
+            additive, codes = self.evidence.look_up(codes, scores, lanes, numbers)
+        taken = [table.take(rows, mean=self.mean) for table in encoded.lists]
+        if self.list_totals:
+            numbers = np.hstack([numbers, *(np.log1p(totals) for _, totals in taken)])
+        return Found(codes, [lists for lists, _ in taken], numbers, additive, encoded.slots[rows])
 
-    def heads(
-        self, inputs: Inputs, pooled: Parts | None = None, leading: int | None = None
-    ) -> Heads:
-        """Before the last correction. Training passes the embeddings that it has gathered."""
-        network = self.network
-        pooled = network.embeddings.forward(inputs.bags) if pooled is None else pooled
-        return network.heads(network.parts(pooled, inputs.numbers), inputs.offsets, leading)
+    def score(self, encoded: Encoded) -> Floats:
+        """[3, rows]."""
+        scores, scorer = np.empty((len(SCORES), encoded.rows), np.float32), self.scorer
 
-    def forward(self, inputs: Inputs, pooled: Parts | None = None) -> Tensor:
-        """pCTR, pCVR and pCTCVR, [3, rows]."""
-        logits = self.correction.forward(self.heads(inputs, pooled).logits, inputs.offsets)
-        # In double precision, equal logits give equal scores wherever in a batch they stand.
-        return torch.stack(funnel(Logits(*logits.double().unbind()))).float()
+        def fill(at: slice) -> None:
+            scores[:, at] = scorer(self.look_up(encoded, np.arange(at.start, at.stop)))
 
-    def score(self, encoded: Encoded) -> NDArray[np.float32]:
-        scores = np.empty((3, encoded.rows), np.float32)
-        with torch.inference_mode():
-            for at in chunks(encoded.rows, SCORING_ROWS):
-                inputs = self.inputs(encoded, np.arange(at.start, at.stop))
-                scores[:, at] = self.forward(inputs).cpu().numpy()
+        for_each(fill, list(chunks(encoded.rows, SCORING_ROWS)), encoded.rows)
         return scores

@@ -19,8 +19,7 @@ from esmm.features.dataset import Dataset, encode_dataset
 from esmm.features.encoder import Encoder
 from esmm.features.gaps import LEAST_ROWS, GapWatch
 from esmm.files import Scratch
-from esmm.model.model import Model
-from esmm.nn.network import Scores
+from esmm.model.model import SCORES, Model
 from esmm.settings import Settings
 from esmm.team import current_team
 
@@ -32,10 +31,10 @@ def predictions(
 ) -> Iterator[pa.RecordBatch]:
     """The columns `keep` as they were, then the scores, in the log's order."""
     keep = list(dict.fromkeys(log.require(name, "--keep names it. ") for name in keep))
-    for name in set(keep).intersection(Scores._fields):
+    for name in set(keep).intersection(SCORES):
         raise SettingsError(f"Can't keep {name!r}: a score has that name. Rename the column.")
     types = _kept_types(log, keep)
-    schema = pa.schema(types | dict.fromkeys(Scores._fields, _SCORE))
+    schema = pa.schema(types | dict.fromkeys(SCORES, _SCORE))
 
     def table_of(batch: Batch, scores: NDArray[np.float32]) -> pa.RecordBatch:
         originals = [batch[name].original for name in keep]

@@ -4,109 +4,93 @@ Each table is [entries, lanes, ...]. In training, lane f holds what the folds ot
 that a row never sees its own label. The last lane has all folds, and is the only one that is kept.
 """
 
-import math
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from numba import prange
 from numpy.typing import NDArray
-from torch import Tensor, nn
 
+from esmm.jit.threads import parallel_kernel
+from esmm.jit.vectors import prefetch
 from esmm.nn.terms import Terms
-from esmm.nn.threads import has_kernels, parallel_kernel
+
+TABLES = "intercepts", "effects", "rates", "embedded"
+AHEAD = 2  # rows. The tables are far larger than the cache.
 
 Floats = NDArray[np.float32]
+Codes = NDArray[np.int32]
 
 
-class Findings(NamedTuple):
-    inputs: Tensor  # [rows, width]
-    logits: Tensor  # [2, rows], the additive model's own for click and conversion
-    embedded: Tensor  # [rows, fields], each id's row among its field's embeddings
+class Evidence(NamedTuple):
+    terms: Terms
+    intercepts: Floats  # [lanes, 2], for click and conversion
+    effects: Floats  # [terms' entries, lanes, 4]: the two effects' means, then their variances
+    rates: Floats  # [fields' entries, lanes, 3]: the value's own two rates, and its count
+    embedded: Codes  # [fields' entries, lanes]: its embedding, or 0 where it is too rare for one
 
+    @property
+    def width(self) -> int:
+        return 2 * len(self.terms.sizes) + 3 * self.terms.fields + 2
 
-class Evidence(nn.Module):
-    """`tables` come in the order of `TABLES`, with their entries laid out by `terms`."""
+    def embedding_rows(self) -> list[Codes]:
+        """For each field, each code's row among its embeddings."""
+        fields = zip(self.terms.starts, self.terms.sizes[: self.terms.fields], strict=False)
+        return [self.embedded[start : start + size, -1] for start, size in fields]
 
-    TABLES = ("intercepts", "effects", "rates", "embedded")
-    intercepts: Tensor  # [lanes, 2], for click and conversion
-    effects: Tensor  # [terms' entries, lanes, 4]: the two effects' means, then their variances
-    rates: Tensor  # [fields' entries, lanes, 3]: the value's own two rates, and its count
-    embedded: Tensor  # [fields' entries, lanes]: its embedding, or 0 where it is too rare for one
+    def last_lane(self) -> "Evidence":
+        tables = (table[:, -1:].copy() for table in (self.effects, self.rates, self.embedded))
+        return Evidence._make([self.terms, self.intercepts[-1:].copy(), *tables])
 
-    def __init__(self, terms: Terms, *tables: Tensor) -> None:
-        super().__init__()
-        self.terms = terms
-        for name, table in zip(self.TABLES, tables, strict=True):
-            self.register_buffer(name, table, persistent=False)
-        self.width = 2 * len(terms.sizes) + 3 * terms.fields + 2
+    def look_up(
+        self, codes: Codes, scores: Floats, lanes: NDArray[np.uint8], inputs: Floats
+    ) -> tuple[Floats, Codes]:
+        """Fill the last `width` columns of `inputs`.
 
-    def embedding_sizes(self) -> list[int]:
-        by_field = self.embedded[:, -1].split(self.terms.sizes[: self.terms.fields])
-        return [int(rows.max()) + 1 for rows in by_field]
-
-    def keep_last_lane(self) -> None:
-        self.intercepts = self.intercepts[-1:].clone()
-        for name in self.TABLES[1:]:
-            setattr(
-                self, name, getattr(self, name)[:, -1:].clone(memory_format=torch.contiguous_format)
-            )
-
-    def forward(self, codes: Tensor, scores: Tensor, lane: Tensor) -> Findings:
-        if not has_kernels(codes):
-            return self.in_tensors(codes, scores, lane)
-        rows, terms = len(codes), self.terms.forward(codes, scores).numpy()
-        floats = np.empty((rows, self.width), np.float32), np.empty((2, rows), np.float32)
-        found = *floats, np.empty(codes.shape, np.int32)
-        tables = (
-            self.intercepts.numpy(),
-            self.effects.numpy(),
-            self.rates.numpy(),
-            self.embedded.numpy(),
+        Returns the additive model's logits, [2, rows], and each id's row among its embeddings.
+        """
+        found = np.empty((2, len(codes)), np.float32), np.empty_like(codes)
+        _look_up(
+            self.terms.codes(codes, scores), self.terms.starts, lanes, *self[1:], inputs, *found
         )
-        _look_up(terms, self.terms.starts.numpy(), lane.numpy(), *tables, *found)
-        return Findings(*map(torch.from_numpy, found))
-
-    def in_tensors(self, codes: Tensor, scores: Tensor, lane: Tensor) -> Findings:
-        lane = lane.long()
-        entries = self.terms.in_tensors(codes, scores) + self.terms.starts
-        entries = entries * len(self.intercepts) + lane[:, None]
-        of_fields = entries[:, : self.terms.fields]
-        effects, intercepts = self.effects.flatten(0, 1)[entries], self.intercepts[lane]
-        mean, variance = effects.sum(dim=1).chunk(2, dim=1)
-        # The mean probability over what is still unknown, and not the probability at its mean.
-        logits = (intercepts + mean) * (1 + math.pi / 8 * variance).rsqrt()
-        rates = self.rates.flatten(0, 1)[of_fields].flatten(1)
-        inputs = torch.cat([effects[:, :, :2].flatten(1), rates, logits - intercepts], dim=1)
-        return Findings(inputs, logits.T, self.embedded.flatten()[of_fields])
+        return found
 
 
 @parallel_kernel
 def _look_up(
-    terms: NDArray[np.int32],
+    terms: Codes,
     starts: NDArray[np.int64],
     lanes: NDArray[np.uint8],
     intercepts: Floats,
     effects: Floats,
     rates: Floats,
-    embedded: NDArray[np.int32],
+    embedded: Codes,
     inputs: Floats,
     logits: Floats,
-    rows_embedded: NDArray[np.int32],
+    rows_embedded: Codes,
 ) -> None:
+    fields, of_logits = rows_embedded.shape[1], inputs.shape[1] - 2
+    of_rates = of_logits - 3 * fields
+    of_effects = of_rates - 2 * len(starts)
     for row in prange(len(terms)):
-        lane, own = lanes[row], inputs[row]
+        lane, later = lanes[row], min(int(np.int64(row)) + AHEAD, len(terms) - 1)
+        click = conversion = click_variance = conversion_variance = np.float32(0)
+        for term in range(len(starts)):
+            prefetch(effects, starts[term] + terms[later, term], lanes[later], 0)
+            entry, at = np.uint64(starts[term] + terms[row, term]), of_effects + 2 * term
+            one, other = effects[entry, lane, 0], effects[entry, lane, 1]
+            inputs[row, np.uint64(at)], inputs[row, np.uint64(at + 1)] = one, other
+            click, conversion = click + one, conversion + other
+            click_variance += effects[entry, lane, 2]
+            conversion_variance += effects[entry, lane, 3]
         for task in range(2):
-            mean, variance = intercepts[lane, task], np.float32(0)
-            for term in range(len(starts)):
-                entry = np.uint64(starts[term] + terms[row, term])
-                own[2 * term + task] = effects[entry, lane, task]
-                mean += effects[entry, lane, task]
-                variance += effects[entry, lane, 2 + task]
-            logits[task, row] = mean / np.sqrt(1 + np.pi / 8 * variance)
-            own[len(own) - 2 + task] = logits[task, row] - intercepts[lane, task]
-        for field in range(rows_embedded.shape[1]):
+            mean, variance = (conversion, conversion_variance) if task else (click, click_variance)
+            # The mean probability over what is still unknown, and not the probability at its mean.
+            logits[task, row] = (intercepts[lane, task] + mean) / np.sqrt(1 + np.pi / 8 * variance)
+            inputs[row, of_logits + task] = logits[task, row] - intercepts[lane, task]
+        for field in range(fields):
+            prefetch(rates, starts[field] + terms[later, field], lanes[later], 0)
+            prefetch(embedded, starts[field] + terms[later, field], lanes[later])
             entry = np.uint64(starts[field] + terms[row, field])
             rows_embedded[row, field] = embedded[entry, lane]
             for rate in range(3):
-                own[2 * len(starts) + 3 * field + rate] = rates[entry, lane, rate]
+                inputs[row, np.uint64(of_rates + 3 * field + rate)] = rates[entry, lane, rate]

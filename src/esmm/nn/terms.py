@@ -1,21 +1,28 @@
 """The additive model's terms: fields, numbers in bins, then crosses. Code 0 is no value."""
 
 from collections.abc import Sequence
-from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from numba import prange
 from numpy.typing import NDArray
-from torch import Tensor, nn
 
 from esmm.jit import inlined
-from esmm.nn.threads import has_kernels, parallel_kernel
+from esmm.jit.threads import parallel_kernel
 
 BINS = (4, 16, 64)  # a number is a term at each, so that neighbouring bins share what they learn
 GAP, FIRST_BIN = 1, 2
 MOST_BUCKETS = 131_071  # a prime, so that pairs spread evenly
+
+# The normal distribution's 64ths. Tied values can lie exactly on one, so stored models depend on
+# their last digits.
+_ABOVE_THE_MEDIAN = np.array([
+    0.039176088, 0.07841241, 0.117769875, 0.15731068, 0.19709907, 0.23720211, 0.27769044,
+    0.31863937, 0.3601299, 0.40225005, 0.44509652, 0.4887764, 0.5334097, 0.57913214, 0.626099,
+    0.6744898, 0.7245144, 0.7764217, 0.83051085, 0.8871466, 0.94678175, 1.0099901, 1.0775155,
+    1.1503494, 1.2298586, 1.3180108, 1.4177973, 1.5341204, 1.6759396, 1.8627318, 2.1538746,
+])  # fmt: skip
+EDGES = np.array([*-_ABOVE_THE_MEDIAN[::-1], 0, *_ABOVE_THE_MEDIAN, np.inf], np.float32)
 
 
 class Cross(NamedTuple):
@@ -37,12 +44,7 @@ def crossed_codes(one: Any, other: Any, stride: Any, buckets: Any) -> Any:
     return ((one * stride + other) % buckets + 1) * (one * other > 0)
 
 
-class Terms(nn.Module):
-    edges: Tensor
-    merged: Tensor
-    pairs: Tensor
-    starts: Tensor
-
+class Terms:
     def __init__(
         self,
         sizes: Sequence[int],
@@ -50,7 +52,6 @@ class Terms(nn.Module):
         crosses: Sequence[Cross] = (),
         bins: Sequence[int] = BINS,
     ) -> None:
-        super().__init__()
         self.fields, self.numbers = len(sizes), numbers
         self.crosses, self.bins = list(crosses), tuple(bins)
         self.sizes = [
@@ -58,44 +59,27 @@ class Terms(nn.Module):
             *[FIRST_BIN + count for _ in range(numbers) for count in bins],
             *(cross.buckets + 1 for cross in crosses),
         ]
-        buffers = {
-            "edges": torch.special.ndtri(torch.arange(1, bins[-1]) / bins[-1]),
-            "merged": bins[-1] // torch.tensor(bins),
-            "pairs": torch.tensor(crosses, dtype=torch.int64).view(-1, 4),
-            "starts": torch.tensor([0, *accumulate(self.sizes)][:-1], dtype=torch.int64),
-        }
-        for name, buffer in buffers.items():
-            self.register_buffer(name, buffer, persistent=False)
+        self.starts = np.cumsum([0, *self.sizes])[:-1]
+        self.pairs = np.array(crosses, np.int64).reshape(-1, 4)
+        # A number's codes, by how many of `EDGES` lie below it. The last row is a gap's.
+        passed = np.arange(len(EDGES))[:, None]
+        self.binned = np.vstack([passed * bins // len(EDGES) + FIRST_BIN, [GAP] * len(bins)])
 
     def crossed(self, crosses: Sequence[Cross]) -> "Terms":
         return Terms(self.sizes[: self.fields], self.numbers, crosses, self.bins)
 
-    def forward(self, codes: Tensor, scores: Tensor) -> Tensor:
+    def codes(self, codes: NDArray[np.int32], scores: NDArray[np.float32]) -> NDArray[np.int32]:
         """[rows, fields] codes and [rows, numbers] normal scores to [rows, terms] codes."""
-        if not has_kernels(codes):
-            return self.in_tensors(codes, scores)
         terms = np.empty((len(codes), len(self.sizes)), np.int32)
-        layout = self.edges.numpy(), self.merged.numpy(), self.pairs.numpy()
-        _fill(codes.numpy(), scores.numpy(), *layout, terms)
-        return torch.from_numpy(terms)
-
-    def in_tensors(self, codes: Tensor, scores: Tensor) -> Tensor:
-        scores = scores[:, :, None]
-        bins = (scores > self.edges).sum(dim=2, keepdim=True) // self.merged + FIRST_BIN
-        simple = torch.cat([codes.long(), bins.masked_fill(scores.isnan(), GAP).flatten(1)], dim=1)
-        if not self.crosses:
-            return simple
-        first, second, buckets, stride = self.pairs.T
-        one, other = simple.index_select(1, first), simple.index_select(1, second)
-        return torch.cat([simple, crossed_codes(one, other, stride, buckets)], dim=1)
+        _fill(codes, scores, self.binned, self.pairs, terms)
+        return terms
 
 
 @parallel_kernel
 def _fill(
     codes: NDArray[np.int32],
     scores: NDArray[np.float32],
-    edges: NDArray[np.float32],
-    merged: NDArray[np.int64],
+    binned: NDArray[np.int64],
     pairs: NDArray[np.int64],
     terms: NDArray[np.int32],
 ) -> None:
@@ -104,12 +88,12 @@ def _fill(
         for field in range(term):
             terms[row, field] = codes[row, field]
         for number in range(scores.shape[1]):
-            score, below = scores[row, number], np.uint32(0)
-            for edge in range(len(edges)):
-                below = np.uint32(below + (score > edges[edge]))
-            for each in merged:
-                terms[row, term] = GAP if np.isnan(score) else below // np.uint32(each) + FIRST_BIN
+            score, passed = scores[row, number], 0
+            for half in range(5, -1, -1):
+                passed += (score > EDGES[passed + (1 << half) - 1]) << half
+            for each in range(binned.shape[1]):
+                terms[row, term] = binned[-1 if np.isnan(score) else passed, each]
                 term += 1
         for cross in range(len(pairs)):
-            one, other = (np.int64(terms[row, pairs[cross, 0]]), terms[row, pairs[cross, 1]])
+            one, other = np.int64(terms[row, pairs[cross, 0]]), terms[row, pairs[cross, 1]]
             terms[row, term + cross] = crossed_codes(one, other, pairs[cross, 3], pairs[cross, 2])

@@ -10,8 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from esmm.nn import kernels
+from esmm.jit.threads import threads
 from esmm.nn.embeddings import Bags, Table
+from esmm.nn.kernels import embeddings as kernels
 
 INITIAL_SQUARES = 1.0  # damps the first steps, so that a rare id can't be learned by heart
 
@@ -74,7 +75,7 @@ class TouchedRowsOnCPU(TouchedRows):
 
     def update(self, bags: Bags, gradient: Tensor, rate: float) -> None:
         state = self.weight.numpy(), self.squares.numpy(), self.workspace.numpy()
-        kernels.adagrad(*state, *self._ids(bags), gradient.contiguous().numpy(), rate)
+        kernels.adagrad(*state, *self._ids(bags), gradient.contiguous().numpy(), rate, threads())
 
     def summed(self, bags: Bags, gradient: Tensor) -> tuple[Tensor, Tensor]:
         incoming = gradient.contiguous().numpy()
@@ -86,7 +87,9 @@ class TouchedRowsOnCPU(TouchedRows):
     def update_rows(self, rows: Tensor, gradient: Tensor, rate: float) -> None:
         state = self.weight.numpy(), self.squares.numpy(), self.workspace.numpy()
         one_field = np.zeros(1, np.int64), rows.int().numpy()
-        kernels.adagrad(*state, *one_field, None, None, gradient.contiguous().numpy(), rate)
+        kernels.adagrad(
+            *state, *one_field, None, None, gradient.contiguous().numpy(), rate, threads()
+        )
 
     def _ids(self, bags: Bags) -> tuple[Any, Any, Any, Any]:
         return (

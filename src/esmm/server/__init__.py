@@ -9,7 +9,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-import torch
+import pyarrow as pa
 import uvicorn
 
 from esmm.errors import SettingsError
@@ -27,12 +27,12 @@ def serve(
         raise SettingsError(f"Can't listen on {host!r}: {error}.") from None
     logger.addHandler(logging.StreamHandler(sys.stderr))
     logger.setLevel(logging.INFO)
-    torch.set_num_threads(1)  # a request is too small to gain from more
+    pa.set_cpu_count(1)  # a request is too small to gain from more
     app_token = token
     if token is None and not open_to_all and not ipaddress.ip_address(address[0]).is_loopback:
         app_token = secrets.token_urlsafe(32)
     app = create_app(Watched(model), app_token)
-    gc.freeze()  # or a collection would walk all of PyTorch in the middle of a request
+    gc.freeze()  # or a collection would walk every module in the middle of a request
 
     # Only now, so that nothing connects to a model that isn't warm.
     try:

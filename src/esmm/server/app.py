@@ -14,7 +14,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.requests import ClientDisconnect
 
 from esmm.errors import DataError
-from esmm.nn.network import Scores
+from esmm.model.model import SCORES
 from esmm.server import description
 from esmm.server.monitoring import Monitoring
 from esmm.server.requests import MalformedError, TooLargeError, parse, read_body
@@ -99,7 +99,7 @@ class _Routes:
     def _scored(self, served: Served, body: bytes) -> Response:
         scores = served.score(*parse(body))
         self.monitoring.rows.inc(scores.shape[1])
-        answer = pydantic_core.to_json(dict(zip(Scores._fields, scores.tolist(), strict=True)))
+        answer = pydantic_core.to_json(dict(zip(SCORES, scores.tolist(), strict=True)))
         return Response(answer, media_type="application/json")
 
     def _is_trusted(self, request: Request) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader
 
-from esmm.nn.network import Scores
+from esmm.model.model import SCORES
 from esmm.server.requests import MOST_BYTES, MOST_ROWS
 from esmm.server.served import Served
 
@@ -54,7 +54,7 @@ def openapi(served: Served, *, needs_token: bool) -> dict[str, Any]:
     example = {"rows": [{name: value for name, (_, _, value) in columns.items()}]}
     rates = {"type": "array", "items": {"type": "number", "minimum": 0, "maximum": 1}}
     refusal = _json(_object({"detail": {"type": "string"}}, "detail"))
-    scores = _json(_object(dict.fromkeys(Scores._fields, rates), *Scores._fields))
+    scores = _json(_object(dict.fromkeys(SCORES, rates), *SCORES))
     security = [{"bearer": list[str]()}] * needs_token
     predict = {
         "summary": "pCTR, pCVR and pCTCVR for each row, in the rows' order.",

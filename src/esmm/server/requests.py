@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import AsyncIterator
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -82,7 +83,7 @@ def batch_of(rows: list[Row], context: Row, model: Model) -> tuple[Batch, set[st
             shared.add(name)
         elif in_rows is not None or name in needed:
             try:
-                cells = [row[in_rows or name] for row in rows]
+                cells = list(map(itemgetter(in_rows or name), rows))
             except KeyError:
                 default = (
                     {}

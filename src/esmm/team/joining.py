@@ -19,7 +19,9 @@ PATIENCE = timedelta(minutes=10)  # with a silent machine; a killed process is k
 TO_GATHER = timedelta(minutes=1)
 
 Result = TypeVar("Result")
-_HELPER = "import esmm.estimator, esmm.team.joining as joining; joining.help_out()"
+_HELPER = (
+    "import esmm.estimator, esmm.training.run, esmm.team.joining as joining; joining.help_out()"
+)
 _started_early: list["subprocess.Popen[bytes]"] = []
 
 

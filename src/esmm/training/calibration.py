@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from esmm.features.dataset import Dataset
-from esmm.model.model import Model
+from esmm.model.trainable import Trainable
 from esmm.training.held_out import HeldOut, sigmoid
 from esmm.training.levels import levels
 from esmm.training.statistics.tasks import slope_and_information
@@ -23,11 +23,15 @@ Floats = NDArray[np.float64]
 
 
 def calibrated(
-    model: Model, start: Floats, held_out: HeldOut, dataset: Dataset, expected: Mapping[int, float]
+    trainable: Trainable,
+    start: Floats,
+    held_out: HeldOut,
+    dataset: Dataset,
+    expected: Mapping[int, float],
 ) -> Floats:
     """The blend. An update's rates move from the `expected` ones as far as its rows warrant."""
-    biased = model.method.biased or model.settings.objective is not None
-    leeway = (BIASED_LEEWAY if biased else LEEWAY) * novelty(model, dataset.funnel) ** 0.5
+    biased = trainable.method.biased or trainable.settings.objective is not None
+    leeway = (BIASED_LEEWAY if biased else LEEWAY) * novelty(trainable.model, dataset.funnel) ** 0.5
     (split, rows, parts), first = held_out, held_out.first_seen()
     (click, conversion, weight), maturity = (
         split.dataset.labels.at(rows),
@@ -39,7 +43,7 @@ def calibrated(
 
     # A tenth of a log says what to trust. All of it says far better how high the rates lie.
     if split.dataset is dataset and (expected or len(split) < len(dataset)):
-        for stage, level in levels(model, dataset, blend).items():
+        for stage, level in levels(trainable, dataset, blend).items():
             prior = expected.get(stage, level.predicted)
             information = level.task.tries * prior * (1 - prior)
             trust = information / (information + (BETWEEN_UPDATES if expected else leeway[2]) ** -2)

@@ -9,15 +9,17 @@ from esmm import progress
 from esmm.data.funnel import Funnel
 from esmm.errors import SettingsError
 from esmm.features.dataset import Dataset
+from esmm.jit.threads import on_pytorchs_threads
 from esmm.metrics.evaluation import Evaluation
 from esmm.model.model import Model
-from esmm.nn.evidence import Evidence
+from esmm.model.trainable import Trainable
 from esmm.nn.network import BaseRates
 from esmm.settings import STRENGTHS, Settings
 from esmm.team import current_team
 from esmm.training.calibration import calibrated
 from esmm.training.checkpoints import Checkpoints
 from esmm.training.held_out import HeldOut
+from esmm.training.levels import unseen_effects
 from esmm.training.loop import History, train
 from esmm.training.preparation import Prepared
 from esmm.training.splits import Split
@@ -35,7 +37,7 @@ class Fitted(NamedTuple):
 
 
 def fit(
-    start: Callable[[Settings], Model],
+    start: Callable[[Settings], Trainable],
     dataset: Dataset,
     valid: Dataset | None,
     settings: Settings,
@@ -64,8 +66,9 @@ def fit(
     return max(map(with_strength, strengths), key=lambda fitted: fitted.validation.cvr.auc or 0)
 
 
+@on_pytorchs_threads()
 def _fit(
-    start: Callable[[Settings], Model],
+    start: Callable[[Settings], Trainable],
     dataset: Dataset,
     valid: Dataset | None,
     settings: Settings,
@@ -79,33 +82,36 @@ def _fit(
         training, validation = Split.whole(dataset, members), Split.whole(valid, members)
     rows = validation.sample(MOST_VALIDATED)
     with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
-        torch.manual_seed(settings.seed)
-        model = start(settings).move(device)
-        history = train(model, training, validation, rows, checkpoints)
-
-    held_out = HeldOut.of(model, validation, rows)
-    blend = model.correction.blend.cpu().double().numpy()
+        trainable = start(settings).move(device)
+        history = train(trainable, training, validation, rows, checkpoints)
+    held_out = HeldOut.of(trainable, validation, rows)
+    blend = trainable.correction.blend.cpu().double().numpy()
     if settings.calibrate:
-        blend = calibrated(model, blend, held_out, dataset, expected)
-    model.move(torch.device("cpu")).correction.blend.copy_(torch.from_numpy(blend))
-    if model.evidence is not None:
-        model.evidence.keep_last_lane()
+        blend = calibrated(trainable, blend, held_out, dataset, expected)
+    trainable.correction.blend.copy_(torch.from_numpy(blend))
+    unseen = None
+    if settings.calibrate and settings.statistics and settings.unseen_rate:
+        unseen = unseen_effects(trainable.move(torch.device("cpu")), dataset, blend)
+    model = trainable.finished()
+    if model.evidence is not None and unseen is not None:
+        model.evidence.effects[model.evidence.terms.starts, 0, :2] = unseen
     model.record.checks, model.record.kept_epoch = history.checks, history.best.epoch
     return Fitted(model, history, held_out.figures(blend))
 
 
 @torch.no_grad()
-def untrained_model(prepared: Prepared, statistics: Statistics | None, settings: Settings) -> Model:
+def untrained(prepared: Prepared, statistics: Statistics | None, settings: Settings) -> Trainable:
     """It starts from the additive model where there is one, and else from the base rates."""
-    evidence = statistics and Evidence(statistics.terms, *map(torch.from_numpy, statistics.tables))
-    model = Model(settings, prepared.encoder, prepared.sides, evidence)
-    rates = _base_rates(prepared.dataset.funnel)
-    model.network.start_at(rates, rates[:2] if statistics else (0, 0))
-    if statistics:
-        model.correction.slots.copy_(torch.from_numpy(statistics.of_slots))
-        model.sums, model.record.priors = statistics.sums, statistics.priors
+    model = Model(
+        settings, prepared.encoder, prepared.sides, statistics.evidence if statistics else None
+    )
     model.record.learned = prepared.learned
-    return model
+    trainable, rates = Trainable(model), _base_rates(prepared.dataset.funnel)
+    trainable.network.start_at(rates, rates[:2] if statistics else (0, 0))
+    if statistics:
+        trainable.correction.slots.copy_(torch.from_numpy(statistics.of_slots))
+        model.sums, model.record.priors = statistics.sums, statistics.priors
+    return trainable
 
 
 def device_of(settings: Settings) -> torch.device:

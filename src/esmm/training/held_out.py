@@ -9,9 +9,11 @@ from numpy.typing import NDArray
 from esmm.features.encoded import Rows, chunks
 from esmm.metrics.evaluation import Evaluation, evaluation
 from esmm.metrics.tasks import Outcomes
-from esmm.model.model import SCORING_ROWS, Model
+from esmm.model.trainable import Trainable
 from esmm.team import current_team
 from esmm.training.splits import Split
+
+VALIDATED_ROWS = 4096  # at a time
 
 Floats = NDArray[np.float64]
 
@@ -25,13 +27,17 @@ class HeldOut(NamedTuple):
 
     @classmethod
     @torch.no_grad()
-    def of(cls, model: Model, split: Split, rows: Rows) -> "HeldOut":
+    def of(
+        cls, trainable: Trainable, split: Split, rows: Rows, unseen: int | None = None
+    ) -> "HeldOut":
+        """The ids of the field `unseen` are taken as unknown."""
         dataset, parts = split.dataset, np.zeros((2, len(rows), 3), np.float32)
-        team = current_team()
-        for at in list(chunks(len(rows), SCORING_ROWS))[team.share]:
+        team, fields = current_team(), dataset.features.codes.shape[1]
+        for at in list(chunks(len(rows), VALIDATED_ROWS))[team.share]:
             folds = dataset.folds[rows[at]]
-            inputs = model.inputs(dataset.features, rows[at], folds)
-            logits = torch.stack(model.heads(inputs).logits).cpu().numpy()
+            hidden = None if unseen is None else np.arange(len(folds)) * fields + unseen
+            inputs = trainable.inputs(dataset.features, rows[at], dataset.folds, hidden)
+            logits = torch.stack(trainable.heads(inputs).logits).cpu().numpy()
             shares = split.uses[:, folds] / split.uses[:, folds].sum(0)
             parts[:, at, 1] = inputs.offsets.cpu().numpy()
             parts[:, at, 0] = np.einsum("tmr,mr->tr", logits, shares) - parts[:, at, 1]

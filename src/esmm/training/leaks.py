@@ -1,15 +1,19 @@
 """The check for columns that give a label away, because they were written after it was known."""
 
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from esmm.data.columns import Names
+from esmm.data.text import Distinct
+from esmm.data.threads import for_each
 from esmm.features.dataset import Dataset
-from esmm.features.encoded import Encoded, Rows, chunks
+from esmm.features.encoded import Encoded, Ragged, Rows, chunks
 from esmm.features.encoder import Encoder
 from esmm.metrics.measures import Measure, Scored
 
@@ -28,6 +32,11 @@ class Leak(NamedTuple):
     evidence: str
 
 
+class _Column(NamedTuple):
+    name: str
+    values: Callable[[], NDArray[Any]]  # from MISSING up: bins, codes, or a list's first code
+
+
 def find_leaks(encoder: Encoder, dataset: Dataset, trusted: Names) -> list[Leak]:
     click, conversion = dataset.labels.click, dataset.labels.conversion
     funnel, rng = dataset.funnel, np.random.default_rng(0)
@@ -41,13 +50,19 @@ def find_leaks(encoder: Encoder, dataset: Dataset, trusted: Names) -> list[Leak]
     clicked, converted = click[rows], conversion[rows]
     weight = 1 / chance[clicked.astype(np.uint8) + converted]
 
+    def evidence(column: _Column) -> str | None:
+        values = column.values()
+        return _evidence(values, clicked, weight, "clicks") or _evidence(
+            values[clicked], converted[clicked], weight[clicked], "conversions"
+        )
+
+    columns = [
+        own for own in _columns(encoder, dataset.features, rows) if not trusted.find(own.name)
+    ]
     leaks: dict[str, Leak] = {}
-    for name, values in _columns(encoder, dataset.features, rows):
-        if name in leaks or trusted.find(name):
-            continue
-        evidence = _evidence(values[clicked], converted[clicked], weight[clicked], "conversions")
-        if evidence := _evidence(values, clicked, weight, "clicks") or evidence:
-            leaks[name] = Leak(name, evidence)
+    for (name, _), found in zip(columns, for_each(evidence, columns, len(rows)), strict=True):
+        if found:
+            leaks.setdefault(name, Leak(name, found))
     return sorted(leaks.values())
 
 
@@ -63,23 +78,29 @@ def leaks_message(log: str, leaks: Sequence[Leak], *, can_ignore: bool = True) -
     return "\n".join(lines)
 
 
-def _columns(encoder: Encoder, encoded: Encoded, rows: Rows) -> Iterator[tuple[str, NDArray[Any]]]:
-    """Each feature as whole numbers from MISSING up: bins, codes, or a list's first code."""
-    for index, scale in enumerate(encoder.scales):
+def _columns(encoder: Encoder, encoded: Encoded, rows: Rows) -> Iterator[_Column]:
+    def binned(index: int) -> NDArray[Any]:
         scores = encoded.numbers[rows, index]
         present = np.sort(scores[~np.isnan(scores)])
         edges = np.unique(present[:: len(present) // BINS + 1])
-        yield scale.role.name, np.where(np.isnan(scores), MISSING, edges.searchsorted(scores))
-    for index, field in enumerate(encoder.singles):
+        return np.where(np.isnan(scores), MISSING, edges.searchsorted(scores))
+
+    def coded(index: int) -> NDArray[Any]:
         codes = encoded.codes[rows, index]
-        yield field.role.name, np.where(codes == field.missing_code, MISSING, codes)
+        return np.where(codes == encoder.missing_codes[index], MISSING, codes)
+
+    def first_coded(lists: Ragged, index: int) -> NDArray[Any]:
+        bag = (rows if lists.owners is None else lists.owners[rows]) * lists.fields + index
+        first = lists.codes.take(lists.offsets[bag], mode="clip")
+        return np.where(lists.offsets[bag] == lists.offsets[bag + 1], MISSING, first)
+
+    for index, scale in enumerate(encoder.scales):
+        yield _Column(scale.role.name, partial(binned, index))
+    for index, field in enumerate(encoder.singles):
+        yield _Column(field.role.name, partial(coded, index))
     for fields, lists in zip(encoder.list_tables.values(), encoded.lists, strict=True):
-        records = rows if lists.owners is None else lists.owners[rows]
         for index, field in enumerate(fields):
-            bag = records * len(fields) + index
-            first = lists.codes.take(lists.offsets[bag], mode="clip")
-            is_empty = lists.offsets[bag] == lists.offsets[bag + 1]
-            yield field.role.name, np.where(is_empty, MISSING, first)
+            yield _Column(field.role.name, partial(first_coded, lists, index))
 
 
 def _evidence(
@@ -93,7 +114,7 @@ def _evidence(
     if abs(set_shares[0] - set_shares[1]) >= 2 * LEAKING_AUC - 1:
         return f"is set in {set_shares[0]:.0%} of {positives} and {set_shares[1]:.0%} of {others}"
 
-    distinct, value = np.unique(values, return_inverse=True)
+    distinct, value = Distinct.of(pa.array(values))
     # Each half is scored by the other's rates, so that an id seen once tells nothing.
     half = np.where(label, label.cumsum(), (~label).cumsum()) % 2
     hits, misses = (

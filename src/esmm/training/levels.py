@@ -1,17 +1,20 @@
 """How high a model's rates lie over a whole log, beside how high they should."""
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from esmm.features.dataset import Dataset
-from esmm.model.model import Model
+from esmm.features.encoder import UNKNOWN
+from esmm.model.trainable import Trainable
 from esmm.training.held_out import HeldOut, sigmoid
 from esmm.training.splits import Split
 from esmm.training.statistics.tasks import Task, tasks_of
 
 SAMPLE_ROWS = 40_000  # predictions vary far less than labels, so these settle their mean
+PAIRED_ROWS = 4096  # where the same rows are scored in two ways
 STEPS = 25
 
 Floats = NDArray[np.float64]
@@ -43,13 +46,40 @@ class Level(NamedTuple):
         )
 
 
-def levels(model: Model, dataset: Dataset, blend: Floats) -> dict[int, Level]:
+def levels(trainable: Trainable, dataset: Dataset, blend: Floats) -> dict[int, Level]:
     """By the stage's index. A stage that no row has tried is left out."""
-    everything, found = Split.whole(dataset, model.network.members), {}
+    everything, found = Split.whole(dataset, trainable.network.members), {}
     for stage, task in enumerate(tasks_of(dataset)):
         rows = task.sample(SAMPLE_ROWS)
         _, weight, maturity = task.trials(rows)
         if weight.any():
-            logits = HeldOut.of(model, everything, rows).parts[stage] @ blend[stage]
+            logits = HeldOut.of(trainable, everything, rows).parts[stage] @ blend[stage]
             found[stage] = Level(task, logits, weight * maturity)
+    return found
+
+
+def unseen_effects(trainable: Trainable, dataset: Dataset, blend: Floats) -> NDArray[np.float32]:
+    """The two effects of each term's unknown value, such that hiding a field keeps the mean rates.
+
+    Training comes near that, but few of its rows have an unknown id, and all later ones may.
+    """
+    model, everything = trainable.model, Split.whole(dataset, trainable.network.members)
+    assert model.evidence is not None
+    effects, starts = model.evidence.effects, model.evidence.terms.starts
+    before = effects[starts]
+    for stage, task in enumerate(tasks_of(dataset)):
+        rows = task.sample(PAIRED_ROWS)
+        _, weight, maturity = task.trials(rows)
+        scored = partial(HeldOut.of, trainable, everything, rows)
+        seen = scored().parts[stage] @ blend[stage]
+        for field in model.encoder.open_ended if weight.any() else ():
+            # The rows count as often as training shows them with that code.
+            is_unknown = dataset.features.codes[rows, field] == UNKNOWN
+            weights = weight * maturity * np.where(is_unknown, 1, model.settings.unseen_rate)
+            wanted = Level(task, seen, weights).predicted
+            for _ in range(2):  # the towers answer to the change too
+                hidden = Level(task, scored(field).parts[stage] @ blend[stage], weights)
+                effects[starts[field], :, stage] += hidden.shift_to(wanted)
+    found = effects[starts, -1, :2]
+    effects[starts] = before  # other runs share the table
     return found

@@ -11,11 +11,12 @@ import numpy as np
 from esmm import progress
 from esmm.errors import SettingsError
 from esmm.features.encoded import Rows, chunks
-from esmm.model.model import SCORING_ROWS, Model
 from esmm.model.record import Check
+from esmm.model.trainable import Trainable
 from esmm.team import current_team
 from esmm.training.checkpoints import Checkpoints
 from esmm.training.checkpoints.state import TrainingState
+from esmm.training.held_out import VALIDATED_ROWS
 from esmm.training.splits import Split
 from esmm.training.step import Trainer
 from esmm.training.stopping import Stopping
@@ -32,17 +33,17 @@ class History:
 
 
 def train(
-    model: Model,
+    trainable: Trainable,
     training: Split,
     validation: Split,
     validation_rows: Rows,
     checkpoints: Checkpoints,
 ) -> History:
-    settings = model.settings
+    settings = trainable.settings
     batch_size = settings.batch_size or default_batch_size(len(training), current_team().size)
     steps_per_epoch = math.ceil(len(training) / batch_size)
     steps_per_check = max(LEAST_STEPS, math.ceil(steps_per_epoch / 2))
-    trainer, stopping = Trainer(model.train(), training.dataset.funnel), Stopping(model)
+    trainer, stopping = Trainer(trainable.train(), training.dataset.funnel), Stopping(trainable)
     # Training on everything would go over an update's rows no more often than over the old ones.
     epochs = min(settings.epochs, max(2, int(trainer.novelty * settings.epochs)))
     last_step = epochs * steps_per_epoch
@@ -51,7 +52,7 @@ def train(
     started = time.perf_counter()
 
     def is_done() -> bool:
-        return step >= LISTS_START * bool(model.encoder.list_tables) and stopping.done
+        return step >= LISTS_START * bool(trainable.list_tables) and stopping.done
 
     def validate() -> None:
         with trainer.as_it_would_be_kept():
@@ -71,7 +72,7 @@ def train(
             break
 
     pace = (step - first) / steps_per_epoch * len(training) / (time.perf_counter() - started)
-    model.eval()
+    trainable.eval()
     return History(stopping.checks, stopping.restore(), pace)
 
 
@@ -88,9 +89,9 @@ def _batches(training: Split, size: int, epochs: int, seed: int) -> Iterator[Row
 
 def _losses(trainer: Trainer, validation: Split, rows: Rows) -> tuple[float, float]:
     """The means of the click's terms and of the conversion's."""
-    model, dataset, sums = trainer.model, validation.dataset, np.zeros(3)
-    for at in list(chunks(len(rows), SCORING_ROWS))[trainer.team.share]:
-        heads = model.heads(model.inputs(dataset.features, rows[at], dataset.folds[rows[at]]))
+    trainable, dataset, sums = trainer.trainable, validation.dataset, np.zeros(3)
+    for at in list(chunks(len(rows), VALIDATED_ROWS))[trainer.team.share]:
+        heads = trainable.heads(trainable.inputs(dataset.features, rows[at], dataset.folds))
         sums += [float(total) for total in trainer.objective(heads, validation, rows[at])]
     if not np.isfinite(trainer.team.summed(sums)).all():
         raise SettingsError("Training diverged: the loss is not finite. Lower --learning-rate.")

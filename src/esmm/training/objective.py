@@ -13,7 +13,7 @@ from torch import Tensor
 from esmm.data.funnel import Funnel
 from esmm.errors import SettingsError
 from esmm.features.encoded import Rows
-from esmm.model.model import Model
+from esmm.model.trainable import Trainable
 from esmm.nn.losses import Targets, cross_entropy, seen_so_far
 from esmm.nn.network import Heads, Logits
 from esmm.training.splits import Split
@@ -33,9 +33,10 @@ class Sums(NamedTuple):
 
 
 class Objective:
-    def __init__(self, model: Model, funnel: Funnel) -> None:
-        self.model, self.settings, self.funnel = model, model.settings, funnel
-        self.mean_weight = np.float32(funnel.row_weight / funnel.rows if funnel.row_weight else 1)
+    def __init__(self, trainable: Trainable, funnel: Funnel) -> None:
+        self.method, self.settings, self.funnel = trainable.method, trainable.settings, funnel
+        self.placement = trainable.placement
+        self.mean_weight = funnel.row_weight / funnel.rows if funnel.row_weight else 1
         if own := self.settings.objective:
             self.takes_weight = _takes_weight(own)
             if not self.takes_weight and (self.settings.weight or self.settings.unclicked_kept < 1):
@@ -46,15 +47,15 @@ class Objective:
     def __call__(
         self, heads: Heads, split: Split, rows: Rows, thinning: Thinning | None = None
     ) -> Sums:
-        settings, dataset, tensor = self.settings, split.dataset, self.model.tensor
-        click, conversion, weights = dataset.labels.at(rows)
-        uses = split.uses[:, dataset.folds[rows]]
-        weight = tensor(uses * (weights / self.mean_weight))
+        settings, dataset, tensor = self.settings, split.dataset, self.placement.tensor
+        take, labels = self.placement.taker(rows), dataset.labels
+        uses = split.uses.take(dataset.folds[rows], axis=1)
+        weight = tensor(uses) * (take(labels.weight) / self.mean_weight)
         targets = Targets(
-            tensor(click.astype(np.float32)),
-            tensor(conversion.astype(np.float32)),
-            tensor(dataset.labels.action[rows].astype(np.float32)) if settings.action else None,
-            tensor(dataset.maturity[rows]) if settings.converted_at else None,
+            take(labels.click).float(),
+            take(labels.conversion).float(),
+            take(labels.action).float() if settings.action else None,
+            take(dataset.maturity) if settings.converted_at else None,
             self.funnel.ctr,
             settings.strength or 1,
         )
@@ -68,7 +69,7 @@ class Objective:
             own = self._own(settings.objective, logits, targets, weight, uses)
             return Sums(torch.zeros_like(own), own + of_revisited, total)
 
-        losses = self.model.method.objective(heads._replace(logits=logits), targets)
+        losses = self.method.objective(heads._replace(logits=logits), targets)
         of_click, of_conversion = settings.loss_weights
         counted = weight if thinning is None else weight * tensor(thinning.counts)
         conversions = ((of_conversion * losses.conversion + losses.added) * counted).sum()
@@ -85,7 +86,7 @@ class Objective:
         """It gets one member's rows at a time, so it can't train a member on its held-out ones."""
         total = logits.click.sum() * 0
         for member in np.flatnonzero(uses.any(axis=1)).tolist():
-            rows = self.model.tensor(np.flatnonzero(uses[member]))
+            rows = self.placement.tensor(np.flatnonzero(uses[member]))
             own = Logits(*(stage[member, rows][None] for stage in logits))
             arguments = own, targets.click[rows], targets.conversion[rows], weight[member, rows]
             loss = function(*arguments[: 3 + self.takes_weight])

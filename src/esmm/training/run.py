@@ -17,10 +17,11 @@ from esmm.metrics.evaluation import Evaluation
 from esmm.model.judging import fitted_to
 from esmm.model.model import Model
 from esmm.model.scoring import encode_labelled
+from esmm.model.trainable import Trainable
 from esmm.settings import Settings
 from esmm.team import current_team
 from esmm.training.checkpoints import Checkpoints, stages
-from esmm.training.fitting import device_of, fit, untrained_model
+from esmm.training.fitting import device_of, fit, untrained
 from esmm.training.loop import History
 from esmm.training.preparation import Prepared, prepare
 from esmm.training.statistics import fit_statistics
@@ -78,9 +79,9 @@ def run(
         stages.unpack_statistics,
     )
 
-    def start(settings: Settings) -> Model:
-        model = untrained_model(prepared, statistics, settings)
-        return with_weights_of(old, model) if old else model
+    def start(settings: Settings) -> Trainable:
+        trainable = untrained(prepared, statistics, settings)
+        return with_weights_of(old, trainable) if old else trainable
 
     model, history, figures = fit(start, dataset, valid, settings, checkpoints, expected)
     if valid:

@@ -12,6 +12,7 @@ from torch import Tensor
 from esmm.data.funnel import Funnel
 from esmm.features.encoded import Rows
 from esmm.model.model import Model
+from esmm.model.trainable import Trainable
 from esmm.nn.touched import touched_rows
 from esmm.team import current_team
 from esmm.training.adam import AveragedAdam
@@ -20,7 +21,6 @@ from esmm.training.objective import Objective, Thinning
 from esmm.training.splits import Split
 
 EMBEDDING_RATE = 10  # Adagrad's rate, as a multiple of Adam's
-OPEN_ENDED = 200  # a field with more values than this will meet new ones
 ADDED_NOISE, LARGEST_THINNING = 0.05, 8
 LEAST_NOVELTY = 0.05
 WORTH_BFLOAT16 = 128  # a narrower layer's products are too small a share of the step
@@ -34,40 +34,37 @@ def novelty(model: Model, funnel: Funnel) -> float:
 
 
 class Trainer:
-    def __init__(self, model: Model, funnel: Funnel) -> None:
-        self.model, self.settings = model, model.settings
-        self.objective, self.device = Objective(model, funnel), model.device
+    def __init__(self, trainable: Trainable, funnel: Funnel) -> None:
+        self.trainable, self.settings, model = trainable, trainable.settings, trainable.model
+        self.objective, self.device = Objective(trainable, funnel), trainable.placement.device
         self.team, self.generator = current_team(), torch.default_generator
         if self.device.type == "cuda":
             self.generator = torch.cuda.default_generators[self.device.index]
-        self.tables = [touched_rows(table) for table in model.network.embeddings.tables]
-        dense = (w for name, w in model.named_parameters() if ".embeddings." not in name)
+        self.tables = [touched_rows(table) for table in trainable.network.embeddings.tables]
+        dense = (w for name, w in trainable.named_parameters() if ".embeddings." not in name)
         weights = [w for w in dense if w.requires_grad]
         self.adam = AveragedAdam(weights, averaging=self.settings.averaging)
-        # Ids are hidden now and then, so that the unknown code is trained for those to come.
-        chances = [self.settings.unseen_rate * (f.size > OPEN_ENDED) for f in model.encoder.singles]
-        self.hiding = torch.tensor(chances, device=self.device) if any(chances) else None
+        self.open_ended = model.encoder.open_ended
         self.unclicked_share = self._unclicked_share(funnel)
         self.bfloat16, self.novelty = self._uses_bfloat16(), novelty(model, funnel)
 
     def step(self, split: Split, rows: Rows, number: int) -> None:
         """Each worker takes its share of `rows`. The step's `number` seeds what is random in it."""
-        dataset, hidden, team = split.dataset, None, self.team
-        entropy = np.random.SeedSequence([self.settings.seed, number, team.rank])
-        self.generator.manual_seed(int(entropy.generate_state(1)[0]))
+        dataset, team = split.dataset, self.team
+        rng = np.random.default_rng([self.settings.seed, number, team.rank])
+        self.generator.manual_seed(int(rng.integers(2**63)))
         if len(rows) < team.size:  # the last few of an epoch
             return
         rows = np.array_split(rows, team.size)[team.rank]
         rows, thinning = self._thinned(dataset.labels.click[rows], rows)
-        if self.hiding is not None:
-            hidden = torch.rand(len(rows), len(self.hiding), device=self.device) < self.hiding
-        inputs = self.model.inputs(dataset.features, rows, dataset.folds[rows], hidden)
+        hidden = self._hidden(len(rows), dataset.features.codes.shape[1], rng)
+        inputs = self.trainable.inputs(dataset.features, rows, dataset.folds, hidden)
         lookups = list(zip(self.tables, inputs.bags, strict=True))
 
         leaves = [table.gather(ids).requires_grad_() for table, ids in lookups]
         pooled = [t.table.concatenate(v, ids) for (t, ids), v in zip(lookups, leaves, strict=True)]
         with torch.autocast(self.device.type, torch.bfloat16) if self.bfloat16 else nullcontext():
-            heads = self.model.heads(inputs, pooled, thinning and thinning.leading)
+            heads = self.trainable.heads(inputs, pooled, thinning and thinning.leading)
         # Summed over rows, so that an id's step doesn't depend on the batch's size.
         of_clicks, of_conversions, _ = self.objective(heads, split, rows, thinning)
         gradients = torch.autograd.grad(
@@ -89,16 +86,24 @@ class Trainer:
     def as_it_would_be_kept(self) -> Iterator[None]:
         """The model with its averaged towers and no dropout."""
         self.adam.swap_average()
-        self.model.eval()
+        self.trainable.eval()
         with torch.no_grad():
             yield
-        self.model.train()
+        self.trainable.train()
         self.adam.swap_average()
 
     def state(self) -> list[Tensor]:
         """All that a step changes."""
         tables = (table.squares for table in self.tables)
-        return [*self.model.parameters(), *tables, *self.adam.state()]
+        return [*self.trainable.parameters(), *tables, *self.adam.state()]
+
+    def _hidden(self, rows: int, fields: int, rng: np.random.Generator) -> Rows:
+        """Places in a batch's codes. Hiding ids trains the unknown code for those to come."""
+        cells = rows * len(self.open_ended)
+        # More are drawn than the rate says, since some places come up twice.
+        draws = rng.poisson(-math.log1p(-self.settings.unseen_rate) * cells)
+        field, row = np.divmod(rng.integers(max(cells, 1), size=draws), rows)
+        return np.asarray(row * fields + self.open_ended[field])
 
     def _unclicked_share(self, funnel: Funnel) -> float:
         """Of the unclicked rows, those that the conversion's terms are taken on.
@@ -106,7 +111,7 @@ class Trainer:
         There the terms are small, so a weighted sample gives their gradient without bias. One row
         in k adds about (k - 1) * CTR * CVR² to the variance of the click's gradient.
         """
-        needs = "all" if self.settings.objective else self.model.method.unclicked
+        needs = "all" if self.settings.objective else self.trainable.method.unclicked
         if needs != "a sample":
             return float(needs == "all")
         clicked = funnel.clicks / max(funnel.rows, 1)

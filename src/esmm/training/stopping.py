@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from esmm.model.model import Model
 from esmm.model.record import Check
+from esmm.model.trainable import Trainable
 from esmm.nn.methods.competitors import SeparateNetworks
 
 PATIENCE = 2  # validations in a row without a gain
@@ -16,12 +16,12 @@ LEAST_GAIN = 0.0005  # of the conversion's loss. A smaller one is kept, and earn
 class Stopping:
     """Networks that are trained apart are each a part, with a best state of its own."""
 
-    def __init__(self, model: Model) -> None:
-        self.parts: list[list[Tensor]] = [list(model.parameters())]
-        if model.method.apart and not model.settings.objective:
-            assert isinstance(model.network, SeparateNetworks)
-            self.parts = model.network.halves()
-            self.parts[0].append(model.correction.slots)
+    def __init__(self, trainable: Trainable) -> None:
+        self.parts: list[list[Tensor]] = [list(trainable.parameters())]
+        if trainable.method.apart and not trainable.settings.objective:
+            assert isinstance(trainable.network, SeparateNetworks)
+            self.parts = trainable.network.halves()
+            self.parts[0].append(trainable.correction.slots)
         self.best = [[weights.detach().clone() for weights in part] for part in self.parts]
         self.history: list[tuple[float, float, float]] = []  # the epoch, and the two losses
 

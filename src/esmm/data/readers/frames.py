@@ -4,6 +4,7 @@ from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cache, partial
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -60,7 +61,7 @@ def frame_part(frame: Any, name: str) -> FramePart:
     if isinstance(frame, pa.Table | pa.RecordBatch):
         return ArrowPart(frame, name, frame.column_names, len(frame))
     if type(frame).__module__.partition(".")[0] == "pandas" and hasattr(frame, "columns"):
-        return PandasPart(frame, name, frame.columns.tolist(), len(frame))
+        return PandasPart(frame, name)
     if isinstance(frame, Mapping):
         lengths = {
             len(v) if hasattr(v, "__len__") and not isinstance(v, str) else -1
@@ -88,15 +89,27 @@ class ArrowPart(FramePart):
 
 
 class PandasPart(FramePart):
+    def __init__(self, frame: Any, name: str) -> None:
+        super().__init__(frame, name, labels := frame.columns.tolist(), len(frame.index))
+        self.places = dict(zip(labels, count()))
+
     def column(self, label: Any) -> pa.Array | pa.ChunkedArray:
-        series = self.frame[label]
+        cells = self._cells(label)
         try:
-            # Arrow is slow to look into a Series, and text is usually Arrow's already.
-            cells = series.values if series.dtype.kind in "iufO" else series
             return pa.array(cells, from_pandas=True)
         except (pa.ArrowException, OverflowError):
             # pandas lets one column mix numbers and text, as a text file does.
-            return _mixed(series.tolist())
+            return _mixed(cells.tolist())
+
+    def _cells(self, label: Any) -> Any:
+        """Making a Series of each column would take as long as the rest of a small call."""
+        if stored := getattr(self.frame, "_get_column_array", None):  # pandas doesn't promise it
+            cells = stored(self.places[label])
+            if isinstance(cells.dtype, np.dtype):
+                return np.asarray(cells)
+            if hasattr(cells, "__arrow_array__"):
+                return cells
+        return self.frame[label]
 
     def like(self, kept: pa.Table | None, names: Sequence[str], scores: NDArray[np.float32]) -> Any:
         if scores.shape[1] != self.rows:  # it was one of several

@@ -20,6 +20,7 @@ from esmm.model.arrays import Arrays, Columns, arrays_of, json_bytes
 from esmm.model.file import checksum, model_arrays
 from esmm.model.model import Model
 from esmm.model.record import Learned, Priors
+from esmm.nn.evidence import Evidence
 from esmm.nn.terms import Cross, Terms
 from esmm.settings import Settings
 from esmm.team import current_team
@@ -121,7 +122,7 @@ class _Layout(BaseModel):
 
 def pack_statistics(statistics: Statistics | None) -> Arrays:
     assert statistics is not None
-    terms, tables, of_slots, sums, priors = statistics
+    (terms, *tables), of_slots, sums, priors = statistics
     made_of = terms.sizes[: terms.fields], terms.numbers, terms.crosses, list(terms.bins)
     about = json_bytes(_Layout(terms=made_of, priors=priors))
     arrays: list[Any] = [about, of_slots, sums, *tables]
@@ -131,4 +132,4 @@ def pack_statistics(statistics: Statistics | None) -> Arrays:
 def unpack_statistics(arrays: Arrays) -> Statistics | None:
     about, of_slots, sums, *tables = (np.array(arrays[str(at)]) for at in range(len(arrays)))
     layout = _Layout.model_validate_json(about.tobytes())
-    return Statistics(Terms(*layout.terms), tuple(tables), of_slots, sums, layout.priors)
+    return Statistics(Evidence(Terms(*layout.terms), *tables), of_slots, sums, layout.priors)

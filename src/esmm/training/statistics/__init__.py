@@ -1,14 +1,16 @@
 """Filling the tables of `esmm.nn.evidence` from an encoded log, fold by fold."""
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from esmm.features.dataset import Dataset
 from esmm.features.encoder import Encoder
+from esmm.jit.threads import on_pytorchs_threads
 from esmm.model.record import Priors
+from esmm.nn.evidence import Evidence
 from esmm.nn.terms import BINS, Terms
 from esmm.settings import Settings
 from esmm.team import current_team
@@ -22,21 +24,20 @@ MANY_NUMBERS, FEW_BINS = 64, (8,)  # past so many, three terms for each cost mor
 
 
 class Statistics(NamedTuple):
-    terms: Terms
-    tables: tuple[NDArray[Any], ...]  # as `Evidence.TABLES`
+    evidence: Evidence
     of_slots: NDArray[np.float32]  # each slot's effect on the click logit
     sums: NDArray[np.float32]  # that the rates are made from
     priors: Priors
 
 
+@on_pytorchs_threads()
 def fit_statistics(encoder: Encoder, dataset: Dataset, settings: Settings) -> Statistics | None:
     if not settings.statistics:
         return None
     sizes, tasks = [field.size for field in encoder.singles], tasks_of(dataset)
-    slots = len(encoder.position.slots) if encoder.position else 1
     numbers = len(encoder.scales)
     design = Design(
-        Terms(sizes, numbers, bins=BINS if numbers <= MANY_NUMBERS else FEW_BINS), slots
+        Terms(sizes, numbers, bins=BINS if numbers <= MANY_NUMBERS else FEW_BINS), encoder.slots
     )
     may_trend = [FIRST_TERM + at for at, f in enumerate(encoder.singles) if f.aspect == "value"]
     design, priors = current_team().from_leader(
@@ -51,4 +52,6 @@ def fit_statistics(encoder: Encoder, dataset: Dataset, settings: Settings) -> St
         transfer=priors[1].transfer[FIRST_TERM : design.first_slope].tolist(),
         trending=[column - FIRST_TERM for column in design.trending if column >= FIRST_TERM],
     )
-    return Statistics(design.terms, (intercepts, effects, rates, embedded), of_slots, sums, used)
+    return Statistics(
+        Evidence(design.terms, intercepts, effects, rates, embedded), of_slots, sums, used
+    )

@@ -6,10 +6,10 @@ knows nothing of slopes. Once fitted, each is added into the table of the column
 
 from dataclasses import dataclass
 from functools import cached_property
+from statistics import NormalDist
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from esmm.features.encoded import Rows
@@ -63,8 +63,8 @@ class Design:
     def bin_centres(self) -> Floats:
         """The normal score of each code of the finest bins. No value and a gap have none."""
         bins = self.terms.bins[-1]
-        centres = torch.special.ndtri((torch.arange(bins) + 0.5) / bins).numpy()
-        return np.append(np.zeros(FIRST_BIN, np.float32), centres)
+        centres = [NormalDist().inv_cdf((at + 0.5) / bins) for at in range(bins)]
+        return np.array([0] * FIRST_BIN + centres, np.float32)
 
     @property
     def first_slope(self) -> int:
@@ -72,11 +72,11 @@ class Design:
 
     def columns(self, task: Task, rows: Rows) -> Columns:
         dataset, features = task.dataset, task.dataset.features
-        inputs = (torch.from_numpy(array.take(rows, axis=0)) for array in features[:2])
+        inputs = features.codes.take(rows, axis=0), features.numbers.take(rows, axis=0)
         codes = np.ones((len(rows), len(self.sizes)), np.int32)
         if task.is_click:
             codes[:, SLOT] += features.slots[rows]
-        codes[:, FIRST_TERM : self.first_slope] = self.terms(*inputs).numpy()
+        codes[:, FIRST_TERM : self.first_slope] = self.terms.codes(*inputs)
         amounts = self.bin_centres[codes[:, self.sloped]]
         if self.trending:
             assert dataset.periods is not None

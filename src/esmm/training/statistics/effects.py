@@ -13,14 +13,17 @@ from esmm import progress
 from esmm.features.dataset import FOLDS
 from esmm.features.encoded import chunks
 from esmm.jit import kernel
+from esmm.jit.vectors import load, prefetch, sqrt, store, zeros
 from esmm.team import Team, current_team
 from esmm.training.splits import Split
 from esmm.training.statistics.design import FIRST_TERM, INTERCEPT, SLOT, Design
 from esmm.training.statistics.priors import Prior
-from esmm.training.statistics.tasks import Task, slope_and_information
+from esmm.training.statistics.tasks import Task, quick_exp, slope_and_information
 
 LANES = FOLDS + 1
 BATCH = 1 << 14
+AHEAD = 2  # rows
+_OTHER_LANES = 1 - np.eye(LANES, dtype=np.float32)
 
 Floats = NDArray[np.float32]
 
@@ -106,29 +109,27 @@ def _update(
     maturity: NDArray[np.float64],
 ) -> None:
     """Each row informs every lane but its own fold's. Code 0 keeps its prior."""
-    mean, variance = np.empty(LANES, np.float32), np.empty(LANES, np.float32)
-    move, shrink = np.empty(LANES, np.float32), np.empty(LANES, np.float32)
     scales = np.ones(len(starts), np.float32)
     for row in range(len(codes)):
-        for slope in range(amounts.shape[1]):
-            scales[len(scales) - amounts.shape[1] + slope] = amounts[row, slope]
-        for lane in range(LANES):
-            mean[lane], variance[lane] = 0, 0
-        for column, scale in enumerate(scales):
-            belief = beliefs[starts[column] + codes[row, column]]
-            for lane in range(LANES):
-                mean[lane] += belief[0, lane] * scale
-                variance[lane] += belief[1, lane] * scale * scale
-        for lane in range(LANES):
-            rate = 1 / (1 + np.exp(-mean[lane] / np.sqrt(1 + np.pi / 8 * variance[lane])))
-            counts = weight[row] * (lane != folds[row])
-            slope, information = slope_and_information(rate, hit[row], counts, maturity[row])
-            move[lane] = slope / (1 + information * variance[lane])
-            shrink[lane] = information / (1 + information * variance[lane])
-        for column, scale in enumerate(scales):
+        for at in range(amounts.shape[1]):
+            scales[len(scales) - amounts.shape[1] + at] = amounts[row, at]
+        mean = variance = zeros(LANES)
+        for column, start in enumerate(starts):
+            later = start + codes[min(row + AHEAD, len(codes) - 1), column]
+            prefetch(beliefs, later, 0, 0)
+            prefetch(beliefs, later, 1, LANES - 1)
+            entry, scale = start + codes[row, column], scales[column]
+            mean = mean + load(LANES, beliefs, entry, 0, 0) * scale
+            variance = variance + load(LANES, beliefs, entry, 1, 0) * (scale * scale)
+        rate = 1 / (1 + quick_exp((0 - mean) / sqrt(1 + np.pi / 8 * variance)))
+        counts = weight[row] * load(LANES, _OTHER_LANES, folds[row], 0)
+        slope, information = slope_and_information(rate, hit[row], counts, maturity[row])
+        damping = 1 / (1 + information * variance)
+        move, shrink = slope * damping, information * damping
+        for column, start in enumerate(starts):
             if codes[row, column]:
-                belief = beliefs[starts[column] + codes[row, column]]
-                for lane in range(LANES):
-                    reach = belief[1, lane] * scale
-                    belief[0, lane] += reach * move[lane]
-                    belief[1, lane] -= reach * reach * shrink[lane]
+                entry, scale = start + codes[row, column], scales[column]
+                spread = load(LANES, beliefs, entry, 1, 0)
+                reach = spread * scale
+                store(load(LANES, beliefs, entry, 0, 0) + reach * move, beliefs, entry, 0, 0)
+                store(spread - reach * reach * shrink, beliefs, entry, 1, 0)

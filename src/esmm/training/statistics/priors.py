@@ -8,12 +8,14 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from esmm.data.threads import for_each
 from esmm.features.dispersion import dispersion
 from esmm.features.encoded import Rows, chunks
 from esmm.jit import kernel
 from esmm.nn.terms import Cross, crossed_codes
 from esmm.training.statistics.design import FIRST_TERM, INTERCEPT, SLOT, Design
-from esmm.training.statistics.tasks import Task, slope_and_information
+from esmm.training.statistics.newton import RowRates
+from esmm.training.statistics.tasks import Task
 
 SAMPLE_ROWS, SAMPLE_CELLS = 300_000, 10_000_000
 ROUNDS = 10
@@ -63,14 +65,14 @@ class _Fit:
     def __init__(
         self, task: Task, rows: Rows, design: Design, of_clicks: Sequence[Floats] = ()
     ) -> None:
-        self.task, self.rows, self.design, self.trials = task, rows, design, task.trials(rows)
+        self.task, self.rows, self.design = task, rows, design
         sizes = design.sizes
         self.codes = np.empty((len(sizes), len(rows)), np.int32)
         self.amounts = np.empty((len(sizes) - design.first_slope, len(rows)), np.float32)
         for at in chunks(len(rows), 1 << 14):
             codes, amounts = design.columns(task, rows[at])
             self.codes[:, at], self.amounts[:, at] = codes.T, amounts.T
-        self.odds = np.full(len(rows), task.rate / (1 - task.rate))
+        self.rates = RowRates(task.trials(rows), task.rate)
         self.effects = [np.zeros(size) for size in sizes]
         self.prior = Prior(np.full(len(sizes), FIRST_VARIANCE), np.zeros(len(sizes)))
         self.prior.variances[INTERCEPT] = INTERCEPT_VARIANCE
@@ -88,14 +90,15 @@ class _Fit:
         effects, centres = self.effects[column], transfer * of_clicks
         slope = column - self.design.first_slope
         amounts = self.amounts[slope] if slope >= 0 else np.empty(0, np.float32)
-        state = effects, centres, variance, self.odds
-        information = _newton_step(self.codes[column], amounts, *state, *self.trials)
+        information = self.rates.step(self.codes[column], amounts, effects, centres, variance)
         determined, own = information / (information + 1 / variance), effects - centres
-        self.prior.variances[column] = (own @ own + self.typical[column]) / (determined.sum() + 1)
-        self._refit_transfer(
-            column, of_clicks @ own / variance, determined @ of_clicks**2 / variance
+        self.prior.variances[column] = (_dot(own, own) + self.typical[column]) / (
+            determined.sum() + 1
         )
-        self.explained[column] = information @ effects**2
+        self._refit_transfer(
+            column, _dot(of_clicks, own) / variance, _dot(determined, of_clicks**2) / variance
+        )
+        self.explained[column] = _dot(information, effects**2)
 
     def _refit_transfer(self, column: int, pull: float, information: float) -> None:
         """Each column's lies around one that all share, which few conversions can still settle."""
@@ -112,14 +115,16 @@ class _Fit:
         ranked = np.argsort(-self.explained[FIRST_TERM : design.first_slope], kind="stable")
         if len(design.terms.bins) > 1:  # the finest are too fine to be crossed
             ranked = ranked[~np.isin(FIRST_TERM + ranked, design.sloped)]
-        sizes, codes, scores = design.terms.sizes, self.codes[FIRST_TERM:], {}
-        for first, second in (
-            combinations(sorted(ranked[:CROSSED_TERMS].tolist()), 2) if most else ()
-        ):
-            cross, one = Cross.of(first, second, sizes), codes[first].astype(np.int64)
-            crossed = crossed_codes(one, codes[second], cross.stride, cross.buckets)
-            scores[cross] = dispersion(crossed, cross.buckets + 1, *residuals)
-        return _highest(scores, most)
+        pairs = combinations(sorted(ranked[:CROSSED_TERMS].tolist()), 2) if most else ()
+        crosses = [Cross.of(*pair, design.terms.sizes) for pair in pairs]
+
+        def score(cross: Cross) -> float:
+            one, other = (self.codes[FIRST_TERM + term] for term in cross[:2])
+            crossed = _crossed(one, other, cross.stride, cross.buckets)
+            return dispersion(crossed, cross.buckets + 1, *residuals)
+
+        scores = for_each(score, crosses, len(self.rows))
+        return _highest(dict(zip(crosses, scores, strict=True)), most)
 
     def trends(self, columns: Sequence[int]) -> list[int]:
         """Those of `columns` whose values' residuals rise or fall with time."""
@@ -139,56 +144,28 @@ class _Fit:
 
     def _residuals(self) -> tuple[Floats, Floats]:
         """Each row's, and its variance."""
-        hit, weight, maturity = self.trials
-        rate = maturity * self.odds / (1 + self.odds)
+        hit, weight, maturity, odds = self.rates.rows[:4].astype(np.float64)
+        rate = maturity * odds / (1 + odds)
         residual, variance = weight * (hit - rate), weight * rate * (1 - rate)
         # Weights make it vary more.
         return residual, variance * (residual**2).sum() / max(variance.sum(), 1e-30)
 
 
+@kernel
+def _crossed(
+    one: NDArray[np.int32], other: NDArray[np.int32], stride: int, buckets: int
+) -> NDArray[np.int64]:
+    codes = np.empty(len(one), np.int64)
+    for row in range(len(one)):
+        codes[row] = crossed_codes(np.int64(one[row]), other[row], stride, buckets)
+    return codes
+
+
+def _dot(one: Floats, other: Floats) -> float:
+    """`@` would wake the threads of NumPy's BLAS, which then spin and slow the kernels' own."""
+    return float(np.einsum("i,i", one, other))
+
+
 def _highest(scores: Mapping[Candidate, float], most: int) -> list[Candidate]:
     best = sorted(scores, key=scores.__getitem__, reverse=True)[:most]
     return [candidate for candidate in best if scores[candidate] > LEAST_DISPERSION]
-
-
-@kernel
-def _newton_step(
-    codes: NDArray[np.int32],
-    amounts: NDArray[np.float32],
-    effects: Floats,
-    centres: Floats,
-    prior: float,
-    odds: Floats,
-    hit: Floats,
-    weight: Floats,
-    maturity: Floats,
-) -> Floats:
-    """Move one column's effects and the intercept together, in `effects` and the rows' `odds`.
-
-    `amounts` is empty unless the column is a slope. Returns the information that the rows hold
-    about each effect.
-    """
-    slope, information, shared = np.zeros((3, len(effects)))
-    pull, stiffness = 0.0, 1e-3  # on the intercept
-    for row, code in enumerate(codes):
-        rate, amount = odds[row] / (1 + odds[row]), amounts[row] if len(amounts) else 1.0
-        of_row, curve = slope_and_information(rate, hit[row], weight[row], maturity[row])
-        pull, stiffness = pull + of_row, stiffness + curve
-        slope[code] += of_row * amount
-        shared[code] += curve * amount
-        information[code] += curve * amount * amount
-
-    information[0] = 0  # code 0 has no effect
-    for code in range(1, len(effects)):
-        slope[code] -= (effects[code] - centres[code]) / prior
-        share = shared[code] / (information[code] + 1 / prior)
-        pull, stiffness = pull - share * slope[code], stiffness - share * shared[code]
-    shift, steps = min(1.0, max(-1.0, pull / stiffness)), np.zeros(len(effects))
-    for code in range(1, len(effects)):
-        step = (slope[code] - shared[code] * shift) / (information[code] + 1 / prior)
-        steps[code] = min(1.0, max(-1.0, step))
-        effects[code] += steps[code]
-    factors = np.exp(steps + shift)
-    for row, code in enumerate(codes):
-        odds[row] *= np.exp(steps[code] * amounts[row] + shift) if len(amounts) else factors[code]
-    return information

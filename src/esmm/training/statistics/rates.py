@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from esmm.features.dataset import FOLDS
 from esmm.features.encoded import chunks
 from esmm.features.encoder import UNKNOWN
+from esmm.jit import kernel
 from esmm.team import current_team
 from esmm.training.statistics.tasks import Task
 
@@ -27,11 +28,14 @@ def fit_rates(
     rates = np.zeros((sum(sizes), FOLDS + 1, 3), np.float32)
     embedded = np.zeros(rates.shape[:2], np.int32)
     sums = np.zeros((sum(sizes), len(tasks), 3), np.float32) if before is None else before.copy()
-    start = 0
-    for column, size in enumerate(sizes):
-        own = slice(start, start := start + size)
-        for index, task in enumerate(tasks):
-            hits, tries, rows = found = _sums(task, column, size) + sums[own, index].T[:, :, None]
+    for index, task in enumerate(tasks):
+        by_fold, start = _by_fold(task, sizes), 0
+        for size in sizes:
+            own = slice(start, start := start + size)
+            new = by_fold[own].transpose(2, 0, 1)  # hits, tries and rows, each [values, lanes]
+            new[:, UNKNOWN] = 0
+            others = (new.sum(axis=2, keepdims=True) - new).astype(np.float32, order="C")
+            hits, tries, rows = found = others + sums[own, index].T[:, :, None]
             sums[own, index] = found[:, :, -1].T
             strength = _strength(hits[1:, -1], tries[1:, -1], task.rate)
             misses = np.maximum(tries - hits, 0)
@@ -46,23 +50,33 @@ def fit_rates(
     return rates, embedded, sums
 
 
-def _sums(task: Task, column: int, size: int) -> Floats:
-    """Hits, tries and rows, each [values, lanes]."""
-    dataset, sums = task.dataset, np.zeros((3, size, FOLDS + 1))
-    team = current_team()
+def _by_fold(task: Task, sizes: Sequence[int]) -> NDArray[np.float64]:
+    """[entries, folds + 1, 3]."""
+    dataset, team = task.dataset, current_team()
+    sums, starts = np.zeros((sum(sizes), FOLDS + 1, 3)), np.cumsum([0, *sizes])[:-1]
     for at in list(chunks(len(dataset)))[team.share]:
         rows = task.own(np.arange(at.start, at.stop))
         hit, weight, maturity = task.trials(rows)
-        cells = (
-            dataset.features.codes[rows, column].astype(np.int64) * (FOLDS + 1)
-            + dataset.folds[rows]
-        )
-        for total, amount in zip(
-            sums, (hit * weight, maturity * weight, np.ones_like(hit)), strict=True
-        ):
-            np.add.at(total.ravel(), cells, amount)
-    team.summed(sums)[:, UNKNOWN] = 0
-    return np.asarray(sums.sum(axis=2, keepdims=True) - sums, np.float32)
+        codes = dataset.features.codes.take(rows, axis=0)
+        _add(sums, starts, codes, dataset.folds[rows], hit * weight, maturity * weight)
+    return team.summed(sums)
+
+
+@kernel
+def _add(
+    sums: NDArray[np.float64],
+    starts: NDArray[np.int64],
+    codes: NDArray[np.int32],
+    folds: NDArray[np.uint8],
+    hits: NDArray[np.float64],
+    tries: NDArray[np.float64],
+) -> None:
+    for row, fold in enumerate(folds):
+        for field, start in enumerate(starts):
+            entry = start + codes[row, field]
+            sums[entry, fold, 0] += hits[row]
+            sums[entry, fold, 1] += tries[row]
+            sums[entry, fold, 2] += 1
 
 
 def _strength(hits: Floats, tries: Floats, rate: float) -> float:

@@ -53,6 +53,16 @@ def slope_and_information(rate: Any, hit: Any, weight: Any, maturity: Any) -> tu
     return scale * (hit - seen), scale * seen * (1 - rate)
 
 
+@inlined
+def quick_exp(x: Any) -> Any:
+    """In arithmetic alone, so that it vectorises. Within 0.01% from -20 to 20."""
+    small = x * (1 / 256)
+    result = 1 + small * (1 + small * (1 / 2 + small * (1 / 6 + small * (1 / 24))))
+    for _ in range(8):
+        result = result * result
+    return result
+
+
 def tasks_of(dataset: Dataset) -> list[Task]:
     tasks = []
     for is_click in (True, False):

@@ -7,6 +7,7 @@ import numpy as np
 from esmm.data.columns import Names
 from esmm.errors import DataError
 from esmm.model.model import Model
+from esmm.model.trainable import Trainable
 from esmm.settings import Settings
 from esmm.training.leaks import find_leaks, leaks_message
 from esmm.training.levels import levels
@@ -21,7 +22,8 @@ def expected_rates(old: Model, prepared: Prepared, settings: Settings) -> dict[i
     """Each stage's rate in the new rows as `old` predicts it, once they are found to be sound."""
     name, encoder, dataset = prepared.name, prepared.encoder, prepared.dataset
     in_one_lane = replace(dataset, folds=np.broadcast_to(np.uint8(0), len(dataset)))
-    found = levels(grown_model(old, encoder), in_one_lane, old.correction.blend.double().numpy())
+    blend = old.weights["correction.blend"].astype(np.float64)
+    found = levels(Trainable(grown_model(old, encoder)), in_one_lane, blend)
     for stage, level in found.items():
         observed, expected = (level.task.tries * r for r in (level.task.rate, level.predicted))
         fewer, more = sorted([observed, expected])

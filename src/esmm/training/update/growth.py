@@ -14,6 +14,7 @@ from esmm.features.dataset import Dataset
 from esmm.features.encoded import chunks
 from esmm.features.encoder import UNKNOWN, Encoder, Field
 from esmm.model.model import Model
+from esmm.model.trainable import Trainable
 from esmm.nn.evidence import Evidence
 from esmm.nn.terms import MOST_BUCKETS, Cross, Terms, crossed_codes
 
@@ -99,34 +100,29 @@ def grown_model(old: Model, encoder: Encoder) -> Model:
     evidence = None
     if old.evidence is not None:
         terms, sources = grown_terms(old, encoder)
-        entries = torch.from_numpy(sources)
-        of_fields, tables = entries[: sum(terms.sizes[: terms.fields])], old.evidence
-        rows = tables.effects[entries], tables.rates[of_fields], tables.embedded[of_fields]
+        of_fields, tables = sources[: sum(terms.sizes[: terms.fields])], old.evidence
+        rows = tables.effects[sources], tables.rates[of_fields], tables.embedded[of_fields]
         evidence = Evidence(terms, tables.intercepts, *rows)
-    with torch.random.fork_rng(devices=[]):
-        return with_weights_of(old, Model(old.settings, encoder, old.sides, evidence))
+    grown = Trainable(Model(old.settings, encoder, old.sides, evidence))
+    return with_weights_of(old, grown).finished()
 
 
 @torch.no_grad()
-def with_weights_of(old: Model, new: Model) -> Model:
+def with_weights_of(old: Model, new: Trainable) -> Trainable:
     """An id that had no embedding starts from the unknown id's."""
-    weights = new.state_dict()
-    for name, learned in old.state_dict().items():
+    learned, weights = Trainable(old), new.state_dict()
+    for name, own in learned.state_dict().items():
         if ".embeddings." not in name:
-            weights[name].copy_(learned)
-    pairs = zip(
-        old.encoder.fields, new.encoder.fields, _embeddings(old), _embeddings(new), strict=True
-    )
-    for before, after, (old_table, old_rows), (new_table, new_rows) in pairs:
-        new_table[new_rows] = old_table[old_rows[old_codes(before, after)]]
+            weights[name].copy_(own)
+    codes = map(old_codes, old.encoder.fields, new.model.encoder.fields)
+    pairs = zip(codes, _embeddings(learned), _embeddings(new), strict=True)
+    for sources, (old_table, old_rows), (new_table, new_rows) in pairs:
+        new_table[new_rows] = old_table[old_rows[sources]]
     return new
 
 
-def _embeddings(model: Model) -> list[tuple[torch.Tensor, torch.Tensor]]:
+def _embeddings(trainable: Trainable) -> list[tuple[torch.Tensor, torch.Tensor]]:
     """For each field, its table and each code's row there."""
-    rows = [torch.arange(field.size) for field in model.encoder.fields]
-    if model.evidence is not None:
-        singles = model.evidence.terms.fields
-        rows[:singles] = model.evidence.embedded[:, -1].split(model.evidence.terms.sizes[:singles])
-    starts = [(t.weight, start) for t in model.network.embeddings.tables for start in t.starts]
-    return [(weight, start + own) for (weight, start), own in zip(starts, rows, strict=True)]
+    starts = [(t.weight, start) for t in trainable.network.embeddings.tables for start in t.starts]
+    fields = zip(starts, trainable.model.embedding_rows, strict=True)
+    return [(weight, start + torch.from_numpy(rows).long()) for (weight, start), rows in fields]

@@ -5,7 +5,9 @@ from numpy.typing import NDArray
 
 from esmm.features.dataset import Dataset
 from esmm.features.encoder import Encoder
+from esmm.jit.threads import on_pytorchs_threads
 from esmm.model.model import Model
+from esmm.nn.evidence import Evidence
 from esmm.training.calibration import BETWEEN_UPDATES
 from esmm.training.statistics import Statistics
 from esmm.training.statistics.design import FIRST_TERM, INTERCEPT, SLOT, Design
@@ -20,6 +22,7 @@ KEPT, KEPT_OF_TRENDING = 0.99, 0.85
 Floats = NDArray[np.float32]
 
 
+@on_pytorchs_threads()
 def continue_statistics(
     old: Model, encoder: Encoder, dataset: Dataset, seed: int
 ) -> Statistics | None:
@@ -27,12 +30,12 @@ def continue_statistics(
     if evidence is None or priors is None:
         return None
     terms, sources = grown_terms(old, encoder)
-    effects, slots = evidence.effects[:, 0].numpy()[sources], old.correction.slots.detach().numpy()
+    effects, slots = evidence.effects[sources, 0], old.weights["correction.slots"]
     design = Design(terms, len(slots), has_slopes=False)
     first, kept = int(design.starts[FIRST_TERM]), np.full(len(terms.sizes), KEPT, np.float32)
     kept[priors.trending] = KEPT_OF_TRENDING
     # No row informs a term's code 0, so that still has the prior's variance.
-    widest = effects[terms.starts.numpy(), 2:].repeat(terms.sizes, axis=0)
+    widest = effects[terms.starts, 2:].repeat(terms.sizes, axis=0)
     variances = np.minimum(effects[:, 2:] / kept.repeat(terms.sizes)[:, None], widest)
 
     def start(task: Task, of_clicks: Floats) -> Floats:
@@ -53,4 +56,4 @@ def continue_statistics(
     intercepts, learned, _ = fit_effects(design, tasks, start, seed)
     sizes = terms.sizes[: terms.fields]
     rates, embedded, sums = fit_rates(sizes, tasks, old.sums[sources[: sum(sizes)]])
-    return Statistics(terms, (intercepts, learned, rates, embedded), slots, sums, priors)
+    return Statistics(Evidence(terms, intercepts, learned, rates, embedded), slots, sums, priors)

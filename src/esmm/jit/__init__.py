@@ -17,7 +17,7 @@ def kernel(function: Kernel) -> Kernel:
 
 def inlined(function: Kernel) -> Kernel:
     """A plain function that kernels can call too."""
-    return cast(Kernel, register_jitable(error_model="numpy")(function))
+    return cast(Kernel, register_jitable(error_model="numpy", forceinline=True)(function))
 
 
 def compiled(function: Kernel, **options: Any) -> Kernel:
