@@ -14,7 +14,7 @@ Result = TypeVar("Result")
 
 def for_each(work: Callable[[Item], Result], items: Sequence[Item], rows: int) -> list[Result]:
     """Results, and the first error, come in the order of `items`."""
-    if rows < WORTH_THREADS:
+    if rows < WORTH_THREADS or min(len(items), pa.cpu_count()) < 2:
         return [work(item) for item in items]
     with ThreadPoolExecutor(pa.cpu_count()) as pool:
         return list(pool.map(work, items))

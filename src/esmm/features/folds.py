@@ -79,8 +79,10 @@ def without_passing_ids(
 ) -> tuple[Encoder, Dataset]:
     """Leave out ids that stay within one fold, as request ids do: a later row won't have them."""
     columns, bunched = [], set()
-    for column, field in enumerate(encoder.singles):
-        everywhere, counts = recurring(dataset.features.codes[:, column], dataset.folds, field.size)
+    for column, (everywhere, counts) in enumerate(
+        recurring(encoder, dataset.features, dataset.folds)
+    ):
+        field = encoder.singles[column]
         if field.missing_code > 0 and field.role.name == schema.group:
             counts[field.missing_code] = 0
         if counts.sum() < LEAST_REPEATED * len(dataset):

@@ -4,6 +4,7 @@ Shares come in the order of the encoder's fields, and then of its numbers.
 """
 
 from collections.abc import Container
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,7 +16,6 @@ from esmm.jit import kernel
 SAMPLE = 200_000  # rows
 LEAST_ROWS = 100
 LEAST_RISE, LEAST_ODDS_RATIO = 0.1, 3
-_MANY = 255
 
 Counts = NDArray[np.int64]
 Floats = NDArray[np.float64]
@@ -43,28 +43,38 @@ def gap_shares(encoder: Encoder, encoded: Encoded) -> Floats:
 def usual_gaps(encoder: Encoder, encoded: Encoded, folds: NDArray[np.uint8]) -> list[float]:
     """The shares that held-out rows have: to them, a value of one fold alone is unseen."""
     shares = gap_shares(encoder, encoded)
-    for column, field in enumerate(encoder.singles):
-        _, counts = recurring(encoded.codes[:, column], folds, field.size)
+    for column, (_, counts) in enumerate(recurring(encoder, encoded, folds)):
+        field = encoder.singles[column]
         counts[max(field.missing_code, UNKNOWN)] = 0
         shares[column] = 1 - counts.sum() / encoded.rows
     return list(map(float, shares))
 
 
-@kernel
 def recurring(
-    codes: NDArray[np.int32], folds: NDArray[np.uint8], size: int
-) -> tuple[Counts, Counts]:
-    """How many rows each known value has, and the same with 0 where they all lie in one fold."""
-    counts, fold_of = np.zeros(size, np.int64), np.zeros(size, np.uint8)
-    for row in range(len(codes)):
-        code = codes[row]
-        fold_of[code] = _MANY if counts[code] and fold_of[code] != folds[row] else folds[row]
-        counts[code] += 1
-    counts[UNKNOWN] = 0
-    across = counts.copy()
-    for code in range(size):
-        across[code] *= fold_of[code] == _MANY
-    return counts, across
+    encoder: Encoder, encoded: Encoded, folds: NDArray[np.uint8]
+) -> list[tuple[Counts, Counts]]:
+    """For each field, how many rows each known value has, and the same with 0 if in one fold."""
+    ends = np.cumsum([0, *(field.size for field in encoder.singles)])
+    counts, seen_in = np.zeros(ends[-1], np.int64), np.zeros(ends[-1], np.uint16)
+    _count(encoded.codes, folds, ends, counts, seen_in)
+    counts[ends[:-1] + UNKNOWN] = 0
+    across = counts * (np.bitwise_count(seen_in) > 1)
+    return [(counts[start:end], across[start:end]) for start, end in pairwise(ends)]
+
+
+@kernel
+def _count(
+    codes: NDArray[np.int32],
+    folds: NDArray[np.uint8],
+    starts: Counts,
+    counts: Counts,
+    seen_in: NDArray[np.uint16],
+) -> None:
+    for row, fold in enumerate(folds):
+        for field in range(codes.shape[1]):
+            entry = starts[field] + codes[row, field]
+            counts[entry] += 1
+            seen_in[entry] |= 1 << fold
 
 
 class GapWatch:

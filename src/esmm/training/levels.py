@@ -36,14 +36,16 @@ class Level(NamedTuple):
         shift = 0.0
         for _ in range(STEPS):
             mean, sway = self._means(shift)
-            shift += min(0.5, max(-0.5, (rate - mean) / (sway + 1e-12)))
+            shift += (step := min(0.5, max(-0.5, (rate - mean) / (sway + 1e-12))))
+            if abs(step) < 1e-5:
+                break
         return shift
 
     def _means(self, shift: float) -> tuple[float, float]:
-        rates, total = sigmoid(self.logits + shift), self.weights.sum()
-        return float(self.weights @ rates / total), float(
-            self.weights @ (rates * (1 - rates)) / total
-        )
+        """Of the rates, and of their slopes."""
+        rates = sigmoid(self.logits + shift)
+        mean, sway = np.average([rates, rates * (1 - rates)], axis=1, weights=self.weights)
+        return float(mean), float(sway)
 
 
 def levels(trainable: Trainable, dataset: Dataset, blend: Floats) -> dict[int, Level]:

@@ -89,10 +89,11 @@ def _batches(training: Split, size: int, epochs: int, seed: int) -> Iterator[Row
 
 def _losses(trainer: Trainer, validation: Split, rows: Rows) -> tuple[float, float]:
     """The means of the click's terms and of the conversion's."""
-    trainable, dataset, sums = trainer.trainable, validation.dataset, np.zeros(3)
+    sums = np.zeros(3)
     for at in list(chunks(len(rows), VALIDATED_ROWS))[trainer.team.share]:
-        heads = trainable.heads(trainable.inputs(dataset.features, rows[at], dataset.folds))
-        sums += [float(total) for total in trainer.objective(heads, validation, rows[at])]
+        # Shuffled the same way each time, for an objective that takes a sample of the rows.
+        own = np.random.default_rng(at.start).permutation(rows[at])
+        sums += [float(total) for total in trainer.losses(validation, own)]
     if not np.isfinite(trainer.team.summed(sums)).all():
         raise SettingsError("Training diverged: the loss is not finite. Lower --learning-rate.")
     of_clicks, of_conversions, weight = sums.tolist()

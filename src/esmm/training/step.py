@@ -17,7 +17,7 @@ from esmm.nn.touched import touched_rows
 from esmm.team import current_team
 from esmm.training.adam import AveragedAdam
 from esmm.training.exchange import exchanged
-from esmm.training.objective import Objective, Thinning
+from esmm.training.objective import Objective, Sums, Thinning
 from esmm.training.splits import Split
 
 EMBEDDING_RATE = 10  # Adagrad's rate, as a multiple of Adam's
@@ -81,6 +81,14 @@ class Trainer:
             for table, of_all in zip(self.tables, touched, strict=True):
                 table.update_rows(*of_all, EMBEDDING_RATE * rate)
         self.adam.step(dense, rate * self.novelty)
+
+    def losses(self, split: Split, rows: Rows) -> Sums:
+        """With no id hidden, and nothing learned."""
+        dataset, trainable = split.dataset, self.trainable
+        rows, thinning = self._thinned(dataset.labels.click[rows], rows)
+        inputs = trainable.inputs(dataset.features, rows, dataset.folds)
+        heads = trainable.heads(inputs, leading=thinning and thinning.leading)
+        return self.objective(heads, split, rows, thinning)
 
     @contextmanager
     def as_it_would_be_kept(self) -> Iterator[None]:

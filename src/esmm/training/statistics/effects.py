@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from esmm import progress
 from esmm.features.dataset import FOLDS
-from esmm.features.encoded import chunks
+from esmm.features.encoded import Rows, chunks
 from esmm.jit import kernel
 from esmm.jit.vectors import load, prefetch, sqrt, store, zeros
 from esmm.team import Team, current_team
@@ -55,14 +55,10 @@ def fit_effects(
         beliefs = start(task, of_clicks)
         batches = everything.shuffled(BATCH, np.random.default_rng(seed))
         shared = _Shared(beliefs, team)
-        for done, batch in enumerate(
-            progress.track("Fitting effects", batches, len(everything)), 1
-        ):
-            rows = task.own(batch[team.share])
+        for batch in progress.track("Fitting effects", batches, len(everything)):
+            rows = shared.share_of(task.own(batch))
             columns = design.columns(task, rows)
             _update(beliefs, starts, *columns, dataset.folds[rows], *task.trials(rows))
-            if done.bit_count() == 1:  # beliefs move fastest at first
-                shared.merge()
         shared.merge()
         of_clicks[:] = beliefs[:, 0]
 
@@ -78,15 +74,29 @@ def fit_effects(
 
 
 class _Shared:
-    """Beliefs that each worker updates from its own rows."""
+    """Beliefs that each worker updates from its own rows.
+
+    They move fastest at first, so they are merged each time that the rows so far have doubled. A
+    merge costs about as much as a row for each belief. Up to so many, every worker takes all rows.
+    """
 
     def __init__(self, beliefs: Floats, team: Team) -> None:
-        self.beliefs, self.team = beliefs, team
-        self.agreed = beliefs.copy() if team.size > 1 else beliefs
+        self.beliefs, self.team, self.rows = beliefs, team, 0
+        self.agreed: Floats | None = None
+        self.due = len(beliefs) if team.size > 1 else np.inf
+
+    def share_of(self, rows: Rows) -> Rows:
+        if self.rows >= self.due:
+            self.merge()
+            self.agreed, self.due = self.beliefs.copy(), 2 * self.rows
+        self.rows += len(rows)
+        return rows if self.agreed is None else rows[self.team.share]
 
     def merge(self) -> None:
         """What the workers have learned since they last agreed adds up, as precision."""
-        for at in chunks(len(self.beliefs)) if self.team.size > 1 else ():
+        if self.agreed is None:
+            return
+        for at in chunks(len(self.beliefs)):
             (mean, variance), (old_mean, old_variance) = (
                 own[at].swapaxes(0, 1).astype(np.float64) for own in (self.beliefs, self.agreed)
             )
@@ -94,7 +104,7 @@ class _Shared:
             news = np.stack([precision * (mean - old_mean), precision - old_precision])
             pull, gained = self.team.summed(news.astype(np.float32))
             variance = 1 / (old_precision + gained)
-            self.agreed[at] = self.beliefs[at] = np.stack([old_mean + pull * variance, variance], 1)
+            self.beliefs[at] = np.stack([old_mean + pull * variance, variance], 1)
 
 
 @kernel
