@@ -10,7 +10,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from helpers import fit, scores
+from helpers import fit, labelled, scores
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -164,3 +164,11 @@ def test_rows_are_whole_wherever_a_block_ends(monkeypatch, odd, block):
     batches = Log.open("log.csv", Settings()).batches(["note"])
     found = [note for batch in batches for note in batch["note"].values.to_pylist()]
     assert found == pd.read_csv("log.csv").note.tolist()
+
+
+def test_json_lines_keep_the_marks_inside_a_lists_ids():
+    log = labelled(
+        600, ctr=[0.1, 0.7, 0.4], tags=[["Portland, OR"], ["a|b", "'x'"], ["OR"]], n="ab"
+    )
+    log.to_json("log.jsonl", orient="records", lines=True)
+    np.testing.assert_array_equal(scores(fit("log.jsonl"), "log.jsonl"), scores(fit(log), log))

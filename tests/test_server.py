@@ -15,7 +15,7 @@ from pathlib import Path
 import httpx2
 import numpy as np
 import pytest
-from helpers import SCORES, command, fit, scores, serving
+from helpers import SCORES, command, fit, labelled, scores, serving
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -280,3 +280,20 @@ def test_schemathesis_finds_no_server_error(stored):
 def test_off_loopback_a_token_is_required(stored, own_network):
     with running(stored, "--host", "0.0.0.0", prefix=own_network) as said:
         assert re.search(r"need a token.* \S{43}\n", said)
+
+
+@pytest.mark.parametrize("prices", [["1.25", "2.5", "1500.5"], ["1,25", "2,5", "1.500,5"]])
+def test_no_row_changes_how_another_is_read(prices):
+    tags = [["a,b"], ["a"], ["b|c", "c's"], ["b"]]
+    fit(labelled(600, ctr=[0.1, 0.7, 0.4, 0.2], price=prices, tags=tags), numeric="price").save(
+        "m.esmm"
+    )
+    values = zip(
+        ["1,5", "1,500", "1.250", 2.5, "1.250,5", "1,250.5"],
+        [*tags, "a|b", [1, "a,b"]],
+        strict=True,
+    )
+    rows = [{"price": price, "tags": own} for price, own in values]
+    with serving("m.esmm") as client:
+        alone = [client.post("/predict", json={"rows": [row]}).json()["pctr"][0] for row in rows]
+        assert client.post("/predict", json={"rows": rows}).json()["pctr"] == alone

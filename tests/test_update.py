@@ -223,3 +223,10 @@ def test_predict_warns_of_a_column_that_is_far_more_often_unseen_or_missing(cli)
     warnings = cli("predict", "m.esmm", "bad.parquet", "--out", "s.csv").err.splitlines()
     assert sorted(line.split("'")[1] for line in warnings) == sorted(broken)
     assert "'brand' is unseen or missing in 100% of the rows" in warnings[0]
+
+
+def test_an_update_names_the_columns_that_it_cannot_take_up(capsys):
+    log, _, day = days_of(4000, 2)
+    old = fit(log[day == 0], members=1, ignore="age")
+    fit(log[day == 1].assign(coupon=1), init=old, quiet=False)
+    assert "leaves out ['coupon']." in capsys.readouterr().err

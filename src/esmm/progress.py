@@ -37,8 +37,12 @@ def shown(enabled: bool = True) -> Iterator[None]:
         _shown.reset(token)
 
 
+def is_shown() -> bool:
+    return _shown.get()
+
+
 def notice(message: RenderableType) -> None:
-    if _shown.get():
+    if is_shown():
         plain_console(stderr=True).print(message, soft_wrap=isinstance(message, str))
 
 
@@ -56,7 +60,7 @@ class _Pace(ProgressColumn):
 @contextmanager
 def bar(label: str, total: int | None) -> Iterator[Callable[[int], None]]:
     """Yield a function that counts rows as done."""
-    if not _shown.get() or (total is not None and total < WORTH_A_BAR):
+    if not is_shown() or (total is not None and total < WORTH_A_BAR):
         yield lambda rows: None
         return
     console = plain_console(stderr=True)

@@ -7,14 +7,16 @@ from rich.cells import cell_len
 
 
 class Table(NamedTuple):
-    header: Sequence[str]
+    header: Sequence[str]  # may be empty
     rows: Sequence[Sequence[str]]
     labels: int = 1  # the first columns, which hold words and stand to the left
 
     def __str__(self) -> str:
         # A user's value must not move the cursor or start a line.
         lines = [
-            [t if t.isprintable() else repr(t) for t in row] for row in (self.header, *self.rows)
+            [t if t.isprintable() else repr(t) for t in row]
+            for row in (self.header, *self.rows)
+            if row
         ]
         widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
 

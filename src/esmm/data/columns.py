@@ -22,6 +22,7 @@ class Column:
     place: Callable[[int], str] = "row {}".format  # may read the file again: call it to fail only
     decimal_comma: bool | None = False
     date_order: DateOrder | None = None  # where the user has said it
+    unrelated: bool = False  # whether one row says nothing of how another is written
     _values: pa.Array | None = field(default=None, init=False)
 
     def __len__(self) -> int:

@@ -28,7 +28,7 @@ def raw_ids(column: Column) -> pa.Array:
     if pa.types.is_nested(kind):
         column.refuse(
             as_numpy(column.values.is_valid()),
-            "is a list or a record, not one id. Use --list or --ignore.",
+            "is a list or a record, not one id. In training, use --list or --ignore.",
         )
         return pa.repeat("", len(column))
     if pa.types.is_floating(kind):

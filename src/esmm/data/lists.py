@@ -11,11 +11,15 @@ from numpy.typing import NDArray
 from esmm.data.columns import Column
 from esmm.data.ids import ids
 from esmm.data.numbers import try_numbers
-from esmm.data.text import Distinct, as_numpy, matches, tidy
+from esmm.data.text import Distinct, as_numpy, characters, matches, tidy
 
 LONGEST_LIST = 100_000
 BRACKETED = r"(?s)^(\[.*\]|\{.*\})$"  # as JSON, Python, NumPy and PostgreSQL print a list
 WEIGHT = r":\s*(?P<weight>[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)\s*$"
+
+
+# As JSON writes them, so that an id in a list's text keeps the marks that would else part it.
+ESCAPES = {ord(mark): f"\\u{ord(mark):04x}" for mark in ",|'\""}
 
 
 class Lists(NamedTuple):
@@ -74,7 +78,13 @@ def split(column: Column, *, commas: bool) -> pa.Array:
         spaced = matches(text, r"^\[[-\d\s.]*\]$")
         bare = pc.if_else(spaced, pc.replace_substring_regex(bare, r"\s+", "|"), bare)
         text = pc.if_else(matches(text, BRACKETED), bare, text)
-    return pc.split_pattern(text, "|")
+    nested = pc.split_pattern(text, "|")
+    if b"\\u00" not in characters(text):
+        return nested
+    items = nested.values
+    for mark, escape in ESCAPES.items():
+        items = pc.replace_substring(items, escape, chr(mark))
+    return pa.ListArray.from_arrays(nested.offsets, items)
 
 
 def _from_records(entries: Column) -> tuple[Distinct, NDArray[np.float32]]:

@@ -58,7 +58,7 @@ class Log:
         files = paths.files_among(sources)
         companions = {aliccp.common_path(path) for path in files if aliccp.is_skeleton(path)}
         parts = [
-            _open_file(path, settings.encoding)
+            _open_file(path, settings)
             for path in files
             # Spark writes an empty file for a partition with no rows.
             if path not in companions and (len(files) == 1 or path.stat().st_size)
@@ -195,7 +195,7 @@ def _check_header(part: Part) -> None:
             )
 
 
-def _open_file(path: Path, encoding: str | None) -> Part:
+def _open_file(path: Path, settings: Settings) -> Part:
     form = paths.form(path)
     if not path.is_file():
         raise DataError(
@@ -208,7 +208,9 @@ def _open_file(path: Path, encoding: str | None) -> Part:
         part = aliccp.AliCcpPart(path)
     elif form in paths.PARQUET:
         part = ParquetPart(path)
+    elif form in paths.JSON_LINES:
+        part = JsonLinesPart(path, settings.encoding, settings.scratch)
     else:
-        part = (JsonLinesPart if form in paths.JSON_LINES else DelimitedPart)(path, encoding)
+        part = DelimitedPart(path, settings.encoding)
     part.folders = paths.folder_columns(path)
     return part

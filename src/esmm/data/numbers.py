@@ -31,11 +31,8 @@ def numbers(column: Column, decimal_comma: bool = False) -> NDArray[np.float64]:
     """
     if isinstance(column.original, pa.FloatingPointArray | pa.IntegerArray):
         return as_numpy(column.original).astype(np.float64, copy=False)
-    if (
-        decimal_comma
-        and column.is_text
-        and (column.decimal_comma is None or matches(column.values, ",").any())
-    ):
+    has_commas = decimal_comma and column.is_text and matches(column.values, ",").any()
+    if has_commas or (decimal_comma and column.decimal_comma is None):
         column = replace(column, decimal_comma=True)
     parsed = try_numbers(column)
     column.refuse(parsed.bad, "is not a number. Correct it, or empty the cell.")
@@ -58,7 +55,11 @@ def try_numbers(column: Column) -> Numbers:
     text = pc.replace_substring(text, "\N{MINUS SIGN}", "-")
     values, bad, _ = _from_notation(text, bool(column.decimal_comma))
     unexpected_comma = False
-    if (
+    if column.unrelated:
+        other = _from_notation(text, not column.decimal_comma)
+        only_points = bool(column.decimal_comma) & ~matches(text, ",") & ~other.bad
+        values, bad = np.where(bad | only_points, other.values, values), bad & other.bad
+    elif (
         bad.any()
         and (other := _from_notation(text, not column.decimal_comma)).bad.sum() < bad.sum()
     ):

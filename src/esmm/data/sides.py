@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from esmm.data.columns import Batch, Column
+from esmm.data.columns import Batch, Column, folded
 from esmm.data.ids import ids, keys, raw_ids
 from esmm.data.index import Index
 from esmm.data.lists import lists
@@ -32,6 +32,9 @@ class Side:
 
     def __len__(self) -> int:
         return len(self.keys)
+
+    def has_key(self, key: Sequence[str]) -> bool:
+        return set(map(folded, key)) == set(map(folded, self.key))
 
     def link(self, batch: Batch) -> NDArray[np.int64]:
         columns = [batch[name] for name in self.key]

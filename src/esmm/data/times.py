@@ -18,7 +18,9 @@ from esmm.settings import DateOrder
 
 DAY = 86_400
 EARLIEST = 1.6e8  # 1975. A smaller number counts from some other start than Unix time's.
-AMBIGUOUS = "could be day first or month first. Say which with --date-order dmy or mdy."
+AMBIGUOUS = (
+    "could be day first or month first. Write it as 2024-02-13, or give --date-order dmy or mdy."
+)
 _SAMPLE = 500_000
 _EMPTY, _NAIVE, _ZONED = pa.array([""]), pa.timestamp("us"), pa.timestamp("us", "UTC")
 _MICROSECONDS = np.dtype("datetime64[us]")

@@ -3,6 +3,7 @@
 import csv
 import io
 from collections.abc import Iterable, Iterator
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -29,11 +30,22 @@ def check_table_output(path: Path, inputs: Iterable[Path] = ()) -> None:
 
 
 class TableWriter:
-    def __init__(self, file: BinaryIO, suffix: str, stack: ExitStack) -> None:
+    def __init__(self, file: BinaryIO, suffix: str, stack: ExitStack, thread: Executor) -> None:
         self.file, self.separator, self.stack = file, SEPARATORS.get(suffix), stack
         self.writer: Any = None
+        self._thread = thread
+        self._pending: Future[None] | None = None
 
     def write(self, batch: pa.RecordBatch) -> None:
+        """In the background, while the next batch is made."""
+        self.wait()
+        self._pending = self._thread.submit(self._write, batch)
+
+    def wait(self) -> None:
+        if self._pending is not None:
+            self._pending.result()
+
+    def _write(self, batch: pa.RecordBatch) -> None:
         if self.separator:
             batch = pa.record_batch(list(map(as_text_cells, batch.columns)), batch.schema.names)
         if self.writer is None:
@@ -55,8 +67,9 @@ class TableWriter:
 @contextmanager
 def table_writer(path: Path) -> Iterator[TableWriter]:
     check_table_output(path)
-    with whole_file(path) as file, ExitStack() as stack:
-        yield TableWriter(file, path.suffix.lower(), stack)
+    with whole_file(path) as file, ExitStack() as stack, ThreadPoolExecutor(1) as thread:
+        yield (writer := TableWriter(file, path.suffix.lower(), stack, thread))
+        writer.wait()
 
 
 def as_text_cells(array: pa.Array) -> pa.Array:

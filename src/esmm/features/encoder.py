@@ -189,16 +189,19 @@ def _interpolated(
     amounts: NDArray[np.float32], knots: NDArray[np.float64], scores: NDArray[np.float64]
 ) -> NDArray[np.float32]:
     """As `numpy.interp`, whose search is several times slower on values in no order."""
-    found, last = np.empty_like(amounts), len(knots) - 1
+    below, last = np.zeros(len(amounts), np.uint32), len(knots) - 1
+    left = last
+    while left > 1:  # all rows take each halving together, so that none waits for a branch
+        half = np.uint32(left // 2)
+        for row in range(len(amounts)):
+            below[row] += half * np.uint32(knots[below[row] + half] <= amounts[row])
+        left -= left // 2
+    found = np.empty_like(amounts)
     for row, amount in enumerate(amounts):
-        low, left = 0, last
-        while left > 1:
-            half = left // 2
-            low, left = low + half * (knots[low + half] <= amount), left - half
+        low, high = below[row], min(below[row] + 1, last)
         if amount <= knots[0] or amount >= knots[last]:
             found[row] = scores[0 if amount <= knots[0] else last]
         else:  # a gap comes here too, and stays one
-            high = min(low + 1, last)
             slope = (scores[high] - scores[low]) / (knots[high] - knots[low])
             found[row] = slope * (amount - knots[low]) + scores[low]
     return found

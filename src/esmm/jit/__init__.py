@@ -5,7 +5,10 @@ from contextlib import suppress
 from typing import Any, TypeVar, cast
 
 import numba
+from numba.core import event
 from numba.extending import register_jitable
+
+from esmm import progress
 
 Kernel = TypeVar("Kernel", bound=Callable[..., object])
 
@@ -26,3 +29,19 @@ def compiled(function: Kernel, **options: Any) -> Kernel:
     with suppress(RuntimeError):
         dispatcher.enable_caching()
     return cast(Kernel, dispatcher)
+
+
+class _FirstRun(event.Listener):  # type: ignore[misc]
+    told = False
+
+    def on_start(self, compiling: Any) -> None:
+        is_ours = compiling.data["dispatcher"].py_func.__module__.startswith("esmm.")
+        if is_ours and not self.told and progress.is_shown():
+            self.told = True
+            progress.notice("Compiling kernels for this processor. Later runs start sooner.")
+
+    def on_end(self, _: Any) -> None:
+        pass
+
+
+event.register("numba:compile", _FirstRun())

@@ -9,12 +9,12 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from llvmlite import binding, ir
+from llvmlite import ir
 from numba import types
-from numba.core import cgutils
+from numba.core import cgutils, codegen
 from numba.extending import intrinsic, models, overload, register_model
 
-REGISTER = 16 if binding.get_host_cpu_features().get("avx512f") else 8  # floats
+REGISTER = 16 if "+avx512f" in codegen.get_host_cpu_features() else 8  # floats
 
 _WHOLE = ir.IntType(32)
 _ARITHMETIC = {

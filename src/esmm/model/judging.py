@@ -4,7 +4,7 @@ from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 from esmm import progress
-from esmm.data.columns import Names, folded
+from esmm.data.columns import Names
 from esmm.data.funnel import Labels
 from esmm.data.labels import Labeller
 from esmm.data.log import Log
@@ -77,9 +77,7 @@ def _for(model: Model, other: Model | None, settings: Settings) -> Settings:
     """Without the fresher side tables that only `other` has a use for."""
 
     def uses(own: Model | None, key: Sequence[str]) -> bool:
-        return own is not None and any(
-            {*map(folded, s.key)} == {*map(folded, key)} for s in own.sides
-        )
+        return own is not None and any(side.has_key(key) for side in own.sides)
 
     join = [
         keyed for keyed in settings.join if uses(model, keyed.keys) or not uses(other, keyed.keys)

@@ -27,6 +27,7 @@ class Learned(BaseModel):
 
     rows: int
     group: str | None  # the column that kept rows in one fold
+    columns: list[str] = []  # of the first log, used or not
     watermark: Watermark | None = None
     files: list[Fingerprint] = []  # where there is no time
     as_of: float | None = None  # until when conversions were seen

@@ -7,7 +7,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from esmm import progress
-from esmm.data.columns import Batch, Column, folded
+from esmm.data.columns import Batch, Column
 from esmm.data.impressions import Impressions
 from esmm.data.labels import Labeller
 from esmm.data.log import Log, Result
@@ -134,8 +134,7 @@ def _replaced_side(kept: Sequence[KeptSide], fresh: Side) -> int:
         names = kept[index].table.columns
         return sum(fresh.table.names.find(name) is None for name in names)
 
-    key = set(map(folded, fresh.key))
-    matching = [at for at, side in enumerate(kept) if set(map(folded, side.key)) == key]
+    matching = [at for at, side in enumerate(kept) if side.has_key(fresh.key)]
     if not matching:
         keys = "; ".join(",".join(side.key) for side in kept) or "none"
         raise SettingsError(

@@ -88,11 +88,11 @@ def _fill(
         for field in range(term):
             terms[row, field] = codes[row, field]
         for number in range(scores.shape[1]):
-            score, passed = scores[row, number], 0
-            for half in range(5, -1, -1):
-                passed += (score > EDGES[passed + (1 << half) - 1]) << half
+            score, passed = scores[row, number], np.uint32(0)
+            for edge in range(len(EDGES)):
+                passed = np.uint32(passed + (score > EDGES[edge]))
             for each in range(binned.shape[1]):
-                terms[row, term] = binned[-1 if np.isnan(score) else passed, each]
+                terms[row, term] = binned[len(EDGES) if np.isnan(score) else np.int64(passed), each]
                 term += 1
         for cross in range(len(pairs)):
             one, other = np.int64(terms[row, pairs[cross, 0]]), terms[row, pairs[cross, 1]]

@@ -91,7 +91,7 @@ def batch_of(rows: list[Row], context: Row, model: Model) -> tuple[Batch, set[st
                     else {name: context.get(in_context or name)}
                 )
                 cells = [_cell(row, index, name, default) for index, row in enumerate(rows)]
-            columns[name] = Column(name, from_values(cells), _place)
+            columns[name] = Column(name, from_values(cells), _place, unrelated=True)
     return Batch(columns, 0, len(rows)), shared
 
 

@@ -18,7 +18,9 @@ def learned_from(
     dataset: Dataset, labeller: Labeller, group: str | None, before: Learned | None = None
 ) -> Learned:
     """What is known once `dataset` has been learned too."""
-    learned = (before or Learned(rows=len(dataset), group=group)).model_copy()
+    learned = (
+        before or Learned(rows=len(dataset), group=group, columns=labeller.log.columns)
+    ).model_copy()
     if _has_dates(labeller):
         marks = _watermark(dataset.labels), learned.watermark
         learned.watermark = max((mark for mark in marks if mark), default=None)

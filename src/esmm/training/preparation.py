@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from rich.cells import cell_len
-
 from esmm import progress
 from esmm.data.columns import Names
 from esmm.data.labels import Labeller
@@ -19,6 +17,7 @@ from esmm.features.folds import with_folds, without_passing_ids
 from esmm.files import Scratch
 from esmm.model.record import Learned
 from esmm.settings import Settings
+from esmm.tables import Table
 from esmm.training.leaks import Leak, find_leaks, leaks_message
 from esmm.training.learned import learned_from
 
@@ -47,14 +46,8 @@ class Prepared:
         return dict(sorted(taken.items())) | unused
 
     def column_table(self) -> str:
-        columns = {
-            name if name.isprintable() else repr(name): as_ for name, as_ in self.columns().items()
-        }
-        width = min(40, max(map(cell_len, columns)))
-        lines = [
-            f"  {name}{' ' * (width - cell_len(name))}  {as_}" for name, as_ in columns.items()
-        ]
-        return "\n".join(["Columns:", *lines])
+        rows = [["", name, taken_as] for name, taken_as in self.columns().items()]
+        return f"Columns:\n{Table([], rows, labels=3)}"
 
     def objection(self) -> str | None:
         """Why nothing true can be learned from this log, if that is so."""

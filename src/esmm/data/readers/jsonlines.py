@@ -3,33 +3,50 @@
 import json
 from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, NoReturn
 
 import pyarrow as pa
 
+from esmm.data.lists import ESCAPES
 from esmm.data.readers.part import Piece
 from esmm.data.readers.textfile import LONGEST_LINE, TextPart
 from esmm.errors import DataError, excerpt
+from esmm.files import Scratch, mapped
 
 # Numbers stay as written, so that neither a 64-bit id nor a late 1.6 among integers is rounded.
 _decode = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str).decode
 
 
 class JsonLinesPart(TextPart):
-    def __init__(self, path: Path, encoding: str | None) -> None:
+    """Python parses it, which is slow. So that is done once, into a temporary file."""
+
+    def __init__(self, path: Path, encoding: str | None, scratch: Path | None) -> None:
         super().__init__(path, encoding)
-        # Writers leave out a key whose value is missing, so any line may bring a new column.
-        names: dict[str, Any] = {}
-        self.rows = 0
-        for objects in self._chunks():
-            self.rows += len(objects)
-            for record in objects:
-                names.update(record)
-        self.columns = list(names)
+        with Scratch(scratch) as folder:
+            file, places = folder.file(), []
+            for objects in self._chunks():
+                # Writers leave out a key whose value is missing, so any line may bring a new one.
+                names = dict.fromkeys(chain.from_iterable(objects))
+                batch = pa.record_batch(
+                    {name: _array([own.get(name) for own in objects]) for name in names}
+                )
+                places.append(
+                    (file.tell(), file.write(batch.serialize()), batch.schema, len(objects))
+                )
+            stored = pa.py_buffer(mapped(file))
+        self._batches = [
+            (pa.ipc.read_record_batch(stored.slice(start, size), schema), rows)
+            for start, size, schema, rows in places
+        ]
+        self.rows = sum(rows for _, rows in self._batches)
+        self.columns = list(
+            dict.fromkeys(n for batch, _ in self._batches for n in batch.schema.names)
+        )
 
     def pieces(self, columns: Sequence[str]) -> Iterator[Piece]:
-        return (partial(_records, own, columns or self.columns[:1]) for own in self._chunks())
+        return (partial(_records, *own, columns or self.columns[:1]) for own in self._batches)
 
     def _chunks(self) -> Iterator[list[dict[str, Any]]]:
         objects, size = [], 0
@@ -55,8 +72,9 @@ class JsonLinesPart(TextPart):
         ) from None
 
 
-def _records(objects: list[dict[str, Any]], names: Sequence[str]) -> pa.RecordBatch:
-    return pa.record_batch({name: _array([own.get(name) for own in objects]) for name in names})
+def _records(batch: pa.RecordBatch, rows: int, names: Sequence[str]) -> pa.RecordBatch:
+    own, absent = set(batch.schema.names), pa.nulls(rows, pa.string())
+    return pa.record_batch({name: batch[name] if name in own else absent for name in names})
 
 
 def _array(values: list[Any]) -> pa.Array:
@@ -73,5 +91,5 @@ def as_text(value: Any) -> str | None:
     if isinstance(value, dict):
         value = [f"{name}:{weight}" for name, weight in value.items()]
     if isinstance(value, list):
-        return f"[{'|'.join(str(item) for item in value if item is not None)}]"
+        return f"[{'|'.join(str(item).translate(ESCAPES) for item in value if item is not None)}]"
     return None if value is None else str(value)

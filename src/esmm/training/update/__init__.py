@@ -14,7 +14,7 @@ from esmm.data.log import Log
 from esmm.data.roles import Role
 from esmm.data.schema import Schema
 from esmm.data.sides import KeptSide
-from esmm.errors import ModelFileError, SettingsError
+from esmm.errors import ModelFileError, SettingsError, excerpt
 from esmm.features.counting import Census
 from esmm.features.dataset import FOLDS, encode_dataset, without_columns
 from esmm.features.encoded import Encoded
@@ -48,6 +48,9 @@ def prepare_update(old: Model, log: Log, settings: Settings, scratch: Scratch) -
     assert learned is not None
     labeller = Labeller(log, settings)
     labeller.check_first_rows()
+    known = Names([*learned.columns, *labeller.columns, *settings.ignore])
+    if learned.columns and (new := [name for name in log.columns if not known.find(name)]):
+        progress.notice(f"An update takes up no new column, so it leaves out {excerpt(new, 200)}.")
     labeller.start(old.encoder.time, scratch, read_time=True)
     impressions = impressions_for(old.encoder, old.sides, log, settings)
     # A group that is no feature is encoded only to draw the folds by.
