@@ -185,3 +185,23 @@ def test_conversion_times_come_from_a_column_or_from_the_orders():
     for model in models:
         assert model.summary_.funnel.conversions == counted.sum()
         pd.testing.assert_frame_equal(model.predict(log), models[0].predict(log))
+
+
+def test_weekdays_that_a_short_down_sampled_log_lacks(capsys):
+    log = simulated(0, days=7)
+    first = log[: 3 * ROWS // 7].drop(columns=["pctr", "pcvr", "pctcvr"])
+    first = first[(first.click == 1) | (np.random.default_rng(0).random(len(first)) < 0.1)]
+    model, later = fit(first, unclicked_kept=0.1, members=1), log[ROWS // 2 :]
+    assert model.predict(later, quiet=False).pctr.mean() == pytest.approx(
+        later.pctr.mean(), rel=0.06
+    )
+    assert "Warning" not in capsys.readouterr().err
+
+    # A full log is known as one, unless the call says otherwise.
+    assert model.evaluate(later) == model.evaluate(later, unclicked_kept=1)
+    assert model.evaluate(first) == model.evaluate(first, unclicked_kept=0.1)
+    assert model.evaluate(later, unclicked_kept=0.1).ctr.calibration > 5
+    found = esmm.compare(
+        first, later, "esmm", 1, unclicked_kept=0.1, members=1, epochs=1, quiet=True
+    )
+    assert found["esmm"]["ctr"]["calibration"] == pytest.approx(1, abs=0.1)

@@ -1,5 +1,6 @@
 """What each column is taken as, and what is left out or stopped."""
 
+import uuid
 from datetime import UTC, datetime, timedelta
 
 import numpy as np
@@ -154,3 +155,19 @@ def test_whole_numbers_are_found_as_their_text_is(known, others):
     asked = [*others, *known, 2**63 - 1, -(2**63)]
     wanted = [vocabulary.index(str(n)) + 1 if n in known else 0 for n in asked]
     assert Index(pa.array(vocabulary)).codes(pa.array(asked)).tolist() == wanted
+
+
+@pytest.mark.parametrize("trained_as", [lambda own: own, str, lambda own: own.hex])
+def test_a_uuid_is_the_same_id_typed_or_as_text(trained_as):
+    ids = [uuid.UUID(int=n * 7**40) for n in (1, 2, 3)]
+    model = fit(labelled(600, ctr=[0.1, 0.4, 0.7], user=list(map(trained_as, ids))))
+    typed, text = (scores(model, pd.DataFrame({"user": own})) for own in (ids, list(map(str, ids))))
+    np.testing.assert_array_equal(typed, text)
+    assert (np.diff(text[:, 0]) > 0.1).all()
+
+
+def test_a_name_with_a_comma_makes_no_list():
+    columns = fit(
+        labelled(600, item=["a,b", "c", "d"], tags=["a,b", "a", "c", "c"])
+    ).summary_.columns
+    assert (columns["item"], columns["tags"]) == ("category, 3 values", "list, 3 values")

@@ -138,6 +138,12 @@ def test_only_the_separate_networks_share_nothing(method):
     assert bool((of_click * of_conversion).any()) == (method in ("esmm", "mmoe", "ple"))
 
 
+@pytest.mark.parametrize("codes", [[5, 0], [0, -1], [0, 7]])
+def test_a_code_outside_its_field_is_refused(codes):
+    with pytest.raises(IndexError, match="below its size"):
+        network_of("esmm")[0](torch.tensor([codes]))
+
+
 def test_the_funnels_of_esm2_and_division():
     network, codes = network_of("esm2")
     parts = network.embeddings(codes)
@@ -184,6 +190,9 @@ def test_an_objective_of_ones_own(log):
     )
     model.save("m.esmm")
     np.testing.assert_array_equal(scores(esmm.load("m.esmm"), log), scores(model, log))
+
+    with pytest.raises(esmm.SettingsError, match="a loss of your own"):
+        fit(log, init="m.esmm")
 
     for objective, settings, message in [
         (lambda logits: 0, {}, "must take"),

@@ -111,7 +111,7 @@ class ESMM:
             against: another model, or its file, to take paired differences from.
             report: an HTML page to write.
         """
-        other = None if against is None else _opened(against)
+        other = None if against is None else _opened(against)._model
         chosen = self._settings_for(settings, OF_EVALUATE)
         with _working(chosen) as scratch:
             log = Log.open(data, chosen)
@@ -119,7 +119,8 @@ class ESMM:
                 models = [Path(against)] if isinstance(against, str | os.PathLike) else []
                 check_output(Path(report), [*input_files(data, chosen), *self._inputs, *models])
             by, chosen = _names(by), fitted_to(log, chosen, settings)
-            judged = judge(self._model, log, chosen, scratch, by, other._model if other else None)
+            usual_ctr = None if "unclicked_kept" in settings else self._model.record.ctr
+            judged = judge(self._model, log, chosen, scratch, by, other, usual_ctr)
             if report is not None:
                 from esmm.report import write_report
 

@@ -58,7 +58,9 @@ def compare(
     with progress.shown(not shared.quiet), Scratch(shared.scratch) as scratch:
         labeller = labeller_for(test, shared.for_other_rows({}))
         prepared, valid = prepare_to_train(Log.open(data, shared), shared, scratch)
-        tested = encode_labelled(prepared.encoder, prepared.sides, labeller, scratch)
+        tested = encode_labelled(
+            prepared.encoder, prepared.sides, labeller, scratch, prepared.dataset.funnel.ctr
+        )
         runs = {
             fraction: _runs(part, valid, tested, candidates, shared, repeats)
             for fraction, part in _parts(prepared, fractions or [1], shared.seed, scratch).items()
@@ -72,7 +74,8 @@ def _candidates(
     wanted = [methods] if isinstance(methods, str) or callable(methods) else list(methods)
     if not wanted:
         wanted = [*OF_THE_PAPER, *([] if settings.get("preset") else [Settings.of({}).method])]
-        wanted += filter(None, [settings.get("method"), settings.get("objective")])
+        wanted += filter(None, [settings.get("method")])
+    wanted += filter(None, [settings.get("objective")])
     if settings.get("strength") and not any(one in STRENGTHS for one in wanted):
         Settings.of({"strength": settings["strength"]})  # says which methods take one
     candidates: dict[str, Settings] = {}

@@ -14,6 +14,7 @@ from esmm.jit import inlined, kernel
 
 SPARSEST = 4  # times as large as the hash table may a table by number be
 
+_UUID = r"^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$"
 _WHOLE = pa.int64()
 _LARGEST = pa.scalar(2**63 - 1, pa.decimal128(19))
 
@@ -34,7 +35,11 @@ class Index:
     def codes(self, ids: pa.Array | Distinct) -> Codes:
         """A `Distinct` is spelled already. Most raw ids are too, so they are tried as they are."""
         if isinstance(ids, Distinct):
-            return self._find(ids.values)[ids.of_row]
+            codes = self._find(ids.values)
+            if np.count_nonzero(codes) < len(codes) and self._has_bare_uuids:
+                bare = self._find(pc.replace_substring(ids.values, "-", ""))
+                codes = np.where((codes == 0) & matches(ids.values, _UUID), bare, codes)
+            return codes[ids.of_row]
         if isinstance(ids, pa.IntegerArray):
             if ids.type == _WHOLE and not ids.null_count and self._by_number is not None:
                 return _find_numbers(ids.to_numpy(), *self._by_number)
@@ -53,6 +58,10 @@ class Index:
         digits = self._ids.take(places).cast(pa.decimal128(19))
         fits = as_numpy(pc.less_equal(pc.abs(digits), _LARGEST))
         return as_numpy(digits.filter(fits).cast(_WHOLE)), (places[fits] + 1).astype(np.int32)
+
+    @cached_property
+    def _has_bare_uuids(self) -> bool:
+        return bool(matches(self._ids, r"^[0-9a-f]{32}$").any())
 
     @cached_property
     def _by_number(self) -> tuple[int, Codes] | None:

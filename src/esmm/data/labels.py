@@ -22,6 +22,7 @@ from esmm.settings import Settings
 from esmm.team import current_team
 
 LARGEST_WEIGHT = 1e15  # so that sums of weights stay finite in float32
+CLEARLY_FULL, LEAST_CLICKS = 2, 30  # under twice the usual odds of a click
 _REMEDIES = {
     "click label": "Name the click label with --click, or its events with --clicks. ",
     "conversion label": "Name it with --conversion, or its events with --conversions. ",
@@ -74,6 +75,21 @@ class Labeller:
                 if source.table is None:
                     raise SettingsError(f"The model's {label}s came from a table. Give {label}s=.")
                 self.events[label] = match(self.log, time, source, settings, scratch, event_time)
+
+    def recognise_full_log(self, usual_ctr: float | None) -> None:
+        """A model of a down-sampled log is often judged on a full one, whose clicks show that."""
+        kept = self.settings.unclicked_kept
+        if usual_ctr is None or kept > 1 / CLEARLY_FULL**2 or self.settings.weight:
+            return
+        batches = self.log.batches(self.columns)
+        clicks = sum(int(self._label(batch, "click")[0].sum()) for batch in batches)
+        expected = ((self.log.rows or 0) - clicks) * usual_ctr / (1 - usual_ctr + 1e-12)
+        if LEAST_CLICKS <= clicks < CLEARLY_FULL * expected:
+            self.settings = self.settings.model_copy(update={"unclicked_kept": 1})
+            progress.notice(
+                f"{self.log.name} has as few clicks as a full log, so it is not taken as "
+                f"down-sampled to {kept:g}."
+            )
 
     def read(self, batch: Batch) -> Labels:
         (click, _), (converted, when) = (

@@ -122,6 +122,9 @@ def _is_list(tally: Tally) -> bool:
         return False
     # "Portland, OR" is one value. A list has no spaces, or makes many values from few ids.
     items = {item.strip() for word in with_comma for item in word.split(",")}
+    parts = [item.strip() for word in tally.examples for item in word.split(",")]
+    if not tally.numbers and tally.with_comma < tally.filled / 2 and len(set(parts)) == len(parts):
+        return False  # a few names with a comma, whose parts never come again
     return not any(" " in word for word in with_comma) or len(items) < len(with_comma)
 
 

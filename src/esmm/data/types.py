@@ -27,12 +27,14 @@ def plain(array: pa.Array) -> pa.Array:
             return pa.array(
                 [r and "{left} to {right}".format(**r) for r in array.storage.to_pylist()]
             )
+        if array.type.extension_name == "arrow.uuid":
+            return pa.array([value and str(value) for value in array.to_pylist()], pa.string())
         array = array.storage
     if pa.types.is_dictionary(array.type):
         return plain(array.dictionary).take(array.indices)
     if pa.types.is_duration(array.type):
         return array.cast(pa.duration("us"), safe=False).cast(pa.int64())
-    if pa.types.is_fixed_size_binary(array.type):  # a UUID, say
+    if pa.types.is_fixed_size_binary(array.type):
         return pa.array([value and value.hex() for value in array.to_pylist()], pa.string())
     kind = _plain_type(array.type)
     return array if kind == array.type else array.cast(kind)

@@ -18,7 +18,7 @@ from esmm.settings import Settings
 
 LEAST_REPEATED = 0.02  # below this share of rows, ids are taken never to repeat
 MOST_SLOTS = 200
-MANY_WHOLE_NUMBERS, MOST_UNEVEN = 1000, 0.15
+MANY_WHOLE_NUMBERS, MOST_UNEVEN = 500, 0.15
 _EDGE = 3.0  # the largest normal score
 _LEVELS = np.array([NormalDist().cdf(score) for score in np.linspace(-_EDGE, _EDGE, 61)])
 
@@ -44,8 +44,8 @@ def fit_encoder(schema: Schema, settings: Settings, scratch: Scratch) -> Encoder
         is_id = role.name in schema.serial and counts["value"].repeated < LEAST_REPEATED
         scale = _scale(role, census.amounts[role.name]) if has_amounts(role) else None
         if scale is not None and not is_id:
-            is_many = role.kind == "whole" and counts["value"].distinct > MANY_WHOLE_NUMBERS
-            scales.append(_within_range(scale) if is_many and _is_even(scale) else scale)
+            counts_up = role.kind == "whole" and _counts_up(scale, counts["value"].distinct)
+            scales.append(_within_range(scale) if counts_up else scale)
         elif not own_fields:
             schema.left_out[role.name] = fault
         fields += own_fields
@@ -90,11 +90,12 @@ def _scale(role: Role, amounts: Amounts) -> Scale | None:
     return Scale(role, knots, scores, amounts.has_gaps)
 
 
-def _is_even(scale: Scale) -> bool:
-    """Whether the values spread evenly over their range, as ids from a counter do."""
+def _counts_up(scale: Scale, distinct: int) -> bool:
+    """Whether many values fill their range, or spread evenly over it, as a counter's ids do."""
     ranks = np.array([NormalDist().cdf(score) for score in scale.scores])
     places = (scale.knots - scale.knots[0]) / (np.ptp(scale.knots) or 1)
-    return bool(np.abs(ranks - places).max() < MOST_UNEVEN)
+    is_even = np.abs(ranks - places).max() < MOST_UNEVEN
+    return distinct > MANY_WHOLE_NUMBERS and bool(is_even or 2 * distinct > np.ptp(scale.knots))
 
 
 def _within_range(scale: Scale) -> Scale:

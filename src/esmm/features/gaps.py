@@ -83,6 +83,9 @@ class GapWatch:
     def __init__(self, encoder: Encoder, usual: list[float], memory: float = np.inf) -> None:
         self.encoder, self.usual, self.memory = encoder, np.array(usual), memory
         self.names = [f.role.name for f in encoder.fields] + [s.role.name for s in encoder.scales]
+        for at, field in enumerate(encoder.fields) if usual else ():
+            if field.aspect == "weekday":  # a short log lacks some; the hour tells of missing times
+                self.usual[at] = 1
         self.counts = np.zeros((2, len(self.names)))
         self.gaps, self.rows = self.counts
 

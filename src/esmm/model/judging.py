@@ -32,6 +32,7 @@ def judge(
     scratch: Scratch,
     by: Sequence[str] = (),
     other: Model | None = None,
+    usual_ctr: float | None = None,
 ) -> Judged:
     roles = {role.name: role for role in (*model.encoder.roles, model.encoder.time) if role}
     joined = Names(
@@ -48,6 +49,7 @@ def judge(
     sorters += [(column(settings.group, "--group"), grouper)] if settings.group else []
     labeller = Labeller(log, ours := _for(model, other, settings))
     labeller.start(model.encoder.time, scratch)
+    labeller.recognise_full_log(usual_ctr)
 
     arrays = ArrayFiles(scratch, len(Labels._fields) + 2)
     also = labeller.columns + [name for name, _ in sorters if not joined.find(name)]

@@ -49,5 +49,7 @@ class Record(BaseModel):
     checks: list[Check] = []
     kept_epoch: float = 0
     usual_gaps: list[float] = []  # as `esmm.features.gaps` orders them
+    ctr: float | None = None  # of the rows trained on, by their weights
+    own_objective: bool = False
     learned: Learned | None = None
     priors: Priors | None = None

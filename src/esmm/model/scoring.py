@@ -50,10 +50,15 @@ def predictions(
 
 
 def encode_labelled(
-    encoder: Encoder, kept: Sequence[KeptSide], labeller: Labeller, scratch: Scratch
+    encoder: Encoder,
+    kept: Sequence[KeptSide],
+    labeller: Labeller,
+    scratch: Scratch,
+    usual_ctr: float | None = None,
 ) -> Dataset:
     """Rows that the encoder was not fitted on, to be scored more than once."""
     labeller.start(encoder.time, scratch)
+    labeller.recognise_full_log(usual_ctr)
     impressions = impressions_for(encoder, kept, labeller.log, labeller.settings)
     return encode_dataset(encoder, impressions, labeller, scratch)
 

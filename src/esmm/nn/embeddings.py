@@ -92,11 +92,15 @@ class Embeddings(nn.Module):
         ]
         for index, table in enumerate(self.tables):
             self.add_module(str(index), table)
-        self.members, self.width = members, sum(dims)
+        self.sizes, self.members, self.width = list(sizes), members, sum(dims)
 
     def forward(self, ids: Tensor | Sequence[Bags]) -> list[Tensor]:
         """One [members, rows, width] tensor per table."""
         if isinstance(ids, Tensor):
+            if (
+                (ids < 0) | (ids >= ids.new_tensor(self.sizes))
+            ).any():  # it would be another field's
+                raise IndexError(f"Each field's codes go from 0 to below its size, {self.sizes}.")
             ids = [Bags(codes) for codes in ids.split([table.fields for table in self.tables], 1)]
         pairs = zip(self.tables, ids, strict=True)
         return [table.concatenate(table.forward(bags), bags) for table, bags in pairs]

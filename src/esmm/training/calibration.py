@@ -16,7 +16,7 @@ from esmm.training.step import novelty
 # conversions then move them little.
 LEEWAY = np.array([0.5, 0.2, 0.05])
 BIASED_LEEWAY = np.array([0.5, 0.2, 2])  # for an objective that aims at other rates
-BETWEEN_UPDATES = 0.03  # how far the overall logit is expected to move
+BETWEEN_UPDATES = 0.02  # how far the overall logit is expected to move
 STEPS, BLOCKS = 25, 30
 
 Floats = NDArray[np.float64]
@@ -45,7 +45,7 @@ def calibrated(
     if split.dataset is dataset and (expected or len(split) < len(dataset)):
         for stage, level in levels(trainable, dataset, blend).items():
             prior = expected.get(stage, level.predicted)
-            information = level.task.tries * prior * (1 - prior)
+            information = level.task.tries / (1 / prior + level.task.miss_unit / (1 - prior))
             trust = information / (information + (BETWEEN_UPDATES if expected else leeway[2]) ** -2)
             blend[stage, 2] += level.shift_to(prior + trust * (level.task.rate - prior))
     return blend

@@ -105,7 +105,8 @@ def untrained(prepared: Prepared, statistics: Statistics | None, settings: Setti
     model = Model(
         settings, prepared.encoder, prepared.sides, statistics.evidence if statistics else None
     )
-    model.record.learned = prepared.learned
+    model.record.learned, model.record.ctr = prepared.learned, prepared.dataset.funnel.ctr
+    model.record.own_objective = settings.objective is not None
     trainable, rates = Trainable(model), _base_rates(prepared.dataset.funnel)
     trainable.network.start_at(rates, rates[:2] if statistics else (0, 0))
     if statistics:

@@ -76,7 +76,11 @@ def unseen_effects(trainable: Trainable, dataset: Dataset, blend: Floats) -> NDA
         seen = scored().parts[stage] @ blend[stage]
         for field in model.encoder.open_ended if weight.any() else ():
             # The rows count as often as training shows them with that code.
-            is_unknown = dataset.features.codes[rows, field] == UNKNOWN
+            # A value that no other fold has looks the same, with its count of none.
+            counts, lanes = model.evidence.rates[starts[field] :, :, 2], dataset.folds[rows]
+            is_unknown = (
+                counts[dataset.features.codes[rows, field], lanes] == counts[UNKNOWN, lanes]
+            )
             weights = weight * maturity * np.where(is_unknown, 1, model.settings.unseen_rate)
             wanted = Level(task, seen, weights).predicted
             for _ in range(2):  # the towers answer to the change too

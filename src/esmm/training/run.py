@@ -111,7 +111,9 @@ def prepare_to_train(
         progress.notice(prepared.column_table())
     if valid is None:
         return prepared, None
-    return prepared, encode_labelled(prepared.encoder, prepared.sides, valid, scratch)
+    return prepared, encode_labelled(
+        prepared.encoder, prepared.sides, valid, scratch, prepared.dataset.funnel.ctr
+    )
 
 
 def labeller_for(data: object, settings: Settings) -> Labeller:

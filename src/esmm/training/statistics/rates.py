@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from esmm.features.dataset import FOLDS
 from esmm.features.encoded import chunks
-from esmm.features.encoder import UNKNOWN
+from esmm.features.encoder import OPEN_ENDED, UNKNOWN
 from esmm.jit import kernel
 from esmm.team import current_team
 from esmm.training.statistics.tasks import Task
@@ -45,6 +45,10 @@ def fit_rates(
                 counts = np.log1p(rows)
                 typical = np.average(counts[:, -1], weights=rows[:, -1] + 1e-9)
                 rates[own, :, 2] = (counts - typical) / 3
+                if (
+                    size <= OPEN_ENDED
+                ):  # no id is hidden there, so the towers never meet a count of 0
+                    rates[own.start + UNKNOWN, :, 2] = 0
                 frequent = rows >= LEAST_EMBEDDED
                 embedded[own] = frequent * frequent[:, -1].cumsum()[:, None]
     return rates, embedded, sums

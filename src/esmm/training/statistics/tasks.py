@@ -24,6 +24,7 @@ class Task:
     unit: float  # the weight that counts as one row, so that the weights' scale doesn't matter
     rate: float
     tries: float = 0  # in units
+    miss_unit: float = 1  # how many units a typical miss weighs, as in a down-sampled log
 
     def own(self, rows: Rows) -> Rows:
         return (
@@ -66,16 +67,18 @@ def quick_exp(x: Any) -> Any:
 def tasks_of(dataset: Dataset) -> list[Task]:
     tasks = []
     for is_click in (True, False):
-        plain, sums = Task(dataset, is_click, 1, 0), np.zeros(3)
+        plain, sums = Task(dataset, is_click, 1, 0), np.zeros(4)
         for at in chunks(len(dataset)):
             hit, weight, maturity = plain.trials(plain.own(np.arange(at.start, at.stop)))
-            sums += [(hit * weight).sum(), (hit * weight**2).sum(), (weight * maturity).sum()]
-        hits, squares, tries = sums
+            terms = hit * weight, hit * weight**2, maturity * weight, maturity * weight**2
+            sums += [term.sum() for term in terms]
+        hits, squares, tries, all_squares = sums
         rate = float(np.clip(hits / (tries or 1), 1e-9, 0.999))
         unit = (
             squares / hits
             if hits
             else (dataset.funnel.row_weight or 1) / max(dataset.funnel.rows, 1)
         )
-        tasks.append(Task(dataset, is_click, unit, rate, tries / unit))
+        miss_unit = (all_squares - squares) / (tries - hits) / unit if tries > 1.01 * hits else 1
+        tasks.append(Task(dataset, is_click, unit, rate, tries / unit, max(miss_unit, 0)))
     return tasks

@@ -36,6 +36,10 @@ def settings_of_update(old: Model, given: Mapping[str, Any]) -> Settings:
             "without --init; the new model can be updated."
         )
     settings, used = old.settings.for_update(given), Names(r.name for r in old.encoder.roles)
+    if old.record.own_objective and settings.objective is None:
+        raise SettingsError(
+            "That model has a loss of your own. Update it in Python, with objective=."
+        )
     for name in set(settings.ignore) - set(old.settings.ignore):
         if used.find(name):
             raise SettingsError(f"An update can't drop the column {name!r}. Train without --init.")

@@ -30,8 +30,8 @@ def expected_rates(old: Model, prepared: Prepared, settings: Settings) -> dict[i
         if more > MOST_RATIO * fewer and more - fewer > MOST_ERRORS * more**0.5:
             raise DataError(
                 f"The new rows of {name} have about {observed:,.0f} {_STAGES[stage]} where the "
-                f"model expects {expected:,.0f}. Check the labels and the weights. If the rates "
-                "have truly changed so much, train without --init."
+                f"model expects {expected:,.0f}. Check the labels and the weights, and keep the "
+                "old model meanwhile. If the rates have truly changed, train without --init."
             )
     if leaks := find_leaks(encoder, dataset, Names(settings.trust)):
         raise DataError(leaks_message(name, leaks, can_ignore=False))
