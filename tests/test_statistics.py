@@ -138,3 +138,25 @@ def test_delays_are_recovered_though_long_ones_are_cut_off():
     seen = delays < np.minimum(ages, 7)
     times, shares = delay_distribution(delays[seen], ages[seen], np.ones(seen.sum()), window=7)
     np.testing.assert_allclose(shares, np.expm1(-times / 3) / np.expm1(-7 / 3), atol=0.015)
+
+
+@pytest.mark.parametrize("method", ["esmm-plus", "esmm-ns"])
+def test_a_small_log_teaches_a_lists_effects_and_none_of_a_users_luck(method):
+    rng = np.random.default_rng(0)
+    tags, effects = rng.integers(0, 40, (8000, 3)), rng.normal(size=40)
+    user = rng.integers(0, 400, len(tags))
+    ctr = 1 / (1 + np.exp(1 - effects[tags].mean(axis=1)))
+    histories = rng.integers(0, 300, (400, 5))[user]
+    log = labelled(len(tags), ctr=ctr, history=histories.tolist(), tags=tags.tolist(), user=user)
+    model = fit(log, members=1, method=method)
+    assert np.corrcoef(scores(model, log)[:, 0], ctr)[0, 1] > 0.9
+    of_history, of_tags = model._model.weights["correction.of_lists"][::8, 0]
+    assert of_history < of_tags / 3
+    assert model.export("m.onnx") < 1e-5
+
+
+def test_a_value_looks_no_commoner_in_scoring_than_in_training():
+    """In a down-sampled log counts tell of clicks, so larger ones would raise every pCTR."""
+    evidence, _ = evidence_of(labelled(20_000, item=[f"i{n}" for n in RNG.integers(0, 50, 20_000)]))
+    counts = evidence.rates[1:, :, 2].mean(axis=0)
+    np.testing.assert_allclose(counts[:-1], counts[-1], atol=0.002)

@@ -44,6 +44,11 @@ class Encoded(NamedTuple):
     def rows(self) -> int:
         return len(self.codes)
 
+    @property
+    def ids_per_row(self) -> float:
+        """In its lists."""
+        return sum(len(own.codes) * own.fields / (len(own.offsets) - 1) for own in self.lists)
+
     def take(self, rows: Rows) -> "Encoded":
         """Shared lists stay where they are."""
         lists = [

@@ -141,6 +141,10 @@ class Encoder:
         return {key: list(run) for key, run in groupby(lists, lambda field: field.table)}
 
     @property
+    def list_width(self) -> int:
+        return sum(field.dim for field in self.fields[len(self.singles) :])
+
+    @property
     def slots(self) -> int:
         return len(self.position.slots) if self.position else 1
 

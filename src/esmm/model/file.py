@@ -8,6 +8,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import safetensors
 import safetensors.numpy
 
@@ -20,7 +21,7 @@ from esmm.nn.evidence import TABLES, Evidence
 from esmm.nn.terms import EDGES, Cross, Terms
 from esmm.settings import Settings
 
-FORMAT = 2
+FORMAT = 3
 
 
 class _Description(Columns):
@@ -68,6 +69,9 @@ def load_model(source: Path, shown_as: Path | None = None) -> Model:
         description = json.loads(arrays["description"].tobytes())
         if header["format"] == 1:
             description = _from_format_1(description, arrays)
+        if header["format"] <= 2:  # lists reached the logits only through the towers
+            width = sum(dim for role, _, dim in description["fields"] if role["kind"] == "list")
+            arrays["correction.of_lists"] = np.zeros((width, 2), np.float32)
         return _model_of(_Description.model_validate(description), arrays)
     except ModelFileError:
         raise

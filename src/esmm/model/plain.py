@@ -48,6 +48,8 @@ class PlainScorer:
             (of_both(f"weights.{at}", inputs, outputs), of_both(f"biases.{at}", 1, outputs))
             for at, (inputs, outputs) in enumerate(pairwise([width, *model.settings.hidden, 1]))
         ])  # fmt: skip
+        gains = weights("correction.of_lists", encoder.list_width, 2).T.repeat(self.members, axis=0)
+        self.of_lists = Towers([(gains[:, :, None], np.zeros((len(gains), 1, 1), np.float32))])
         self.slots = weights("correction.slots", encoder.slots)
         blend = weights("correction.blend", 2, 3).astype(np.float64)
         self.of_towers, self.of_offsets, self.constant = blend.T[:, :, None, None]
@@ -62,7 +64,10 @@ class PlainScorer:
         numbers = (
             found.numbers[None].repeat(self.members, 0) if self.members > 1 else found.numbers[None]
         )
-        added = self.towers.logits(np.concatenate([*parts, numbers], axis=2)).reshape(2, -1, rows)
+        added = self.towers.logits(np.concatenate([*parts, numbers], axis=2))
+        if found.lists:
+            added += self.of_lists.logits(np.concatenate(parts[singles:], axis=2))
+        added = added.reshape(2, -1, rows)
 
         offsets = found.additive
         if len(self.slots) > 1:

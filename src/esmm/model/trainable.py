@@ -35,7 +35,7 @@ class Trainable(nn.Module):
         settings, self.method = model.settings, METHODS[model.settings.method]
         self.lookup, self.correction = (
             Lookup(model.gapped, model.evidence),
-            Correction(encoder.slots),
+            Correction(encoder.slots, encoder.list_width),
         )
         dims, groups = [f.dim for f in encoder.fields], [f.table for f in encoder.fields]
         copies = (settings.members or 1) * self.method.network.COPIES
@@ -95,7 +95,10 @@ class Trainable(nn.Module):
         """Before the last correction. Training passes the embeddings that it has gathered."""
         network = self.network
         pooled = network.embeddings.forward(inputs.bags) if pooled is None else pooled
-        return network.heads(network.parts(pooled, inputs.numbers), inputs.offsets, leading)
+        offsets, lists = inputs.offsets, pooled[len(self.single_tables) :]
+        if lists:
+            offsets = self.correction.with_lists(offsets, lists, network.members)
+        return network.heads(network.parts(pooled, inputs.numbers), offsets, leading)
 
     def forward(self, inputs: Inputs, pooled: Parts | None = None) -> Tensor:
         """pCTR, pCVR and pCTCVR, [3, rows]."""

@@ -1,9 +1,10 @@
-"""What surrounds the network's logits: the slot's term, and the last correction."""
+"""What surrounds the network's logits: the slot's and the lists' terms, and the last correction."""
 
 import torch
 from torch import Tensor, nn
 
 from esmm.nn.network import Logits
+from esmm.nn.towers import Parts
 
 
 class Correction(nn.Module):
@@ -14,17 +15,24 @@ class Correction(nn.Module):
     """
 
     blend: Tensor
+    of_lists: Tensor  # [width, 2]: what takes the lists' embeddings straight to the logits
 
-    def __init__(self, slots: int) -> None:
+    def __init__(self, slots: int, list_width: int) -> None:
         super().__init__()
         self.slots = nn.Parameter(torch.zeros(slots), requires_grad=slots > 1)
         self.register_buffer("blend", torch.tensor([[1.0, 1.0, 0.0]] * 2))
+        self.register_buffer("of_lists", torch.zeros(list_width, 2))
 
     def offsets(self, additive: Tensor, slot: Tensor) -> Tensor:
         """[2, rows]."""
         if len(self.slots) == 1:
             return additive
         return torch.stack([additive[0] + self.slots[slot.long()], additive[1]])
+
+    def with_lists(self, offsets: Tensor, pooled: Parts, members: int) -> Tensor:
+        """[2, members, rows]. Where each tower has its own embeddings, the click's come first."""
+        terms = torch.cat(list(pooled), dim=2) @ self.of_lists
+        return offsets[:, None] + torch.stack([terms[:members, :, 0], terms[-members:, :, 1]])
 
     def forward(self, logits: Logits, offsets: Tensor) -> Tensor:
         """[2, members, rows]."""

@@ -18,8 +18,7 @@ SAMPLE_ROWS, SAMPLE_IDS = 20_000, 4_000_000
 def importance(model: Model, dataset: Dataset) -> dict[str, dict[str, float]]:
     """For clicks and for conversions, each column's rise as a share of the log loss."""
     labels, funnel, features = dataset.labels, dataset.funnel, dataset.features
-    per_row = sum(len(t.codes) * t.fields / (len(t.offsets) - 1) for t in features.lists)
-    most = min(SAMPLE_ROWS, SAMPLE_IDS / max(per_row, 1))
+    most = min(SAMPLE_ROWS, SAMPLE_IDS / max(features.ids_per_row, 1))
 
     def settled_clicks(rows: Rows) -> Rows:
         return rows.compress(labels.click[rows] & (dataset.maturity[rows] == 1))

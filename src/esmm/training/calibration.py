@@ -16,7 +16,7 @@ from esmm.training.step import novelty
 # conversions then move them little.
 LEEWAY = np.array([0.5, 0.2, 0.05])
 BIASED_LEEWAY = np.array([0.5, 0.2, 2])  # for an objective that aims at other rates
-BETWEEN_UPDATES = 0.02  # how far the overall logit is expected to move
+BETWEEN_UPDATES = 0.03  # how far the overall logit is expected to move
 STEPS, BLOCKS = 25, 30
 
 Floats = NDArray[np.float64]

@@ -24,6 +24,8 @@ from esmm.training.loop import History, train
 from esmm.training.preparation import Prepared
 from esmm.training.splits import Split
 from esmm.training.statistics import Statistics
+from esmm.training.statistics.lists import list_gains
+from esmm.training.step import EMBEDDING_RATE
 
 MEMBERS = 5
 LARGE_ROWS, LARGE_CELLS = 150_000, 5_000_000  # past either, more members gain little
@@ -112,6 +114,9 @@ def untrained(prepared: Prepared, statistics: Statistics | None, settings: Setti
     if statistics:
         trainable.correction.slots.copy_(torch.from_numpy(statistics.of_slots))
         model.sums, model.record.priors = statistics.sums, statistics.priors
+    if statistics and not settings.init:
+        gains = list_gains(model, prepared.dataset, EMBEDDING_RATE * settings.learning_rate)
+        trainable.correction.of_lists.copy_(torch.from_numpy(gains))
     return trainable
 
 

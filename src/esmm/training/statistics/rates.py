@@ -42,7 +42,9 @@ def fit_rates(
             odds = (hits / task.rate + strength) / (misses / (1 - task.rate) + strength)
             rates[own, :, index] = np.log(odds)
             if task.is_click:
-                counts = np.log1p(rows)
+                # Each lane's as if it had all folds, or every value would look commoner in scoring.
+                of_lanes = np.maximum(rows.sum(axis=0, dtype=np.float64), 1)
+                counts = np.log1p(rows * (of_lanes[-1] / of_lanes))
                 typical = np.average(counts[:, -1], weights=rows[:, -1] + 1e-9)
                 rates[own, :, 2] = (counts - typical) / 3
                 if (
