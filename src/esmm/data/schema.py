@@ -1,6 +1,6 @@
 """Which columns of a log and its side tables become features, and as what."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -17,11 +17,11 @@ from esmm.errors import DataError
 from esmm.settings import Settings
 
 
-@dataclass
+@dataclass(frozen=True)
 class Schema:
     impressions: Impressions
     time: Role | None  # also where it is no feature, since events are matched by it
-    left_out: dict[str, str]  # with the reason
+    left_out: Mapping[str, str]  # with the reason
     position: str | None
     group: str | None
     serial: set[str]  # whole numbers that are ids, should they turn out never to repeat

@@ -23,11 +23,13 @@ _EDGE = 3.0  # the largest normal score
 _LEVELS = np.array([NormalDist().cdf(score) for score in np.linspace(-_EDGE, _EDGE, 61)])
 
 
-def fit_encoder(schema: Schema, settings: Settings, scratch: Scratch) -> Encoder:
-    """Columns that turn out to be of no use are added to `schema.left_out`."""
+def fit_encoder(
+    schema: Schema, settings: Settings, scratch: Scratch
+) -> tuple[Encoder, dict[str, str]]:
+    """Also the columns that turn out to be of no use, with the reason."""
     census = Census(schema, settings, scratch)
     widths = Names(settings.dim)
-    fields, scales = [], []
+    fields, scales, left_out = [], [], {}
     for role in schema.impressions.roles:
         if role.name in schema.left_out:  # a time that is read only to give other times their age
             continue
@@ -47,14 +49,15 @@ def fit_encoder(schema: Schema, settings: Settings, scratch: Scratch) -> Encoder
             counts_up = role.kind == "whole" and _counts_up(scale, counts["value"].distinct)
             scales.append(_within_range(scale) if counts_up else scale)
         elif not own_fields:
-            schema.left_out[role.name] = fault
+            left_out[role.name] = fault
         fields += own_fields
     if schema.group and census.counts.get((schema.group, "value"), NO_COUNTS).distinct < FOLDS:
         raise DataError(f"--group needs {FOLDS} groups or more, and {schema.group!r} has fewer.")
     position = (
         _position(schema.position, census.amounts[schema.position]) if schema.position else None
     )
-    return Encoder(sorted(fields, key=lambda field: field.table), scales, schema.time, position)
+    fields.sort(key=lambda field: field.table)
+    return Encoder(fields, scales, schema.time, position), left_out
 
 
 def _fault(role: Role, counts: Counts) -> str | None:

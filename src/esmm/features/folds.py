@@ -76,7 +76,7 @@ def with_folds(
 
 def without_passing_ids(
     encoder: Encoder, dataset: Dataset, schema: Schema, scratch: Scratch
-) -> tuple[Encoder, Dataset]:
+) -> tuple[Encoder, Dataset, dict[str, str]]:
     """Leave out ids that stay within one fold, as request ids do: a later row won't have them."""
     columns, bunched = [], set()
     for column, (everywhere, counts) in enumerate(
@@ -97,13 +97,13 @@ def without_passing_ids(
         for at, s in enumerate(encoder.scales)
         if s.role.name in (passing | bunched) & schema.serial
     ]
-    schema.left_out |= dict.fromkeys(sorted(passing), "its values never come back later")
+    left_out = dict.fromkeys(sorted(passing), "its values never come back later")
     if schema.group in passing:
-        schema.left_out[schema.group] = "the group"
+        left_out[schema.group] = "the group"
     fields = [field for at, field in enumerate(encoder.fields) if at not in columns]
     scales = [scale for at, scale in enumerate(encoder.scales) if at not in ids]
     encoder = replace(encoder, fields=fields, scales=scales)
-    return encoder, without_columns(dataset, columns, ids, scratch)
+    return encoder, without_columns(dataset, columns, ids, scratch), left_out
 
 
 def _deal(count: int, rng: np.random.Generator) -> NDArray[np.uint8]:

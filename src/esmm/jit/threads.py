@@ -23,6 +23,7 @@ _caller = _Caller()
 
 
 def threads() -> int:
+    """How many the caller's kernels run on."""
     return _caller.threads
 
 
@@ -43,6 +44,7 @@ def on_pytorchs_threads() -> Iterator[None]:
 
 
 def parallel_kernel(function: Kernel) -> Kernel:
+    """Scoring takes the version for one thread, which is safe on any thread and after a fork."""
     twin = FunctionType(function.__code__, function.__globals__)
     twin.__qualname__ = f"{function.__qualname__}_on_threads"  # Numba's cache goes by the name
     alone = compiled(function, fastmath=_FASTMATH)

@@ -21,6 +21,8 @@ from esmm.settings import Settings
 
 SCORES = "pctr", "pcvr", "pctcvr"
 SCORING_ROWS = 1024
+# Those that score with the paper's network.
+PLAIN_METHODS = "esmm-plus", "esmm", "likelihood", "escm2-ips", "escm2-dr"
 
 Floats = NDArray[np.float32]
 
@@ -89,9 +91,9 @@ class Model:
     @cached_property
     def scorer(self) -> Callable[[Found], Floats]:
         """It gives pCTR, pCVR and pCTCVR, [3, rows]."""
-        from esmm.model.plain import PLAIN_METHODS, PlainScorer
-
         if self.settings.method in PLAIN_METHODS:
+            from esmm.model.plain import PlainScorer
+
             return PlainScorer(self)
         from esmm.model.trainable import Trainable
 
@@ -118,7 +120,7 @@ class Model:
         if self.evidence is None:
             additive = np.zeros((2, len(rows)), np.float32)
         else:
-            lanes = np.zeros(len(rows), np.uint8) if lanes is None else lanes.take(rows)
+            lanes = np.zeros(len(rows), np.uint8) if lanes is None else lanes[rows]
             additive, codes = self.evidence.look_up(codes, scores, lanes, numbers)
         taken = [table.take(rows, mean=self.mean) for table in encoded.lists]
         if self.list_totals:
@@ -132,5 +134,6 @@ class Model:
         def fill(at: slice) -> None:
             scores[:, at] = scorer(self.look_up(encoded, np.arange(at.start, at.stop)))
 
-        for_each(fill, list(chunks(encoded.rows, SCORING_ROWS)), encoded.rows)
+        in_kernels = self.settings.method in PLAIN_METHODS  # PyTorch has threads of its own
+        for_each(fill, list(chunks(encoded.rows, SCORING_ROWS)), encoded.rows * in_kernels)
         return scores

@@ -14,8 +14,6 @@ from esmm.model.model import Floats, Found, Model
 from esmm.nn.kernels.embeddings import Codes, Places, pool
 from esmm.nn.kernels.towers import Towers
 
-PLAIN_METHODS = "esmm-plus", "esmm", "likelihood", "escm2-ips", "escm2-dr"
-
 
 class _Table(NamedTuple):
     weights: Floats  # [rows, members * dim]
@@ -61,10 +59,8 @@ class PlainScorer:
             for table in self.tables[:singles]
         ]
         parts += map(self._pooled_lists, self.tables[singles:], found.lists)
-        numbers = (
-            found.numbers[None].repeat(self.members, 0) if self.members > 1 else found.numbers[None]
-        )
-        added = self.towers.logits(np.concatenate([*parts, numbers], axis=2))
+        inputs = np.concatenate([*parts, found.numbers[None].repeat(self.members, 0)], axis=2)
+        added = self.towers.logits(inputs)
         if found.lists:
             added += self.of_lists.logits(np.concatenate(parts[singles:], axis=2))
         added = added.reshape(2, -1, rows)

@@ -91,11 +91,12 @@ def prepare(log: Log, settings: Settings, scratch: Scratch) -> Prepared:
     labeller.check_first_rows()
     schema = find_schema(log, settings)
     labeller.start(schema.time, scratch, read_time=True)
-    encoder = fit_encoder(schema, settings, scratch)
+    encoder, useless = fit_encoder(schema, settings, scratch)
     impressions = replace(schema.impressions, roles=encoder.roles)
     dataset = encode_dataset(encoder, impressions, labeller, scratch)
     dataset = with_folds(encoder, dataset, schema.group, settings.seed, scratch)
-    encoder, dataset = without_passing_ids(encoder, dataset, schema, scratch)
+    encoder, dataset, passing = without_passing_ids(encoder, dataset, schema, scratch)
+    left_out = {**schema.left_out, **useless, **passing}
     leaks = find_leaks(encoder, dataset, Names(settings.trust))
     sides = [
         side.only([role for role in encoder.roles if role.side == index])
@@ -111,5 +112,5 @@ def prepare(log: Log, settings: Settings, scratch: Scratch) -> Prepared:
         )
     learned = learned_from(dataset, labeller, dataset.group)
     return Prepared(
-        log.name, encoder, sides, dataset, learned, schema.left_out, leaks, bool(settings.action)
+        log.name, encoder, sides, dataset, learned, left_out, leaks, bool(settings.action)
     )

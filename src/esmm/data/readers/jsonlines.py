@@ -68,7 +68,7 @@ class JsonLinesPart(TextPart):
     def _refuse(self, number: int, line: str) -> NoReturn:
         raise DataError(
             f"{self.name}, line {number:,}: {excerpt(line.strip())} is not one whole JSON object. "
-            "Mend or remove the line."
+            "Write one object on each line, and nothing else."
         ) from None
 
 
