@@ -15,6 +15,7 @@ from esmm.training.statistics.tasks import Task, tasks_of
 
 SAMPLE_ROWS = 40_000  # predictions vary far less than labels, so these settle their mean
 PAIRED_ROWS = 4096  # where the same rows are scored in two ways
+HIDDEN_WEIGHT = 0.01  # rows that truly have an unseen id are the better guide, where there are any
 STEPS = 25
 
 Floats = NDArray[np.float64]
@@ -75,13 +76,12 @@ def unseen_effects(trainable: Trainable, dataset: Dataset, blend: Floats) -> NDA
         scored = partial(HeldOut.of, trainable, everything, rows)
         seen = scored().parts[stage] @ blend[stage]
         for field in model.encoder.open_ended if weight.any() else ():
-            # The rows count as often as training shows them with that code.
-            # A value that no other fold has looks the same, with its count of none.
+            # To a row, a value that no other fold has is unseen: it has a count of none.
             counts, lanes = model.evidence.rates[starts[field] :, :, 2], dataset.folds[rows]
             is_unknown = (
                 counts[dataset.features.codes[rows, field], lanes] == counts[UNKNOWN, lanes]
             )
-            weights = weight * maturity * np.where(is_unknown, 1, model.settings.unseen_rate)
+            weights = weight * maturity * np.where(is_unknown, 1, HIDDEN_WEIGHT)
             wanted = Level(task, seen, weights).predicted
             for _ in range(2):  # the towers answer to the change too
                 hidden = Level(task, scored(field).parts[stage] @ blend[stage], weights)
