@@ -43,12 +43,17 @@ class Measure:
             np.add.at(weights.ravel(), self._cells(chunk), chunk.weight.astype(np.float64))
         self.negative_weight, self.positive_weight = totals = weights.sum(axis=0)
         with np.errstate(invalid="ignore", divide="ignore"):  # an undefined figure is not finite
-            below = (weights.cumsum(axis=0) - weights / 2) / totals  # ties are half
-            # The share of the other class that a row is rightly ordered against.
-            right = np.column_stack([1 - below[:, 1], below[:, 0]])
-            auc = (weights[:, 1] * right[:, 1]).sum() / totals[1]
+            # The share of each class that a row of the other is rightly ordered against. These
+            # arrays are the largest, so they are worked on in place.
+            right = weights.cumsum(axis=0)
+            right -= np.multiply(weights, 0.5, out=weights)  # ties are half
+            right /= totals
+            np.subtract(1, right[:, 1], out=right[:, 1])
+            auc = 2 * np.einsum("r,r", weights[:, 1], right[:, 0]) / totals[1]
             self.values = np.array([auc, loss / totals.sum(), predicted / totals[1]])
-            self._of_auc = ((right - auc) / totals).ravel()
+            right -= auc
+            right /= totals[::-1]
+            self._of_auc = right.ravel()
 
     def influence(self, chunk: Scored) -> Floats:
         """[figures, rows]. For AUC these are DeLong's terms."""
@@ -58,7 +63,7 @@ class Measure:
                 self.negative_weight + self.positive_weight
             )
             of_calibration = (score - calibration * label) / self.positive_weight
-            influence = np.stack([self._of_auc[self._cells(chunk)], of_loss, of_calibration])
+            influence = np.stack([self._of_auc[self._cells(chunk) ^ 1], of_loss, of_calibration])
             return np.asarray(influence * weight)
 
     def _cells(self, chunk: Scored) -> NDArray[np.int64]:

@@ -11,12 +11,14 @@ from esmm.nn.methods.competitors import SeparateNetworks
 
 PATIENCE = 2  # validations in a row without a gain
 LEAST_GAIN = 0.0005  # of the conversion's loss. A smaller one is kept, and earns no more time.
+MANY_ROWS = 1_000_000  # between validations. Past them time is dear, and the least gain grows.
 
 
 class Stopping:
     """Networks that are trained apart are each a part, with a best state of its own."""
 
-    def __init__(self, trainable: Trainable) -> None:
+    def __init__(self, trainable: Trainable, rows_per_check: int) -> None:
+        self.least_gain = LEAST_GAIN * max(1, rows_per_check / MANY_ROWS) ** 0.5
         self.parts: list[list[Tensor]] = [list(trainable.parameters())]
         if trainable.method.apart and not trainable.settings.objective:
             assert isinstance(trainable.network, SeparateNetworks)
@@ -33,7 +35,7 @@ class Stopping:
 
     @property
     def done(self) -> bool:
-        least = LEAST_GAIN * abs(self.history[-1][2]) if self.history else 0
+        least = self.least_gain * abs(self.history[-1][2]) if self.history else 0
         return len(self.history) > PATIENCE and all(
             min(losses[-PATIENCE:]) >= min(losses[:-PATIENCE]) - least for losses in self._losses()
         )
