@@ -14,7 +14,7 @@ from esmm.model.model import Model
 from esmm.training.held_out import sigmoid
 from esmm.training.statistics.tasks import slope_and_information, tasks_of
 
-SAMPLE_ROWS, SAMPLE_CELLS = 100_000, 20_000_000
+SAMPLE_ROWS, SAMPLE_IDS, SAMPLE_INPUTS = 100_000, 4_000_000, 20_000_000
 LARGEST_VARIANCE = 1.0
 PASSES = 3  # over the rows, after which an effect has moved that far
 
@@ -24,10 +24,11 @@ Floats = NDArray[np.float64]
 def list_gains(model: Model, dataset: Dataset, rate: float) -> NDArray[np.float32]:
     """[the lists' embeddings side by side, 2], for embeddings that learn at `rate`."""
     features, gains = dataset.features, np.zeros((model.encoder.list_width, 2), np.float32)
+    most = min(
+        SAMPLE_ROWS, SAMPLE_IDS / (features.ids_per_row + 1), SAMPLE_INPUTS / (model.width + 1)
+    )
     for stage, task in enumerate(tasks_of(dataset) if features.lists else ()):
-        rows = task.sample(
-            min(SAMPLE_ROWS, int(SAMPLE_CELLS / (features.ids_per_row + model.width)))
-        )
+        rows = task.sample(int(most))
         found, start = model.look_up(features, rows, dataset.folds), 0
         residuals = slope_and_information(sigmoid(found.additive[stage]), *task.trials(rows))
         for key, lists in zip(model.encoder.list_tables, found.lists, strict=True):
