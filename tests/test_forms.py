@@ -2,6 +2,7 @@
 
 import gzip
 import tempfile
+import tracemalloc
 from functools import cache
 from pathlib import Path
 
@@ -172,3 +173,14 @@ def test_json_lines_keep_the_marks_inside_a_lists_ids():
     )
     log.to_json("log.jsonl", orient="records", lines=True)
     np.testing.assert_array_equal(scores(fit("log.jsonl"), "log.jsonl"), scores(fit(log), log))
+
+
+def test_a_text_files_blocks_are_let_go(monkeypatch):
+    monkeypatch.setattr("esmm.data.readers.textfile.BLOCK", 1 << 16)
+    labelled(200_000, item=["a" * 30]).to_csv("log.csv", index=False)
+    log = Log.open("log.csv", Settings())
+    tracemalloc.start()
+    rows, (_, peak) = sum(map(len, log.batches(["item"]))), tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert rows == 200_000
+    assert peak < Path("log.csv").stat().st_size / 4

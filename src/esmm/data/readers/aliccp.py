@@ -19,7 +19,7 @@ import pyarrow.compute as pc
 
 from esmm.data.paths import form
 from esmm.data.readers.part import Piece
-from esmm.data.readers.textfile import Buffer, TextPart, parse_csv
+from esmm.data.readers.textfile import TextPart, parse_csv
 from esmm.data.text import as_numpy
 from esmm.errors import DataError, excerpt
 
@@ -61,7 +61,7 @@ class AliCcpPart(TextPart):
         fields = [name for name in columns if name in self.fields]
         return (partial(self._parsed, block, fields) for block in self.blocks())
 
-    def _parsed(self, block: Buffer, fields: list[str]) -> pa.RecordBatch:
+    def _parsed(self, block: bytes, fields: list[str]) -> pa.RecordBatch:
         types = dict.fromkeys(self.leading, pa.string())
         types |= {"count": pa.int64(), "features": pa.string()}
         try:

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 
 from esmm import progress
 from esmm.data.readers.part import Piece
-from esmm.data.readers.textfile import LONGEST_LINE, Buffer, TextPart, parse_csv
+from esmm.data.readers.textfile import LONGEST_LINE, TextPart, parse_csv
 from esmm.data.text import characters
 from esmm.errors import DataError, excerpt
 
@@ -49,7 +49,7 @@ class DelimitedPart(TextPart):
         check_lines = cache(self._check_lines)
         empty_rows = 0
 
-        def parsed(block: Buffer, skip_rows: int) -> pa.RecordBatch:
+        def parsed(block: bytes, skip_rows: int) -> pa.RecordBatch:
             nonlocal empty_rows
             try:
                 batch = self._parse(block, skip_rows)
@@ -73,7 +73,7 @@ class DelimitedPart(TextPart):
         line, _ = next(islice(self._rows(), row, None))
         return f"{self.name}, line {line:,}"
 
-    def _parse(self, block: Buffer, skip_rows: int) -> pa.RecordBatch:
+    def _parse(self, block: bytes, skip_rows: int) -> pa.RecordBatch:
         types = {str(index): pa.string() for index in range(len(self.columns))}
         dialect = {"delimiter": self.separator, "newlines_in_values": True}
         dialect["ignore_empty_lines"] = len(self.columns) > 1  # else each is a missing value

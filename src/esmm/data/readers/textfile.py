@@ -23,9 +23,6 @@ HEAD = 1 << 18
 ENCODINGS = ["utf_8", "utf_16", "utf_32", "gb18030", "cp1252"]
 
 
-Buffer = bytes | memoryview
-
-
 class TextPart(Part):
     def __init__(self, path: Path, encoding: str | None) -> None:
         self.path, self.name = path, str(path)
@@ -76,7 +73,7 @@ class TextPart(Part):
                     )
                 yield line
 
-    def blocks(self) -> Iterator[Buffer]:
+    def blocks(self) -> Iterator[bytes]:
         """The file as UTF-8, in pieces that end where a row does.
 
         Arrow's own streaming reader runs far ahead on other threads, and can abort the process if
@@ -91,7 +88,7 @@ class TextPart(Part):
                 if len(rest) > LONGEST_LINE:
                     deque(self.lines(), maxlen=0)  # names the line
                 if end:
-                    yield memoryview(block)[:end]
+                    yield block[:end]
             if rest.strip():
                 yield rest + b"\n"
 
@@ -104,13 +101,11 @@ class TextPart(Part):
 
 
 def parse_csv(
-    text: Buffer, types: dict[str, pa.DataType], skip_rows: int = 0, **dialect: Any
+    text: bytes, types: dict[str, pa.DataType], skip_rows: int = 0, **dialect: Any
 ) -> pa.RecordBatch:
     """Rows with these columns and no header. Nothing is taken as missing."""
     table = pyarrow.csv.read_csv(
-        pa.array([text or b"\n"], pa.binary()).buffers()[
-            2
-        ],  # a copy that Arrow owns, for its threads
+        pa.array([text or b"\n"]).buffers()[2],  # a copy that Arrow owns, for its threads
         pyarrow.csv.ReadOptions(
             column_names=list(types), skip_rows=skip_rows, block_size=LONGEST_LINE
         ),
