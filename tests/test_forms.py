@@ -184,3 +184,18 @@ def test_a_text_files_blocks_are_let_go(monkeypatch):
     tracemalloc.stop()
     assert rows == 200_000
     assert peak < Path("log.csv").stat().st_size / 4
+
+
+def test_json_lines_hold_no_file_open_and_endless_keys_are_refused():
+    Path("log").mkdir()
+    for part in range(40):
+        Path(f"log/{part}.jsonl").write_text(f'{{"a": {part}}}\n{{}}\n')
+    before = len(list(Path("/dev/fd").iterdir()))
+    log = Log.open("log", Settings())
+    assert len(list(Path("/dev/fd").iterdir())) <= before
+    found = [batch["a"].values.to_pylist() for batch in log.batches(["a"])]
+    assert found == [[str(part), None] for part in range(40)]
+
+    Path("keys.jsonl").write_text("".join(f'{{"k{n}": 1}}\n' for n in range(100_000)))
+    with pytest.raises(esmm.DataError, match="the limit is 5,000"):
+        Log.open("keys.jsonl", Settings())

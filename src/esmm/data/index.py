@@ -12,7 +12,7 @@ from esmm.data.ids import TEXT, spelled
 from esmm.data.text import Distinct, as_numpy, matches
 from esmm.jit import inlined, kernel
 
-SPARSEST = 4  # times as large as the hash table may a table by number be
+SPARSEST = 4  # a table by number may be so many times as large as the hash table
 
 _UUID = r"^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$"
 _WHOLE = pa.int64()
@@ -61,19 +61,19 @@ class Index:
 
     @cached_property
     def _has_bare_uuids(self) -> bool:
+        """Without dashes, as models before format 3 hold typed ones."""
         return bool(matches(self._ids, r"^[0-9a-f]{32}$").any())
 
     @cached_property
     def _by_number(self) -> tuple[int, Codes] | None:
         """The lowest id and each one's code from there on, where they lie close together."""
         numbers, codes = self.numbers
-        if not len(numbers) or int(numbers.max()) - int(numbers.min()) > SPARSEST * len(
-            self._slots
-        ):
+        lowest, highest = (int(numbers.min()), int(numbers.max())) if len(numbers) else (0, 0)
+        if highest - lowest > SPARSEST * len(self._slots):
             return None
-        table = np.zeros(np.ptp(numbers) + 1, np.int32)
-        table[numbers - numbers.min()] = codes
-        return int(numbers.min()), table
+        table = np.zeros(highest - lowest + 1, np.int32)
+        table[numbers - lowest] = codes
+        return lowest, table
 
     def _find(self, ids: pa.Array) -> Codes:
         return _find(self._slots, *self._strings, *_buffers(ids), self._salt)

@@ -16,8 +16,6 @@ from esmm.data.text import Distinct, as_numpy, characters, matches, tidy
 LONGEST_LIST = 100_000
 BRACKETED = r"(?s)^(\[.*\]|\{.*\})$"  # as JSON, Python, NumPy and PostgreSQL print a list
 WEIGHT = r":\s*(?P<weight>[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)\s*$"
-
-
 # As JSON writes them, so that an id in a list's text keeps the marks that would else part it.
 ESCAPES = {ord(mark): f"\\u{ord(mark):04x}" for mark in ",|'\""}
 

@@ -18,14 +18,13 @@ from esmm.data.readers.delimited import DelimitedPart
 from esmm.data.readers.frames import frame_part, is_rows
 from esmm.data.readers.jsonlines import JsonLinesPart
 from esmm.data.readers.parquet import ParquetPart
-from esmm.data.readers.part import Part
+from esmm.data.readers.part import MOST_COLUMNS, Part
 from esmm.errors import DataError, choices
 from esmm.settings import DateOrder, Settings
 from esmm.team import ALONE, Team, current_team
 
 Result = TypeVar("Result")
 
-MOST_COLUMNS = 5000
 _UNNAMED = re.compile(r"\s*|Unnamed: \d+|__index_level_\d+__", re.IGNORECASE)
 
 

@@ -5,18 +5,24 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import pyarrow as pa
 
 from esmm.data.lists import ESCAPES
-from esmm.data.readers.part import Piece
+from esmm.data.readers.part import MOST_COLUMNS, Piece
 from esmm.data.readers.textfile import LONGEST_LINE, TextPart
 from esmm.errors import DataError, excerpt
-from esmm.files import Scratch, mapped
+from esmm.files import Scratch
 
 # Numbers stay as written, so that neither a 64-bit id nor a late 1.6 among integers is rounded.
 _decode = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str).decode
+
+
+class _Block(NamedTuple):
+    at: slice
+    schema: pa.Schema
+    rows: int
 
 
 class JsonLinesPart(TextPart):
@@ -24,29 +30,31 @@ class JsonLinesPart(TextPart):
 
     def __init__(self, path: Path, encoding: str | None, scratch: Path | None) -> None:
         super().__init__(path, encoding)
-        with Scratch(scratch) as folder:
-            file, places = folder.file(), []
+        names: dict[str, None] = {}
+        with Scratch(scratch) as space:
+            (folder := space.unused_name()).mkdir(mode=0o700)
+            file, self._blocks = space.enter_context((folder / "rows").open("wb")), []
             for objects in self._chunks():
                 # Writers leave out a key whose value is missing, so any line may bring a new one.
-                names = dict.fromkeys(chain.from_iterable(objects))
-                batch = pa.record_batch(
-                    {name: _array([own.get(name) for own in objects]) for name in names}
-                )
-                places.append(
-                    (file.tell(), file.write(batch.serialize()), batch.schema, len(objects))
-                )
-            stored = pa.py_buffer(mapped(file))
-        self._batches = [
-            (pa.ipc.read_record_batch(stored.slice(start, size), schema), rows)
-            for start, size, schema, rows in places
-        ]
-        self.rows = sum(rows for _, rows in self._batches)
-        self.columns = list(
-            dict.fromkeys(n for batch, _ in self._batches for n in batch.schema.names)
-        )
+                names |= (keys := dict.fromkeys(chain.from_iterable(objects)))
+                if len(names) > MOST_COLUMNS:  # the log refuses it
+                    break
+                batch = pa.record_batch({k: _array([own.get(k) for own in objects]) for k in keys})
+                at = slice(file.tell(), file.tell() + file.write(batch.serialize()))
+                self._blocks.append(_Block(at, batch.schema, len(objects)))
+            file.flush()
+            # The map outlives the file. Python's own would keep it open, and a log may have many.
+            with pa.memory_map(file.name) as stored:
+                self._stored = stored.read_buffer()
+        self.columns, self.rows = list(names), sum(block.rows for block in self._blocks)
 
     def pieces(self, columns: Sequence[str]) -> Iterator[Piece]:
-        return (partial(_records, *own, columns or self.columns[:1]) for own in self._batches)
+        return (partial(self._read, block, columns or self.columns[:1]) for block in self._blocks)
+
+    def _read(self, block: _Block, names: Sequence[str]) -> pa.RecordBatch:
+        batch = pa.ipc.read_record_batch(self._stored[block.at], block.schema)
+        own, absent = set(block.schema.names), pa.nulls(block.rows, pa.string())
+        return pa.record_batch({name: batch[name] if name in own else absent for name in names})
 
     def _chunks(self) -> Iterator[list[dict[str, Any]]]:
         objects, size = [], 0
@@ -70,11 +78,6 @@ class JsonLinesPart(TextPart):
             f"{self.name}, line {number:,}: {excerpt(line.strip())} is not one whole JSON object. "
             "Write one object on each line, and nothing else."
         ) from None
-
-
-def _records(batch: pa.RecordBatch, rows: int, names: Sequence[str]) -> pa.RecordBatch:
-    own, absent = set(batch.schema.names), pa.nulls(rows, pa.string())
-    return pa.record_batch({name: batch[name] if name in own else absent for name in names})
 
 
 def _array(values: list[Any]) -> pa.Array:

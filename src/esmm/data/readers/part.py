@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from esmm.data.columns import Names
 
+MOST_COLUMNS = 5000
 BATCH_ROWS = 1 << 17
 BATCH_VALUES = 1 << 22  # so that wide rows and long lists come in shorter batches
 

@@ -44,7 +44,8 @@ def _variance(lists: Ragged, field: int, residual: Floats, information: Floats) 
     records = np.arange((len(lists.offsets) - 1) // lists.fields)
     by_field = Ragged(1, lists.codes, lists.offsets, lists.weights)
     own, _ = by_field.take(records * lists.fields + field)
-    # Rows with the same list count as one, since they are alike for being one user's.
+    # Rows with the same list count as one, since they are alike for being one user's. The sum of
+    # its codes' sines tells one list from another.
     marks = np.bincount(records.repeat(np.diff(own.offsets)), np.sin(own.codes), len(records))
     _, firsts, of_record = np.unique(marks, return_index=True, return_inverse=True)
     of_row = of_record if lists.owners is None else of_record[lists.owners]

@@ -28,10 +28,12 @@ def fit_rates(
     rates = np.zeros((sum(sizes), FOLDS + 1, 3), np.float32)
     embedded = np.zeros(rates.shape[:2], np.int32)
     sums = np.zeros((sum(sizes), len(tasks), 3), np.float32) if before is None else before.copy()
+    by_fold = np.empty((sum(sizes), FOLDS + 1, 3))
+    starts = np.cumsum([0, *sizes])[:-1]
     for index, task in enumerate(tasks):
-        by_fold, start = _by_fold(task, sizes), 0
-        for size in sizes:
-            own = slice(start, start := start + size)
+        _sum_by_fold(task, starts, by_fold)
+        for start, size in zip(starts, sizes, strict=True):
+            own = slice(start, start + size)
             new = by_fold[own].transpose(2, 0, 1)  # hits, tries and rows, each [values, lanes]
             new[:, UNKNOWN] = 0
             others = (new.sum(axis=2, keepdims=True) - new).astype(np.float32, order="C")
@@ -47,25 +49,23 @@ def fit_rates(
                 counts = np.log1p(rows * (of_lanes[-1] / of_lanes))
                 typical = np.average(counts[:, -1], weights=rows[:, -1] + 1e-9)
                 rates[own, :, 2] = (counts - typical) / 3
-                if (
-                    size <= OPEN_ENDED
-                ):  # no id is hidden there, so the towers never meet a count of 0
-                    rates[own.start + UNKNOWN, :, 2] = 0
+                # Where no id is hidden, the towers never meet a count of none.
+                if size <= OPEN_ENDED:
+                    rates[start + UNKNOWN, :, 2] = 0
                 frequent = rows >= LEAST_EMBEDDED
                 embedded[own] = frequent * frequent[:, -1].cumsum()[:, None]
     return rates, embedded, sums
 
 
-def _by_fold(task: Task, sizes: Sequence[int]) -> NDArray[np.float64]:
-    """[entries, folds + 1, 3]."""
+def _sum_by_fold(task: Task, starts: NDArray[np.int64], sums: NDArray[np.float64]) -> None:
     dataset, team = task.dataset, current_team()
-    sums, starts = np.zeros((sum(sizes), FOLDS + 1, 3)), np.cumsum([0, *sizes])[:-1]
+    sums.fill(0)
     for at in list(chunks(len(dataset)))[team.share]:
         rows = task.own(np.arange(at.start, at.stop))
         hit, weight, maturity = task.trials(rows)
         codes = dataset.features.codes.take(rows, axis=0)
         _add(sums, starts, codes, dataset.folds[rows], hit * weight, maturity * weight)
-    return team.summed(sums)
+    team.summed(sums)
 
 
 @kernel
