@@ -144,6 +144,12 @@ def test_a_code_outside_its_field_is_refused(codes):
         network_of("esmm")[0](torch.tensor([codes]))
 
 
+def test_the_public_network_can_be_traced():
+    network, codes = network_of("esmm")
+    traced = torch.export.export(network, (codes,)).module()
+    torch.testing.assert_close(tuple(traced(codes)), tuple(network(codes)))
+
+
 def test_the_funnels_of_esm2_and_division():
     network, codes = network_of("esm2")
     parts = network.embeddings(codes)

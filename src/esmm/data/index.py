@@ -51,7 +51,6 @@ class Index:
             codes[others] = self.codes(spelled(ids.take(others)))
         return codes
 
-    @cached_property
     def numbers(self) -> tuple[NDArray[np.int64], Codes]:
         """The ids that an int64 can spell, and their codes."""
         places = np.flatnonzero(matches(self._ids, r"^(0|-?[1-9][0-9]{0,18})$"))
@@ -67,7 +66,7 @@ class Index:
     @cached_property
     def _by_number(self) -> tuple[int, Codes] | None:
         """The lowest id and each one's code from there on, where they lie close together."""
-        numbers, codes = self.numbers
+        numbers, codes = self.numbers()
         lowest, highest = (int(numbers.min()), int(numbers.max())) if len(numbers) else (0, 0)
         if highest - lowest > SPARSEST * len(self._slots):
             return None

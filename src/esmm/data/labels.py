@@ -61,8 +61,18 @@ class Labeller:
                     _binary(batch[name])
             return
 
-    def start(self, time: Role | None, scratch: Scratch, *, read_time: bool = False) -> None:
-        """Match the event tables, now that the impressions' `time` is known."""
+    def start(
+        self,
+        time: Role | None,
+        scratch: Scratch,
+        *,
+        read_time: bool = False,
+        usual_ctr: float | None = None,
+    ) -> None:
+        """Match the event tables, now that the impressions' `time` is known.
+
+        With a model's `usual_ctr`, a full log is told from a down-sampled one.
+        """
         settings = self.settings
         if settings.converted_at and time is None:
             raise DataError("--converted-at needs the time of the impression. Name it with --time.")
@@ -75,11 +85,13 @@ class Labeller:
                 if source.table is None:
                     raise SettingsError(f"The model's {label}s came from a table. Give {label}s=.")
                 self.events[label] = match(self.log, time, source, settings, scratch, event_time)
+        if usual_ctr is not None:
+            self._recognise_full_log(usual_ctr)
 
-    def recognise_full_log(self, usual_ctr: float | None) -> None:
+    def _recognise_full_log(self, usual_ctr: float) -> None:
         """A model of a down-sampled log is often judged on a full one, whose clicks show that."""
         kept = self.settings.unclicked_kept
-        if usual_ctr is None or kept > 1 / CLEARLY_FULL**2 or self.settings.weight:
+        if kept > 1 / CLEARLY_FULL**2 or self.settings.weight:
             return
         batches = self.log.batches(self.columns)
         clicks = sum(int(self._label(batch, "click")[0].sum()) for batch in batches)

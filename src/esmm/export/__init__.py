@@ -62,9 +62,8 @@ def _graph(model: Model) -> Graph:
     real.append(as_column(graph.Expand(np.float32(0), columns.shape)))
 
     inputs = [graph.Concat(*map(as_column, whole), axis=1), graph.Concat(*real, axis=1)]
-    scores = graph.Slice(
-        graph.splice(traced(trainable), inputs), [0], [-1], [1]
-    )  # less the extra row
+    with_extra_row = graph.splice(traced(trainable), inputs)
+    scores = graph.Slice(with_extra_row, [0], [-1], [1])
     for index, name in enumerate(SCORES):
         graph.output(name, graph.Gather(scores, index))
     return graph

@@ -65,11 +65,9 @@ class Columns:
             )
         if role.kind == "category":
             return self.code_of(field, spelled(graph, self.raw[role.name]))
-        numbers, codes = field.index.numbers
-        keys, values = (
-            np.append(numbers, NO_WHOLE_NUMBER),
-            np.append(codes, max(field.missing_code, UNKNOWN)),
-        )
+        numbers, codes = field.index.numbers()
+        keys = np.append(numbers, NO_WHOLE_NUMBER)
+        values = np.append(codes, max(field.missing_code, UNKNOWN))
         return graph.look_up(self.raw[role.name], keys, values, UNKNOWN)
 
     def code_of(self, field: Field, ids: Value) -> Value:

@@ -48,8 +48,7 @@ def judge(
     sorters: list[tuple[str, Sorter]] = [*slicers.items()]
     sorters += [(column(settings.group, "--group"), grouper)] if settings.group else []
     labeller = Labeller(log, ours := _for(model, other, settings))
-    labeller.start(model.encoder.time, scratch)
-    labeller.recognise_full_log(usual_ctr)
+    labeller.start(model.encoder.time, scratch, usual_ctr=usual_ctr)
 
     arrays = ArrayFiles(scratch, len(Labels._fields) + 2)
     also = labeller.columns + [name for name, _ in sorters if not joined.find(name)]

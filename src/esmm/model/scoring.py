@@ -57,8 +57,7 @@ def encode_labelled(
     usual_ctr: float | None = None,
 ) -> Dataset:
     """Rows that the encoder was not fitted on, to be scored more than once."""
-    labeller.start(encoder.time, scratch)
-    labeller.recognise_full_log(usual_ctr)
+    labeller.start(encoder.time, scratch, usual_ctr=usual_ctr)
     impressions = impressions_for(encoder, kept, labeller.log, labeller.settings)
     return encode_dataset(encoder, impressions, labeller, scratch)
 

@@ -31,12 +31,10 @@ class Trainable(nn.Module):
 
     def __init__(self, model: Model) -> None:
         super().__init__()
-        self.model, self.settings, encoder = model, model.settings, model.encoder
-        settings, self.method = model.settings, METHODS[model.settings.method]
-        self.lookup, self.correction = (
-            Lookup(model.gapped, model.evidence),
-            Correction(encoder.slots, encoder.list_width),
-        )
+        settings, encoder = model.settings, model.encoder
+        self.model, self.settings, self.method = model, settings, METHODS[settings.method]
+        self.lookup = Lookup(model.gapped, model.evidence)
+        self.correction = Correction(encoder.slots, encoder.list_width)
         dims, groups = [f.dim for f in encoder.fields], [f.table for f in encoder.fields]
         copies = (settings.members or 1) * self.method.network.COPIES
         with torch.random.fork_rng(devices=[]):  # the caller's own seed is left alone
@@ -45,10 +43,8 @@ class Trainable(nn.Module):
             width = model.width + model.list_totals
             self.network = self.method.network(embeddings, width, settings.hidden, settings.dropout)
         singles = len(embeddings.tables) - len(encoder.list_tables)
-        self.single_tables, self.list_tables = (
-            embeddings.tables[:singles],
-            embeddings.tables[singles:],
-        )
+        self.single_tables = embeddings.tables[:singles]
+        self.list_tables = embeddings.tables[singles:]
         if model.weights:
             self.load_state_dict({n: torch.from_numpy(own) for n, own in model.weights.items()})
         self.move(torch.device("cpu")).eval()

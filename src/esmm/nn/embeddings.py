@@ -97,9 +97,9 @@ class Embeddings(nn.Module):
     def forward(self, ids: Tensor | Sequence[Bags]) -> list[Tensor]:
         """One [members, rows, width] tensor per table."""
         if isinstance(ids, Tensor):
-            if (
-                (ids < 0) | (ids >= ids.new_tensor(self.sizes))
-            ).any():  # it would be another field's
+            # Such a code would be another field's. A traced graph can't branch on values.
+            is_outside = (ids < 0) | (ids >= ids.new_tensor(self.sizes))
+            if not torch.compiler.is_compiling() and is_outside.any():
                 raise IndexError(f"Each field's codes go from 0 to below its size, {self.sizes}.")
             ids = [Bags(codes) for codes in ids.split([table.fields for table in self.tables], 1)]
         pairs = zip(self.tables, ids, strict=True)

@@ -119,7 +119,6 @@ def _changes(stored: str, identity: Mapping[str, str]) -> str:
     except (ValueError, TypeError):
         return "the checkpoint's description is damaged"
     names = [name for name in {**identity, **before} if before.get(name) != identity.get(name)]
-    names.sort(
-        key=lambda name: name.startswith("--")
-    )  # another --init model brings its own settings
+    # Settings go last, since another --init model brings its own.
+    names.sort(key=lambda name: name.startswith("--"))
     return f"{', '.join(names[:5])}{' and more' * (len(names) > 5)} changed since the checkpoint"
