@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from esmm.cores import keep_to_quota
-from esmm.errors import DataError, EsmmError, ModelFileError, SettingsError
+from esmm.errors import DataError, DataWarning, EsmmError, ModelFileError, SettingsError
 
 if TYPE_CHECKING:
     from esmm.comparison import compare
@@ -18,6 +18,7 @@ __all__ = [
     "ESMM",
     "Bags",
     "DataError",
+    "DataWarning",
     "ESMMNetwork",
     "Embeddings",
     "EsmmError",

@@ -25,6 +25,10 @@ class WorkerError(EsmmError):
     """Another process of the same run has gone."""
 
 
+class DataWarning(UserWarning):
+    """The run goes on, but its data may make the result wrong. `quiet` does not hide it."""
+
+
 @contextmanager
 def needing_extra(name: str) -> Iterator[None]:
     try:

@@ -1,6 +1,7 @@
-"""Progress and notices, on standard error. Nothing is shown outside `shown()`."""
+"""Progress, notices and warnings. Only warnings are shown outside `shown()`."""
 
 import time
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sized
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -11,6 +12,7 @@ from rich.console import Console, RenderableType
 from rich.progress import BarColumn, Progress, ProgressColumn, Task, TextColumn
 from rich.text import Text
 
+from esmm.errors import DataWarning
 from esmm.team import current_team
 
 SECONDS_BETWEEN_LINES = 15  # where there is no terminal to animate
@@ -44,6 +46,12 @@ def is_shown() -> bool:
 def notice(message: RenderableType) -> None:
     if is_shown():
         plain_console(stderr=True).print(message, soft_wrap=isinstance(message, str))
+
+
+def warn(message: str) -> None:
+    """Report data that was not used, or that may make a result wrong."""
+    if current_team().leads:
+        warnings.warn(message, DataWarning, stacklevel=2)
 
 
 class _Pace(ProgressColumn):

@@ -5,13 +5,15 @@ import gc
 import os
 import signal
 import sys
+import warnings
 from collections.abc import Sequence
 
 from cyclopts import CycloptsError
 
+from esmm import progress
 from esmm.cli import deploy as deploy  # adds its commands
 from esmm.cli.commands import app
-from esmm.errors import EsmmError
+from esmm.errors import DataWarning, EsmmError
 
 BAD_INPUT, BAD_USAGE, INTERRUPTED = 1, 2, 130
 
@@ -31,7 +33,9 @@ def main() -> None:
 def run(arguments: Sequence[str]) -> int:
     """Run one command. A fault that the user can mend is one message and a non-zero status."""
     try:
-        app(arguments, exit_on_error=False, print_error=False, result_action="return_none")
+        with warnings.catch_warnings(action="default", category=DataWarning):
+            warnings.showwarning = _show_warning
+            app(arguments, exit_on_error=False, print_error=False, result_action="return_none")
         sys.stdout.flush()
     except CycloptsError as error:
         return _fail(f"{error} See --help.", BAD_USAGE)
@@ -50,6 +54,10 @@ def run(arguments: Sequence[str]) -> int:
     except KeyboardInterrupt:
         return _fail("Interrupted.", INTERRUPTED)
     return 0
+
+
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
+    progress.plain_console(stderr=True).print(f"Warning: {message}", soft_wrap=True)
 
 
 def _fail(message: str, status: int = BAD_INPUT) -> int:

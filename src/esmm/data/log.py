@@ -13,11 +13,8 @@ import pyarrow as pa
 from esmm import progress
 from esmm.data import paths
 from esmm.data.columns import Batch, Column, Names
-from esmm.data.readers import aliccp
-from esmm.data.readers.delimited import DelimitedPart
 from esmm.data.readers.frames import frame_part, is_rows
-from esmm.data.readers.jsonlines import JsonLinesPart
-from esmm.data.readers.parquet import ParquetPart
+from esmm.data.readers.opening import files_read, open_files
 from esmm.data.readers.part import MOST_COLUMNS, Part
 from esmm.errors import DataError, choices
 from esmm.settings import DateOrder, Settings
@@ -54,18 +51,11 @@ class Log:
     def open(cls, data: Any, settings: Settings, frame_name: str = "the table") -> "Log":
         """`data` is a file, folder, glob or frame, or a list of them."""
         sources = _listed(data)
-        files = paths.files_among(sources)
-        companions = {aliccp.common_path(path) for path in files if aliccp.is_skeleton(path)}
-        parts = [
-            _open_file(path, settings)
-            for path in files
-            # Spark writes an empty file for a partition with no rows.
-            if path not in companions and (len(files) == 1 or path.stat().st_size)
-        ]
+        parts = open_files([source for source in sources if paths.is_path(source)], settings)
         if frames := [
             frame_part(source, frame_name) for source in sources if not paths.is_path(source)
         ]:
-            if files:
+            if len(frames) < len(sources):
                 raise DataError("Give either paths or tables as one log, not both.")
             return cls(frames, settings.date_order)
         if not parts:
@@ -162,8 +152,7 @@ def input_sources(data: Any, settings: Settings) -> list[Any]:
 
 def input_files(data: Any, settings: Settings) -> list[Path]:
     """Every file that a run reads, and so must not write."""
-    files = paths.files_among([*input_sources(data, settings), settings.init])
-    return files + [aliccp.common_path(path) for path in files if aliccp.is_skeleton(path)]
+    return files_read([*input_sources(data, settings), settings.init])
 
 
 def _listed(data: Any) -> Sequence[Any]:
@@ -192,24 +181,3 @@ def _check_header(part: Part) -> None:
                 f"{part.name} has {count} columns called {name!r}. Rename them, or add a header "
                 "if that is a row of data."
             )
-
-
-def _open_file(path: Path, settings: Settings) -> Part:
-    form = paths.form(path)
-    if not path.is_file():
-        raise DataError(
-            f"{path} is not a regular file. A log is read more than once: save it first."
-        )
-    if form in paths.UNREADABLE:
-        raise DataError(f"{path}: {form} files can't be read. Save it as CSV or Parquet.")
-    part: Part
-    if aliccp.is_skeleton(path):
-        part = aliccp.AliCcpPart(path)
-    elif form in paths.PARQUET:
-        part = ParquetPart(path)
-    elif form in paths.JSON_LINES:
-        part = JsonLinesPart(path, settings.encoding, settings.scratch)
-    else:
-        part = DelimitedPart(path, settings.encoding)
-    part.folders = paths.folder_columns(path)
-    return part

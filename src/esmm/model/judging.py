@@ -15,7 +15,7 @@ from esmm.metrics.evaluation import Evaluation, evaluation
 from esmm.metrics.tasks import Outcomes
 from esmm.model.classes import Grouper, Slicer, Sorter
 from esmm.model.model import Model
-from esmm.model.scoring import scored
+from esmm.model.scoring import map_encoded
 from esmm.settings import Settings
 
 
@@ -52,8 +52,8 @@ def judge(
 
     arrays = ArrayFiles(scratch, len(Labels._fields) + 2)
     also = labeller.columns + [name for name, _ in sorters if not joined.find(name)]
-    for batch, (pctr, pcvr, _) in scored(model, log, also, ours, scratch, lambda *both: both):
-        arrays.append([pctr, pcvr, *labeller.read(batch)])
+    for batch, encoded in map_encoded(model, log, also, ours, scratch, lambda *both: both):
+        arrays.append([*model.score(encoded)[:2], *labeller.read(batch)])
         for name, sorter in sorters:
             sorter.add(batch[name])
     labeller.finish()
@@ -66,8 +66,8 @@ def judge(
     theirs = None
     if other is not None:
         arrays, its_own = ArrayFiles(scratch, 2), _for(other, model, settings)
-        for scores in scored(other, log, (), its_own, scratch, lambda _, scores: scores):
-            arrays.append(scores[:2])
+        for encoded in map_encoded(other, log, (), its_own, scratch, lambda _, encoded: encoded):
+            arrays.append(other.score(encoded)[:2])
         pctr, pcvr = arrays.finish()
         theirs = pctr, pcvr
     slices = {name: slicer.classes() for name, slicer in slicers.items()}

@@ -16,6 +16,7 @@ from esmm.data.sides import CommonRecords, KeptSide, Side
 from esmm.data.writer import as_text_cells
 from esmm.errors import DataError, SettingsError
 from esmm.features.dataset import Dataset, encode_dataset
+from esmm.features.encoded import Encoded
 from esmm.features.encoder import Encoder
 from esmm.features.gaps import LEAST_ROWS, GapWatch
 from esmm.files import Scratch
@@ -36,7 +37,8 @@ def predictions(
     types = _kept_types(log, keep)
     schema = pa.schema(types | dict.fromkeys(SCORES, _SCORE))
 
-    def table_of(batch: Batch, scores: NDArray[np.float32]) -> pa.RecordBatch:
+    def table_of(batch: Batch, encoded: Encoded) -> pa.RecordBatch:
+        scores = model.score(encoded)
         originals = [batch[name].original for name in keep]
         kept = [
             array if array.type == kind else as_text_cells(array).cast(pa.string())
@@ -44,7 +46,7 @@ def predictions(
         ]
         return pa.record_batch([*kept, *(pa.array(own, _SCORE) for own in scores)], schema)
 
-    yield from scored(model, log, keep, settings, scratch, table_of)
+    yield from map_encoded(model, log, keep, settings, scratch, table_of)
     if not log.rows:
         yield pa.record_batch([pa.nulls(0, kind) for kind in schema.types], schema)
 
@@ -80,15 +82,15 @@ def impressions_for(
     return Impressions(log, sides, roles)
 
 
-def scored(
+def map_encoded(
     model: Model,
     log: Log,
     also: Sequence[str],
     settings: Settings,
     scratch: Scratch,
-    finish: Callable[[Batch, NDArray[np.float32]], Result],
+    finish: Callable[[Batch, Encoded], Result],
 ) -> Iterator[Result]:
-    """What `finish` makes of each batch, which has the columns `also`, and of its scores."""
+    """What `finish` makes of each batch, which has the columns `also`, and of its encoding."""
     encoder, impressions = model.encoder, impressions_for(model.encoder, model.sides, log, settings)
     is_own = impressions.sides == list(model.sides)
     shared = model.shared_lists if is_own else encoder.encode_shared(impressions.sides, scratch)
@@ -97,7 +99,7 @@ def scored(
     def work(batch: Batch) -> Result:
         encoded = encoder.encode(batch, shared)
         watch.add(encoded)
-        return finish(batch, model.score(encoded))
+        return finish(batch, encoded)
 
     yield from impressions.map(
         "Scoring", work, [*also, *filter(log.names.find, encoder.optional_columns)]

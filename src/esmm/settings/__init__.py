@@ -232,7 +232,7 @@ class Settings(BaseModel):
         None, exclude=True, description="Where encoded rows go. By default the temporary folder."
     )
     quiet: Annotated[bool, Flag("Running", "")] = Field(
-        False, exclude=True, description="Show no progress or notices."
+        False, exclude=True, description="Show no progress or notices, only warnings."
     )
 
     @model_validator(mode="before")

@@ -11,7 +11,7 @@ from esmm.features.dataset import Dataset
 from esmm.features.encoded import Rows, chunks
 from esmm.features.store import written
 from esmm.files import Scratch
-from esmm.model.record import Learned, Watermark
+from esmm.model.learned import Learned, Watermark
 
 
 def learned_from(

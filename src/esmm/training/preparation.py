@@ -15,7 +15,7 @@ from esmm.features.encoder import Encoder
 from esmm.features.fitting import fit_encoder
 from esmm.features.folds import with_folds, without_passing_ids
 from esmm.files import Scratch
-from esmm.model.record import Learned
+from esmm.model.learned import Learned
 from esmm.settings import Settings
 from esmm.tables import Table
 from esmm.training.leaks import Leak, find_leaks, leaks_message

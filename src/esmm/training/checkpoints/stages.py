@@ -18,8 +18,9 @@ from esmm.features.dataset import Dataset
 from esmm.features.encoded import Encoded, Ragged
 from esmm.model.arrays import Arrays, Columns, arrays_of, json_bytes
 from esmm.model.file import checksum, model_arrays
+from esmm.model.learned import Learned
 from esmm.model.model import Model
-from esmm.model.record import Learned, Priors
+from esmm.model.record import Priors
 from esmm.nn.evidence import Evidence
 from esmm.nn.terms import Cross, Terms
 from esmm.settings import Settings

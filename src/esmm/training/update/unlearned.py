@@ -13,7 +13,7 @@ from esmm.features.delays import LEAST, Delays
 from esmm.features.encoded import Encoded, Rows, chunks
 from esmm.features.store import ArrayFiles, written
 from esmm.files import Scratch
-from esmm.model.record import Learned
+from esmm.model.learned import Learned
 from esmm.training.learned import learned_from, new_rows
 
 
