@@ -110,10 +110,12 @@ class Settings(BaseModel):
         (), description="Take this column as lists of ids."
     )
     trust: Annotated[Names, Flag("Columns", "COL", repeats=True)] = Field(
-        (), description="Keep a column that the leak check stopped."
+        (), description="Keep a column that a check on the data stopped."
     )
     time: Annotated[str | None, Flag("Columns", "COL")] = Field(
-        None, description="When the impression happened. By default the first time with no gaps."
+        None,
+        description="When the impression happened. By default the column that the log's times "
+        "make evident.",
     )
     group: Annotated[str | None, Flag("Columns", "COL")] = Field(
         None,
@@ -256,10 +258,6 @@ class Settings(BaseModel):
             raise SettingsError(message) from None
         if settings.init is not None:  # the rest is checked beside that model's settings
             return settings
-        if not settings.converted_at and (
-            settings.as_of or settings.window != cls.model_fields["window"].default
-        ):
-            raise SettingsError("--window and --as-of need --converted-at, each conversion's time.")
         if settings.method == "esm2" and not settings.action:
             raise SettingsError(
                 "The method esm2 needs --action, the column of a stage between click and "
