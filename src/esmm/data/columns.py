@@ -2,7 +2,7 @@
 
 import unicodedata
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NoReturn
 
@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from esmm.data.types import plain
+from esmm.data.types import duration_seconds, is_duration, plain
 from esmm.errors import DataError, excerpt
 from esmm.settings import DateOrder
 
@@ -43,6 +43,14 @@ class Column:
     @property
     def is_text(self) -> bool:
         return isinstance(self.values, pa.StringArray)
+
+    @property
+    def is_duration(self) -> bool:
+        return is_duration(self.original)
+
+    def in_seconds(self) -> "Column":
+        """A column of durations as seconds, where `values` has microseconds. Any other as it is."""
+        return replace(self, original=duration_seconds(self.original)) if self.is_duration else self
 
     def cell(self, row: int) -> "Cell":
         return Cell(self.name, self.values[row].as_py(), row, self.place)

@@ -1,6 +1,7 @@
 """Arrow's many types, narrowed to the few that the parsers know."""
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 _PLAIN = {pa.StringArray, pa.Int64Array, pa.DoubleArray, pa.TimestampArray}  # the commonest
 
@@ -38,3 +39,13 @@ def plain(array: pa.Array) -> pa.Array:
         return pa.array([value and value.hex() for value in array.to_pylist()], pa.string())
     kind = _plain_type(array.type)
     return array if kind == array.type else array.cast(kind)
+
+
+def is_duration(array: pa.Array) -> bool:
+    if isinstance(array, pa.DictionaryArray | pa.RunEndEncodedArray):
+        return bool(pa.types.is_duration(array.type.value_type))
+    return isinstance(array, pa.DurationArray)
+
+
+def duration_seconds(array: pa.Array) -> pa.Array:
+    return pc.divide(plain(array).cast(pa.float64(), safe=False), 1e6)
