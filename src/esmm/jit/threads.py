@@ -9,6 +9,7 @@ from typing import Any, cast
 
 import numba
 
+from esmm.cores import was_forked
 from esmm.jit import Kernel, compiled
 
 # Reordered sums let loops vectorise; the full fastmath set would also assume no NaN.
@@ -32,7 +33,7 @@ def on_pytorchs_threads() -> Iterator[None]:
     import torch
 
     before, wanted = _caller.threads, torch.get_num_threads()
-    _caller.threads = min(wanted, numba.config.NUMBA_NUM_THREADS)
+    _caller.threads = 1 if was_forked() else min(wanted, numba.config.NUMBA_NUM_THREADS)
     if _caller.threads > 1:
         numba.set_num_threads(_caller.threads)
         # The two share one OpenMP pool, and Numba resets its size when it first starts.

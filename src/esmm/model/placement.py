@@ -1,18 +1,75 @@
-"""Bringing a batch to the device that trains on it."""
+"""Choosing the device to train on, and bringing each batch to it."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from esmm import progress
+from esmm.errors import SettingsError
 from esmm.features.encoded import Rows, chunks
+from esmm.settings import Settings
+from esmm.team import current_team
 
 SHARE_OF_MEMORY = 0.5  # of what is free on a GPU, for the encoded rows
 
 Taker = Callable[[NDArray[Any]], Tensor]
+
+
+def device_of(settings: Settings) -> torch.device:
+    """This worker's device. All workers must ask together, and get the same type of device.
+
+    NCCL can't share a GPU between workers, so "auto" is the CPU unless each can have one.
+    """
+    if settings.device == "cpu":
+        return torch.device("cpu")
+    team = current_team()
+    problem = next(filter(None, team.gather(_gpu_problem(settings.device, team.local_rank))), None)
+    if problem is None:
+        return torch.device("cuda", int(settings.device.partition(":")[2] or team.local_rank))
+    if settings.device == "auto":
+        return torch.device("cpu")
+    raise SettingsError(problem)
+
+
+def _gpu_problem(name: str, local_rank: int) -> str | None:
+    gpus, index = _gpu_count(), name.partition(":")[2]
+    if int(index or 0) >= gpus:
+        return f"PyTorch finds no device {name!r} here. Use --device cpu."
+    if index and local_rank:
+        return f"Workers can't share {name!r}. Use --device cuda, which gives each its own GPU."
+    if local_rank >= gpus:
+        return (
+            f"Each worker needs its own GPU, and PyTorch finds {gpus} here. Use --workers {gpus} "
+            "(--nproc-per-node under torchrun), or --device cpu."
+        )
+    return None
+
+
+def _gpu_count() -> int:
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+
+@contextmanager
+def on_device(settings: Settings) -> Iterator[torch.device]:
+    """Yield this worker's device. A GPU is made the current one, and the caller's is restored.
+
+    Otherwise NCCL and pinned memory would open a context on GPU 0 for every worker.
+    """
+    device = device_of(settings)
+    if settings.device == "auto" and device.type == "cpu" and _gpu_count():
+        progress.notice("There are more workers than GPUs, so training runs on the CPU.")
+    with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+        yield device
+
+
+def has_fast_bfloat16(device: torch.device) -> bool:
+    """Whether it is a CPU with instructions for bfloat16 products."""
+    return device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
 class Placement:

@@ -25,6 +25,14 @@ class Bags(NamedTuple):
     owners: Tensor | None = None  # int64 [impressions]
 
 
+def _take_rows(source: Tensor, rows: Tensor) -> Tensor:
+    """With a backward pass that sums in a fixed order, so that a resumed run is the same.
+
+    Indexing has one on CUDA and `index_select` has one on the CPU, and neither has on both.
+    """
+    return source[rows] if source.is_cuda else source.index_select(0, rows)
+
+
 class Table(nn.Module):
     """Fields of equal width, end to end in one matrix, so that one call looks them all up."""
 
@@ -41,7 +49,7 @@ class Table(nn.Module):
         """Each bag's weighted sum, [bags, members * dim]."""
         rows, _ = self.locate(bags)
         if bags.offsets is None:
-            return self.weight.index_select(0, rows)
+            return _take_rows(self.weight, rows)
         return embedding_bag(
             rows,
             self.weight,
@@ -62,7 +70,7 @@ class Table(nn.Module):
         """[bags, members * dim] to [members, impressions, fields * dim]."""
         pooled = pooled.view(-1, self.fields, self.members, self.dim)
         if bags.owners is not None:
-            pooled = pooled.index_select(0, bags.owners)
+            pooled = _take_rows(pooled, bags.owners)
         return pooled.permute(2, 0, 1, 3).flatten(2)
 
 

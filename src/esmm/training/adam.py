@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 from torch.optim.adam import adam
+from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 AVERAGED_SHARE = 0.1  # of the steps so far
 LONGEST_AVERAGE = 200  # steps
@@ -32,7 +33,7 @@ class AveragedAdam:
         self.steps += 1
         if self.average:
             span = min(max(1, AVERAGED_SHARE * float(self.steps)), LONGEST_AVERAGE)
-            torch._foreach_lerp_(self.average, self.weights, 1 / span)
+            get_ema_multi_avg_fn(decay=1 - 1 / span)(self.average, self.weights, None)
 
     def state(self) -> list[Tensor]:
         return [self.steps, *self.first, *self.second, *self.counts, *self.average]
