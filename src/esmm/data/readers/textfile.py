@@ -9,7 +9,6 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, TextIO
 
-import charset_normalizer
 import pyarrow as pa
 import pyarrow.csv
 
@@ -20,7 +19,8 @@ from esmm.errors import DataError, SettingsError
 LONGEST_LINE = 4 << 20  # bytes
 BLOCK = 2 * LONGEST_LINE
 HEAD = 1 << 18
-ENCODINGS = ["utf_8", "utf_16", "utf_32", "gb18030", "cp1252"]
+ENCODINGS = ["utf-8", "utf-8-sig", "gb18030", "cp1252"]
+ENCODINGS += [f"utf-{bits}{order}" for bits in (16, 32) for order in ("", "-le", "-be")]
 
 
 class TextPart(Part):
@@ -29,17 +29,13 @@ class TextPart(Part):
         self.compression = COMPRESSIONS.get(path.suffix.lower())
         with self.open_bytes() as file:
             head = file.read(HEAD)
-        if len(head) == HEAD and (end := head.rfind(b"\n")) > 0:
-            head = head[: end + end % 2]  # whole characters, in UTF-16 too
         if not head.strip():
             raise DataError(f"{self.name} is empty.")
         if not self.compression:
             self.rows = path.stat().st_size * head.count(b"\n") // len(head)
-        if encoding is None:
-            best = charset_normalizer.from_bytes(head, cp_isolation=ENCODINGS, threshold=1).best()
-            encoding = best.encoding if best else "utf-8"
+        encoding = encoding or _encoding_of(head)
         try:
-            self.encoding = codecs.lookup(encoding).name
+            self.encoding = codecs.lookup(encoding).name.removesuffix("-sig")
         except LookupError:
             raise SettingsError(f"Unknown encoding {encoding!r}. Try utf-8 or cp1252.") from None
 
@@ -98,6 +94,14 @@ class TextPart(Part):
     def place(self, row: int) -> str:
         number, _ = next(islice(self.filled_lines(), row, None))
         return f"{self.name}, line {number:,}"
+
+
+def _encoding_of(head: bytes) -> str:
+    if head.isascii() and b"\0" not in head:  # nothing to go by, and later lines may be UTF-8
+        return "utf-8"
+    import chardet  # it takes a tenth of a second to load
+
+    return chardet.detect(head, max_bytes=HEAD, include_encodings=ENCODINGS)["encoding"] or "utf-8"
 
 
 def parse_csv(
