@@ -11,10 +11,12 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils, codegen
+from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
-REGISTER = 16 if "+avx512f" in codegen.get_host_cpu_features() else 8  # floats
+from esmm.jit.processor import cpu_features
+
+REGISTER = 16 if "avx512f" in cpu_features() else 8  # floats
 
 _WHOLE = ir.IntType(32)
 _ARITHMETIC = {
@@ -103,8 +105,10 @@ def total(_: Any, vector: Any) -> Any:
 
 def _address(context: Any, builder: Any, array: Any, at: Any, values: Any, of: Any) -> Any:
     """The last two `values` are the array and its indices."""
-    given = zip(cgutils.unpack_tuple(builder, values[-1]), at, strict=True)
-    indices = [context.cast(builder, index, kind, types.intp) for index, kind in given]
+    indices = [
+        context.cast(builder, builder.extract_value(values[-1], axis), kind, types.intp)
+        for axis, kind in enumerate(at)
+    ]
     view = context.make_array(array)(context, builder, values[-2])
     pointer = cgutils.get_item_pointer(context, builder, array, view, indices)
     return builder.bitcast(pointer, of.as_pointer())
@@ -112,7 +116,7 @@ def _address(context: Any, builder: Any, array: Any, at: Any, values: Any, of: A
 
 def _call(builder: Any, name: str, result: Any, *arguments: Any, **flags: Any) -> Any:
     kind = ir.FunctionType(result, [argument.type for argument in arguments])
-    function = cgutils.get_or_insert_function(builder.module, kind, name)
+    function = builder.module.globals.get(name) or ir.Function(builder.module, kind, name)
     return builder.call(function, arguments, **flags)
 
 

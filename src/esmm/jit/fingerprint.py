@@ -1,0 +1,75 @@
+"""A hash of everything that a kernel's machine code depends on.
+
+Numba hashes only the kernel's own file. It also compiles in the functions that the kernel calls
+and the constants that it reads, which may come from other files or from the processor.
+"""
+
+import hashlib
+import sys
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+import numba
+import numpy as np
+
+from esmm.jit.processor import cpu_features, cpu_name
+
+
+@cache
+def source_hash(path: str | Path) -> bytes:
+    """Call it as the file is imported, since an upgrade may replace it before a kernel runs."""
+    return hashlib.sha256(Path(path).read_bytes()).digest()
+
+
+# The files that set the compiler's options and define the vector instructions.
+_COMPILER = [
+    source_hash(Path(__file__).with_name(name))
+    for name in ("__init__.py", "threads.py", "vectors.py")
+]
+
+
+def fingerprint(function: FunctionType, signature: object) -> str:
+    versions = numba.__version__, np.__version__, sys.implementation.cache_tag, sys.platform
+    target = repr((versions, cpu_name(), cpu_features(), signature)).encode()
+    parts = [target, *_COMPILER, *_dependencies(function, set())]
+    return hashlib.sha256(b"\0".join(parts)).hexdigest()[:24]
+
+
+def _dependencies(function: FunctionType, seen: set[FunctionType]) -> Iterator[bytes]:
+    if function in seen:
+        return
+    seen.add(function)
+    yield source_hash(function.__code__.co_filename)
+    package = _package(function.__globals__)
+    for value in _globals_used(function, package):
+        value = getattr(value, "py_func", value)  # another kernel
+        if isinstance(value, FunctionType) and _package(value.__globals__) == package:
+            yield from _dependencies(value, seen)
+        elif isinstance(value, np.ndarray):
+            yield repr((value.dtype, value.shape)).encode() + value.tobytes()
+        elif isinstance(value, int | float | str | bytes | tuple | np.generic):
+            yield repr(value).encode()
+
+
+def _globals_used(function: FunctionType, package: str) -> Iterator[Any]:
+    """Those reached through a module of `package`, as in `times.DAY`, are included."""
+    names = sorted(set(_names(function.__code__)))
+    for value in (function.__globals__.get(name) for name in names):
+        if isinstance(value, ModuleType) and _package(vars(value)) == package:
+            yield from (vars(value).get(name) for name in names)
+        else:
+            yield value
+
+
+def _package(namespace: dict[str, Any]) -> str:
+    return str(namespace.get("__name__")).partition(".")[0]
+
+
+def _names(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):  # a comprehension or an inner function
+            yield from _names(constant)
