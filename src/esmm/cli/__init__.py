@@ -6,14 +6,14 @@ import os
 import signal
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from cyclopts import CycloptsError
 
-from esmm import progress
 from esmm.cli import deploy as deploy  # adds its commands
 from esmm.cli.commands import app
 from esmm.errors import DataWarning, EsmmError
+from esmm.team.memory import is_out_of_memory
 
 BAD_INPUT, BAD_USAGE, INTERRUPTED = 1, 2, 130
 
@@ -33,31 +33,49 @@ def main() -> None:
 def run(arguments: Sequence[str]) -> int:
     """Run one command. A fault that the user can mend is one message and a non-zero status."""
     try:
-        with warnings.catch_warnings(action="default", category=DataWarning):
-            warnings.showwarning = _show_warning
+        with warnings.catch_warnings(action="always", category=DataWarning):
+            warnings.showwarning = _warning_printer()
             app(arguments, exit_on_error=False, print_error=False, result_action="return_none")
         sys.stdout.flush()
     except CycloptsError as error:
         return _fail(f"{error} See --help.", BAD_USAGE)
-    except EsmmError as error:
-        return _fail(str(error))
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return BAD_INPUT
-    except OSError as error:
-        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-        remedy = " Free some space, or choose another place with --out or --scratch." * full
-        where = f": {error.filename}" if error.filename else ""
-        return _fail(f"{error.strerror or error}{where}.{remedy}")
-    except MemoryError:
-        return _fail("Out of memory. Raise --min-count, or lower --dim.")
     except KeyboardInterrupt:
         return _fail("Interrupted.", INTERRUPTED)
+    except Exception as error:
+        if (message := _message(error)) is None:
+            raise
+        return _fail(message)
     return 0
 
 
-def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
-    progress.plain_console(stderr=True).print(f"Warning: {message}", soft_wrap=True)
+def _message(error: Exception) -> str | None:
+    """None for a fault of the program's own, which keeps its traceback."""
+    if is_out_of_memory(error):
+        return "Out of memory. Raise --min-count, or lower --dim, --batch-size or --workers."
+    if isinstance(error, EsmmError):
+        return str(error)
+    if isinstance(error, OSError):
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        remedy = " Free some space, or choose another place with --out or --scratch." * full
+        where = f": {error.filename}" if error.filename else ""
+        return f"{error.strerror or error}{where}.{remedy}"
+    return None
+
+
+def _warning_printer() -> Callable[..., None]:
+    """One line for each distinct warning. Python forgets what it showed whenever filters change."""
+    shown: set[str] = set()
+
+    def show(message: Warning | str, *_: object, **__: object) -> None:
+        if (line := " ".join(str(message).splitlines())) not in shown:
+            shown.add(line)
+            # A progress bar takes over `sys.stderr`, and puts what is written there above itself.
+            sys.stderr.write(f"Warning: {line}\n")
+
+    return show
 
 
 def _fail(message: str, status: int = BAD_INPUT) -> int:

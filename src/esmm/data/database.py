@@ -44,6 +44,8 @@ def database(scratch: Scratch, **tables: pa.Table) -> Iterator["DuckDBPyConnecti
             connection.register(name, table)
         try:
             yield connection
+        except duckdb.OutOfMemoryException as error:
+            raise MemoryError(str(error)) from None
         except duckdb.IOException as error:
             raise OSError(errno.EIO, str(error)) from None
         except RuntimeError as error:

@@ -14,11 +14,13 @@ from esmm.export.network import traced
 from esmm.files import whole_file
 from esmm.model.model import SCORES, Model
 from esmm.model.trainable import Trainable
+from esmm.nn.defaults import pytorch_defaults
 
 TOLERANCE = 1e-5
 LARGEST_FILE = 2**31 - 1  # bytes: the limit of one protocol buffer
 
 
+@pytorch_defaults()
 def export(model: Model, path: Path) -> float:
     """Returns how far the file's scores were from the model's. It is kept only if they agree."""
     graph = _graph(model)

@@ -47,7 +47,7 @@ class Team(NamedTuple):
             return [work()]
         try:
             own: Value | Exception = work()
-        except (EsmmError, OSError) as error:
+        except (EsmmError, OSError, MemoryError) as error:
             own = error
         results = []
         for result in self.gather(own):

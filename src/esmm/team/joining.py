@@ -14,6 +14,8 @@ from typing import Any, TypeVar
 
 from esmm.errors import EsmmError, SettingsError, WorkerError
 from esmm.team import Team, as_part_of, current_team
+from esmm.team.memory import is_out_of_memory
+from esmm.team.warnings import pooled_warnings
 
 PATIENCE = timedelta(minutes=10)  # with a silent machine; a killed process is known at once
 TO_GATHER = timedelta(minutes=1)
@@ -22,6 +24,7 @@ Result = TypeVar("Result")
 _HELPER = (
     "import esmm.estimator, esmm.training.run, esmm.team.joining as joining; joining.help_out()"
 )
+_OUT_OF_MEMORY = "out of memory"  # what a helper writes before it stops for that reason
 _started_early: list["subprocess.Popen[bytes]"] = []
 
 
@@ -46,6 +49,7 @@ def together(workers: int, job: Callable[[], Result]) -> Result:
     """Run `job` here and in `workers - 1` helpers. They meet through a file, and use loopback."""
     if workers == 1 or current_team().size > 1:
         return job()
+    _loopback()  # fails before any helper is briefed
     try:
         packed = pickle.dumps(job)
     except (pickle.PicklingError, AttributeError, TypeError) as error:
@@ -60,8 +64,13 @@ def together(workers: int, job: Callable[[], Result]) -> Result:
             stack.enter_context(helper)
             stack.callback(helper.kill)
             _brief(helper, (sys.path, Team(rank, workers, rank), meeting, packed))
-        with _on_this_machine(Team(0, workers), meeting):
-            return job()
+        try:
+            with _on_this_machine(Team(0, workers), meeting):
+                return job()
+        except WorkerError:
+            if any(map(_ran_out_of_memory, helpers)):
+                raise MemoryError("A worker ran out of memory.") from None
+            raise
 
 
 def help_out() -> None:
@@ -75,7 +84,13 @@ def help_out() -> None:
             return
         print(flush=True)
         with _on_this_machine(team, meeting):
-            job()
+            try:
+                job()
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+                print(_OUT_OF_MEMORY, flush=True)
+                raise WorkerError(_OUT_OF_MEMORY) from None
 
 
 def _start_helper(workers: int) -> "subprocess.Popen[bytes]":
@@ -99,6 +114,23 @@ def _brief(helper: "subprocess.Popen[bytes]", orders: object) -> None:
         raise WorkerError(f"A worker could not start: {answer.strip() or f'exit {helper.wait()}'}")
 
 
+def _ran_out_of_memory(helper: "subprocess.Popen[bytes]") -> bool:
+    assert helper.stdout is not None
+    helper.kill()
+    return helper.stdout.read().decode(errors="replace").rstrip().endswith(_OUT_OF_MEMORY)
+
+
+def _loopback() -> str:
+    """Its name on Linux, or on macOS and BSD. Left to itself, Gloo may listen on the network."""
+    for _, name in socket.if_nameindex():
+        if name in ("lo", "lo0"):
+            return name
+    raise SettingsError(
+        "Workers meet on the loopback interface, lo or lo0, and this system has neither. Leave out "
+        "--workers: one process uses all the cores."
+    )
+
+
 def _threads_each(workers: int) -> int:
     import pyarrow as pa
 
@@ -116,7 +148,7 @@ def _on_this_machine(team: Team, meeting: Path) -> Iterator[None]:
             stack.callback(pa.set_cpu_count, pa.cpu_count())
             torch.set_num_threads(threads := _threads_each(team.size))
             pa.set_cpu_count(threads)
-        loopback = next(name for _, name in socket.if_nameindex() if name in ("lo", "lo0"))
+        loopback = _loopback()
         for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             before = os.environ.get(name)
             stack.callback(os.environ.update, {name: before} if before else {})
@@ -142,7 +174,8 @@ def _joined(team: Team, **rendezvous: Any) -> Iterator[None]:
     except RuntimeError as error:
         raise WorkerError(f"The workers could not meet: {error}") from None
     try:
-        with as_part_of(team):
+        # Gloo's threads write into the tensors, which inference mode would forbid.
+        with as_part_of(team), torch.inference_mode(False), pooled_warnings(team):
             yield
     finally:
         distributed.destroy_process_group()
