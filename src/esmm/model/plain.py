@@ -77,7 +77,13 @@ class PlainScorer:
     def _pooled_lists(self, table: _Table, lists: Ragged) -> Floats:
         records = (len(lists.offsets) - 1) // lists.fields
         pooled = self._pooled(table, records, lists.codes, lists.offsets, lists.weights)
-        return pooled if lists.owners is None else pooled[:, lists.owners]
+        if lists.owners is None:
+            return pooled
+        if lists.owners.ndim == 1:
+            return pooled[:, lists.owners]
+        by_field = pooled.reshape(self.members, records, lists.fields, -1)
+        by_row = by_field[:, lists.owners, np.arange(lists.fields)]
+        return by_row.reshape(self.members, len(lists.owners), -1)
 
     def _pooled(
         self,

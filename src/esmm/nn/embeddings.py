@@ -22,7 +22,7 @@ class Bags(NamedTuple):
     codes: Tensor  # int32, each counted from 0 within its own field
     offsets: Tensor | None = None  # int64 [rows * fields + 1]
     weights: Tensor | None = None  # float32, one per code
-    owners: Tensor | None = None  # int64 [impressions]
+    owners: Tensor | None = None  # int64 [impressions]; in scoring also [impressions, fields]
 
 
 def _take_rows(source: Tensor, rows: Tensor) -> Tensor:
@@ -69,7 +69,9 @@ class Table(nn.Module):
     def concatenate(self, pooled: Tensor, bags: Bags) -> Tensor:
         """[bags, members * dim] to [members, impressions, fields * dim]."""
         pooled = pooled.view(-1, self.fields, self.members, self.dim)
-        if bags.owners is not None:
+        if bags.owners is not None and bags.owners.dim() == 2:
+            pooled = pooled[bags.owners, torch.arange(self.fields)]
+        elif bags.owners is not None:
             pooled = _take_rows(pooled, bags.owners)
         return pooled.permute(2, 0, 1, 3).flatten(2)
 

@@ -174,8 +174,7 @@ def _joined(team: Team, **rendezvous: Any) -> Iterator[None]:
     except RuntimeError as error:
         raise WorkerError(f"The workers could not meet: {error}") from None
     try:
-        # Gloo's threads write into the tensors, which inference mode would forbid.
-        with as_part_of(team), torch.inference_mode(False), pooled_warnings(team):
+        with as_part_of(team), pooled_warnings(team):
             yield
     finally:
         distributed.destroy_process_group()
