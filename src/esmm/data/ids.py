@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from esmm.data.columns import Column
-from esmm.data.numbers import LARGEST_EXACT, is_zero_padded
+from esmm.data.numbers import LARGEST_EXACT, in_notation, is_zero_padded, numbers, try_numbers
 from esmm.data.text import NOTHING, Distinct, as_numpy, characters, tidy
 
 TEXT = pa.StringArray, pa.LargeStringArray
@@ -45,6 +45,17 @@ def whole_ids(column: Column, amounts: NDArray[np.float64]) -> pa.Array:
     if pa.types.is_integer(column.values.type) or is_zero_padded(column):
         return column.values
     return pa.array(amounts, from_pandas=True)
+
+
+def numbered_ids(column: Column, decimal_comma: bool) -> tuple[pa.Array, NDArray[np.float64]]:
+    """The raw ids and the amounts of numbered ids. A word, such as "guest", has no amount."""
+    if not column.is_text:
+        return raw_ids(column), numbers(column)
+    amounts, is_word, _ = try_numbers(in_notation(column, decimal_comma))
+    raw = whole_ids(column, amounts)
+    if np.count_nonzero(is_word):
+        raw = pc.if_else(is_word, column.values, spelled(raw).expand())
+    return raw, amounts
 
 
 def spelled(raw: pa.Array) -> Distinct:

@@ -31,12 +31,17 @@ def numbers(column: Column, decimal_comma: bool = False) -> NDArray[np.float64]:
     """
     if isinstance(column.original, pa.FloatingPointArray | pa.IntegerArray):
         return as_numpy(column.original).astype(np.float64, copy=False)
-    has_commas = decimal_comma and column.is_text and matches(column.values, ",").any()
-    if has_commas or (decimal_comma and column.decimal_comma is None):
-        column = replace(column, decimal_comma=True)
-    parsed = try_numbers(column)
+    parsed = try_numbers(in_notation(column, decimal_comma))
     column.refuse(parsed.bad, "is not a number. Correct it, or empty the cell.")
     return parsed.values
+
+
+def in_notation(column: Column, decimal_comma: bool) -> Column:
+    """With the decimal commas that training saw, unless the column shows that it has none."""
+    has_commas = decimal_comma and column.is_text and matches(column.values, ",").any()
+    if has_commas or (decimal_comma and column.decimal_comma is None):
+        return replace(column, decimal_comma=True)
+    return column
 
 
 def try_numbers(column: Column) -> Numbers:

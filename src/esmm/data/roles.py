@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict
 
 from esmm.data import times
 from esmm.data.lists import BRACKETED, WEIGHT
+from esmm.data.numbering import holds_ids, holds_versions, name_words
 from esmm.data.survey import FEW_NUMBERS, Tally
 from esmm.settings import DateOrder
 
@@ -31,6 +32,7 @@ class Role(BaseModel):
     commas: bool = False  # lists: a comma parts ids
     weighted: bool = False  # lists: ids end in ":weight"
     decimal_comma: bool = False
+    numbered: bool = False  # whole numbers: they are ids, so a word among them is an id too
     date_order: DateOrder | None = None
     relative: bool = False  # times: seconds from some start, and no dates
 
@@ -45,15 +47,16 @@ def role_of(name: str, tally: Tally, kind: Kind | None, date_order: DateOrder | 
         relative = not tally.words and bool(times.from_numbers([tally.low])[0] < times.EARLIEST)
         order = date_order or _date_order(tally)
         return role.model_copy(update={"date_order": order, "relative": relative})
-    return role.model_copy(update={"decimal_comma": tally.decimal_comma and kind != "category"})
+    decimal_comma = tally.decimal_comma and kind != "category"
+    numbered = kind == "whole" and holds_ids(name, tally)
+    return role.model_copy(update={"decimal_comma": decimal_comma, "numbered": numbered})
 
 
 def looks_like_time(name: str, tally: Tally) -> bool:
     if tally.words:
         return max(tally.times.values(), default=0) >= tally.filled / 2
     # Ten digits may as well be an id, so a number needs both a time's range and a time's name.
-    words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
-    if not tally.numbers or _TIME_WORDS.isdisjoint(words):
+    if not tally.numbers or _TIME_WORDS.isdisjoint(name_words(name)):
         return False
     low, high = times.from_numbers([tally.low, tally.high])
     return bool(_YEAR_1995 < low <= high < _YEAR_2050 and tally.high < 2 * tally.low)
@@ -77,9 +80,8 @@ def _kind_of(name: str, tally: Tally) -> Kind:
     if tally.first_word is not None:
         amounts = len(tally.some_numbers) > FEW_NUMBERS
         mostly_numbers = tally.numbers >= (MOSTLY if amounts else 0.99) * tally.filled
-        if not tally.code_like and (
-            mostly_numbers or (amounts and len(tally.examples) <= FEW_WORDS)
-        ):
+        are_labels = tally.code_like or holds_ids(name, tally) or holds_versions(name, tally)
+        if not are_labels and (mostly_numbers or (amounts and len(tally.examples) <= FEW_WORDS)):
             tally.first_word.fail(
                 f"is not a number, though {tally.numbers:,} of the column's {tally.filled:,} "
                 "values are. Correct it or empty the cell; if these are ids, name the column "

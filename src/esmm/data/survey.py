@@ -23,6 +23,7 @@ from esmm.team import current_team
 
 EXAMPLES = 2000
 FEW_NUMBERS = 20
+SOME_NUMBERS, SAMPLED_ROWS = 1000, 20_000
 
 
 @dataclass
@@ -42,7 +43,8 @@ class Tally:
     fractional: bool = False
     code_like: bool = False  # zero-padded, or too long for a float
     decimal_comma: bool = False
-    some_numbers: set[float] = field(default_factory=set)
+    some_numbers: set[float] = field(default_factory=set)  # the first distinct ones
+    formatted: set[str] = field(default_factory=set)  # some that have a unit or grouped digits
 
     with_bar: int = 0
     with_comma: int = 0
@@ -97,6 +99,7 @@ class Tally:
         self.low, self.high = min(self.low, other.low), max(self.high, other.high)
         self.increasing &= other.increasing
         self.some_numbers |= other.some_numbers
+        self.formatted |= other.formatted
         self.examples = dict.fromkeys(islice(self.examples | other.examples, EXAMPLES))
         self.first_non_time = other.first_non_time | self.first_non_time
         for order, count in other.times.items():
@@ -114,8 +117,13 @@ class Tally:
         if self.increasing:
             self.increasing = present[0] >= self.last and bool((present[1:] >= present[:-1]).all())
             self.last = present[-1]
-        if len(self.some_numbers) <= FEW_NUMBERS:
-            self.some_numbers.update(pc.unique(present)[: FEW_NUMBERS + 1].to_pylist())
+        is_early = self.numbers - len(present) < SAMPLED_ROWS
+        if len(self.some_numbers) <= (SOME_NUMBERS if is_early else FEW_NUMBERS):
+            self.some_numbers.update(pc.unique(present)[:SOME_NUMBERS].to_pylist())
+        if is_early and column.is_text:
+            text = column.values[:SOME_NUMBERS].filter(~np.isnan(values[:SOME_NUMBERS]))
+            plain = matches(text, r"(?i)^\s*[-+]?\d*([.,]0+|\.\d*)?(e[-+]?\d+)?\s*$")
+            self.formatted.update(text.filter(~plain).to_pylist())
         if self.fractional:
             return
         self.fractional = bool((present != np.floor(present)).any())

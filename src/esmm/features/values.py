@@ -8,7 +8,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from esmm.data.columns import Batch
-from esmm.data.ids import raw_ids, whole_ids
+from esmm.data.ids import numbered_ids, raw_ids, whole_ids
 from esmm.data.lists import Lists, lists
 from esmm.data.numbers import numbers, try_numbers
 from esmm.data.roles import Role
@@ -61,6 +61,9 @@ def _read(role: Role, batch: Batch, now: NDArray[np.float64]) -> Values:
             return Values({"value": raw_ids(column)})
         case "number":
             return Values({}, _single(numbers(column, role.decimal_comma)))
+        case "whole" if role.numbered:
+            ids, amounts = numbered_ids(column, role.decimal_comma)
+            return Values({"value": ids}, _single(amounts))
         case "whole":
             amounts = numbers(column, role.decimal_comma)
             return Values({"value": whole_ids(column, amounts)}, _single(amounts))
