@@ -88,7 +88,10 @@ def split(column: Column, *, commas: bool) -> pa.Array:
 def _from_records(entries: Column) -> tuple[Distinct, NDArray[np.float32]]:
     parts = [replace(entries, original=part) for part in entries.values.flatten()]
     if len(parts) != 2:
-        entries.refuse(np.ones(len(entries), bool), "is not a pair of an id and a weight.")
+        entries.refuse(
+            np.ones(len(entries), bool),
+            "is not a pair of an id and a weight. Leave the column out with --ignore.",
+        )
         return ids(entries), np.empty(0, np.float32)
     return ids(parts[0]), _as_weights(try_numbers(parts[1]).values)
 

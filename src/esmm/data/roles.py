@@ -35,12 +35,14 @@ class Role(BaseModel):
     numbered: bool = False  # whole numbers: they are ids, so a word among them is an id too
     date_order: DateOrder | None = None
     relative: bool = False  # times: seconds from some start, and no dates
+    vector_length: int | None = None  # an entry of a vector, such as embedding[3]: how many it has
+    durations_in_seconds: bool = False  # models before format 4 took them as microseconds
 
 
 def role_of(name: str, tally: Tally, kind: Kind | None, date_order: DateOrder | None) -> Role:
     """`kind` is what the user said that the column is, if anything."""
     kind = kind or _kind_of(name, tally)
-    role = Role(name=name, source=name, kind=kind)
+    role = Role(name=name, source=name, kind=kind, durations_in_seconds=True)
     if kind == "list":
         return role.model_copy(update=_list_spelling(tally))
     if kind in ("time", "date"):

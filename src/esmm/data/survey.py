@@ -62,6 +62,8 @@ class Tally:
 
     def add(self, column: Column) -> None:
         self.rows += len(column)
+        if column.is_duration:  # an amount, and never an id or a time
+            column, self.fractional = column.in_seconds(), True
         if is_list(column.values.type):
             self.typed_list = True
             self.typed_weights |= pa.types.is_struct(column.values.type.value_type)

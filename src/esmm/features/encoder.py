@@ -152,13 +152,22 @@ class Encoder:
     def optional_columns(self) -> list[str]:
         return [self.position.column] if self.position else []
 
-    def encode(self, batch: Batch, shared: Mapping[TableKey, Ragged]) -> Encoded:
-        """`shared` is what `encode_shared` gave.
+    def read(self, batch: Batch) -> dict[str, Values]:
+        """Each column's ids and amounts, except for a side table's lists."""
+        return read_values(self._own_roles, batch)
+
+    def encode(
+        self,
+        batch: Batch,
+        shared: Mapping[TableKey, Ragged],
+        values: Mapping[str, Values] | None = None,
+    ) -> Encoded:
+        """`shared` is what `encode_shared` gave, and `values` what `read` gave, if it was called.
 
         A column that is no list or key may have one value, which then holds for all rows.
         """
         rows = len(batch)
-        values = read_values(self._own_roles, batch)
+        values = self.read(batch) if values is None else values
         codes = for_each(lambda field: field.codes(values[field.role.name]), self.singles, rows)
         scores = for_each(lambda scale: scale.apply(values[scale.role.name]), self.scales, rows)
         return Encoded(

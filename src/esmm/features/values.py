@@ -55,7 +55,7 @@ def read_values(roles: Sequence[Role], batch: Batch) -> dict[str, Values]:
 
 
 def _read(role: Role, batch: Batch, now: NDArray[np.float64]) -> Values:
-    column = batch[role.name]
+    column = batch[role.name].in_seconds() if role.durations_in_seconds else batch[role.name]
     match role.kind:
         case "category":
             return Values({"value": raw_ids(column)})
