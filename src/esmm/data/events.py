@@ -11,6 +11,7 @@ from esmm import progress
 from esmm.data.columns import Batch
 from esmm.data.database import database, on_disk
 from esmm.data.ids import KEY_SEPARATOR, keys
+from esmm.data.impression_time import LEAST_FILLED
 from esmm.data.log import Log
 from esmm.data.roles import Role, looks_like_time, role_of
 from esmm.data.survey import survey
@@ -27,11 +28,12 @@ _REPEATED_KEY = """
     GROUP BY key HAVING count(*) > 1 ORDER BY key LIMIT 1
 """
 _BY_KEY = """
-    SELECT any_value(row) AS row, 0.0::DOUBLE AS time FROM (SELECT DISTINCT key FROM events)
+    SELECT any_value(row) AS row, 0.0::DOUBLE AS time, 0.0::DOUBLE AS delay
+    FROM (SELECT DISTINCT key FROM events)
     LEFT JOIN (FROM impressions WHERE key <> '') USING (key) GROUP BY key
 """
 _BY_KEY_AND_TIME = """
-    SELECT shown.row, event.time
+    SELECT shown.row, event.time, event.time - shown.time AS delay
     FROM (SELECT DISTINCT key, time, time + $slack AS latest FROM events) AS event
     ASOF LEFT JOIN (
         SELECT key, time, max(row) AS row FROM impressions WHERE key <> '' GROUP BY key, time
@@ -41,7 +43,9 @@ _BY_KEY_AND_TIME = """
 
 class Matches(NamedTuple):
     rows: NDArray[np.int64]  # of the impressions that have an event, in order
-    times: NDArray[np.float64]  # of each one's first event
+    times: NDArray[np.float64]  # of each one's first event; NaN where it is not known
+    delays: NDArray[np.float64]  # from the impression to that event
+    time_column: str | None  # the events' own, where they were matched by time
 
 
 def match(
@@ -59,18 +63,23 @@ def match(
         log.require(name, f"It is the key of {table.name}. ")
     if next(table.batches(source.keys), None) is None:  # as on a day with no orders
         progress.notice(f"{table.name} has no events.")
-        return Matches(np.empty(0, np.int64), np.empty(0))
+        return Matches(np.empty(0, np.int64), np.empty(0), np.empty(0), None)
     time = time if time and log.names.find(time.name) else None
     event_time, has_clock = _time_of(table, time, source.keys, time_column)
     timed = time is not None and event_time is not None
 
-    events = on_disk(_keyed(table, source.keys, event_time if timed else None), _KEYED, scratch)
-    impressions = on_disk(_keyed(log, source.keys, time if timed else None), _KEYED, scratch)
+    # An event with no time goes to its key's last impression, and an impression with none is first.
+    events = on_disk(
+        _keyed(table, source.keys, event_time if timed else None, np.inf), _KEYED, scratch
+    )
+    impressions = on_disk(
+        _keyed(log, source.keys, time if timed else None, -np.inf), _KEYED, scratch
+    )
     with database(scratch, events=events, impressions=impressions) as db:
         repeated = next(iter(db.execute(_REPEATED_KEY).fetchall()), None)
         if repeated and not timed:
             lacking = (
-                f"{table.name} needs one time column with no gaps, for when each event happened "
+                f"{table.name} needs one time column, for when each event happened "
                 "(among several, give it the name of the log's)"
             )
             if time is None:
@@ -97,12 +106,14 @@ def match(
             f"{log.name} on {', '.join(source.keys)}. Check the key, and that the periods agree."
         )
     before = f" before their {event_time.name!r}" if event_time else ""
-    progress.notice(
+    (progress.warn if lost else progress.notice)(
         f"{table.name}: {len(events):,} events mark {len(rows):,} impressions; "
         f"{len(events) - len(rows) - lost:,} are repeats and "
         f"{lost:,} have no impression{before}."
     )
-    return Matches(rows, found["time"].to_numpy()[first])
+    times, delays = (found[name].to_numpy()[first] for name in ("time", "delay"))
+    times, delays = (np.where(np.isfinite(array), array, np.nan) for array in (times, delays))
+    return Matches(rows, times, delays, event_time.name if event_time and timed else None)
 
 
 def _time_of(
@@ -120,9 +131,13 @@ def _time_of(
         for name, tally in tallies.items()
         if name == namesake or looks_like_time(name, tally)
     }
-    whole = [role for name, role in roles.items() if tallies[name].filled == tallies[name].rows]
+    whole = [
+        role
+        for name, role in roles.items()
+        if tallies[name].filled >= LEAST_FILLED * tallies[name].rows
+    ]
     if named and not whole:
-        raise DataError(f"{table.name} needs a time in every row of {named!r}.")
+        raise DataError(f"{table.name} has no time in many rows of {named!r}.")
     # Of several, only one that has the log's name for it is sure to be the event's own.
     whole = [role for role in whole if role.name == namesake] or whole
     if len(whole) != 1:
@@ -132,11 +147,12 @@ def _time_of(
     return found, tally.has_clock or not looks_like_time(found.name, tally)
 
 
-def _keyed(log: Log, key: Sequence[str], time: Role | None) -> Iterator[pa.RecordBatch]:
+def _keyed(
+    log: Log, key: Sequence[str], time: Role | None, missing_time: float
+) -> Iterator[pa.RecordBatch]:
     def keyed(batch: Batch) -> pa.RecordBatch:
         when = seconds(batch[time.name], time.date_order) if time else np.zeros(len(batch))
-        if time:
-            batch[time.name].refuse(np.isnan(when), "is no time, and events are matched by time.")
+        when = np.where(np.isnan(when), missing_time, when)
         row = np.arange(batch.start, batch.start + len(batch))
         return pa.record_batch([keys([batch[name] for name in key]).expand(), when, row], _KEYED)
 

@@ -7,6 +7,7 @@ from itertools import islice
 
 from esmm import progress
 from esmm.data.columns import Names, folded
+from esmm.data.impression_time import impression_time
 from esmm.data.impressions import Impressions
 from esmm.data.log import Log
 from esmm.data.roles import Role, is_serial, looks_like_time, role_of
@@ -43,14 +44,18 @@ def find_schema(log: Log, settings: Settings) -> Schema:
     tallies = _survey(log, sides, sources, set(left_out) - unused_times)
 
     roles = _roles(log, tallies, sources, wishes, left_out)
-    time = roles.get(wishes.time) if wishes.time else _first_time(roles, tallies, wishes.ignored)
+    time = (
+        roles.get(wishes.time)
+        if wishes.time
+        else impression_time(log, roles, tallies, wishes.ignored)
+    )
     if time is not None:
         if time.relative:
             progress.notice(f"{time.name!r} holds no dates, so it is read as a count of seconds.")
         roles[time.name] = time = time.model_copy(update={"kind": "time"})
     else:
         dates = [name for name, role in roles.items() if role.kind == "date"]
-        left_out |= dict.fromkeys(dates, "a time, with no time of the impression to give its age")
+        left_out |= dict.fromkeys(dates, "a time, and --time names none for the impression")
     # In order of name, so that the order of a file's columns doesn't change the model.
     used = [roles[name] for name in sorted(roles, key=folded) if name not in left_out]
     if time and time not in used and any(role.kind == "date" for role in used):
@@ -85,20 +90,6 @@ def _roles(
             role = role_of(source, tally, wishes.kinds.get(name), log.date_order)
             roles[name] = role.model_copy(update={"name": name, "side": side})
     return roles
-
-
-def _first_time(
-    roles: dict[str, Role], tallies: dict[str, Tally], ignored: list[str]
-) -> Role | None:
-    """The log's first time with no gaps. One with a time of day goes before a mere date."""
-    whole = [
-        role
-        for name, role in roles.items()
-        if role.kind == "date" and role.side is None and tallies[name].filled == tallies[name].rows
-    ]
-    return max(
-        whole, key=lambda r: (tallies[r.name].has_clock, r.name not in ignored), default=None
-    )
 
 
 def _times_among(log: Log, names: Sequence[str]) -> set[str]:

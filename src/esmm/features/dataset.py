@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -38,6 +39,10 @@ class Dataset:
 
     def __len__(self) -> int:
         return self.features.rows
+
+    @cached_property
+    def has_pending_conversions(self) -> bool:
+        return bool(self.maturity.min(initial=1) < 1)
 
     def first_seen(self, rows: Rows) -> Rows:
         return rows if self.revisited is None else rows[~self.revisited[rows]]

@@ -21,9 +21,9 @@ class Delays(NamedTuple):
     shares: NDArray[np.float64]  # of the conversions within the window, up to each of `_EDGES`
 
     def within(self, ages: NDArray[np.float64]) -> NDArray[np.float32]:
-        """F(E). It is exactly 1 for the ages that reach the window, and only for those."""
+        """F(E). It is exactly 1 only for the ages that reach the window or are unknown."""
         fresh = np.interp(ages, self.window * _EDGES, self.shares).clip(LEAST, 1 - LEAST)
-        return np.where(ages >= self.window, 1, fresh).astype(np.float32)
+        return np.where(ages < self.window, fresh, 1).astype(np.float32)
 
 
 def delays_of(labels: Labels, labeller: Labeller) -> Delays | None:
@@ -31,6 +31,7 @@ def delays_of(labels: Labels, labeller: Labeller) -> Delays | None:
         return None
     pieces = chunks(len(labels.click))
     rows = np.concatenate([at.start + labels.conversion[at].nonzero()[0] for at in pieces])
+    rows = rows[~np.isnan(labels.delay[rows])]
     window, ages = labeller.settings.window_seconds, labeller.end - labels.time[rows]
     return Delays(
         window, delay_distribution(labels.delay[rows], ages, labels.weight[rows], window)[1]

@@ -1,5 +1,7 @@
 """Rows that are copies of each other, as a retried export or a careless join leaves them."""
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -17,8 +19,8 @@ Hashes = NDArray[np.uint64]
 
 def row_hashes(encoded: Encoded, rows: Rows) -> Hashes:
     """A 64-bit hash of each row's features, which is the same on every machine."""
-    columns = [encoded.codes[rows], np.nan_to_num(encoded.numbers[rows], nan=np.inf).view(np.int32)]
-    columns.append(encoded.slots[rows, None])
+    numbers = np.nan_to_num(encoded.numbers[rows], nan=np.inf).view(np.int32)
+    columns: list[NDArray[Any]] = [encoded.codes[rows], numbers, encoded.slots[rows, None]]
     for table in encoded.lists:
         lists, _ = table.take(rows)
         ends = np.append(np.uint64(0), mixed(lists.codes.astype(np.uint64) + np.uint64(1)).cumsum())

@@ -18,7 +18,7 @@ class Ragged(NamedTuple):
     codes: NDArray[np.int32]
     offsets: NDArray[np.int64]
     weights: NDArray[np.float32]
-    owners: Rows | None = None
+    owners: Rows | None = None  # [rows]; in scoring also [rows, fields], if the fields' differ
 
     def take(self, rows: Rows, *, mean: bool = False) -> tuple["Ragged", NDArray[np.float32]]:
         """These rows' lists, and the total weight of each, [rows, fields].
@@ -31,6 +31,8 @@ class Ragged(NamedTuple):
         arrays = _read_only(self.codes), _read_only(self.offsets), _read_only(self.weights)
         codes, offsets, weights, totals = _take_lists(*arrays, rows, self.fields, mean)
         taken = Ragged(self.fields, codes, offsets, weights, owners)
+        if owners is not None and owners.ndim == 2:
+            return taken, np.take_along_axis(totals, owners, axis=0)
         return taken, totals if owners is None else totals[owners]
 
 

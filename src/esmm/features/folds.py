@@ -15,6 +15,7 @@ from esmm.data.schema import Schema
 from esmm.data.times import DAY
 from esmm.features.dataset import FOLDS, Dataset, without_columns
 from esmm.features.dispersion import dispersion
+from esmm.features.duplicates import has_copied_rows, mixed, row_hashes
 from esmm.features.encoded import chunks
 from esmm.features.encoder import UNKNOWN, Encoder, Field
 from esmm.features.fitting import LEAST_REPEATED
@@ -39,7 +40,10 @@ def run_length(rows: int) -> int:
 def with_folds(
     encoder: Encoder, dataset: Dataset, group: str | None, seed: int, scratch: Scratch
 ) -> Dataset:
-    """By period, else by a group, else by runs. A brief group goes by its first time."""
+    """By period, else by a group, else by content, else by runs.
+
+    A brief group goes by its first time.
+    """
     rng, rows, run = np.random.default_rng(seed), len(dataset), run_length(len(dataset))
     of_run, of_period = _deal(rows // run + 1, rng), _deal(FOLDS, rng)
     codes, time = dataset.features.codes, dataset.labels.time
@@ -52,12 +56,17 @@ def with_folds(
         periods = None
     if group is None and not periods and (column := _find_group(encoder, dataset)) is not None:
         progress.notice(f"Rows with the same {names[column]!r} compete for clicks: kept together.")
+    has_copies = column is None and not periods and _find_copies(encoder, dataset)
     if column is not None:
         field = encoder.singles[column]
         of_group = _deal(field.size, rng)
 
     def folds_of(at: slice) -> NDArray[np.uint8]:
-        folds: NDArray[np.uint8] = of_run[np.arange(at.start, at.stop) // run]
+        numbers = np.arange(at.start, at.stop)
+        folds: NDArray[np.uint8] = of_run[numbers // run]
+        if has_copies:
+            hashes = mixed(row_hashes(dataset.features, numbers) + np.uint64(seed))
+            folds = (hashes % np.uint64(FOLDS)).astype(np.uint8)
         if column is not None:
             folds = np.where(
                 _is_alone(codes[at, column], field), folds, of_group[codes[at, column]]
@@ -152,6 +161,13 @@ def _periods(time: Times) -> _Periods | None:
     return _Periods(starts[1:], np.linspace(-0.9, 0.9, FOLDS), (end - start) / DAY)
 
 
+def _find_copies(encoder: Encoder, dataset: Dataset) -> bool:
+    if has_copied_rows(dataset, max((field.size for field in encoder.singles), default=0)):
+        progress.notice("Many rows are copies of others, so identical rows share a fold.")
+        return True
+    return False
+
+
 def _find_group(encoder: Encoder, dataset: Dataset) -> int | None:
     click, step = dataset.labels.click, len(dataset) // SAMPLE + 1
     rate = float(click.mean())
@@ -165,8 +181,22 @@ def _find_group(encoder: Encoder, dataset: Dataset) -> int | None:
             ]
             rows = np.concatenate(sampled)
             variance = np.full(len(rows), rate * (1 - rate))
-            scores[column] = dispersion(
-                codes[rows].astype(np.int64), field.size, click[rows] - rate, variance
+            values = codes[rows].astype(np.int64)
+            scores[column] = min(
+                dispersion(values, field.size, click[rows] - rate, variance),
+                _surplus_without_clicks(values, click[rows], rate),
             )
     best = min(scores, key=scores.__getitem__, default=None)
     return best if best is not None and scores[best] < GROUP_DISPERSION else None
+
+
+def _surplus_without_clicks(
+    codes: NDArray[np.int64], click: NDArray[np.bool_], rate: float
+) -> float:
+    """A z-score. It is far below 0 where a list is only logged once something in it is clicked."""
+    sizes, clicks = np.bincount(codes)[1:], np.bincount(codes, click)[1:]
+    chances = (1 - rate) ** sizes[sizes > 1]
+    observed = np.count_nonzero(clicks[sizes > 1] == 0)
+    if observed > chances.sum() / 2:  # a value's rate may just fall with its count
+        return 0
+    return float((observed - chances.sum()) / np.sqrt(chances @ (1 - chances) + 1))

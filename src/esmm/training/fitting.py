@@ -104,6 +104,7 @@ def _fit(
 @torch.no_grad()
 def untrained(prepared: Prepared, statistics: Statistics | None, settings: Settings) -> Trainable:
     """It starts from the additive model where there is one, and else from the base rates."""
+    settings = settings.model_copy(update=prepared.chosen)
     model = Model(
         settings, prepared.encoder, prepared.sides, statistics.evidence if statistics else None
     )

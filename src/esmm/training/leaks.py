@@ -6,131 +6,118 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
 
 from esmm.data.columns import Names
-from esmm.data.text import Distinct
+from esmm.data.roles import Role
 from esmm.data.threads import for_each
 from esmm.features.dataset import Dataset
 from esmm.features.encoded import Encoded, Ragged, Rows, chunks
 from esmm.features.encoder import Encoder
-from esmm.metrics.measures import Measure, Scored
+from esmm.training.leak_rules import MISSING, Sample, evidence
 
-SAMPLE = 20_000  # rows of each class
-LEAST_ROWS = 10
-LEAKING_AUC = 0.97  # an honest column has been seen to reach 0.92
-BINS = 32
-# A value of a column with few values leaks if it is common, and all but implies the label.
-FEW_VALUES, IMPLIES, LEAST_IMPLIED, LEAST_SHARE = BINS + 2, 0.99, 100, 0.1
-
-MISSING = -1
+SAMPLE_ROWS = 50_000  # of each class
+STEPS_PER_DEVIATION, LARGEST_SCORE = 64, 6  # normal scores are rounded to whole steps
+MOSTLY = 0.9
 
 
 class Leak(NamedTuple):
     column: str
     evidence: str
+    is_conversion_time: bool = False
 
 
 class _Column(NamedTuple):
-    name: str
-    values: Callable[[], NDArray[Any]]  # from MISSING up: bins, codes, or a list's first code
+    role: Role
+    is_ordered: bool
+    values: Callable[[], NDArray[Any]]  # from MISSING up
 
 
 def find_leaks(encoder: Encoder, dataset: Dataset, trusted: Names) -> list[Leak]:
-    click, conversion = dataset.labels.click, dataset.labels.conversion
-    funnel, rng = dataset.funnel, np.random.default_rng(0)
+    rows, weight = _stratified_sample(dataset)
+    clicked, converted = dataset.labels.click[rows], dataset.labels.conversion[rows]
+
+    def leak_of(column: _Column) -> Leak | None:
+        role, values = column.role, column.values().astype(np.int64)
+        samples = [
+            Sample(values[clicked], converted[clicked], weight[clicked], "conversions", "clicks"),
+            Sample(values, clicked, weight, "clicks", "rows"),
+        ]
+        for sample in samples:
+            if reason := evidence(sample, is_ordered=column.is_ordered):
+                is_set = values != MISSING
+                is_conversion_time = (
+                    (role.kind, role.side) == ("date", None)
+                    and is_set[converted].all()
+                    and is_set[clicked & ~converted].mean() < 1 - MOSTLY
+                )
+                return Leak(role.name, reason, bool(is_conversion_time))
+        return None
+
+    columns = _columns(encoder, dataset.features, rows)
+    checked = [column for column in columns if not trusted.find(column.role.name)]
+    leaks = filter(None, for_each(leak_of, checked, len(rows)))
+    return sorted({leak.column: leak for leak in reversed(list(leaks))}.values())
+
+
+def leaks_message(
+    log: str, leaks: Sequence[Leak], *, can_ignore: bool = True, has_delays: bool = False
+) -> str:
+    """`has_delays` says that the conversions' times are known already."""
+    lines = [
+        f"In {log}, these columns give a label away:",
+        *(f"  {leak.column!r} {leak.evidence}" for leak in leaks),
+        "A column written after the click or the conversion won't be there when you score.",
+    ]
+    times = [leak.column for leak in leaks if leak.is_conversion_time and not has_delays]
+    others = [leak.column for leak in leaks if leak.column not in times[:1]]
+    if not can_ignore:
+        lines.append("Check what writes them.")
+    if can_ignore and times:
+        lines.append(
+            f"If {times[0]!r} is when the conversion came, it keeps recent clicks from counting as "
+            f"failures. Use it with: --converted-at {shlex.quote(times[0])}"
+        )
+    if can_ignore and others:
+        flags = " ".join(f"--ignore {shlex.quote(name)}" for name in others)
+        lines.append(f"Leave {'the others' if times else 'them'} out with: {flags}")
+    return "\n".join([*lines, "Keep one that is known when the impression is shown with --trust."])
+
+
+def _stratified_sample(dataset: Dataset) -> tuple[Rows, NDArray[np.float64]]:
+    """Rows from each stage of the funnel, and how many rows each stands for."""
+    click, conversion, funnel = dataset.labels.click, dataset.labels.conversion, dataset.funnel
     classes = funnel.rows - funnel.clicks, funnel.clicks - funnel.conversions, funnel.conversions
-    chance = np.minimum(1, SAMPLE / np.maximum(classes, 1))
+    chance, rng = np.minimum(1, SAMPLE_ROWS / np.maximum(classes, 1)), np.random.default_rng(0)
     sampled = []
     for at in chunks(len(dataset)):
         stage = click[at].astype(np.uint8) + conversion[at]
         sampled.append(at.start + np.flatnonzero(rng.random(len(stage)) < chance[stage]))
     rows = dataset.first_seen(np.concatenate(sampled))
-    clicked, converted = click[rows], conversion[rows]
-    weight = 1 / chance[clicked.astype(np.uint8) + converted]
-
-    def evidence(column: _Column) -> str | None:
-        values = column.values()
-        return _evidence(values, clicked, weight, "clicks") or _evidence(
-            values[clicked], converted[clicked], weight[clicked], "conversions"
-        )
-
-    columns = [
-        own for own in _columns(encoder, dataset.features, rows) if not trusted.find(own.name)
-    ]
-    leaks: dict[str, Leak] = {}
-    for (name, _), found in zip(columns, for_each(evidence, columns, len(rows)), strict=True):
-        if found:
-            leaks.setdefault(name, Leak(name, found))
-    return sorted(leaks.values())
-
-
-def leaks_message(log: str, leaks: Sequence[Leak], *, can_ignore: bool = True) -> str:
-    flags = " ".join(f"--ignore {shlex.quote(leak.column)}" for leak in leaks)
-    lines = [
-        f"In {log}, these columns all but give a label away:",
-        *(f"  {leak.column!r} {leak.evidence}" for leak in leaks),
-        "A column written after the click or the conversion won't be there when you score.",
-        f"Leave them out with: {flags}" if can_ignore else "Check what writes them.",
-        "Keep one that is known when the impression is shown with --trust.",
-    ]
-    return "\n".join(lines)
+    return rows, 1 / chance[click[rows].astype(np.uint8) + conversion[rows]]
 
 
 def _columns(encoder: Encoder, encoded: Encoded, rows: Rows) -> Iterator[_Column]:
-    def binned(index: int) -> NDArray[Any]:
-        scores = encoded.numbers[rows, index]
-        present = np.sort(scores[~np.isnan(scores)])
-        edges = np.unique(present[:: len(present) // BINS + 1])
-        return np.where(np.isnan(scores), MISSING, edges.searchsorted(scores))
+    def amounts(index: int) -> NDArray[Any]:
+        steps = (encoded.numbers[rows, index] + LARGEST_SCORE) * STEPS_PER_DEVIATION
+        return np.where(np.isnan(steps), MISSING, steps.clip(1))
 
-    def coded(index: int) -> NDArray[Any]:
-        codes = encoded.codes[rows, index]
-        return np.where(codes == encoder.missing_codes[index], MISSING, codes)
+    def codes(index: int) -> NDArray[Any]:
+        values = encoded.codes[rows, index]
+        return np.where(values == encoder.missing_codes[index], MISSING, values + 1)
 
-    def first_coded(lists: Ragged, index: int) -> NDArray[Any]:
+    def list_end(lists: Ragged, index: int, *, last: bool) -> NDArray[Any]:
         bag = (rows if lists.owners is None else lists.owners[rows]) * lists.fields + index
-        first = lists.codes.take(lists.offsets[bag], mode="clip")
-        return np.where(lists.offsets[bag] == lists.offsets[bag + 1], MISSING, first)
+        start, stop = lists.offsets[bag], lists.offsets[bag + 1]
+        ids = lists.codes.take(stop - 1 if last else start, mode="clip")
+        return np.where(start == stop, MISSING, ids + 1)
 
     for index, scale in enumerate(encoder.scales):
-        yield _Column(scale.role.name, partial(binned, index))
+        yield _Column(scale.role, True, partial(amounts, index))
     for index, field in enumerate(encoder.singles):
-        yield _Column(field.role.name, partial(coded, index))
+        yield _Column(field.role, False, partial(codes, index))
+    # An event that follows the impression is added at one end of a list.
     for fields, lists in zip(encoder.list_tables.values(), encoded.lists, strict=True):
         for index, field in enumerate(fields):
-            yield _Column(field.role.name, partial(first_coded, lists, index))
-
-
-def _evidence(
-    values: NDArray[Any], label: NDArray[np.bool_], weight: NDArray[np.float64], positives: str
-) -> str | None:
-    if min(label.sum(), (~label).sum()) < LEAST_ROWS:
-        return None
-    others = "other rows" if positives == "clicks" else "other clicks"
-    is_set = values != MISSING
-    set_shares = [np.average(is_set[rows], weights=weight[rows]) for rows in (label, ~label)]
-    if abs(set_shares[0] - set_shares[1]) >= 2 * LEAKING_AUC - 1:
-        return f"is set in {set_shares[0]:.0%} of {positives} and {set_shares[1]:.0%} of {others}"
-
-    distinct, value = Distinct.of(pa.array(values))
-    # Each half is scored by the other's rates, so that an id seen once tells nothing.
-    half = np.where(label, label.cumsum(), (~label).cumsum()) % 2
-    hits, misses = (
-        np.bincount(2 * value + half, weight * rows, 2 * len(distinct)).reshape(-1, 2)
-        for rows in (label, ~label)
-    )
-    odds = (hits / hits.sum() + 1 / len(label)) / (misses / misses.sum() + 1 / len(label))
-    auc = Measure(lambda: [Scored(label, (odds / (1 + odds))[value, 1 - half], weight)]).values[0]
-    if auc >= LEAKING_AUC:
-        return f"alone tells {positives} from {others} with an AUC of {auc:.3f}"
-
-    hit, miss = hits.sum(axis=1), misses.sum(axis=1)
-    implying = (hit >= IMPLIES * (hit + miss)) & (np.bincount(value) >= LEAST_IMPLIED)
-    share = hit[implying].sum() / hit.sum()
-    rest_is_rare = hit[~implying].sum() < miss[~implying].sum()
-    if len(distinct) <= FEW_VALUES and share >= LEAST_SHARE and rest_is_rare:
-        rate = hit[implying].sum() / (hit + miss)[implying].sum()
-        return f"has values whose rows are {rate:.1%} {positives}, and hold {share:.0%} of them all"
-    return None
+            for last in (False, True):
+                yield _Column(field.role, False, partial(list_end, lists, index, last=last))

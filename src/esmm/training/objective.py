@@ -55,7 +55,7 @@ class Objective:
             take(labels.click).float(),
             take(labels.conversion).float(),
             take(labels.action).float() if settings.action else None,
-            take(dataset.maturity) if settings.converted_at else None,
+            take(dataset.maturity) if dataset.has_pending_conversions else None,
             self.funnel.ctr,
             settings.strength or 1,
         )

@@ -1,7 +1,10 @@
 """Everything before the first step: read, profile, encode and check a log."""
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+
+import numpy as np
 
 from esmm import progress
 from esmm.data.columns import Names
@@ -14,6 +17,7 @@ from esmm.features.dataset import Dataset, encode_dataset
 from esmm.features.encoder import Encoder
 from esmm.features.fitting import fit_encoder
 from esmm.features.folds import with_folds, without_passing_ids
+from esmm.features.pending import with_pending_conversions
 from esmm.files import Scratch
 from esmm.model.learned import Learned
 from esmm.settings import Settings
@@ -34,6 +38,9 @@ class Prepared:
     left_out: dict[str, str]
     leaks: Sequence[Leak] = ()
     needs_actions: bool = False
+    chosen: Mapping[str, str] = dataclasses.field(
+        default_factory=dict
+    )  # settings that the data decided
 
     def columns(self) -> dict[str, str]:
         """What each column was taken as, or why it was left out."""
@@ -69,7 +76,9 @@ class Prepared:
             return f"{self.name} has {funnel.rows} rows, and training needs {LEAST_ROWS} or more."
         if not self.encoder.roles:
             return f"{self.name} has no column that can be a feature. {self.column_table()}"
-        return leaks_message(self.name, self.leaks) if self.leaks else None
+        if self.leaks:
+            return leaks_message(self.name, self.leaks, has_delays=bool(self.dataset.delays))
+        return None
 
     def _describe(self, role: Role) -> str:
         fields = [field for field in self.encoder.fields if field.role == role]
@@ -91,6 +100,7 @@ def prepare(log: Log, settings: Settings, scratch: Scratch) -> Prepared:
     labeller.check_first_rows()
     schema = find_schema(log, settings)
     labeller.start(schema.time, scratch, read_time=True)
+    chosen = labeller.take_up_event_times()
     encoder, useless = fit_encoder(schema, settings, scratch)
     impressions = replace(schema.impressions, roles=encoder.roles)
     dataset = encode_dataset(encoder, impressions, labeller, scratch)
@@ -105,12 +115,15 @@ def prepare(log: Log, settings: Settings, scratch: Scratch) -> Prepared:
     ]
     if (
         dataset.delays
-        and (oldest := labeller.end - dataset.labels.time.min()) < dataset.delays.window
+        and (oldest := labeller.end - np.nanmin(dataset.labels.time)) < dataset.delays.window
     ):
         progress.notice(
             f"No row is as old as the window, so pCVR covers only the first {oldest / 3600:,.0f} h."
         )
+    has_prompt_events = (events := labeller.events.get("conversion")) and events.time_column
+    if not (dataset.delays or has_prompt_events or leaks):
+        dataset = with_pending_conversions(dataset, settings.window_seconds, scratch)
     learned = learned_from(dataset, labeller, dataset.group)
     return Prepared(
-        log.name, encoder, sides, dataset, learned, left_out, leaks, bool(settings.action)
+        log.name, encoder, sides, dataset, learned, left_out, leaks, bool(settings.action), chosen
     )

@@ -61,6 +61,7 @@ class _Encoding(Columns):
     name: str
     learned: Learned
     left_out: dict[str, str]
+    chosen: dict[str, str]
     funnels: list[Funnel]
 
 
@@ -73,6 +74,7 @@ def pack_encoding(encoding: tuple[Prepared, Dataset | None]) -> Arrays:
         name=prepared.name,
         learned=prepared.learned,
         left_out=prepared.left_out,
+        chosen=prepared.chosen,
         funnels=[dataset.funnel for dataset in datasets],
     )
     rows = {
@@ -101,7 +103,9 @@ def unpack_encoding(arrays: Arrays) -> tuple[Prepared, Dataset | None]:
 
     training, *valid = (dataset(*pair) for pair in enumerate(about.funnels))
     sides = about.sides(arrays)
-    prepared = Prepared(about.name, encoder, sides, training, about.learned, about.left_out)
+    prepared = Prepared(
+        about.name, encoder, sides, training, about.learned, about.left_out, chosen=about.chosen
+    )
     return prepared, valid[0] if valid else None
 
 

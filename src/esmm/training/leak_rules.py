@@ -1,0 +1,154 @@
+"""The signs that one column gives a label away. `docs/checks.md` lists them."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from esmm.metrics.measures import Measure, Scored
+
+MISSING = 0  # the other values count up from 1
+LEAST_ROWS = 10
+LEAKING_AUC = 0.97  # an honest column has been seen to reach 0.92
+BINS, FEW_VALUES = 32, 40
+LEAST_IN_RANGE = 10  # distinct values. Fewer may be a few users' ids, written as numbers.
+RARE = 0.02  # of the negatives
+DECISIVE_RATIO, RULING_OUT_RATIO = 200, 30
+# Of the positives' values. They are closest in the tails, where an outcome's range tends to lie.
+_QUANTILES = np.unique([0.01, 0.02, *np.linspace(0, 1, 21), 0.98, 0.99])
+
+Floats = NDArray[np.float64]
+
+
+class Sample(NamedTuple):
+    values: NDArray[np.int64]
+    label: NDArray[np.bool_]
+    weight: Floats  # how many rows each stands for
+    positives_are: str
+    rows_are: str
+
+
+class _Bar(NamedTuple):
+    """What a set of rows must reach to imply the label."""
+
+    precision: float  # the share of positives among them
+    least_precision: float  # its lower confidence bound
+    least_ratio: float  # the same of their share of the positives over that of the negatives
+
+
+# Hundreds of values and ranges are tried for each column, so one of them must be nearly pure.
+_OF_ANY_VALUES = _Bar(0.98, 0.9, 8)
+# An outcome has one value, such as 0 or empty, wherever nothing happened. That is a single test.
+_OF_DEPARTURES = _Bar(0.85, 0.5, 6)
+
+
+class _Counts:
+    """The negatives and positives that have each of a column's distinct values, in sorted order."""
+
+    def __init__(self, sample: Sample) -> None:
+        size = 2 * (sample.values.max() + 1)
+        rows = np.bincount(2 * sample.values + sample.label, minlength=size).reshape(-1, 2)
+        occurs = rows.any(axis=1)
+        self.values, self.rows = np.flatnonzero(occurs), rows[occurs]  # [values], [values, 2]
+        self.of_row = (occurs.cumsum() - 1)[sample.values]
+        self.totals = self.rows.sum(axis=0)
+        self.weights = np.bincount(sample.label, sample.weight) / self.totals  # of a row of each
+
+    def imply(self, rows: NDArray[Any], bar: _Bar) -> NDArray[np.bool_]:
+        """For sets of rows, [sets, 2]: whether each holds nearly only positives, beyond chance."""
+        negatives, positives = rows.T
+        most_negatives = _upper_bound(negatives)
+        ratio = positives / most_negatives * self.totals[0] / self.totals[1]
+        is_certain = self.precision(most_negatives, positives) >= bar.least_precision
+        is_pure = self.precision(negatives, positives) >= bar.precision
+        is_clear = (ratio >= bar.least_ratio) & (is_certain | (ratio >= DECISIVE_RATIO))
+        return np.asarray(is_pure & is_clear)
+
+    def precision(self, negatives: Any, positives: Any) -> Any:
+        weighted = positives * self.weights[1]
+        return weighted / (weighted + negatives * self.weights[0] + 1e-12)
+
+
+def evidence(sample: Sample, *, is_ordered: bool) -> str | None:
+    """How the column gives the label away, if it does, as the end of a sentence."""
+    if min(sample.label.sum(), (~sample.label).sum()) < LEAST_ROWS:
+        return None
+    counts = _Counts(sample)
+    return (
+        _being_set(sample, counts)
+        or _separation(sample, counts, is_ordered=is_ordered)
+        or _implication(sample, counts, is_ordered=is_ordered)
+    )
+
+
+def _being_set(sample: Sample, counts: _Counts) -> str | None:
+    rows = counts.rows[counts.values != MISSING].sum(axis=0)
+    of_negatives, of_positives = rows / counts.totals
+    rules_out = of_negatives > RULING_OUT_RATIO * _upper_bound(rows[1]) / counts.totals[1]
+    implies = counts.imply(rows, _OF_DEPARTURES if of_negatives < RARE else _OF_ANY_VALUES)
+    if not (implies or rules_out or abs(of_positives - of_negatives) >= 2 * LEAKING_AUC - 1):
+        return None
+    return (
+        f"is set in {_percent(of_positives)} of {sample.positives_are} and "
+        f"{_percent(of_negatives)} of other {sample.rows_are}"
+    )
+
+
+def _separation(sample: Sample, counts: _Counts, *, is_ordered: bool) -> str | None:
+    value, label, weight = counts.of_row, sample.label, sample.weight
+    if is_ordered and len(counts.values) > BINS:
+        rows = counts.rows.sum(axis=1)
+        bins = 1 + (rows.cumsum() - rows / 2) * BINS // len(label)
+        value = np.where(counts.values == MISSING, 0, bins).astype(np.int64)[value]
+    # Each half is scored by the other's rates, so that an id seen once tells nothing.
+    half = np.where(label, label.cumsum(), (~label).cumsum()) % 2
+    positives, negatives = (
+        np.bincount(2 * value + half, weight * rows, 2 * (value.max() + 1)).reshape(-1, 2)
+        for rows in (label, ~label)
+    )
+    floor = 1 / len(label)
+    odds = (positives / positives.sum() + floor) / (negatives / negatives.sum() + floor)
+    auc = Measure(lambda: [Scored(label, (odds / (1 + odds))[value, 1 - half], weight)]).values[0]
+    if auc < LEAKING_AUC:
+        return None
+    return (
+        f"alone tells {sample.positives_are} from other {sample.rows_are} with an AUC of {auc:.3f}"
+    )
+
+
+def _implication(sample: Sample, counts: _Counts, *, is_ordered: bool) -> str | None:
+    usual = counts.rows[:, 0].argmax()
+    departures = counts.totals - counts.rows[usual]
+    if departures[0] < RARE * counts.totals[0] and counts.imply(departures, _OF_DEPARTURES):
+        implying = departures
+    else:
+        # In a column of many ids, a few that always click are bots or regulars, and no outcomes.
+        has_few = len(counts.values) <= FEW_VALUES
+        sets = counts.rows if has_few else counts.rows[counts.values == MISSING]
+        if is_ordered:
+            sets = np.vstack([sets, _ranges(counts, 1 if has_few else LEAST_IN_RANGE)])
+        if not len(sets := sets[counts.imply(sets, _OF_ANY_VALUES)]):
+            return None
+        implying = sets[sets[:, 1].argmax()]
+    return (
+        f"has values whose rows are {counts.precision(*implying):.1%} {sample.positives_are}, "
+        f"and hold {_percent(implying[1] / counts.totals[1])} of them all"
+    )
+
+
+def _ranges(counts: _Counts, least_values: int) -> NDArray[np.int64]:
+    """The negatives and positives between each two quantiles, [ranges, 2]."""
+    below = np.vstack([[0, 0], counts.rows[counts.values != MISSING].cumsum(axis=0)])
+    places = below[1:, 1].searchsorted(np.maximum(_QUANTILES * below[-1, 1], 1))
+    edges = np.unique([places, places + 1]).clip(max=len(below) - 1)
+    low, high = np.nonzero(edges - edges[:, None] >= least_values)
+    return np.asarray(below[edges[high]] - below[edges[low]])
+
+
+def _upper_bound(count: Any) -> Any:
+    """Of a Poisson mean, three standard deviations up, on the square-root scale."""
+    return (np.sqrt(count + 1) + 1.5) ** 2
+
+
+def _percent(share: float) -> str:
+    return f"{share:.2%}" if 0 < share < 0.01 else f"{share:.0%}"
