@@ -135,8 +135,9 @@ def test_leaks_are_all_named_with_their_evidence():
     message = str(caught.value)
     assert "'converted_at' is set in 100% of conversions and 0% of other clicks" in message
     assert "'dwell time' alone tells clicks from other rows with an AUC of" in message
-    flags = "basket --ignore cart --ignore converted_at --ignore 'dwell time' --ignore status\n"
+    flags = "basket --ignore cart --ignore 'dwell time' --ignore status\n"
     assert f"with: --ignore {flags}" in message
+    assert "with: --converted-at converted_at\n" in message
     model = fit(log, ignore=["basket", "cart", "converted_at", "status"], trust="Dwell Time")
     assert "dwell time" in model.columns_
 

@@ -36,7 +36,8 @@ def test_event_tables_give_the_model_and_figures_that_label_columns_do(cli, shop
     assert f"mark {len(clicks)} impressions; 5 are repeats and 2 have no impression" in result.err
     model, plain = esmm.load("m.esmm"), fit(shop)
     np.testing.assert_array_equal(scores(model, shop), scores(plain, shop))
-    assert model.evaluate("impressions.csv") == plain.evaluate(shop)
+    with pytest.warns(esmm.DataWarning, match="2 have no impression"):
+        assert model.evaluate("impressions.csv") == plain.evaluate(shop)
     assert model.evaluate(shop, click="click", conversion="conversion") == plain.evaluate(shop)
 
 
@@ -50,7 +51,8 @@ SHOWN = {
 def test_an_event_goes_to_the_latest_impression_before_it():
     when = ["2024-01-04 09:00", "2024-01-03 12:00", "2024-01-04 11:00", "2024-01-09 00:01"]
     events = {"USER": ["1", "1", "2", ""], "item": list("aaba"), "ordered_at": when}
-    assert matches(SHOWN, events, "user,item") == [0]
+    with pytest.warns(esmm.DataWarning, match="2 have no impression"):
+        assert matches(SHOWN, events, "user,item") == [0]
 
 
 def test_an_event_with_a_date_alone_counts_from_the_end_of_its_day():
@@ -59,7 +61,8 @@ def test_an_event_with_a_date_alone_counts_from_the_end_of_its_day():
 
 def test_a_key_that_names_one_impression_forgives_clocks_but_not_old_events():
     events = {"id": [0, 2], "at": ["2024-01-03 11:59", "2023-12-01 10:00"]}
-    assert matches(SHOWN | {"id": range(5)}, events, "id") == [0]
+    with pytest.warns(esmm.DataWarning, match="1 have no impression"):
+        assert matches(SHOWN | {"id": range(5)}, events, "id") == [0]
 
 
 def test_a_repeated_key_says_which_time_it_needs():
