@@ -187,6 +187,7 @@ def test_conversion_times_come_from_a_column_or_from_the_orders():
         pd.testing.assert_frame_equal(model.predict(log), models[0].predict(log))
 
 
+@pytest.mark.filterwarnings("ignore:.* was trained on")
 def test_weekdays_that_a_short_down_sampled_log_lacks(capsys):
     log = simulated(0, days=7)
     first = log[: 3 * ROWS // 7].drop(columns=["pctr", "pcvr", "pctcvr"])

@@ -125,7 +125,7 @@ TRAIN = "train --out new.esmm --scratch scratch"
         ("predict m.esmm log.csv --out m.esmm", "is an input"),
         ("predict m.esmm log.csv --out s.xlsx", "End it in .csv"),
         ("predict m.esmm narrow.csv --out s.csv", "no column 'price'. The model needs it"),
-        ("predict m.esmm log.csv word.csv --out two.csv", "word.csv, line 12, column 'price'"),
+        ("predict m.esmm log.csv word.csv --out scores.csv", "word.csv, line 12, column 'price'"),
         ("predict log.csv log.csv --out s.csv", "not an esmm model"),
         ("evaluate absent.esmm log.csv", "no model file"),
         ("evaluate m.esmm header.csv", "a header and no rows"),
@@ -146,6 +146,7 @@ def test_bad_input_is_one_message_and_changes_nothing(cli, files, shop, argument
     log.assign(click=0, conversion=0).to_csv("unclicked.csv", index=False)
     log.assign(conversion=0).to_csv("unconverted.csv", index=False)
     log.drop(columns="price").to_csv("narrow.csv", index=False)
+    Path("scores.csv").write_text("pctr,pcvr,pctcvr\n0.5,0.5,0.25\n")
     Path("empty.csv").touch()
     Path("empty.parquet").touch()
     Path("unknown.toml").write_text("epoks = 3")

@@ -142,6 +142,7 @@ def test_leaks_are_all_named_with_their_evidence():
     assert "dwell time" in model.columns_
 
 
+@pytest.mark.filterwarnings("ignore:.* was trained on")
 def test_a_strong_honest_column_is_no_leak():
     x = RNG.normal(size=20_000)
     log = labelled(20_000, ctr=1 / (1 + np.exp(4 - 2 * x)), x=x, rare=RNG.integers(0, 9000, 20_000))

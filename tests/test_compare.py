@@ -69,7 +69,7 @@ def test_a_run_is_what_train_and_evaluate_give(shop):
 )
 def test_bad_requests(shop, arguments, message):
     with pytest.raises(esmm.EsmmError, match=message):
-        esmm.compare(shop, shop, **arguments, **SMALL)
+        esmm.compare(shop[:2000], shop[2000:], **arguments, **SMALL)
 
 
 def cvr_aucs(train, test, *methods, **settings):

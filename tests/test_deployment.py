@@ -87,7 +87,7 @@ def test_all_four_ways_agree(settings, tables, cli):
     join = [(items, "item_id"), (offers, "country,item_id")]
     model = fit(
         log,
-        action="cart",
+        **{"action" if settings.get("method") == "esm2" else "ignore": "cart"},
         position="position",
         join=join,
         members=2,

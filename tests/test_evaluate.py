@@ -12,6 +12,9 @@ from sklearn.metrics import roc_auc_score
 
 import esmm
 
+# Most of these tests evaluate a model on its own log, since the figures are not their point.
+pytestmark = pytest.mark.filterwarnings("ignore:.* was trained on")
+
 HOSTILE = '<script>document.title = "run"</script><img src="http://127.0.0.1:9/x">{{ 7 * 7 }}'
 
 

@@ -37,7 +37,8 @@ def test_every_name_is_a_method():
 @pytest.mark.parametrize("method", METHODS)
 def test_it_learns_scores_evaluates_and_is_stored(method, preset, log, unseen):
     size = {"hidden": [16, 8], "members": 2, "batch_size": 256, "learning_rate": 0.01}
-    model = fit(log, method=method, preset=preset, action="cart", epochs=3, **size)
+    cart = {"action" if method == "esm2" else "ignore": "cart"}
+    model = fit(log, method=method, preset=preset, epochs=3, **cart, **size)
     test, truth = unseen[0].drop(columns="cart"), unseen[1]
     found = scores(model, test)
     assert ((found >= 0) & (found <= 1)).all()
@@ -167,7 +168,7 @@ def test_the_funnels_of_esm2_and_division():
 
 
 def test_validation_chooses_the_strength(log):
-    settings = {"method": "oversampling", "preset": "paper", "action": "cart", "hidden": 8}
+    settings = {"method": "oversampling", "preset": "paper", "ignore": "cart", "hidden": 8}
     each = {k: fit(log, strength=k, **settings).summary_.validation.cvr.auc for k in (2, 3, 5, 10)}
     assert fit(log, **settings).settings_.strength == max(each, key=each.get)
 

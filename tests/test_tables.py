@@ -23,6 +23,7 @@ def matches(impressions, events, key, timed=True):
         return match(log, time, settings.clicks, settings, scratch).rows.tolist()
 
 
+@pytest.mark.filterwarnings("ignore:.* was trained on")
 def test_event_tables_give_the_model_and_figures_that_label_columns_do(cli, shop):
     log = shop.assign(impression=[f"i{n}" for n in range(len(shop))])
     log.drop(columns=["click", "conversion"]).to_csv("impressions.csv", index=False)

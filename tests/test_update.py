@@ -204,7 +204,8 @@ def test_the_stored_model_of_format_2_can_be_updated():
     stored = Path(__file__).parent / "stored" / "format-2"
     rows = pd.read_csv(stored.with_suffix(".csv")).assign(click=1, conversion=[0, 1] * 20)
     later = rows.assign(time=pd.to_datetime(rows.time) + pd.Timedelta(days=30))
-    model = fit([rows, later], init=stored.with_suffix(".esmm"))
+    with pytest.warns(esmm.DataWarning, match="40 of 80 rows were skipped"):
+        model = fit([rows, later], init=stored.with_suffix(".esmm"))
     assert model.summary_.funnel.rows == len(later)
     assert 0 < np.abs(scores(model, rows)[:, 0] - rows.pctr).mean() < 0.05
 

@@ -87,6 +87,7 @@ def test_a_batch_of_one_row(shop):
     np.testing.assert_allclose(scores(model, "one.csv"), scores(model, shop)[:1], atol=1e-6)
 
 
+@pytest.mark.filterwarnings("ignore:.* was trained on")
 def test_auc_with_one_class():
     log = labelled(1000, cvr=0, item="abcd")
     log.loc[log.index[log.click == 1][:3], "conversion"] = 1
@@ -126,6 +127,7 @@ def test_the_seed_alone_decides_the_model(shop, cli):
     assert a == b != c
 
 
+@pytest.mark.filterwarnings("ignore:.* was trained on")
 def test_weights_undo_down_sampling():
     full = labelled(10_000, ctr=0, item="abcde")
     rng = np.random.default_rng(0)
@@ -142,6 +144,7 @@ def test_weights_undo_down_sampling():
     assert (weighted.auc, weighted.logloss) == pytest.approx((repeated.auc, repeated.logloss))
 
 
+@pytest.mark.filterwarnings("ignore:.* was trained on")
 def test_memory_does_not_follow_the_rows():
     """Peaks of what Python and NumPy allocate; `benchmarks/scale.py` measures whole processes."""
     peaks = []

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -16,13 +17,16 @@ from esmm.data.readers.frames import FramePart, frame_part, is_frame
 from esmm.data.readers.part import Part
 from esmm.data.writer import check_table_output, table_writer
 from esmm.errors import EsmmError, SettingsError, choices, needing_extra
-from esmm.files import Scratch, check_output
+from esmm.files import Scratch
 from esmm.metrics.evaluation import Evaluation
 from esmm.model import scoring
 from esmm.model.file import load_model, save_model
 from esmm.model.judging import fitted_to, judge
 from esmm.model.model import SCORES, Model
+from esmm.model.outputs import MODEL, ONNX, REPORT, check_is_no_log, check_replaceable
+from esmm.model.targets import differing_labels
 from esmm.settings import OF_EVALUATE, OF_PREDICT, Settings
+from esmm.settings.unused import check_all_used
 from esmm.settings.values import many
 from esmm.team import current_team
 from esmm.team.joining import together
@@ -47,10 +51,13 @@ class ESMM:
 
     summary_: "Summary | None" = None
     """How training went. None for a loaded model, or after an update that found nothing new."""
+    outcome_: str = ""
+    """What the last `fit` did, in words: the summary, or why an update learned nothing."""
 
     def __init__(self, **settings: Any) -> None:
         Settings.of(settings)
         self._given = settings
+        self._stored: dict[str, Any] = {}  # all the settings of a loaded model
         self._fitted: Model | None = None
         self._inputs: list[Path] = []
 
@@ -58,14 +65,16 @@ class ESMM:
         """Train from scratch, or go on from `init`. `settings` hold for this call alone."""
         from esmm.training.update import settings_of_update
 
-        given = self._given | settings
+        given = self._stored | self._given | settings
         chosen, old = Settings.of(given), None
         inputs = input_files(data, chosen)
         if chosen.init is not None:
             old = _opened(chosen.init)._model
             chosen = settings_of_update(old, given)
             inputs += input_files(data, chosen)
-        self._fitted, self.summary_ = together(chosen.workers, partial(_train, data, chosen, old))
+        check_all_used(self._given | settings, chosen)
+        self._fitted, result = together(chosen.workers, partial(_train, data, chosen, old))
+        self.summary_, self.outcome_ = (None if isinstance(result, str) else result), str(result)
         self._inputs = [path.resolve() for path in inputs]
         return self
 
@@ -92,6 +101,7 @@ class ESMM:
         """As `predict`, streamed to a CSV or Parquet file. Returns the number of rows."""
         chosen = self._settings_for(settings, OF_PREDICT)
         check_table_output(Path(out), [*input_files(data, chosen), *self._inputs])
+        check_is_no_log(Path(out), self._model.columns)
         job = partial(_predict_to, self._model, data, Path(out), _names(keep), chosen)
         return together(chosen.workers, job)
 
@@ -113,14 +123,18 @@ class ESMM:
         """
         other = None if against is None else _opened(against)._model
         chosen = self._settings_for(settings, OF_EVALUATE)
+        check_all_used(settings, chosen)
+        labels = differing_labels(self._model.settings, other.settings, settings) if other else []
         with _working(chosen) as scratch:
             log = Log.open(data, chosen)
             if report is not None:
                 models = [Path(against)] if isinstance(against, str | os.PathLike) else []
-                check_output(Path(report), [*input_files(data, chosen), *self._inputs, *models])
+                inputs = [*input_files(data, chosen), *self._inputs, *models]
+                check_replaceable(Path(report), REPORT, inputs)
             by, chosen = _names(by), fitted_to(log, chosen, settings)
             usual_ctr = None if "unclicked_kept" in settings else self._model.record.ctr
             judged = judge(self._model, log, chosen, scratch, by, other, usual_ctr)
+            judged = judged._replace(figures=replace(judged.figures, other_labels=labels))
             if report is not None:
                 from esmm.report import write_report
 
@@ -128,12 +142,12 @@ class ESMM:
         return judged.figures
 
     def save(self, path: PathLike) -> None:
-        check_output(Path(path), self._inputs)
+        check_replaceable(Path(path), MODEL, self._inputs)
         save_model(self._model, Path(path))
 
     def export(self, path: PathLike) -> float:
         """Write one ONNX file that takes raw values. Returns how far its scores were off."""
-        check_output(Path(path), self._inputs)
+        check_replaceable(Path(path), ONNX, self._inputs)
         with needing_extra("onnx"), progress.shown(not self._model.settings.quiet):
             from esmm.export import export
 
@@ -156,7 +170,7 @@ class ESMM:
         return sorted(self._model.columns)
 
     def __repr__(self) -> str:
-        shown = (f"{name}={value!r}" for name, value in self._given.items())
+        shown = (f"{name}={value!r}" for name, value in (self._stored | self._given).items())
         return f"ESMM({', '.join(shown)})"
 
     @property
@@ -178,11 +192,18 @@ def _working(settings: Settings) -> Iterator[Scratch]:
         yield scratch
 
 
-def _train(data: Any, settings: Settings, old: Model | None) -> tuple[Model, "Summary | None"]:
+def _train(data: Any, settings: Settings, old: Model | None) -> tuple[Model, "Summary | str"]:
+    """An update that learns nothing gives back `old`, and a sentence that says why."""
     from esmm.training.run import run
+    from esmm.training.update.unlearned import NothingNewError
 
-    with _working(settings) as scratch:
-        return run(data, settings, old, scratch)
+    try:
+        with _working(settings) as scratch:
+            model, summary = run(data, settings, old, scratch)
+            return model, summary or "No row was learned, so the model is as it was."
+    except NothingNewError as reason:
+        assert old is not None
+        return old, f"{reason}, so the model is as it was."
 
 
 def _predict(
@@ -216,6 +237,6 @@ def _opened(model: ESMM | PathLike) -> ESMM:
 def load(path: PathLike) -> ESMM:
     """Open a model that `ESMM.save` or `esmm train` wrote."""
     model = load_model(Path(path))
-    estimator = ESMM(**model.settings.model_dump())
-    estimator._fitted = model
+    estimator = ESMM()
+    estimator._fitted, estimator._stored = model, model.settings.model_dump()
     return estimator

@@ -13,7 +13,9 @@ from esmm import progress
 from esmm.cli.options import FLAGS, with_settings
 from esmm.errors import SettingsError
 from esmm.files import Scratch, check_output, free_name
+from esmm.model.outputs import MODEL, check_replaceable
 from esmm.settings import OF_EVALUATE, OF_PREDICT, Settings
+from esmm.settings.unused import check_all_used
 from esmm.shop import Shop
 from esmm.team import current_team
 from esmm.team.joining import start_early, under_torchrun
@@ -92,6 +94,7 @@ def inspect(data: Data, /, *, settings: dict[str, Any]) -> None:
     from esmm.training.preparation import prepare
 
     chosen = Settings.of(settings)
+    check_all_used(settings.keys() - {"action"}, chosen)  # the funnel counts the actions
     with progress.shown(not chosen.quiet), Scratch(chosen.scratch) as scratch:
         prepared = prepare(Log.open(data, chosen), chosen, scratch)
     print(f"{prepared.dataset.funnel}\n{prepared.column_table()}")
@@ -109,7 +112,7 @@ def train(data: Data, /, *, out: Path, settings: dict[str, Any]) -> None:
     """
     from esmm.data.log import input_files
 
-    check_output(out, input_files(data, chosen := Settings.of(settings)))
+    check_replaceable(out, MODEL, input_files(data, chosen := Settings.of(settings)))
     with under_torchrun():
         start_early(chosen.workers)
         from esmm.estimator import ESMM
@@ -118,8 +121,7 @@ def train(data: Data, /, *, out: Path, settings: dict[str, Any]) -> None:
         if not current_team().leads:
             return
     model.save(out)
-    summary = model.summary_ or "Nothing was new, so the model is as it was."
-    print(f"{summary}\n\nWrote {out} ({out.stat().st_size / 1e6:,.1f} MB).")
+    print(f"{model.outcome_}\n\nWrote {out} ({out.stat().st_size / 1e6:,.1f} MB).")
 
 
 @app.command(sort_key=4)
@@ -200,7 +202,8 @@ def compare(
 
     Args:
         test: The rows to judge on.
-        method: As for train. By default the paper's seven and, without a preset, esmm-plus.
+        method: As for train. By default the paper's seven and, without a preset, esmm-plus;
+            with --action, esm2 too.
         repeats: Runs of each method, each with its own seed.
         fraction: Train on this share of the rows. Several give accuracy against training size.
         plot: Where that plot goes. By default esmm-compare.svg, or the next free name.
@@ -210,8 +213,10 @@ def compare(
     from esmm.comparison.results import check_plot
     from esmm.data.log import input_files
 
+    if method:  # flags win over the config's method
+        settings.pop("method", None)
     if plot := plot or (free_name(Path("esmm-compare.svg")) if fraction else None):
-        check_plot(plot, input_files([*data, *test], Settings.of(settings)))
+        check_plot(plot, input_files([*data, *test], Settings.parsed(settings)))
     found = comparison.compare(data, test, method or (), repeats, fraction or (), **settings)
     print(json.dumps(found.to_dict(), indent=2) if as_json else found)
     if plot:

@@ -6,13 +6,14 @@ import numpy as np
 
 from esmm.data.simulator import simulate
 from esmm.estimator import ESMM
-from esmm.files import check_output, free_name
+from esmm.files import free_name
 from esmm.metrics.evaluation import evaluation
 from esmm.metrics.tasks import Outcomes
+from esmm.model.outputs import REPORT, check_replaceable
 
 
 def run_demo(rows: int, seed: int, report: Path | None) -> None:
-    check_output(report := report or free_name(Path("esmm-demo.html")))
+    check_replaceable(report := report or free_name(Path("esmm-demo.html")), REPORT)
     log, _ = simulate(rows, seed)
     test, truth = simulate(max(rows // 2, 10_000), seed + 1)
     model = ESMM(seed=seed).fit(log)

@@ -12,7 +12,8 @@ from cyclopts import Group, Parameter
 from esmm.errors import SettingsError
 from esmm.files import check_output
 from esmm.settings import Settings
-from esmm.settings.values import Flag
+from esmm.settings.unused import OF_COLUMN_NAMES, unused_settings
+from esmm.settings.values import Flag, many
 
 Command = Callable[..., None]
 
@@ -42,11 +43,12 @@ def with_settings(
         def with_flags(*arguments: Any, config: Path | None = None, **options: Any) -> None:
             stored = read_config(config) if config else {}
             # One file serves every command, so each takes the settings that apply to it.
-            Settings.of(stored)
+            Settings.parsed(stored)
             settings = {
                 name: value for name, value in stored.items() if name in (*names, *from_config)
             }
-            settings |= {name: options.pop(name) for name in names if name in options}
+            flags = {name: options.pop(name) for name in names if name in options}
+            settings = _under_flags(settings, flags)
             if config and (out := options.get("out")):
                 check_output(out, [config])
             command(*arguments, **options, settings=settings)
@@ -65,6 +67,21 @@ def with_settings(
         return with_flags
 
     return decorate
+
+
+def _under_flags(config: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
+    """Flags win, also over a setting of the file that only a flag leaves without effect."""
+    if not (config and flags):
+        return config | flags
+    for label in ("click", "conversion"):
+        if label in flags:
+            config = {name: value for name, value in config.items() if name != f"{label}s"}
+    settings = config | flags
+    by_flags = unused_settings(config, Settings.parsed(settings)).keys() - flags.keys()
+    by_flags -= {*unused_settings(config, Settings.parsed(config)), *OF_COLUMN_NAMES}
+    if "action" in by_flags:  # it follows the click, so it must not become a feature
+        settings["ignore"] = [*many(settings.get("ignore", ())), settings["action"]]
+    return {name: value for name, value in settings.items() if name not in by_flags}
 
 
 def read_config(path: Path) -> dict[str, Any]:

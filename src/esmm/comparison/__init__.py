@@ -15,10 +15,13 @@ from esmm.errors import DataError, SettingsError
 from esmm.features.dataset import Dataset, subset
 from esmm.features.encoded import chunks
 from esmm.files import Scratch
-from esmm.metrics.evaluation import Evaluation, evaluation
+from esmm.metrics.evaluation import Evaluation, Slot, evaluation
 from esmm.metrics.tasks import Outcomes
+from esmm.model.overlap import warn_if_trained_on
 from esmm.model.scoring import encode_labelled
+from esmm.model.slots import at_first_slot, slot_of_rates
 from esmm.settings import STRENGTHS, Settings
+from esmm.settings.unused import check_all_used
 from esmm.training.fitting import fit, untrained
 from esmm.training.preparation import Prepared
 from esmm.training.run import labeller_for, prepare_to_train
@@ -43,7 +46,7 @@ def compare(
 
     Args:
         methods: names, or objectives as for `ESMM(objective=...)`. By default the paper's seven
-            and, unless the preset is the paper's, the default method too.
+            and, unless the preset is the paper's, the default method too; with `action`, esm2.
         fractions: shares of the rows to train on, for accuracy against training size.
         settings: as for `ESMM`. `method` picks the objectives' network, and `strength` goes to the
             methods that have one.
@@ -53,16 +56,22 @@ def compare(
         raise SettingsError("--repeats must be 1 or more, and each --fraction above 0 and up to 1.")
     candidates = _candidates(methods, settings)
     shared = Settings.of({k: v for k, v in settings.items() if k not in _OF_A_CANDIDATE})
-    if shared.init is not None or shared.checkpoints or shared.workers > 1:
-        raise SettingsError("A comparison takes none of init, checkpoints and workers.")
+    of_updates = shared.init is not None or shared.forget_after != Settings.of({}).forget_after
+    if of_updates or shared.checkpoints or shared.workers > 1:
+        raise SettingsError(
+            "A comparison takes none of init, forget_after, checkpoints and workers."
+        )
+    check_all_used(settings, *candidates.values())
     with progress.shown(not shared.quiet), Scratch(shared.scratch) as scratch:
         labeller = labeller_for(test, shared.for_other_rows({}))
         prepared, valid = prepare_to_train(Log.open(data, shared), shared, scratch)
         tested = encode_labelled(
             prepared.encoder, prepared.sides, labeller, scratch, prepared.dataset.funnel.ctr
         )
+        warn_if_trained_on(prepared.learned, prepared.encoder, tested, labeller.log, scratch)
+        slot = slot_of_rates(prepared.encoder.position, labeller.log)
         runs = {
-            fraction: _runs(part, valid, tested, candidates, shared, repeats)
+            fraction: _runs(part, valid, tested, candidates, shared, repeats, slot)
             for fraction, part in _parts(prepared, fractions or [1], shared.seed, scratch).items()
         }
     return Comparison(runs, shares_pctr=shared.preset == "paper")
@@ -74,8 +83,17 @@ def _candidates(
     wanted = [methods] if isinstance(methods, str) or callable(methods) else list(methods)
     if not wanted:
         wanted = [*OF_THE_PAPER, *([] if settings.get("preset") else [Settings.of({}).method])]
-        wanted += filter(None, [settings.get("method")])
+        wanted += filter(None, [settings.get("action") and "esm2", settings.get("method")])
     wanted += filter(None, [settings.get("objective")])
+    if (
+        (method := settings.get("method"))
+        and method not in wanted
+        and not any(map(callable, wanted))
+    ):
+        raise SettingsError(
+            f"Nothing would use method={method!r}: it picks the network for an objective of your "
+            "own. Add it to the methods instead."
+        )
     if settings.get("strength") and not any(one in STRENGTHS for one in wanted):
         Settings.of({"strength": settings["strength"]})  # says which methods take one
     candidates: dict[str, Settings] = {}
@@ -118,15 +136,24 @@ def _runs(
     candidates: dict[str, Settings],
     shared: Settings,
     repeats: int,
+    slot: Slot | None,
 ) -> dict[str, list[Evaluation]]:
     dataset = prepared.dataset
     start = partial(untrained, prepared, fit_statistics(prepared.encoder, dataset, shared))
+    in_each_slot = [tested.features]
+    if slot == "logged":
+        assert prepared.encoder.position is not None
+        in_each_slot.append(
+            at_first_slot(prepared.encoder, tested.features, prepared.encoder.position)
+        )
 
     def scores(name: str, settings: Settings, repeat: int) -> NDArray[np.float32]:
+        """[slots, 3, rows]: in the logged slots and then, if those matter, in the first."""
         progress.notice(f"Run {repeat + 1} of {repeats}, {len(dataset):,} rows: {name}")
         with progress.shown(False):
             seeded = settings.model_copy(update={"seed": settings.seed + repeat})
-            return fit(start, dataset, valid, seeded).model.score(tested.features)
+            model = fit(start, dataset, valid, seeded).model
+            return np.array([model.score(features) for features in in_each_slot])
 
     runs: dict[str, list[Evaluation]] = {name: [] for name in candidates}
     base = shared.model_copy(update={"method": "base"})
@@ -139,8 +166,10 @@ def _runs(
                 if of_base is not None and settings == base
                 else scores(name, settings, repeat)
             )
-            pctr = (own if of_base is None else of_base)[0]
-            runs[name].append(
-                evaluation(Outcomes(*tested.labels[:3], pctr, own[1], tested.maturity))
+            pctr, pcvr = (own if of_base is None else of_base)[:, 0], own[:, 1]
+            first_slot = (pctr[1], pcvr[1]) if slot == "logged" else None
+            outcomes = Outcomes(
+                *tested.labels[:3], pctr[0], pcvr[0], tested.maturity, first_slot=first_slot
             )
+            runs[name].append(evaluation(outcomes, slot=slot))
     return runs

@@ -10,10 +10,11 @@ from typing import Any
 
 from esmm.charts import Axis, line_chart
 from esmm.errors import DataError, SettingsError
-from esmm.files import check_output, whole_file
+from esmm.files import whole_file
 from esmm.metrics.evaluation import Evaluation
 from esmm.metrics.measures import Measure
 from esmm.metrics.tasks import TASKS
+from esmm.model.outputs import PLOT, check_replaceable
 from esmm.tables import Table, cell
 
 _COLUMNS = {
@@ -88,7 +89,7 @@ class Comparison:
 
 
 def check_plot(path: Path, inputs: Iterable[Path] = ()) -> None:
-    check_output(path, inputs)
+    check_replaceable(path, PLOT, inputs)
     if path.suffix.lower() != ".svg":
         raise SettingsError(f"The plot is SVG, so its name must end in .svg, and {path} doesn't.")
 
@@ -103,6 +104,8 @@ def _means(runs: list[Evaluation]) -> dict[str, Any]:
             n: None if None in own or len(own) < 2 else stdev(own) for n, own in values.items()
         }
         found[task] = {"rows": first.rows, "positives": first.positives, **means, "spread": spread}
+        if runs[0].slot:
+            found[task]["slots"] = {name: runs[0].slot_of(name) for name in Measure.NAMES}
     return found | {"runs": [run.to_dict() for run in runs]}
 
 

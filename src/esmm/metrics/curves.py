@@ -18,7 +18,7 @@ class Curves:
             np.concatenate([c.score[:: len(c.score) // SAMPLED + 1] for c in chunks()])
         )
         edges, sums = np.unique(sample[:: len(sample) // BINS + 1]), np.zeros((3, BINS + 2))
-        for label, score, weight, _ in chunks():
+        for label, score, weight, *_ in chunks():
             bins = len(edges) - edges.searchsorted(score, "right") + 1
             for total, amount in zip(sums, (weight, weight * label, weight * score), strict=True):
                 total += np.bincount(bins, amount, BINS + 2)

@@ -30,10 +30,15 @@ class Difference:
     other: float | None
     difference: float | None
     interval: Interval | None
+    comparable: bool = True  # False for a log loss that only one model is told the slot for
 
     @property
     def is_clear(self) -> bool:
-        return self.interval is not None and self.interval[0] * self.interval[1] > 0
+        return (
+            self.comparable
+            and self.interval is not None
+            and self.interval[0] * self.interval[1] > 0
+        )
 
 
 def figures(chunks: Chunks, groups: int, rows_are: str, positives_are: str) -> Figures:

@@ -3,7 +3,7 @@
 A row's influence is how far it moves a figure. The figures' errors follow from those.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +21,12 @@ class Scored(NamedTuple):
     score: NDArray[np.floating[Any]]
     weight: NDArray[np.floating[Any]]
     group: NDArray[np.int32] | None = None
+    first_slot: NDArray[np.floating[Any]] | None = None  # the score there, if the slot matters
+
+    @property
+    def ranking_score(self) -> NDArray[np.floating[Any]]:
+        """A ranking is made before any row has a slot."""
+        return self.score if self.first_slot is None else self.first_slot
 
 
 Chunks = Callable[[], Iterable[Scored]]  # called once for each pass
@@ -31,11 +37,12 @@ class Measure:
 
     def __init__(self, chunks: Chunks) -> None:
         self.rows, predicted, loss, keys = 0, 0.0, 0.0, [np.empty(0, np.int64)]
-        for label, score, weight, _ in chunks():
+        for chunk in chunks():
+            label, score, weight = chunk[:3]
             self.rows += len(label)
             predicted += (score.astype(np.float64) * weight).sum()
             loss += (log_loss(label, score) * weight).sum()
-            keys.append(keys_of(score[label]))
+            keys.append(keys_of(chunk.ranking_score[label]))
         self.positives, self._ladder = sum(map(len, keys)), Ladder(np.concatenate(keys))
 
         weights = np.zeros((self._ladder.size, 2))  # of the negatives and positives on each rung
@@ -57,7 +64,7 @@ class Measure:
 
     def influence(self, chunk: Scored) -> Floats:
         """[figures, rows]. For AUC these are DeLong's terms."""
-        (label, score, weight, _), (_, loss, calibration) = chunk, self.values
+        (label, score, weight), (_, loss, calibration) = chunk[:3], self.values
         with np.errstate(invalid="ignore", divide="ignore"):
             of_loss = (log_loss(label, score) - loss) / (
                 self.negative_weight + self.positive_weight
@@ -67,7 +74,7 @@ class Measure:
             return np.asarray(influence * weight)
 
     def _cells(self, chunk: Scored) -> NDArray[np.int64]:
-        return np.asarray(2 * self._ladder.rungs(keys_of(chunk.score)) + chunk.label)
+        return np.asarray(2 * self._ladder.rungs(keys_of(chunk.ranking_score)) + chunk.label)
 
 
 def group_auc(chunks: Chunks, groups: int) -> tuple[float, Floats]:
@@ -75,11 +82,16 @@ def group_auc(chunks: Chunks, groups: int) -> tuple[float, Floats]:
 
     A group counts by its rows' weight, as in Zhou et al. (KDD 2018). NaN if there is no such group.
     """
-    keys = [keys_of(c.score[c.label], c.group[c.label]) for c in chunks() if c.group is not None]
+
+    def ranked() -> Iterator[tuple[NDArray[Any], ...]]:
+        for chunk in chunks():
+            assert chunk.group is not None
+            yield chunk.label, chunk.ranking_score, chunk.weight, chunk.group
+
+    keys = [keys_of(score[label], group[label]) for label, score, _, group in ranked()]
     ladder = Ladder(np.concatenate([np.empty(0, np.int64), *keys]))
     on_rung, totals = np.zeros(ladder.size), np.zeros((groups, 2))
-    for label, score, weight, group in chunks():
-        assert group is not None
+    for label, score, weight, group in ranked():
         np.add.at(on_rung, ladder.rungs(keys_of(score[label], group[label])), weight[label])
         np.add.at(totals.ravel(), 2 * group + label, weight.astype(np.float64))
     below, group_ends, pairs = (
@@ -87,8 +99,7 @@ def group_auc(chunks: Chunks, groups: int) -> tuple[float, Floats]:
         totals[:, 1].cumsum(),
         np.zeros(groups),
     )
-    for label, score, weight, group in chunks():
-        assert group is not None
+    for label, score, weight, group in ranked():
         above = group_ends[group] - below[ladder.rungs(keys_of(score, group))]
         np.add.at(pairs, group, above * weight * ~label)
 

@@ -4,18 +4,22 @@ from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 from esmm import progress
-from esmm.data.columns import Names
+from esmm.data.columns import Batch, Names, folded
 from esmm.data.funnel import Labels
 from esmm.data.labels import Labeller
 from esmm.data.log import Log
 from esmm.features.delays import delays_of, maturity
+from esmm.features.encoded import Encoded
+from esmm.features.encoder import Position
 from esmm.features.store import ArrayFiles
 from esmm.files import Scratch
-from esmm.metrics.evaluation import Evaluation, evaluation
-from esmm.metrics.tasks import Outcomes
+from esmm.metrics.evaluation import Evaluation, evaluation, without_log_loss_verdicts
+from esmm.metrics.tasks import Outcomes, Rates
 from esmm.model.classes import Grouper, Slicer, Sorter
 from esmm.model.model import Model
+from esmm.model.overlap import OverlapCheck
 from esmm.model.scoring import map_encoded
+from esmm.model.slots import at_first_slot, slot_column, slot_of_rates
 from esmm.settings import Settings
 
 
@@ -50,28 +54,66 @@ def judge(
     labeller = Labeller(log, ours := _for(model, other, settings))
     labeller.start(model.encoder.time, scratch, usual_ctr=usual_ctr)
 
-    arrays = ArrayFiles(scratch, len(Labels._fields) + 2)
+    positions = (own.encoder.position for own in (model, other) if own)
+    position = next(filter(None, positions), None)
+    scores, arrays = (
+        _Scores(model, log, position, scratch),
+        ArrayFiles(scratch, len(Labels._fields)),
+    )
     also = labeller.columns + [name for name, _ in sorters if not joined.find(name)]
+    also += scores.overlap.columns
     for batch, encoded in map_encoded(model, log, also, ours, scratch, lambda *both: both):
-        arrays.append([*model.score(encoded)[:2], *labeller.read(batch)])
+        scores.add(batch, encoded)
+        arrays.append(labeller.read(batch))
         for name, sorter in sorters:
             sorter.add(batch[name])
     labeller.finish()
-    pctr, pcvr, *rest = arrays.finish()
-    labels, groups = Labels(*rest), grouper.classes() if settings.group else None
+    labels, groups = Labels(*arrays.finish()), grouper.classes() if settings.group else None
     labeller.report(labels)
     ripeness = maturity(labels, delays_of(labels, labeller), labeller.end, scratch)
-    outcomes = Outcomes(*labels[:3], pctr, pcvr, ripeness, groups)
-
-    theirs = None
-    if other is not None:
-        arrays, its_own = ArrayFiles(scratch, 2), _for(other, model, settings)
-        for encoded in map_encoded(other, log, (), its_own, scratch, lambda _, encoded: encoded):
-            arrays.append(other.score(encoded)[:2])
-        pctr, pcvr = arrays.finish()
-        theirs = pctr, pcvr
+    rates, first_slot = scores.finish("The model", labels)
+    outcomes = Outcomes(*labels[:3], *rates, ripeness, groups, first_slot=first_slot)
     slices = {name: slicer.classes() for name, slicer in slicers.items()}
-    return Judged(evaluation(outcomes, slices, theirs), outcomes, labeller)
+    slot = slot_of_rates(position, log)
+    if other is None:
+        return Judged(evaluation(outcomes, slices, slot=slot), outcomes, labeller)
+
+    theirs, its_own = _Scores(other, log, position, scratch), _for(other, model, settings)
+    also = theirs.overlap.columns
+    for batch, encoded in map_encoded(other, log, also, its_own, scratch, lambda *both: both):
+        theirs.add(batch, encoded)
+    figures = evaluation(outcomes, slices, *theirs.finish("The other model", labels), slot)
+    if folded(scores.slot_column or "") != folded(theirs.slot_column or ""):
+        figures = without_log_loss_verdicts(figures)
+    return Judged(figures, outcomes, labeller)
+
+
+class _Scores:
+    """One model's pCTR and pCVR for a log: in the logged slots and, if those matter, the first."""
+
+    def __init__(self, model: Model, log: Log, position: Position | None, scratch: Scratch) -> None:
+        self.model = model
+        self.slot_column = position and slot_column(model.encoder, position)
+        is_logged = self.slot_column and log.names.find(self.slot_column)
+        self.position = position if is_logged else None
+        self.rates = ArrayFiles(scratch, 4 if is_logged else 2)
+        self.overlap = OverlapCheck(model.record.learned, model.encoder.time, log, scratch)
+
+    def add(self, batch: Batch, encoded: Encoded) -> None:
+        rates = [*self.model.score(encoded)[:2]]
+        if self.position:
+            first = at_first_slot(self.model.encoder, encoded, self.position)
+            rates += [*self.model.score(first)[:2]]
+        self.rates.append(rates)
+        self.overlap.add(batch, encoded)
+
+    def finish(
+        self, model_name: str, labels: Labels
+    ) -> tuple[tuple[Rates, Rates], tuple[Rates, Rates] | None]:
+        """It warns if the model was trained on these rows."""
+        self.overlap.warn(model_name, labels.click)
+        pctr, pcvr, *first = self.rates.finish()
+        return (pctr, pcvr), (first[0], first[1]) if first else None
 
 
 def _for(model: Model, other: Model | None, settings: Settings) -> Settings:

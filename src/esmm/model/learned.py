@@ -5,6 +5,7 @@ from typing import NamedTuple
 from pydantic import BaseModel
 
 from esmm.data.fingerprints import Fingerprint
+from esmm.model.sketch import RowSketch
 
 
 class Watermark(NamedTuple):
@@ -25,3 +26,4 @@ class Learned(BaseModel):
     files: list[Fingerprint] = []  # where there is no time
     as_of: float | None = None  # until when conversions were seen
     delay_shares: list[float] = []
+    sketch: RowSketch | None = None  # formats 2 and 3 have none

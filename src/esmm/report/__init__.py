@@ -11,6 +11,7 @@ from esmm.data.labels import Labeller
 from esmm.data.log import Log
 from esmm.files import Scratch, whole_file
 from esmm.metrics.curves import Curves
+from esmm.metrics.tasks import Outcomes
 from esmm.model.judging import Judged
 from esmm.model.model import Model
 from esmm.model.record import Record
@@ -22,11 +23,13 @@ MOST_COLUMNS = 20
 
 def write_report(path: Path, model: Model, judged: Judged, scratch: Scratch) -> None:
     figures, outcomes, labeller = judged
-    curves = {
-        task.upper(): Curves(outcomes.of(task))
-        for task, found in figures.tasks.items()
-        if not found.undefined
-    }
+
+    def curves_of(outcomes: Outcomes) -> dict[str, Curves]:
+        defined = (task for task, metrics in figures.tasks.items() if not metrics.undefined)
+        return {task.upper(): Curves(outcomes.of(task)) for task in defined}
+
+    curves = curves_of(outcomes)
+    ranked = curves_of(outcomes.as_ranked()) if outcomes.first_slot else curves
     again = Labeller(labeller.log, labeller.settings)
     with progress.shown(False):  # its notices have been given
         dataset = encode_labelled(model.encoder, model.sides, again, scratch)
@@ -45,7 +48,7 @@ def write_report(path: Path, model: Model, judged: Judged, scratch: Scratch) -> 
         settings=model.settings,
         funnel=labeller.funnel,
         figures=figures,
-        ranking=_ranking_charts(curves) if curves else {},
+        ranking=_ranking_charts(ranked) if ranked else {},
         calibration={task: _calibration_chart(task, own) for task, own in curves.items()},
         training=_training_chart(model.record) if model.record.checks else None,
         rises=rises,

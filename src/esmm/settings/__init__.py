@@ -44,7 +44,7 @@ OF_EVALUATE = (*_OF_LABELS, "weight", "unclicked_kept", "group", *_OF_READING)
 _OF_ONE_RUN = "join", "valid", "encoding", "date_order", "as_of", "init", "checkpoints", "workers"
 # What a model's columns and shapes follow from.
 _FIXED = (
-    "feature", "categorical", "numeric", "list", "time", "position", "window",
+    "feature", "categorical", "numeric", "list", "time", "group", "position", "window",
     "method", "preset", "dim", "hidden", "members", "pooling", "statistics", "crosses",
 )  # fmt: skip
 
@@ -243,10 +243,10 @@ class Settings(BaseModel):
         return {**PAPER, **given} if given.get("preset") == "paper" else given
 
     @classmethod
-    def of(cls, given: Mapping[str, Any]) -> Self:
-        """Check `given`, and word what is wrong for a user."""
+    def parsed(cls, given: Mapping[str, Any]) -> Self:
+        """Check each of `given` by itself, and word what is wrong for a user."""
         try:
-            settings = cls(**given)
+            return cls(**given)
         except ValidationError as error:
             fault = error.errors()[0]
             name = str(fault["loc"][0])
@@ -256,6 +256,11 @@ class Settings(BaseModel):
                 reason = fault["msg"].removeprefix("Value error, ")
                 message = f"The setting {name!r} can't be {excerpt(given[name])}: {reason}."
             raise SettingsError(message) from None
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any]) -> Self:
+        """As `parsed`, and check that the method has what it needs."""
+        settings = cls.parsed(given)
         if settings.init is not None:  # the rest is checked beside that model's settings
             return settings
         if settings.method == "esm2" and not settings.action:

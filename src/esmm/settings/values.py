@@ -43,7 +43,12 @@ def as_text(value: Any) -> Any:
 def dims(value: Any) -> Any:
     if isinstance(value, Mapping):
         return value
-    return dict(str(entry).rpartition("=")[::2] for entry in many(value))
+    widths: dict[str, str] = {}
+    for entry in many(value):
+        column, _, width = str(entry).rpartition("=")
+        if widths.setdefault(column, width) != width:
+            raise ValueError("a column has one width in a run, so give N once and each COL=N once")
+    return widths
 
 
 Names = Annotated[tuple[str, ...], BeforeValidator(many)]

@@ -9,18 +9,29 @@ from esmm.data.labels import Labeller
 from esmm.data.times import last_time
 from esmm.features.dataset import Dataset
 from esmm.features.encoded import Rows, chunks
+from esmm.features.encoder import Encoder
 from esmm.features.store import written
 from esmm.files import Scratch
 from esmm.model.learned import Learned, Watermark
+from esmm.model.sketch import RowSketch
 
 
 def learned_from(
-    dataset: Dataset, labeller: Labeller, group: str | None, before: Learned | None = None
+    dataset: Dataset,
+    labeller: Labeller,
+    group: str | None,
+    before: Learned | None = None,
+    is_new: NDArray[np.bool_] | None = None,
+    encoder: Encoder | None = None,
 ) -> Learned:
-    """What is known once `dataset` has been learned too."""
+    """What is known once `dataset` has been learned too; in an update, its rows that are new."""
     learned = (
         before or Learned(rows=len(dataset), group=group, columns=labeller.log.columns)
     ).model_copy()
+    if encoder and not learned.sketch:
+        learned.sketch = RowSketch.empty(encoder, timed=labeller.time is not None)
+    if learned.sketch:
+        learned.sketch = learned.sketch.with_rows(dataset.features, dataset.labels, is_new)
     if _has_dates(labeller):
         marks = _watermark(dataset.labels), learned.watermark
         learned.watermark = max((mark for mark in marks if mark), default=None)

@@ -11,20 +11,19 @@ from esmm.data.labels import Labeller
 from esmm.features.dataset import Dataset, subset
 from esmm.features.delays import LEAST, Delays
 from esmm.features.encoded import Encoded, Rows, chunks
+from esmm.features.encoder import Encoder
 from esmm.features.store import ArrayFiles, written
 from esmm.files import Scratch
 from esmm.model.learned import Learned
+from esmm.model.overlap import were_all_learned
 from esmm.training.learned import learned_from, new_rows
 
 
 class NothingNewError(Exception):
-    """The model has learned all that the log holds."""
+    """The log has too little for an update to learn from. The message says why."""
 
-
-def _how(learned: Learned) -> str:
-    if learned.watermark is None:
-        return ", going by the files' contents"
-    return f", being no later than {np.datetime64(int(learned.watermark.time), 's')}"
+    def __init__(self, reason: str = "Too few rows were new") -> None:
+        super().__init__(reason)
 
 
 def unlearned(
@@ -33,10 +32,11 @@ def unlearned(
     before: Learned,
     pcvr: Callable[[Encoded], NDArray[np.float32]],
     scratch: Scratch,
+    encoder: Encoder | None = None,
 ) -> tuple[Dataset, Learned]:
     """The new rows, and the old clicks that have had more time to convert."""
     is_new, labels = new_rows(given, labeller, before, scratch), given.labels
-    after = learned_from(given, labeller, before.group, before)
+    after = learned_from(given, labeller, before.group, before, is_new, encoder)
     delays = Delays(labeller.settings.window_seconds, np.array(after.delay_shares))
 
     def wanted(at: slice) -> Rows:
@@ -50,16 +50,14 @@ def unlearned(
         return np.arange(at.start, at.stop).compress(rows)
 
     rows = written(map(wanted, chunks(len(given))), scratch)
+    new = int(np.count_nonzero(is_new))
+    is_old = written((~is_new[at] for at in chunks(len(given))), scratch)
+    were_learned = _report(given, is_old, len(rows) - new, before)
     if not len(rows):
-        progress.notice(f"All {len(given):,} rows were learned before{_how(before)}.")
-        raise NothingNewError
-    revisited = written((~is_new[rows[at]] for at in chunks(len(rows))), scratch)
-    new = len(rows) - int(revisited.sum())
-    again = f", and {len(rows) - new:,} of their clicks have had more time to convert" * (
-        new < len(rows)
-    )
-    known = f" {len(given) - new:,} were learned before{_how(before)}{again}." * (new < len(given))
-    progress.notice(f"{new:,} rows are new.{known}")
+        raise NothingNewError(
+            "Nothing was new" if were_learned else f"All {len(given):,} rows were skipped"
+        )
+    revisited = written((is_old[rows[at]] for at in chunks(len(rows))), scratch)
     after = after.model_copy(update={"rows": before.rows + new})
     dataset = subset(given, (rows[at] for at in chunks(len(rows))), scratch, revisited)
     if before.as_of is None:
@@ -76,3 +74,29 @@ def unlearned(
         files.append([maturity, np.where(revisited[at], np.nan, time)])
     maturity, time = files.finish()
     return replace(dataset, maturity=maturity, labels=dataset.labels._replace(time=time)), after
+
+
+def _report(given: Dataset, is_old: NDArray[np.bool_], revisited: int, before: Learned) -> bool:
+    """Say which rows are new and which are skipped. Returns whether those were learned before."""
+    old = int(np.count_nonzero(is_old))
+    new = f"{len(given) - old:,} rows are new."
+    if not old:
+        progress.notice(new)
+        return True
+    again = f" Of their clicks, {revisited:,} have had more time to convert." * bool(revisited)
+    if before.watermark is None:
+        progress.notice(f"{new} {old:,} were learned before, going by the files' contents.{again}")
+        return True
+    skipped = (
+        f"{old:,} of {len(given):,} rows were skipped: an update takes only rows after "
+        f"{np.datetime64(int(before.watermark.time), 's')}, the last time that the model has seen."
+    )
+    if were_all_learned(before, given, is_old):
+        progress.notice(f"{new} {skipped} A sample of them matches its training rows.{again}")
+        return True
+    progress.notice(f"{new}{again}")
+    progress.warn(
+        f"{skipped} The model is not known to have been trained on all of them. If they came late, "
+        "train on the whole log without --init."
+    )
+    return False

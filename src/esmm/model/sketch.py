@@ -1,0 +1,151 @@
+"""A bounded sample of the training rows' hashes, by which those rows are known again.
+
+It is a bottom-k sketch: it counts the rows with each of the smallest hashes. Any other log is
+sampled by the same bound, so a row that both hold is in both samples or in neither.
+"""
+
+import base64
+from collections.abc import Iterable, Iterator
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel, field_validator
+
+from esmm.data.funnel import Labels
+from esmm.features.duplicates import Hashes, mixed
+from esmm.features.encoded import Encoded, chunks
+from esmm.features.encoder import Encoder
+
+MOST_HASHES, LARGEST_HASH = 4096, 2**32 - 1
+MOST_COUNT = 2**16 - 1  # a count stays here once it is reached
+HASHED_ROWS = 4096  # at a time, so that the work stays in the cache
+_ENTRY = np.dtype([("hash", "<u4"), ("rows", "<u2"), ("clicks", "<u2")])
+
+RowHashes = NDArray[np.uint32]
+Entries = NDArray[Any]  # of `_ENTRY`, in the order of their hashes
+
+
+class RowSketch(BaseModel):
+    """A row's hash must outlast updates, which add ids and replace side tables.
+
+    So it leaves out the side tables' columns, and takes an id that came later as unknown.
+    """
+
+    sizes: list[int]  # of each field in the first model; 0 for a side table's
+    numbers: list[bool]  # whether each number is hashed
+    timed: bool  # whether the impression's time is hashed
+    rows: int = 0  # that it stands for
+    packed: str = ""  # the entries, in base64
+
+    @field_validator("packed")
+    @classmethod
+    def _check_entries(cls, packed: str) -> str:
+        _unpacked(packed)
+        return packed
+
+    @classmethod
+    def empty(cls, encoder: Encoder, *, timed: bool) -> Self:
+        return cls(
+            sizes=[field.size * (field.role.side is None) for field in encoder.fields],
+            numbers=[scale.role.side is None for scale in encoder.scales],
+            timed=timed,
+        )
+
+    @property
+    def entries(self) -> Entries:
+        return _unpacked(self.packed)
+
+    def with_rows(
+        self, encoded: Encoded, labels: Labels, chosen: NDArray[np.bool_] | None = None
+    ) -> Self:
+        """The sketch once the `chosen` rows, by default all, have been learned too."""
+        entries = _counted(self.entries, self.hashes(encoded, labels.time), labels.click, chosen)
+        rows = self.rows + (encoded.rows if chosen is None else int(np.count_nonzero(chosen)))
+        packed = base64.b64encode(entries.tobytes()).decode()
+        return self.model_copy(update={"rows": rows, "packed": packed})
+
+    def sample(
+        self,
+        hashes: Iterable[RowHashes],
+        click: NDArray[np.bool_],
+        chosen: NDArray[np.bool_] | None = None,
+    ) -> tuple[Entries, Entries]:
+        """The entries of other rows, and the sketch's, both up to the same bound."""
+        learned = self.entries
+        other = _counted(learned[:0], hashes, click, chosen, _bound(learned))
+        return other, learned[learned["hash"] <= _bound(other)]
+
+    def hashes(self, encoded: Encoded, time: NDArray[np.float64]) -> Iterator[RowHashes]:
+        """Each row's, in pieces. A list counts by its length and its first id."""
+        singles = len(self.sizes) - sum(table.fields for table in encoded.lists)
+        sizes = np.array(self.sizes, np.int32)
+        count = 2 * len(sizes) + len(self.numbers)
+        factors = mixed(np.arange(1, count + 1, dtype=np.uint64)) | np.uint64(1)
+        of_codes, of_lengths, of_numbers = np.split(factors, [len(sizes), 2 * len(sizes)])
+        of_lengths, of_numbers = of_lengths * (sizes > 0), of_numbers * np.array(self.numbers, bool)
+
+        def of_ids(codes: NDArray[np.int32], fields: slice) -> Hashes:
+            return _weighted_sum(codes * (codes < sizes[fields]), of_codes[fields])
+
+        for at in chunks(encoded.rows, HASHED_ROWS):
+            # An update may encode a group that is no feature, in front of the features.
+            codes = encoded.codes[at, encoded.codes.shape[1] - singles :]
+            numbers = np.fmin(encoded.numbers[at], np.float32(np.inf))  # NaN has many bit patterns
+            hashes = of_ids(codes, slice(singles)) + _weighted_sum(numbers, of_numbers)
+            end = singles
+            for table in encoded.lists:
+                fields = slice(end, end := end + table.fields)
+                if table.owners is None and len(table.codes):
+                    offsets = table.offsets[at.start * table.fields : at.stop * table.fields + 1]
+                    lengths = np.diff(offsets).astype(np.int32).reshape(-1, table.fields)
+                    firsts = table.codes.take(offsets[:-1], mode="clip").reshape(lengths.shape)
+                    hashes += of_ids(firsts * (lengths > 0), fields)
+                    hashes += _weighted_sum(lengths, of_lengths[fields])
+            if self.timed:  # to the second, which every format keeps
+                hashes += mixed(np.fmin(np.floor(time[at]), np.inf).view(np.uint64))
+            yield (mixed(hashes) >> np.uint64(32)).astype(np.uint32)
+
+
+def _counted(
+    entries: Entries,
+    pieces: Iterable[RowHashes],
+    click: NDArray[np.bool_],
+    chosen: NDArray[np.bool_] | None,
+    bound: int = LARGEST_HASH,
+) -> Entries:
+    """`entries`, with the `chosen` rows whose hashes are within `bound` counted in."""
+    waiting, end = list[Entries](), 0
+    for hashes in pieces:
+        at = slice(end, end := end + len(hashes))
+        is_sampled = hashes <= min(bound, _bound(entries))
+        rows = np.flatnonzero(is_sampled if chosen is None else is_sampled & chosen[at])
+        sampled = np.ones(len(rows), _ENTRY)
+        sampled["hash"], sampled["clicks"] = hashes[rows], click[at][rows]
+        waiting.append(sampled)
+        if sum(map(len, waiting)) > MOST_HASHES:
+            entries, waiting = _merged([entries, *waiting]), []
+    return _merged([entries, *waiting])
+
+
+def _weighted_sum(cells: NDArray[np.int32 | np.float32], factors: Hashes) -> Hashes:
+    return np.asarray(np.einsum("rc,c->r", cells.view(np.uint32), factors))
+
+
+def _merged(pieces: list[Entries]) -> Entries:
+    joined = np.concatenate(pieces)
+    hashes, places = np.unique(joined["hash"], return_inverse=True)
+    entries = np.empty(len(hashes), _ENTRY)
+    entries["hash"] = hashes
+    for count in ("rows", "clicks"):
+        entries[count] = np.bincount(places, joined[count]).clip(max=MOST_COUNT)
+    return entries[:MOST_HASHES]
+
+
+def _bound(entries: Entries) -> int:
+    """The largest hash up to which `entries` are complete."""
+    return int(entries["hash"][-1]) if len(entries) == MOST_HASHES else LARGEST_HASH
+
+
+def _unpacked(packed: str) -> Entries:
+    return np.frombuffer(base64.b64decode(packed, validate=True), _ENTRY)

@@ -1,0 +1,79 @@
+"""Settings that a call would accept and then ignore, because of its other settings."""
+
+import re
+from collections.abc import Collection, Iterator, Sequence
+
+from esmm.errors import SettingsError
+from esmm.settings import EVERY_COLUMN, Settings
+
+_OF_FEATURES = "feature", "categorical", "numeric", "list", "trust", "dim"  # each names features
+OF_COLUMN_NAMES = (*_OF_FEATURES, "ignore")
+
+
+def check_all_used(given: Collection[str], *runs: Settings) -> None:
+    """Refuse a setting among `given` that none of `runs` acts on.
+
+    Only `given` are checked, since a stored model holds every setting, used or not.
+    """
+    first, *others = (unused_settings(given, settings) for settings in runs)
+    for name, message in first.items():
+        if all(name in unused for unused in others):
+            raise SettingsError(message)
+
+
+def unused_settings(given: Collection[str], settings: Settings) -> dict[str, str]:
+    """Those among `given` that have no effect, each with a message that says why."""
+    fields = Settings.model_fields
+    return {
+        name: message
+        for name, message in _without_effect(settings)
+        if name in given and getattr(settings, name) != fields[name].default
+    }
+
+
+def _without_effect(settings: Settings) -> Iterator[tuple[str, str]]:
+    for label in ("click", "conversion"):
+        if getattr(settings, f"{label}s"):
+            yield (
+                label,
+                (f"--{label} names a column and --{label}s a table of events. Give one of them."),
+            )
+    if settings.method != "esm2":
+        yield (
+            "action",
+            (
+                f"--action is for the method esm2, and {settings.method} would not use it. Add "
+                f"--method esm2, or leave the column out with --ignore {settings.action}."
+            ),
+        )
+    if not settings.statistics:
+        cause = "--preset paper" if settings.preset else "--statistics false"
+        yield "crosses", f"--crosses is part of the statistics, which {cause} turns off."
+    if not settings.hidden:
+        yield "dropout", "--dropout drops hidden units, and --hidden gives no hidden layer."
+    if settings.objective:
+        for name in ("loss_weights", "strength"):
+            yield name, f"{name} weighs terms of a method's loss, which the objective replaces."
+    yield from _of_columns_that_are_no_features(settings)
+
+
+def _of_columns_that_are_no_features(settings: Settings) -> Iterator[tuple[str, str]]:
+    def holds(names: Sequence[str | None], column: str) -> bool:
+        return column.casefold() in (name.casefold() for name in names if name)
+
+    def is_chosen(column: str) -> bool:
+        """--feature may name it, the record or vector that holds it, or one of its fields."""
+        holders = [re.split(r"[.\[]", name)[0] for name in (column, *settings.feature)]
+        return not settings.feature or holds([*holders[1:], settings.group], holders[0])
+
+    for name in _OF_FEATURES:
+        for column in getattr(settings, name):
+            if holds(settings.ignore, column):
+                message = f"Both --{name} and --ignore name {column!r}. Take it out of one of them."
+                yield from ((name, message), ("ignore", message))
+            elif name != "feature" and holds([settings.position], column):
+                yield name, f"--{name} has no effect on {column!r}, which is the --position."
+            elif name in ("numeric", "list") and holds([settings.group], column):
+                yield name, f"--{name} has no effect on {column!r}: a --group is read as ids."
+            elif column != EVERY_COLUMN and not is_chosen(column):
+                yield name, f"--{name} has no effect on {column!r}, which --feature leaves out."
