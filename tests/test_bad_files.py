@@ -61,7 +61,7 @@ def test_a_late_fraction_or_padding_is_not_rounded_away():
 
 def test_cut_files():
     text = "\n".join(lines()).encode()
-    Path("log.csv").write_bytes(text[:-8])
+    Path("log.csv").write_bytes(text[:-8] + b"\n")
     assert "line 2,001 has 3 cells" in refusal()
     Path("log.csv.gz").write_bytes(gzip.compress(text)[:-200])
     assert "cut short" in refusal("log.csv.gz")

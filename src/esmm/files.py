@@ -6,13 +6,17 @@ import mmap
 import os
 import secrets
 import shutil
+import sys
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from esmm.errors import SettingsError
+
+if sys.platform != "win32":
+    import fcntl
 
 
 def check_output(path: Path, inputs: Iterable[Path] = ()) -> None:
@@ -41,17 +45,42 @@ def whole_file(path: Path) -> Iterator[BinaryIO]:
     """Write beside `path`, and take its place only once everything is on disk."""
     check_output(path)
     target = path.resolve()
-    partial = target.with_name(f".esmm-{secrets.token_hex(6)}.part")
-    try:
-        with _blamed_on(path), partial.open("xb") as file:
+    _remove_abandoned(target.parent)
+    with _blamed_on(path), _partial_file(target.parent) as partial:
+        with partial.open("wb") as file:
             if target.exists():
                 partial.chmod(target.stat().st_mode)
             yield file
             file.flush()
             os.fsync(file.fileno())
         partial.replace(target)
-    finally:
-        partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def _partial_file(folder: Path) -> Iterator[Path]:
+    """A new hidden file. Its lock shows that the writer lives: not even a kill leaves one held."""
+    while True:
+        partial = folder / f".esmm-{secrets.token_hex(6)}.part"
+        try:
+            with partial.open("xb") as file:
+                if sys.platform == "win32":  # where an open file can't be removed, nor renamed
+                    file.close()
+                else:
+                    with suppress(OSError):  # without locks, no run removes it either
+                        fcntl.flock(file, fcntl.LOCK_EX)
+                if partial.exists():  # or another run removed it just before it was locked
+                    yield partial
+                    return
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def _remove_abandoned(folder: Path) -> None:
+    for partial in folder.glob(f".esmm-{'[0-9a-f]' * 12}.part"):
+        with suppress(OSError), ExitStack() as stack:
+            if sys.platform != "win32":
+                fcntl.flock(stack.enter_context(partial.open("rb")), fcntl.LOCK_SH | fcntl.LOCK_NB)
+            partial.unlink()
 
 
 class Scratch(ExitStack):

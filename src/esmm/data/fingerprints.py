@@ -8,6 +8,7 @@ from typing import NamedTuple
 from esmm.data.log import Log
 from esmm.data.readers.frames import FramePart
 from esmm.data.readers.part import Part
+from esmm.data.readers.workbook import SheetPart
 
 
 class Fingerprint(NamedTuple):
@@ -43,5 +44,6 @@ def _blocks(part: Part) -> Iterator[bytes]:
     if isinstance(part, FramePart):
         yield from (batch.serialize().to_pybytes() for batch in part.read(part.columns))
         return
-    with part.path.open("rb") as file:
+    # The sheets of one workbook share a file.
+    with part.open_bytes() if isinstance(part, SheetPart) else part.path.open("rb") as file:
         yield from iter(partial(file.read, 1 << 22), b"")

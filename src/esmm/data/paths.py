@@ -4,6 +4,7 @@ import glob
 import os
 import re
 from collections.abc import Iterable
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -13,11 +14,16 @@ from esmm.errors import DataError
 PARQUET = {".parquet", ".pq", ".parq"}
 JSON_LINES = {".jsonl", ".ndjson", ".json"}
 DELIMITED = {".csv", ".tsv", ".tab", ".txt"}
+WORKBOOKS = {".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"}
 COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
-UNREADABLE = {".xlsx", ".xls", ".ods", ".zip", ".xz", ".tar", ".tgz", ".orc", ".avro", ".feather"}
-# A part that can't be read stops the run: to pass over it would lose its rows.
-_IN_FOLDERS = PARQUET | JSON_LINES | DELIMITED | UNREADABLE
-_HIVE_PART = re.compile(r"(part-)?[\d_-]+(\.(gz|bz2|zst))?")
+# Hidden files, notes, models, and what Spark, Athena, Office and desktops leave beside the data.
+_MARKER = re.compile(
+    r"(\.|~\$)[^=]*|\._.*|.*(\.(md|rst|crc|esmm|csv\.metadata)|_\$folder\$)"
+    r"|(readme|licen[cs]e)(\.txt)?|thumbs\.db|desktop\.ini|(.*[-_]|\d*)manifest"
+    r"|__macosx|__pycache__|_(success|committed|started|temporary|delta_log|change_data)(_[^=]*)?"
+    r"|_(common_|spark_)?metadata|_symlink_format_manifest",
+    re.IGNORECASE,
+)
 
 
 def is_path(source: Any) -> bool:
@@ -30,28 +36,43 @@ def form(path: Path) -> str:
     return inner.suffix.lower()
 
 
-def files_among(sources: Iterable[Any]) -> list[Path]:
-    """The files that the paths among `sources` mean, each once."""
-    files = (file for source in sources if is_path(source) for file in _files_of(source))
-    return list({file.resolve(): file for file in files}.values())
+def files_among(sources: Iterable[Any]) -> dict[Path, Path | None]:
+    """The files that the paths among `sources` mean, each once.
+
+    Each comes with the folder that was searched for it, or None if the user named the file.
+    """
+    given = [Path(source).expanduser() for source in sources if is_path(source)]
+    wanted = [path for path in given if not _is_expanded_marker(path)] or given
+    unique = {file.resolve(): (file, top) for path in wanted for file, top in _files_of(path)}
+    return dict(unique.values())
 
 
-def _files_of(source: str | os.PathLike[str]) -> list[Path]:
+def _is_expanded_marker(path: Path) -> bool:
+    """A shell turns log/* into the names of markers too, but not of hidden ones."""
+    return is_marker(path.name) and not path.name.startswith(".") and path.exists()
+
+
+def _files_of(path: Path) -> list[tuple[Path, Path | None]]:
     """A file, a folder's files or a glob's, in the order that a person would sort them."""
-    path = Path(source).expanduser()
-    # A file may really be called a[1].csv.
-    matched = [path] if path.exists() else map(Path, glob.glob(str(path), recursive=True))  # noqa: PTH207
-    found: dict[Path, None] = {}
-    for match in _in_order(matched):
-        if match.is_dir():
-            found |= dict.fromkeys(_in_order(_data_files(match)))
-        elif match == path or not _is_marker(match.name):
-            found[match] = None
-    if found:
-        return list(found)
     if path.is_dir():
-        raise DataError(f"The folder {path} holds no CSV, TSV, JSON Lines or Parquet file.")
-    raise DataError(f"There is no file at {path}.")
+        if files := _in_order(_files_under(path)):
+            return [(file, path) for file in files]
+        raise DataError(f"The folder {path} holds no CSV, JSON, Parquet or Excel file.")
+    if path.exists():  # a file may really be called a[1].csv
+        return [(path, None)]
+    top = Path(*takewhile(lambda name: not re.search(r"[*?[]", name), path.parts))
+    searched = top if path.name.endswith("*") else None  # *.log names its files, and * doesn't
+    matched: list[tuple[Path, Path | None]] = []
+    for match in _in_order(map(Path, glob.glob(str(path), recursive=True))):  # noqa: PTH207
+        if any(map(is_marker, match.parts[len(top.parts) :])):
+            continue
+        if match.is_dir():
+            matched += [(file, searched or match) for file in _in_order(_files_under(match))]
+        else:
+            matched.append((match, searched))
+    if not matched:
+        raise DataError(f"There is no file at {path}.")
+    return matched
 
 
 def folder_columns(path: Path) -> dict[str, str]:
@@ -63,19 +84,14 @@ def folder_columns(path: Path) -> dict[str, str]:
     }
 
 
-def _data_files(folder: Path) -> Iterable[Path]:
+def _files_under(folder: Path) -> Iterable[Path]:
     for path in folder.iterdir():
-        if _is_marker(path.name):
-            continue
-        if path.is_dir():
-            yield from _data_files(path)
-        elif form(path) in _IN_FOLDERS or _HIVE_PART.fullmatch(path.name):
-            yield path
+        if not is_marker(path.name):
+            yield from _files_under(path) if path.is_dir() else [path]
 
 
-def _is_marker(name: str) -> bool:
-    """Hidden files, notes, and what Spark and Office leave beside the data."""
-    return name.upper().startswith((".", "_", "~$", "README", "LICENSE")) and "=" not in name
+def is_marker(name: str) -> bool:
+    return name != ".." and _MARKER.fullmatch(name) is not None
 
 
 def _in_order(paths: Iterable[Path]) -> list[Path]:

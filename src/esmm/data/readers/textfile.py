@@ -12,7 +12,7 @@ from typing import Any, TextIO
 import pyarrow as pa
 import pyarrow.csv
 
-from esmm.data.paths import COMPRESSIONS
+from esmm.data.formats import compression_of, decompressed
 from esmm.data.readers.part import Part
 from esmm.errors import DataError, SettingsError
 
@@ -24,9 +24,9 @@ ENCODINGS += [f"utf-{bits}{order}" for bits in (16, 32) for order in ("", "-le",
 
 
 class TextPart(Part):
-    def __init__(self, path: Path, encoding: str | None) -> None:
-        self.path, self.name = path, str(path)
-        self.compression = COMPRESSIONS.get(path.suffix.lower())
+    def __init__(self, path: Path, encoding: str | None, name: str | None = None) -> None:
+        self.path, self.name = path, name or str(path)
+        self.compression = compression_of(path)
         with self.open_bytes() as file:
             head = file.read(HEAD)
         if not head.strip():
@@ -41,17 +41,13 @@ class TextPart(Part):
 
     @contextmanager
     def open_bytes(self) -> Iterator[pa.NativeFile]:
-        with pa.input_stream(self.name, compression=self.compression) as file:
+        with decompressed(self.path, self.compression) as file:
             try:
                 yield file
             except UnicodeError:
                 raise DataError(
                     f"{self.name} is not {self.encoding} text. Name its encoding with --encoding."
                 ) from None
-            except OSError as error:
-                if error.errno:
-                    raise
-                raise DataError(f"{self.name} is cut short or damaged: {error}") from None
 
     @contextmanager
     def open_text(self) -> Iterator[TextIO]:
@@ -79,14 +75,23 @@ class TextPart(Part):
             text, rest = pa.transcoding_input_stream(file, self.encoding, "utf-8"), b""
             while more := text.read(BLOCK):
                 block = rest + more
-                end = _end_of_last_row(block)
+                end = self._end_of_last_row(block)
                 rest = block[end:]
                 if len(rest) > LONGEST_LINE:
                     deque(self.lines(), maxlen=0)  # names the line
                 if end:
                     yield block[:end]
             if rest.strip():
-                yield rest + b"\n"
+                yield rest
+
+    def _end_of_last_row(self, block: bytes) -> int:
+        """The last line end outside quotes or, if a stray quote upsets the count, the very last."""
+        last = end = (block.rfind(b"\n") + 1) or (block.rfind(b"\r") + 1)
+        quotes = block.count(b'"', 0, end) if b'"' in block else 0
+        while quotes % 2:
+            start = block.rfind(b"\n", 0, block.rfind(b'"', 0, end)) + 1
+            quotes, end = quotes - block.count(b'"', start, end), start
+        return end if end and last - end < LONGEST_LINE else last
 
     def filled_lines(self) -> Iterator[tuple[int, str]]:
         return ((number, line) for number, line in enumerate(self.lines(), 1) if line.strip())
@@ -104,26 +109,12 @@ def _encoding_of(head: bytes) -> str:
     return chardet.detect(head, max_bytes=HEAD, include_encodings=ENCODINGS)["encoding"] or "utf-8"
 
 
-def parse_csv(
-    text: bytes, types: dict[str, pa.DataType], skip_rows: int = 0, **dialect: Any
-) -> pa.RecordBatch:
+def parse_csv(text: bytes, types: dict[str, pa.DataType], **dialect: Any) -> pa.RecordBatch:
     """Rows with these columns and no header. Nothing is taken as missing."""
     table = pyarrow.csv.read_csv(
         pa.array([text or b"\n"]).buffers()[2],  # a copy that Arrow owns, for its threads
-        pyarrow.csv.ReadOptions(
-            column_names=list(types), skip_rows=skip_rows, block_size=LONGEST_LINE
-        ),
+        pyarrow.csv.ReadOptions(column_names=list(types), block_size=LONGEST_LINE),
         pyarrow.csv.ParseOptions(**dialect),
         pyarrow.csv.ConvertOptions(column_types=types, null_values=[]),
     )
     return pa.record_batch([column.combine_chunks() for column in table.columns], list(types))
-
-
-def _end_of_last_row(block: bytes) -> int:
-    """The last line end outside quotes or, if a stray quote upsets the count, the very last."""
-    last = end = (block.rfind(b"\n") + 1) or (block.rfind(b"\r") + 1)
-    quotes = block.count(b'"', 0, end)
-    while quotes % 2:
-        start = block.rfind(b"\n", 0, block.rfind(b'"', 0, end)) + 1
-        quotes, end = quotes - block.count(b'"', start, end), start
-    return end or last
