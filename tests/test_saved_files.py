@@ -136,6 +136,12 @@ def test_sparks_backslash_escape(query, changed):
     assert read_text(joined(written)) == rows
 
 
+def test_sparks_cells_of_several_lines_are_whole_wherever_a_block_ends(monkeypatch):
+    monkeypatch.setattr(textfile, "BLOCK", 500)
+    text = "n,note,m\n" + "".join(f'{n},"tv 55\\" in\ngrey",0\n' for n in range(300))
+    assert read_text(text) == [[str(n), 'tv 55" in\ngrey', "0"] for n in range(300)]
+
+
 def test_hives_lists_spaces_around_quotes_and_a_rule_under_the_header():
     assert read_text("tags\x01n\na\x02b\x011\nc\x032\x012\n") == [["a|b", "1"], ["c:2", "2"]]
     assert read_text('"n", "city"\n1, "Portland, OR"\n') == [["1", "Portland, OR"]]

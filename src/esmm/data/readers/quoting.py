@@ -122,8 +122,13 @@ def _rows_spanned(text: bytes, cell: _Cell, separator: str, width: int) -> int:
     start = text.rfind(line_break, 0, cell.start) + 1
     line_end = _LINE_END.search(text, cell.end)
     lines = [line for line in text[start : line_end and line_end.start()].splitlines() if line]
-    rows = sum(line.count(separator.encode()) == width - 1 for line in lines)
-    return rows if rows > 0.9 * len(lines) and (width > 1 or rows >= BEYOND_CHANCE) else 0
+    mark = separator.encode()
+    rows = sum(line.count(mark) == width - 1 for line in lines)
+    before, after = text[max(0, cell.start - 2) : cell.start], text[cell.end : cell.end + 2]
+    is_deliberate = b'""' in cell.text[1:-1] or before == b'"' + mark or after == mark + b'"'
+    if rows < BEYOND_CHANCE and (is_deliberate or width == 1):
+        return 0
+    return rows if rows > 0.9 * len(lines) else 0
 
 
 def _has_escape(text: bytes) -> bool:
