@@ -1,7 +1,7 @@
 """A batch of raw columns, each able to say where a bad value came from."""
 
 import unicodedata
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NoReturn
@@ -92,6 +92,14 @@ def folded(name: str) -> str:
     return unicodedata.normalize("NFKC", name).strip().casefold()
 
 
+def holders(name: str) -> Iterator[str]:
+    """`name`, then the records and vectors that it may lie in: a.b[0], a.b and a."""
+    end = len(name)
+    while end > 0:
+        yield name[:end]
+        end = max(name.rfind(".", 0, end), name.rfind("[", 0, end))
+
+
 class Names:
     """Column names, found by their exact spelling or else in any letter case."""
 
@@ -104,3 +112,7 @@ class Names:
 
     def find(self, name: str) -> str | None:
         return name if name in self.exact else self._loose.get(folded(name))
+
+    def find_holder(self, name: str) -> str | None:
+        """As `find`, or else the record or vector that `name` lies in."""
+        return next(filter(None, map(self.find, holders(name))), None)

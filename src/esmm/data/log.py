@@ -2,8 +2,9 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
@@ -13,11 +14,15 @@ import pyarrow as pa
 from esmm import progress
 from esmm.data import paths
 from esmm.data.columns import Batch, Column, Names
+from esmm.data.layout import Layout, Overrides
+from esmm.data.nested import Nested, first_step, may_be_field
+from esmm.data.objects import undivided
 from esmm.data.readers.frames import frame_part, is_rows
+from esmm.data.readers.jsonlines import JsonLinesPart
 from esmm.data.readers.opening import files_read, open_files
 from esmm.data.readers.part import MOST_COLUMNS, Part
 from esmm.errors import DataError, choices
-from esmm.settings import DateOrder, Settings
+from esmm.settings import Settings
 from esmm.team import ALONE, Team, current_team
 
 Result = TypeVar("Result")
@@ -25,24 +30,42 @@ Result = TypeVar("Result")
 _UNNAMED = re.compile(r"\s*|Unnamed: \d+|__index_level_\d+__", re.IGNORECASE)
 
 
+class _LogNames(Names):
+    """Also finds the fields and entries of nested columns."""
+
+    def __init__(self, names: Iterable[str], layout: Callable[[str], Layout]) -> None:
+        super().__init__(names)
+        self._outermost, self._layout = Names(self.exact), layout
+
+    def find(self, name: str) -> str | None:
+        if (outermost := self._outermost.find(name)) is not None or not may_be_field(name):
+            return outermost
+        step = first_step(self._outermost, name)
+        return step and self._layout(step[0]).find(step[1])
+
+
 class Log:
     """Columns are matched between parts by name, in any order and letter case."""
 
-    def __init__(self, parts: Sequence[Part], date_order: DateOrder | None = None) -> None:
-        self.parts, self.date_order = parts, date_order
+    def __init__(self, parts: Sequence[Part], settings: Settings | None = None) -> None:
+        self.parts, self._settings = parts, settings
+        self.date_order = settings.date_order if settings else None
         self.name = parts[0].name + (f" and {len(parts) - 1:,} more" if len(parts) > 1 else "")
-        self.columns: list[str] = []
+        outermost: list[str] = []
         self.from_folders: set[str] = set()
         self.has_unnamed = False
+        self.optional: set[str] = set()  # columns that a part may lack; its batches then do too
         for part in parts:
             _check_header(part)
-            known = Names(self.columns)
+            known = Names(outermost)
             folders = [name for name in part.folders if not part.names.find(name)]
             named = [name for name in part.columns if not _UNNAMED.fullmatch(name)]
-            self.columns += [name for name in named + folders if not known.find(name)]
+            outermost += [name for name in named + folders if not known.find(name)]
             self.from_folders.update(folders)
             self.has_unnamed |= len(named) < len(part.columns)
-        self.names = Names(self.columns)
+        self.names = _LogNames(outermost, self._layout)
+        self._layouts: dict[str, Layout] = {}
+        self._expected_lengths: dict[str, int] = {}
         self.part_rows: list[int] = []  # once the log has been read
         sizes = [part.rows for part in parts]
         self.rows = None if None in sizes else sum(size or 0 for size in sizes)
@@ -57,10 +80,71 @@ class Log:
         ]:
             if len(frames) < len(sources):
                 raise DataError("Give either paths or tables as one log, not both.")
-            return cls(frames, settings.date_order)
+            return cls(frames, settings)
         if not parts:
             raise DataError("There are no rows to read: name a file that is not empty.")
-        return cls(parts, settings.date_order)
+        return cls(parts, settings)
+
+    @property
+    def columns(self) -> list[str]:
+        """With a record's fields and a vector's entries in its place. It reads rows to know."""
+        return list(self._vector_lengths)
+
+    def vector_length(self, name: str) -> int | None:
+        """Of the vector that this column is an entry of, if it is one."""
+        return self._expected_lengths.get(name) or self._vector_lengths.get(name)
+
+    def expect_vectors(self, lengths: Mapping[str, int | None]) -> None:
+        """From now on, refuse the vectors of these entries if they have another length."""
+        self._expected_lengths |= {name: length for name, length in lengths.items() if length}
+
+    def kept_columns(self, names: Sequence[str]) -> list[str]:
+        """What --keep means. A JSON file's record has no type to be written in: its fields do."""
+        kept = []
+        for name in (self.require(name, "--keep names it. ") for name in names):
+            is_json = any(isinstance(part, JsonLinesPart) for part in self.parts)
+            inner = [c for c in self.columns if c.startswith(f"{name}.")] if is_json else []
+            if inner and name not in self._vector_lengths:
+                kept += [c.rpartition("[")[0] if self.vector_length(c) else c for c in inner]
+            else:
+                kept.append(name)
+        return list(dict.fromkeys(kept))
+
+    @cached_property
+    def _vector_lengths(self) -> dict[str, int | None]:
+        """For every column."""
+        nested = Names(
+            name
+            for index, part in enumerate(self.parts)
+            for name in part.nested_columns(in_text=index == 0)
+        )
+        lengths: dict[str, int | None] = {}
+        for name in self.names.exact:
+            lengths |= self._layout(name).columns() if nested.find(name) else {name: None}
+        if len(lengths) > max(MOST_COLUMNS, len(self.names.exact)):
+            raise DataError(
+                f"With the fields of its records and the entries of its vectors, {self.name} has "
+                f"{len(lengths):,} columns, and the limit is {MOST_COLUMNS:,}. Leave out a vector "
+                "with --ignore."
+            )
+        return lengths
+
+    def _layout(self, name: str) -> Layout:
+        if name not in self._layouts:
+            layout = Layout(name, Overrides(self._settings))
+            arrays = (
+                batch[source]
+                for part in self.parts
+                if (source := part.names.find(name))
+                for batch in part.read([source])
+            )
+            for array in arrays:
+                with suppress(pa.ArrowException):  # that is reported if the column is used
+                    layout.add(array)
+                if layout.is_settled:
+                    break
+            self._layouts[name] = layout
+        return self._layouts[name]
 
     def require(self, name: str, remedy: str = "") -> str:
         """The log's own spelling of a column's name."""
@@ -91,7 +175,7 @@ class Log:
             (index, piece)
             for index, (part, source) in enumerate(zip(self.parts, sources, strict=True))
             for piece in part.pieces(
-                list(dict.fromkeys(n for n in source.values() if n in part.names.exact))
+                list(dict.fromkeys(n for n, _ in source.values() if n in part.names.exact))
             )
         )
         part_rows, start = [0] * len(self.parts), 0
@@ -119,26 +203,36 @@ class Log:
         self.rows, self.part_rows = start, part_rows
 
     def _columns(
-        self, part: Part, sources: dict[str, str], records: pa.RecordBatch, first: int
+        self, part: Part, sources: dict[str, tuple[str, str]], records: pa.RecordBatch, first: int
     ) -> dict[str, Column]:
         place, spelling = partial(_place, part, first), (part.decimal_comma, self.date_order)
-        return {
-            name: Column(source, _array(part, records, source), place, *spelling)
-            for name, source in sources.items()
-        }
+        columns, nested = {}, dict[str, Nested]()
+        for name, (source, rest) in sources.items():
+            array = _array(part, records, source)
+            if rest:
+                if source not in nested:
+                    nested[source] = Nested(Column(source, array, place, *spelling))
+                length = self.vector_length(name) if rest.endswith("]") else None
+                columns[name] = nested[source].inner(rest, length)
+            else:
+                columns[name] = Column(source, undivided(array), place, *spelling)
+        return columns
 
-    def _sources(self, part: Part, columns: Sequence[str]) -> dict[str, str]:
-        """What `part` calls each of `columns`."""
+    def _sources(self, part: Part, columns: Sequence[str]) -> dict[str, tuple[str, str]]:
+        """For each of `columns`: the one of `part` that it is or lies in, and the rest."""
         own, folders = part.names, Names(part.folders)
         sources = {}
-        for name in columns:
-            if (source := own.find(name) or folders.find(name)) is None:
+        for name in columns if part.columns or part.rows else ():  # an empty JSON array has none
+            if (source := own.find(name) or folders.find(name)) is not None:
+                sources[name] = source, ""
+            elif self.names.find(name) and (step := first_step(own, name)):
+                sources[name] = step
+            elif name not in self.optional:
                 self.require(name)
                 raise DataError(
                     f"{part.name} has no column {name!r}, which other files of the log have. "
                     "Leave out the file, or train with --ignore for the column."
                 )
-            sources[name] = source
         return sources
 
 

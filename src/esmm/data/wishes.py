@@ -1,6 +1,8 @@
 """What the user has said about a log's columns."""
 
-from esmm.data.columns import Names
+from collections.abc import Container
+
+from esmm.data.columns import Names, folded, holders
 from esmm.data.log import Log
 from esmm.data.roles import Kind
 from esmm.errors import SettingsError, choices
@@ -13,15 +15,15 @@ class Wishes:
     """What the settings say about columns, in the tables' own spelling of the names."""
 
     def __init__(self, settings: Settings, log: Log, names: Names) -> None:
+        labels = {
+            log.require(name): f"the {what}"
+            for what, name in label_columns(settings).items()
+            if log.names.find(name)
+        }
+
         def resolve(setting: str) -> list[str]:
             wanted = [name for name in getattr(settings, setting) if name != EVERY_COLUMN]
-            for name in wanted:
-                if not names.find(name):
-                    raise SettingsError(
-                        f"--{setting} names {name!r}, and {log.name} has no such column. "
-                        + choices(name, names.exact)
-                    )
-            return [names.find(name) or name for name in wanted]
+            return [c for name in wanted for c in _columns(name, setting, log, names, labels)]
 
         self.time = log.require(settings.time, "--time names it. ") if settings.time else None
         self.kinds: dict[str, Kind] = {self.time: "time"} if self.time else {}
@@ -37,12 +39,9 @@ class Wishes:
                     )
         features = resolve("feature")
         self.named = {*features, *self.kinds, *resolve("trust"), *resolve("dim")}
+        for name in filter(log.vector_length, names.exact):
+            self.kinds.setdefault(name, "number")  # also an entry that happens to be whole
 
-        labels = {
-            log.require(name): f"the {what}"
-            for what, name in label_columns(settings).items()
-            if log.names.find(name)
-        }
         for name in self.named.intersection(labels):
             raise SettingsError(f"{name!r} is {labels[name]}, so it can't be a feature.")
         others = [name for name in names.exact if features and name not in features]
@@ -55,6 +54,19 @@ class Wishes:
         if self.group:  # encoded as ids, to draw the folds by
             self.kinds[self.group] = "category"
             self.not_features.pop(self.group, None)
+
+
+def _columns(name: str, setting: str, log: Log, names: Names, labels: Container[str]) -> list[str]:
+    """A record or a vector stands for its columns, but for any label among them."""
+    if column := names.find(name):
+        return [column]
+    inner = [column for column in names.exact if folded(name) in holders(folded(column))]
+    if not inner:
+        raise SettingsError(
+            f"--{setting} names {name!r}, and {log.name} has no such column. "
+            + choices(name, names.exact)
+        )
+    return [column for column in inner if column not in labels]
 
 
 def label_columns(settings: Settings) -> dict[str, str]:

@@ -2,9 +2,11 @@
 
 import csv
 import io
+import json
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -14,7 +16,7 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 
 from esmm.data.paths import PARQUET
-from esmm.data.types import plain
+from esmm.data.types import decoded, plain
 from esmm.errors import DataError, SettingsError
 from esmm.files import check_output, whole_file
 
@@ -73,8 +75,11 @@ def table_writer(path: Path) -> Iterator[TableWriter]:
 
 
 def as_text_cells(array: pa.Array) -> pa.Array:
-    """What a text file can hold: a list becomes `a|b`."""
+    """What a text file can hold: a list becomes `a|b`, and a record JSON."""
     try:
+        if isinstance(array := decoded(array), pa.StructArray):
+            dump = partial(json.dumps, ensure_ascii=False, default=str)
+            return pa.array([record and dump(record) for record in array.to_pylist()], pa.string())
         array = plain(array)
         if pa.types.is_nested(array.type):
             items = array.cast(pa.large_list(pa.string()))

@@ -1,23 +1,33 @@
 """Tables in memory, in and out: pandas, Polars, Arrow, and plain dicts of columns or of rows."""
 
+import sys
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import cache, partial
-from itertools import count
+from functools import cache, cached_property, partial
+from itertools import count, islice
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from esmm.data.layout import SAMPLE, may_nest
+from esmm.data.objects import cell_array, text_array, undivided
 from esmm.data.paths import is_path
-from esmm.data.readers.jsonlines import as_text
 from esmm.data.readers.part import Part, Piece, batch_rows, one_batch
 from esmm.errors import DataError
 
 FEW_ROWS = 1024  # go as one batch, however wide
-_TYPES = {str: pa.string(), int: pa.int64(), float: pa.float64()}  # Arrow is slow to infer them
+_OBJECT = np.dtype(object)
+# Arrow is slow to infer them.
+_TYPES: dict[type | None, pa.DataType] = {
+    str: pa.string(),
+    int: pa.int64(),
+    float: pa.float64(),
+    np.int64: pa.int64(),
+    np.float64: pa.float64(),
+}
 
 
 class FramePart(Part):
@@ -31,8 +41,21 @@ class FramePart(Part):
     @abstractmethod
     def column(self, label: Any) -> pa.Array | pa.ChunkedArray: ...
 
+    @abstractmethod
+    def first_rows(self) -> Any:
+        """The first `SAMPLE` rows, as a frame."""
+
     def from_table(self, table: pa.Table) -> Any:
         return table
+
+    def nested_columns(self, *, in_text: bool) -> list[str]:
+        head, nested = frame_part(self.first_rows(), self.name), []
+        for name in self.distinct_columns:
+            with suppress(pa.ArrowException):  # that is reported if the column is used
+                array = head.whole(name) if name in head.labels else pa.nulls(0)
+                if may_nest(array if array.null_count < len(array) else self.whole(name)):
+                    nested.append(name)
+        return nested
 
     def like(self, kept: pa.Table | None, names: Sequence[str], scores: NDArray[np.float32]) -> Any:
         """The same kind of frame, with the `kept` of this one's columns, and then the scores."""
@@ -41,6 +64,10 @@ class FramePart(Part):
         return self.from_table(pa.table(own | dict(zip(names, arrays, strict=True))))
 
     def array(self, name: str) -> pa.Array:
+        """A column as a model that has it by this name reads it."""
+        return undivided(self.whole(name))
+
+    def whole(self, name: str) -> pa.Array:
         column = self.column(self.labels[name])
         if not isinstance(column, pa.ChunkedArray):
             return column
@@ -60,7 +87,7 @@ def frame_part(frame: Any, name: str) -> FramePart:
         return frame
     if isinstance(frame, pa.Table | pa.RecordBatch):
         return ArrowPart(frame, name, frame.column_names, len(frame))
-    if type(frame).__module__.partition(".")[0] == "pandas" and hasattr(frame, "columns"):
+    if (pandas := sys.modules.get("pandas")) and isinstance(frame, pandas.DataFrame):
         return PandasPart(frame, name)
     if isinstance(frame, Mapping):
         lengths = {
@@ -87,6 +114,9 @@ class ArrowPart(FramePart):
     def column(self, label: Any) -> pa.Array | pa.ChunkedArray:
         return self.frame.column(label)
 
+    def first_rows(self) -> Any:
+        return self.frame[:SAMPLE]
+
 
 class PandasPart(FramePart):
     def __init__(self, frame: Any, name: str) -> None:
@@ -94,32 +124,60 @@ class PandasPart(FramePart):
         self.places = dict(zip(labels, count()))
 
     def column(self, label: Any) -> pa.Array | pa.ChunkedArray:
-        cells = self._cells(label)
-        try:
-            return pa.array(cells, from_pandas=True)
-        except (pa.ArrowException, OverflowError):
-            # pandas lets one column mix numbers and text, as a text file does.
-            return _mixed(cells.tolist())
+        if self.rows == 1 and (array := self._only_cell(label)) is not None:
+            return array
+        series = self.frame[label]
+        if isinstance(series.dtype, np.dtype):
+            cells = series.values
+        elif not hasattr(cells := series.array, "__arrow_array__"):
+            cells = series
+        if not (cells.dtype is _OBJECT and _begins_with_dict(cells)):
+            try:
+                return pa.array(cells, from_pandas=True)
+            except (pa.ArrowException, OverflowError, UnicodeEncodeError):
+                pass
+        # pandas lets one column mix numbers and text, as a text file does.
+        return cell_array(series.tolist())
 
-    def _cells(self, label: Any) -> Any:
-        """Making a Series of each column would take as long as the rest of a small call."""
-        if stored := getattr(self.frame, "_get_column_array", None):  # pandas doesn't promise it
-            cells = stored(self.places[label])
-            if isinstance(cells.dtype, np.dtype):
-                return np.asarray(cells)
-            if hasattr(cells, "__arrow_array__"):
-                return cells
-        return self.frame[label]
+    def _only_cell(self, label: Any) -> pa.Array | None:
+        """Making a Series of each column would take much of a call on one row."""
+        cell = self._only_row[self.places[label]]
+        if (kind := _TYPES.get(type(cell))) is None:
+            is_time = type(cell) is sys.modules["pandas"].Timestamp and cell.tz is None
+            return pa.array(np.array([cell.asm8])) if is_time else None
+        try:
+            return pa.array([cell], kind, from_pandas=True)
+        except (OverflowError, UnicodeEncodeError):
+            return None
+
+    @cached_property
+    def _only_row(self) -> Any:
+        if (row := self.frame.iloc[0]).dtype is _OBJECT:
+            return row.values
+        # pandas has given the cells one type, and may have rounded an id to a float.
+        return [self.frame.iat[0, place] for place in range(len(self.columns))]
+
+    def first_rows(self) -> Any:
+        return self.frame.head(SAMPLE)
 
     def like(self, kept: pa.Table | None, names: Sequence[str], scores: NDArray[np.float32]) -> Any:
         if scores.shape[1] != self.rows:  # it was one of several
             return super().like(kept, names, scores).to_pandas()
         # Through Arrow, pandas would lose its index, and turn integers with gaps into floats.
-        make = self.frame.__class__
+        make = sys.modules["pandas"].DataFrame  # a subclass may want other arguments, or columns
         found = make(scores.T, self.frame.index, _pandas_index(make, *names).view(), copy=False)
         for at, name in enumerate([] if kept is None else kept.column_names):
-            found.insert(at, self.labels[name], self.frame[self.labels[name]].array)
+            assert kept is not None
+            label = self.labels.get(name, name)
+            cells = self.frame[label] if name in self.labels else kept[name].to_pandas()
+            found.insert(at, label, cells.array)
         return found
+
+
+def _begins_with_dict(cells: Any) -> bool:
+    """Arrow would make a field of every key that any dict has."""
+    filled = (cell for cell in cells if cell is not None and not isinstance(cell, float))
+    return isinstance(next(filled, None), dict)
 
 
 @cache
@@ -128,22 +186,45 @@ def _pandas_index(make: Any, *names: str) -> Any:
     return make(columns=names).columns
 
 
-class ColumnsPart(FramePart):
+class PythonPart(FramePart):
+    @abstractmethod
+    def cells(self, label: Any) -> Any: ...
+
     def column(self, label: Any) -> pa.Array | pa.ChunkedArray:
-        return from_values(self.frame[label])
+        return _from_cells(self.cells(label))
+
+    def with_dicts(self, table: pa.Table) -> dict[str, list[Any]]:
+        """The table's columns, where a kept column of dicts has them again, and not their text."""
+        columns = dict(table.to_pydict())
+        for name in columns if len(table) == self.rows else ():
+            if name in self.labels and _begins_with_dict(cells := self.cells(self.labels[name])):
+                columns[name] = list(cells)
+        return columns
+
+
+class ColumnsPart(PythonPart):
+    def cells(self, label: Any) -> Any:
+        return self.frame[label]
+
+    def first_rows(self) -> Any:
+        return {label: list(islice(cells, SAMPLE)) for label, cells in self.frame.items()}
 
     def from_table(self, table: pa.Table) -> Any:
-        return table.to_pydict()
+        return self.with_dicts(table)
 
 
-class RowsPart(FramePart):
+class RowsPart(PythonPart):
     """A row that lacks a column has a missing value there."""
 
-    def column(self, label: Any) -> pa.Array | pa.ChunkedArray:
-        return from_values([row.get(label) for row in self.frame])
+    def cells(self, label: Any) -> Any:
+        return [row.get(label) for row in self.frame]
+
+    def first_rows(self) -> Any:
+        return self.frame[:SAMPLE]
 
     def from_table(self, table: pa.Table) -> Any:
-        return table.to_pylist()
+        columns = self.with_dicts(table)
+        return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
 
 class OtherPart(FramePart):
@@ -168,6 +249,9 @@ class OtherPart(FramePart):
             series = series.cast(nw.String)
         return series.to_arrow()
 
+    def first_rows(self) -> Any:
+        return self.frame.head(SAMPLE)
+
     def from_table(self, table: pa.Table) -> Any:
         import narwhals as nw
 
@@ -176,12 +260,28 @@ class OtherPart(FramePart):
 
 def from_values(values: Any) -> pa.Array:
     """Python's own values. Those of mixed kinds go as text, as in a JSON Lines file."""
-    kinds = set(map(type, values)) - {type(None)} if isinstance(values, list | tuple) else set()
-    if dict not in kinds and len(kinds) <= 1:
-        with suppress(pa.ArrowException, OverflowError):
-            return pa.array(values, _TYPES.get(kinds.pop()) if kinds else None)
-    return _mixed(values)
+    typed = _typed(values)
+    return text_array(values) if typed is None else typed
 
 
-def _mixed(values: Any) -> pa.Array:
-    return pa.array(map(as_text, values), pa.string())
+def _from_cells(values: Any) -> pa.Array:
+    """As `from_values`, but dicts keep their fields."""
+    typed = _typed(values)
+    return cell_array(list(values)) if typed is None else typed
+
+
+def _typed(values: Any) -> pa.Array | None:
+    if isinstance(values, np.ndarray) and values.ndim > 1:  # a vector in each row
+        values = list(values)
+    if isinstance(values, list | tuple):
+        kinds = set(map(type, values)) - {type(None)}
+        kind = _TYPES.get(next(iter(kinds), None))
+        if len(kinds) > 1 or (kind is None and any(issubclass(k, dict) for k in kinds)):
+            return None
+    elif getattr(values, "dtype", None) is _OBJECT and _begins_with_dict(values):
+        return None
+    else:
+        kind = None
+    with suppress(pa.ArrowException, OverflowError, UnicodeEncodeError):
+        return pa.array(values, kind)
+    return None

@@ -1,22 +1,20 @@
-"""JSON Lines: one object a line. Values are kept as text, as in a CSV file."""
+"""JSON Lines and JSON. Values are kept as text, as in a CSV file."""
 
-import json
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from esmm.data.lists import ESCAPES
+from esmm.data.layout import may_nest
+from esmm.data.objects import cell_array, encodable
+from esmm.data.readers.jsonrecords import JsonRecords, Record
 from esmm.data.readers.part import MOST_COLUMNS, Piece
 from esmm.data.readers.textfile import LONGEST_LINE, TextPart
-from esmm.errors import DataError, excerpt
 from esmm.files import Scratch
-
-# Numbers stay as written, so that neither a 64-bit id nor a late 1.6 among integers is rounded.
-_decode = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str).decode
 
 
 class _Block(NamedTuple):
@@ -31,6 +29,7 @@ class JsonLinesPart(TextPart):
     def __init__(self, path: Path, encoding: str | None, scratch: Path | None) -> None:
         super().__init__(path, encoding)
         names: dict[str, None] = {}
+        self._nested: set[str] = set()
         with Scratch(scratch) as space:
             (folder := space.unused_name()).mkdir(mode=0o700)
             file, self._blocks = space.enter_context((folder / "rows").open("wb")), []
@@ -39,14 +38,27 @@ class JsonLinesPart(TextPart):
                 names |= (keys := dict.fromkeys(chain.from_iterable(objects)))
                 if len(names) > MOST_COLUMNS:  # the log refuses it
                     break
-                batch = pa.record_batch({k: _array([own.get(k) for own in objects]) for k in keys})
+                batch = pa.record_batch(
+                    {encodable(key): _array([row.get(key) for row in objects]) for key in keys}
+                )
+                self._nested.update(name for name in batch.schema.names if may_nest(batch[name]))
                 at = slice(file.tell(), file.tell() + file.write(batch.serialize()))
                 self._blocks.append(_Block(at, batch.schema, len(objects)))
             file.flush()
             # The map outlives the file. Python's own would keep it open, and a log may have many.
             with pa.memory_map(file.name) as stored:
                 self._stored = stored.read_buffer()
-        self.columns, self.rows = list(names), sum(block.rows for block in self._blocks)
+        self.columns = list(map(encodable, names))
+        self.rows = sum(block.rows for block in self._blocks)
+
+    def nested_columns(self, *, in_text: bool) -> list[str]:
+        return [name for name in self.columns if name in self._nested]
+
+    def place(self, row: int) -> str:
+        with self._records() as records:
+            next(islice(records, row, None))
+            on_line = f"{self.name}, line {records.line:,}"
+            return on_line if records.line > row else f"{on_line}, record {row + 1:,}"
 
     def pieces(self, columns: Sequence[str]) -> Iterator[Piece]:
         return (partial(self._read, block, columns or self.columns[:1]) for block in self._blocks)
@@ -56,43 +68,26 @@ class JsonLinesPart(TextPart):
         own, absent = set(block.schema.names), pa.nulls(block.rows, pa.string())
         return pa.record_batch({name: batch[name] if name in own else absent for name in names})
 
-    def _chunks(self) -> Iterator[list[dict[str, Any]]]:
-        objects, size = [], 0
-        for number, line in self.filled_lines():
-            try:
-                record = _decode(line)
-            except (ValueError, RecursionError):
-                self._refuse(number, line)
-            if not isinstance(record, dict):
-                self._refuse(number, line)
-            objects.append(record)
-            size += len(line)
-            if size > LONGEST_LINE:
-                yield objects
-                objects, size = [], 0
+    @contextmanager
+    def _records(self) -> Iterator[JsonRecords]:
+        is_lines = not {".jsonl", ".ndjson"}.isdisjoint(map(str.lower, self.path.suffixes))
+        with self.open_text() as file:
+            yield JsonRecords(file, self.name, is_lines=is_lines)
+
+    def _chunks(self) -> Iterator[list[Record]]:
+        objects, end = [], LONGEST_LINE
+        with self._records() as records:
+            for record in records:
+                objects.append(record)
+                if records.characters > end:
+                    yield objects
+                    objects, end = [], records.characters + LONGEST_LINE
         if objects:
             yield objects
 
-    def _refuse(self, number: int, line: str) -> NoReturn:
-        raise DataError(
-            f"{self.name}, line {number:,}: {excerpt(line.strip())} is not one whole JSON object. "
-            "Write one object on each line, and nothing else."
-        ) from None
-
 
 def _array(values: list[Any]) -> pa.Array:
-    for kind in (pa.string(), pa.bool_()):
-        try:
-            return pa.array(values, kind)
-        except (pa.ArrowInvalid, pa.ArrowTypeError):
-            continue
-    return pa.array(map(as_text, values), pa.string())
-
-
-def as_text(value: Any) -> str | None:
-    """An array becomes a list's text, and an object a weighted list's."""
-    if isinstance(value, dict):
-        value = [f"{name}:{weight}" for name, weight in value.items()]
-    if isinstance(value, list):
-        return f"[{'|'.join(str(item).translate(ESCAPES) for item in value if item is not None)}]"
-    return None if value is None else str(value)
+    if isinstance(next((value for value in values if value is not None), None), bool):
+        with suppress(pa.ArrowException):
+            return pa.array(values, pa.bool_())
+    return cell_array(values)

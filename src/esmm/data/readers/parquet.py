@@ -3,11 +3,13 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from esmm.data.layout import SAMPLE, may_nest
 from esmm.data.readers.part import Part, Piece, batch_rows, one_batch
 from esmm.errors import DataError
 
@@ -16,7 +18,18 @@ class ParquetPart(Part):
     def __init__(self, path: Path) -> None:
         self.path, self.name = path, str(path)
         with self._open() as file:
-            self.columns, self.rows = file.schema_arrow.names, file.metadata.num_rows
+            self._schema, self.rows = file.schema_arrow, file.metadata.num_rows
+        self.columns = self._schema.names
+
+    def nested_columns(self, *, in_text: bool) -> list[str]:
+        types = {name: self._schema.field(name).type for name in self.distinct_columns}
+        nested = [name for name, kind in types.items() if may_nest(pa.nulls(0, kind))]
+        texts = [name for name, kind in types.items() if kind in (pa.string(), pa.large_string())]
+        if in_text and texts:
+            with self._open() as file:
+                for batch in islice(file.iter_batches(SAMPLE, columns=texts), 1):
+                    nested += [name for name in texts if may_nest(batch[name])]
+        return nested
 
     def pieces(self, columns: Sequence[str]) -> Iterator[Piece]:
         with self._open() as file:
@@ -38,8 +51,13 @@ class ParquetPart(Part):
     @contextmanager
     def _open(self) -> Iterator[pq.ParquetFile]:
         with pa.OSFile(self.name) as source, self._blamed():
-            # Buffered reads keep a huge row group out of memory.
-            yield pq.ParquetFile(source, buffer_size=1 << 16, pre_buffer=False)
+            yield pq.ParquetFile(
+                source,
+                buffer_size=1 << 16,  # keeps a huge row group out of memory
+                pre_buffer=False,
+                coerce_int96_timestamp_unit="us",  # nanoseconds overflow on Spark's 9999-12-31
+                page_checksum_verification=True,
+            )
 
     @contextmanager
     def _blamed(self) -> Iterator[None]:

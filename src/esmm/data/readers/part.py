@@ -1,13 +1,16 @@
 """What every reader offers."""
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 
 import pyarrow as pa
 
 from esmm.data.columns import Names
+from esmm.data.layout import may_nest
 
 MOST_COLUMNS = 5000
 BATCH_ROWS = 1 << 17
@@ -40,6 +43,20 @@ class Part(ABC):
 
     def read(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
         return (piece() for piece in self.pieces(columns))
+
+    def nested_columns(self, *, in_text: bool) -> list[str]:
+        """Those that may hold records or vectors. `in_text` asks for a look at text as well.
+
+        That takes reading the first rows, so a log asks it of its first part alone.
+        """
+        for batch in islice(self.read(self.distinct_columns), in_text):
+            return [name for name in self.distinct_columns if may_nest(batch[name])]
+        return []
+
+    @property
+    def distinct_columns(self) -> list[str]:
+        """Without the unnamed ones that repeat, which can't be asked for."""
+        return [name for name, count in Counter(self.columns).items() if count == 1]
 
     def place(self, row: int) -> str:
         """Where a person finds the row with this number, counted from 0."""
