@@ -117,7 +117,7 @@ class Bench:
         )
         with Scratch(None) as scratch:
             prepared = prepare(Log.open(log, settings), settings, scratch)
-        trainer = Trainer(untrained(prepared, None, settings), prepared.dataset.funnel)
+        trainer = Trainer(untrained(prepared, None, settings), prepared.dataset)
         split = Split.whole(prepared.dataset)
         batches = cycle(list(split.shuffled(fields.BATCH, np.random.default_rng(0)))[:-1])
         print(

@@ -93,7 +93,7 @@ def test_the_step_never_reads_a_value_back_from_its_device():
     log = esmm.simulate(2000, histories=True, users=300, delay=1)[0]
     found, settings = prepared(log, members=2, position="position", converted_at="converted_at")
     model = untrained(found, fit_statistics(found.encoder, found.dataset, settings), settings)
-    trainer = Trainer(model.move(torch.device("meta")), found.dataset.funnel)
+    trainer = Trainer(model.move(torch.device("meta")), found.dataset)
     shapes = []
     trainer.adam.step = lambda gradients, rate: shapes.extend(g.shape for g in gradients)
     trainer.step(Split.by_fold(found.dataset, 2)[0], np.arange(64), 1)
@@ -112,7 +112,7 @@ def test_a_gpus_way_to_a_step_gives_the_kernels_gradients(device):
         if room:
             trainable.move(torch.device(device))
             trainable.has_kernels, trainable.placement.room = False, room
-        trainer = Trainer(trainable, found.dataset.funnel)
+        trainer = Trainer(trainable, found.dataset)
         trainer.adam.step = lambda own, rate: gradients.append([g.cpu() for g in own])
         trainer.step(Split.by_fold(found.dataset, 2)[0], np.arange(0, 2000, 7), 1)
     for other in gradients[1:]:
@@ -124,7 +124,7 @@ def test_ids_are_hidden_at_the_unseen_rate():
         esmm.simulate(5000, users=900, items=50)[0], members=1, statistics=False, unseen_rate=0.4
     )
     trainer, fields = (
-        Trainer(untrained(found, None, settings), found.dataset.funnel),
+        Trainer(untrained(found, None, settings), found.dataset),
         found.encoder.singles,
     )
     hidden = np.zeros((20_000, len(fields)))
@@ -136,7 +136,7 @@ def test_ids_are_hidden_at_the_unseen_rate():
 def test_a_sample_of_the_unclicked_rows_gives_the_whole_gradient_on_average(shop):
     found, settings = prepared(shop, members=1, statistics=False, unseen_rate=0)
     model, split = untrained(found, None, settings), Split.whole(found.dataset)
-    trainer, gradients = Trainer(model, found.dataset.funnel), []
+    trainer, gradients = Trainer(model, found.dataset), []
     trainer.adam.step = lambda own, rate: gradients.append(torch.cat([g.flatten() for g in own]))
     assert trainer.unclicked_share < 0.5
     for step in range(200):

@@ -65,9 +65,14 @@ def chunks(rows: int, size: int = 1 << 16) -> Iterator[slice]:
     return (slice(start, min(start + size, rows)) for start in range(0, rows, size))
 
 
+def sampling_rng() -> np.random.Generator:
+    """With a seed that no user picks, so that a sample is independent of a log made with NumPy."""
+    return np.random.default_rng(0x9E3779B97F4A7C15)
+
+
 def sample_of(rows: int, own: Callable[[Rows], Rows], share: float) -> Rows:
     """In order, each of the rows that `own` keeps with the chance `share`."""
-    rng = np.random.default_rng(0)
+    rng = sampling_rng()
     pieces = (own(np.arange(at.start, at.stop)) for at in chunks(rows))
     return np.concatenate([piece[rng.random(len(piece)) < share] for piece in pieces])
 

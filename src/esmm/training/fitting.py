@@ -19,13 +19,14 @@ from esmm.team import current_team
 from esmm.training.calibration import calibrated
 from esmm.training.checkpoints import Checkpoints
 from esmm.training.held_out import HeldOut
-from esmm.training.levels import unseen_effects
+from esmm.training.levels import recent_shifts
 from esmm.training.loop import History, train
 from esmm.training.preparation import Prepared
 from esmm.training.splits import Split
 from esmm.training.statistics import Statistics
 from esmm.training.statistics.lists import list_gains
 from esmm.training.step import EMBEDDING_RATE
+from esmm.training.unseen import unseen_effects
 
 MEMBERS = 5
 LARGE_ROWS, LARGE_CELLS = 150_000, 5_000_000  # past either, more members gain little
@@ -90,15 +91,19 @@ def _fit(
     blend = trainable.correction.blend.cpu().double().numpy()
     if settings.calibrate:
         blend = calibrated(trainable, blend, held_out, dataset, expected)
+    figures = held_out.figures(blend)
+    trainable.move(torch.device("cpu"))  # where it shares the statistics' arrays
+    if settings.calibrate and dataset.periods is not None and valid is None and not expected:
+        blend[:, 2] += recent_shifts(trainable, dataset, blend)
     trainable.correction.blend.copy_(torch.from_numpy(blend))
     unseen = None
     if settings.calibrate and settings.statistics and settings.unseen_rate:
-        unseen = unseen_effects(trainable.move(torch.device("cpu")), dataset, blend)
+        unseen = unseen_effects(trainable, dataset, blend)
     model = trainable.finished()
     if model.evidence is not None and unseen is not None:
         model.evidence.effects[model.evidence.terms.starts, 0, :2] = unseen
     model.record.checks, model.record.kept_epoch = history.checks, history.best.epoch
-    return Fitted(model, history, held_out.figures(blend))
+    return Fitted(model, history, figures)
 
 
 @torch.no_grad()

@@ -1,5 +1,6 @@
 """Validation rows, as the last correction and the closing figures need them."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -28,19 +29,19 @@ class HeldOut(NamedTuple):
     @classmethod
     @torch.no_grad()
     def of(
-        cls, trainable: Trainable, split: Split, rows: Rows, unseen: int | None = None
+        cls, trainable: Trainable, split: Split, rows: Rows, unseen: Sequence[int] = ()
     ) -> "HeldOut":
-        """The ids of the field `unseen` are taken as unknown."""
+        """The ids of the fields `unseen` are taken as unknown."""
         dataset, parts = split.dataset, np.zeros((2, len(rows), 3), np.float32)
         team, fields = current_team(), dataset.features.codes.shape[1]
         for at in list(chunks(len(rows), VALIDATED_ROWS))[team.share]:
             folds = dataset.folds[rows[at]]
-            hidden = None if unseen is None else np.arange(len(folds)) * fields + unseen
+            hidden = np.add.outer(np.arange(len(folds)) * fields, np.array(unseen, int)).ravel()
             inputs = trainable.inputs(dataset.features, rows[at], dataset.folds, hidden)
             logits = torch.stack(trainable.heads(inputs).logits).cpu().numpy()
             shares = split.uses[:, folds] / split.uses[:, folds].sum(0)
             parts[:, at, 1] = inputs.offsets.cpu().numpy()
-            parts[:, at, 0] = np.einsum("tmr,mr->tr", logits, shares) - parts[:, at, 1]
+            parts[:, at, 0] = _ensemble_logits(logits, shares) - parts[:, at, 1]
         team.summed(parts)[:, :, 2] = 1
         return cls(split, rows, parts)
 
@@ -55,6 +56,17 @@ class HeldOut(NamedTuple):
     def first_seen(self) -> NDArray[np.bool_] | slice:
         revisited = self.split.dataset.revisited
         return slice(None) if revisited is None else ~revisited[self.rows]
+
+
+def _ensemble_logits(logits: Floats, shares: Floats) -> Floats:
+    """[2, members, rows] to [2, rows]. As in scoring, the probabilities are averaged."""
+    if np.count_nonzero(shares) == shares.shape[1]:  # one member for each row
+        return np.asarray(np.einsum("tmr,mr->tr", logits, shares))
+    positive, negative = (
+        np.einsum("tmr,mr->tr", sigmoid(sign * logits.astype(np.float64)), shares)
+        for sign in (1, -1)
+    )
+    return np.asarray(np.log(positive / negative))
 
 
 def sigmoid(logits: Floats) -> Floats:

@@ -12,7 +12,7 @@ from esmm.data.columns import Names
 from esmm.data.roles import Role
 from esmm.data.threads import for_each
 from esmm.features.dataset import Dataset
-from esmm.features.encoded import Encoded, Ragged, Rows, chunks
+from esmm.features.encoded import Encoded, Ragged, Rows, chunks, sampling_rng
 from esmm.features.encoder import Encoder
 from esmm.training.leak_rules import MISSING, Sample, evidence
 
@@ -88,7 +88,7 @@ def _stratified_sample(dataset: Dataset) -> tuple[Rows, NDArray[np.float64]]:
     """Rows from each stage of the funnel, and how many rows each stands for."""
     click, conversion, funnel = dataset.labels.click, dataset.labels.conversion, dataset.funnel
     classes = funnel.rows - funnel.clicks, funnel.clicks - funnel.conversions, funnel.conversions
-    chance, rng = np.minimum(1, SAMPLE_ROWS / np.maximum(classes, 1)), np.random.default_rng(0)
+    chance, rng = np.minimum(1, SAMPLE_ROWS / np.maximum(classes, 1)), sampling_rng()
     sampled = []
     for at in chunks(len(dataset)):
         stage = click[at].astype(np.uint8) + conversion[at]

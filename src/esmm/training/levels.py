@@ -1,21 +1,23 @@
 """How high a model's rates lie over a whole log, beside how high they should."""
 
-from functools import partial
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from esmm.features.dataset import Dataset
-from esmm.features.encoder import UNKNOWN
+from esmm.data.times import DAY
+from esmm.features.dataset import NO_FOLD, Dataset
+from esmm.features.encoded import chunks
+from esmm.features.timeline import AgeBins, best_shape, end_and_span, steps
 from esmm.model.trainable import Trainable
 from esmm.training.held_out import HeldOut, sigmoid
 from esmm.training.splits import Split
 from esmm.training.statistics.tasks import Task, tasks_of
 
 SAMPLE_ROWS = 40_000  # predictions vary far less than labels, so these settle their mean
-PAIRED_ROWS = 4096  # where the same rows are scored in two ways
-HIDDEN_WEIGHT = 0.01  # rows that truly have an unseen id are the better guide, where there are any
+MOST_BINS = 60
+SHORTEST_LEVEL, LEAST_STEP = 2 * DAY, 0.1  # a briefer change may be one odd day; in log rate
 STEPS = 25
 
 Floats = NDArray[np.float64]
@@ -61,31 +63,43 @@ def levels(trainable: Trainable, dataset: Dataset, blend: Floats) -> dict[int, L
     return found
 
 
-def unseen_effects(trainable: Trainable, dataset: Dataset, blend: Floats) -> NDArray[np.float32]:
-    """The two effects of each term's unknown value, such that hiding a field keeps the mean rates.
+def recent_shifts(trainable: Trainable, dataset: Dataset, blend: Floats) -> Floats:
+    """What each stage's logit needs added where its rate has stepped to a new level.
 
-    Training comes near that, but few of its rows have an unknown id, and all later ones may.
+    The additive model follows a linear trend, which falls short of a late step and overshoots an
+    early one.
     """
-    model, everything = trainable.model, Split.whole(dataset, trainable.network.members)
-    assert model.evidence is not None
-    effects, starts = model.evidence.effects, model.evidence.terms.starts
-    before = effects[starts]
+    end, span = end_and_span(dataset.labels.time)
+    width = max(span / MOST_BINS, DAY / 2)
+    bins, shifts = AgeBins(end, width, int(np.ceil(span / width))), np.zeros(2)
+    # Rows are scored as later ones will be: with the statistics of all folds, at the log's end.
+    as_scored = replace(dataset, folds=np.broadcast_to(np.uint8(NO_FOLD), len(dataset)))
+    everything = Split.whole(as_scored, trainable.network.members)
     for stage, task in enumerate(tasks_of(dataset)):
-        rows = task.sample(PAIRED_ROWS)
-        _, weight, maturity = task.trials(rows)
-        scored = partial(HeldOut.of, trainable, everything, rows)
-        seen = scored().parts[stage] @ blend[stage]
-        for field in model.encoder.open_ended if weight.any() else ():
-            # To a row, a value that no other fold has is unseen: it has a count of none.
-            counts, lanes = model.evidence.rates[starts[field] :, :, 2], dataset.folds[rows]
-            is_unknown = (
-                counts[dataset.features.codes[rows, field], lanes] == counts[UNKNOWN, lanes]
-            )
-            weights = weight * maturity * np.where(is_unknown, 1, HIDDEN_WEIGHT)
-            wanted = Level(task, seen, weights).predicted
-            for _ in range(2):  # the towers answer to the change too
-                hidden = Level(task, scored(field).parts[stage] @ blend[stage], weights)
-                effects[starts[field], :, stage] += hidden.shift_to(wanted)
-    found = effects[starts, -1, :2]
-    effects[starts] = before  # other runs share the table
-    return found
+        observed = np.zeros((2, bins.size))
+        for at in chunks(len(dataset)):
+            rows = task.own(np.arange(at.start, at.stop))
+            hit, weight, maturity = task.trials(rows)
+            observed += bins.sums(dataset.labels.time[rows], weight * maturity, weight * hit)
+        trials, positives = observed
+        # Scoring rows is dear, and most logs show no step even in their raw rates.
+        if not positives.any() or not _step_length(trials, positives, width):
+            continue
+        rows = task.sample(SAMPLE_ROWS)
+        (_, weight, maturity), time = task.trials(rows), dataset.labels.time[rows]
+        logits = HeldOut.of(trainable, everything, rows).parts[stage] @ blend[stage]
+        weight = weight * maturity
+        sampled, predicted = bins.sums(time, weight, weight * sigmoid(logits))
+        expected = trials * predicted / np.maximum(sampled, 1e-12)
+        if length := _step_length(expected, positives * (expected > 0), width):
+            since = (time <= end) & (time > end - length * width)
+            rate = positives[:length].sum() / trials[:length].sum()
+            shifts[stage] = Level(task, logits[since], weight[since]).shift_to(rate)
+    return shifts
+
+
+def _step_length(trials: Floats, positives: Floats, width: float) -> int:
+    """How many bins a new level has lasted, or 0."""
+    lasting = [step for step in steps(trials, positives) if step.length * width >= SHORTEST_LEVEL]
+    best = best_shape(trials, positives, lasting)
+    return best.length if abs(np.log(best.factors[0])) > LEAST_STEP else 0

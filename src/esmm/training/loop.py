@@ -43,7 +43,7 @@ def train(
     batch_size = settings.batch_size or default_batch_size(len(training), current_team().size)
     steps_per_epoch = math.ceil(len(training) / batch_size)
     steps_per_check = max(LEAST_STEPS, math.ceil(steps_per_epoch / 2))
-    trainer = Trainer(trainable.train(), training.dataset.funnel)
+    trainer = Trainer(trainable.train(), training.dataset)
     stopping = Stopping(trainable, steps_per_check * batch_size)
     # Training on everything would go over an update's rows no more often than over the old ones.
     epochs = min(settings.epochs, max(2, int(trainer.novelty * settings.epochs)))

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from esmm.data.funnel import Funnel
+from esmm.features.dataset import Dataset
 from esmm.features.encoded import Rows
 from esmm.model.model import Model
 from esmm.model.trainable import Trainable
@@ -19,6 +20,7 @@ from esmm.training.adam import AveragedAdam
 from esmm.training.exchange import exchanged
 from esmm.training.objective import Objective, Sums, Thinning
 from esmm.training.splits import Split
+from esmm.training.unseen import HeavyIds
 
 EMBEDDING_RATE = 10  # Adagrad's rate, as a multiple of Adam's
 ADDED_NOISE, LARGEST_THINNING = 0.05, 8
@@ -34,7 +36,8 @@ def novelty(model: Model, funnel: Funnel) -> float:
 
 
 class Trainer:
-    def __init__(self, trainable: Trainable, funnel: Funnel) -> None:
+    def __init__(self, trainable: Trainable, dataset: Dataset) -> None:
+        funnel = dataset.funnel
         self.trainable, self.settings, model = trainable, trainable.settings, trainable.model
         self.objective, self.device = Objective(trainable, funnel), trainable.placement.device
         self.team, self.generator = current_team(), torch.default_generator
@@ -44,7 +47,7 @@ class Trainer:
         dense = (w for name, w in trainable.named_parameters() if ".embeddings." not in name)
         weights = [w for w in dense if w.requires_grad]
         self.adam = AveragedAdam(weights, averaging=self.settings.averaging)
-        self.open_ended = model.encoder.open_ended
+        self.open_ended, self.heavy = model.encoder.open_ended, HeavyIds.of(model.encoder, dataset)
         self.unclicked_share = self._unclicked_share(funnel)
         self.bfloat16, self.novelty = self._uses_bfloat16(), novelty(model, funnel)
 
@@ -57,7 +60,7 @@ class Trainer:
             return
         rows = np.array_split(rows, team.size)[team.rank]
         rows, thinning = self._thinned(dataset.labels.click[rows], rows)
-        hidden = self._hidden(len(rows), dataset.features.codes.shape[1], rng)
+        hidden = self._hidden(dataset.features.codes, rows, rng)
         inputs = self.trainable.inputs(dataset.features, rows, dataset.folds, hidden)
         lookups = list(zip(self.tables, inputs.bags, strict=True))
 
@@ -105,13 +108,15 @@ class Trainer:
         tables = (table.squares for table in self.tables)
         return [*self.trainable.parameters(), *tables, *self.adam.state()]
 
-    def _hidden(self, rows: int, fields: int, rng: np.random.Generator) -> Rows:
+    def _hidden(self, codes: NDArray[np.int32], rows: Rows, rng: np.random.Generator) -> Rows:
         """Places in a batch's codes. Hiding ids trains the unknown code for those to come."""
-        cells = rows * len(self.open_ended)
+        cells = len(rows) * len(self.open_ended)
         # More are drawn than the rate says, since some places come up twice.
         draws = rng.poisson(-math.log1p(-self.settings.unseen_rate) * cells)
-        field, row = np.divmod(rng.integers(max(cells, 1), size=draws), rows)
-        return np.asarray(row * fields + self.open_ended[field])
+        field, row = np.divmod(rng.integers(max(cells, 1), size=draws), len(rows))
+        column = self.open_ended[field]
+        is_heavy = self.heavy.is_heavy[self.heavy.starts[field] + codes[rows[row], column]]
+        return np.asarray(row * codes.shape[1] + column)[~is_heavy]
 
     def _unclicked_share(self, funnel: Funnel) -> float:
         """Of the unclicked rows, those that the conversion's terms are taken on.
