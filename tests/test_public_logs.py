@@ -1,5 +1,8 @@
 """Public logs, from their files as published."""
 
+import re
+
+import pandas as pd
 import pytest
 from helpers import fit
 
@@ -8,45 +11,72 @@ from esmm.data.log import Log
 from esmm.data.readers.aliccp import AliCcpPart
 
 
-def train_without_leak(data, leak, others=(), **settings):
-    with pytest.raises(esmm.DataError, match=f"--ignore {leak}"):
+def train_without_leaks(data, leaks, **settings):
+    """The one stop must name exactly `leaks`."""
+    with pytest.raises(esmm.DataError) as caught:
         fit(data, **settings)
-    return fit(data, ignore=[leak, *others], members=1, epochs=1, **settings).summary_
+    assert re.findall(r"--ignore (\w+)", str(caught.value)) == leaks
+    return fit(data, ignore=leaks, members=1, epochs=1, **settings).summary_
 
 
 def test_hillstrom(public_logs):
-    summary = train_without_leak(public_logs / "hillstrom", "spend", click="visit")
+    summary = train_without_leaks(public_logs / "hillstrom", ["spend"], click="visit")
     assert (summary.funnel.clicks, summary.funnel.conversions) == (9394, 578)
     assert summary.validation.ctr.auc > 0.6
 
 
 def test_expedia(public_logs):
     labels = {"click": "click_bool", "conversion": "booking_bool"}
-    with pytest.raises(esmm.DataError, match=r"head_raw\.csv, line 5,060 has 35 cells"):
-        fit(public_logs / "expedia", **labels)
-    files = public_logs / "expedia" / "searches_*.csv"
-    summary = train_without_leak(files, "gross_bookings_usd", **labels)
-    assert (summary.funnel.rows, summary.funnel.conversions) == (49_726, 1388)
+    with pytest.warns(esmm.DataWarning, match=r"head_raw\.csv, line 5,060 is left out"):
+        summary = train_without_leaks(public_logs / "expedia", ["gross_bookings_usd"], **labels)
+    assert (summary.funnel.rows, summary.funnel.conversions) == (54_784, 1526)
     assert summary.validation.cvr.auc > 0.75
 
 
 def test_kuairand(public_logs):
     folder = public_logs / "kuairand"
-    summary = train_without_leak(
-        folder / "val.parquet",
-        "play_time_ms",
-        others=["finish", "like", "long_view", "long_watch", "watch_ratio", "is_positive"],
-        click="is_click",
-        conversion="is_like",
-        join=[
-            (folder / "user_features_pure.csv", "user_id"),
-            (folder / "video_features_basic_pure.csv", "video_id"),
-        ],
-    )
-    assert summary.funnel.conversions_without_click == 291
+    outcomes = "comment_stay_time finish is_comment is_forward is_positive is_profile_enter like"
+    with pytest.warns(esmm.DataWarning, match="291 conversions have no click"):
+        summary = train_without_leaks(
+            folder / "val.parquet",
+            [*outcomes.split(), "long_view", "long_watch", "play_time_ms", "watch_ratio"],
+            click="is_click",
+            conversion="is_like",
+            join=[
+                (folder / "user_features_pure.csv", "user_id"),
+                (folder / "video_features_basic_pure.csv", "video_id"),
+            ],
+        )
     assert summary.columns["tag"].startswith("list")
     assert summary.columns["time_ms"].startswith("time of the impression")
-    assert summary.validation.ctr.auc > 0.65
+    assert 0.65 < summary.validation.ctr.auc < 0.8
+
+
+def test_ebnerd(public_logs):
+    summary = train_without_leaks(public_logs / "ebnerd", ["read_seconds"])
+    assert (summary.funnel.rows, summary.funnel.conversions) == (579_345, 18_278)
+    assert summary.columns["page_id"].startswith("category")
+
+
+def test_deskdrop(public_logs):
+    views = public_logs / "deskdrop" / "views.parquet"
+    with pytest.raises(esmm.DataError, match="with: --converted-at converted_at") as caught:
+        fit(views)
+    assert "--ignore" not in str(caught.value)
+    assert fit(views, converted_at="converted_at", members=1).summary_.funnel.clicks == 7471
+
+
+def test_trivago(public_logs):
+    summary = train_without_leaks(public_logs / "trivago", ["clickout_price"])
+    assert summary.funnel.conversions == 11_690
+
+
+def test_shuffled_searches_by_visitors_who_seldom_return(public_logs):
+    log = pd.read_parquet(public_logs / "trivago" / "listings.parquet")
+    log = log.drop(columns=["time", "clickout_price"]).sample(frac=1, random_state=0)
+    is_new = pd.factorize(log.user_id)[0] % 3 == 0
+    figures = fit(log[~is_new], members=1).evaluate(log[is_new])
+    assert figures.ctr.calibration == pytest.approx(1, abs=0.1)
 
 
 def test_ali_ccps_common_records(public_logs):

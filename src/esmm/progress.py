@@ -14,6 +14,7 @@ from rich.text import Text
 
 from esmm.errors import DataWarning
 from esmm.team import current_team
+from esmm.team.warnings import held_for_leader
 
 SECONDS_BETWEEN_LINES = 15  # where there is no terminal to animate
 WORTH_A_BAR = 5000  # rows
@@ -50,7 +51,7 @@ def notice(message: RenderableType) -> None:
 
 def warn(message: str) -> None:
     """Report data that was not used, or that may make a result wrong."""
-    if current_team().leads:
+    if not held_for_leader(message):
         warnings.warn(message, DataWarning, stacklevel=2)
 
 

@@ -26,6 +26,7 @@ class Schema:
     position: str | None
     group: str | None
     serial: set[str]  # whole numbers that are ids, should they turn out never to repeat
+    group_is_feature: bool = True  # False where the user has left it out
 
 
 def find_schema(log: Log, settings: Settings) -> Schema:
@@ -44,6 +45,9 @@ def find_schema(log: Log, settings: Settings) -> Schema:
     tallies = _survey(log, sides, sources, set(left_out) - unused_times)
 
     roles = _roles(log, tallies, sources, wishes, left_out)
+    for name, role in roles.items():
+        table = log if role.side is None else sides[role.side].table
+        roles[name] = role.model_copy(update={"vector_length": table.vector_length(role.source)})
     time = (
         roles.get(wishes.time)
         if wishes.time
@@ -65,7 +69,8 @@ def find_schema(log: Log, settings: Settings) -> Schema:
             sides[index] = KeptSide.of(side, [role for role in used if role.side == index])
     serial = {role.name for role in used if role.kind == "whole" and is_serial(tallies[role.name])}
     impressions = Impressions(log, sides, used)
-    return Schema(impressions, time, left_out, wishes.position, wishes.group, serial)
+    is_feature = wishes.group not in wishes.unwanted
+    return Schema(impressions, time, left_out, wishes.position, wishes.group, serial, is_feature)
 
 
 def _roles(
@@ -96,7 +101,7 @@ def _times_among(log: Log, names: Sequence[str]) -> set[str]:
     """Those whose first rows look like times."""
     everywhere = set(names) & set(log.columns)
     for part in log.parts:
-        everywhere = set(filter(part.names.find, everywhere))
+        everywhere = set(filter(part.names.find_holder, everywhere))
     found = set()
     for batch in islice(log.batches(sorted(everywhere)), 1) if everywhere else ():
         for name, column in batch.columns.items():

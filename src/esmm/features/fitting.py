@@ -33,7 +33,7 @@ def fit_encoder(
     for role in schema.impressions.roles:
         if role.name in schema.left_out:  # a time that is read only to give other times their age
             continue
-        named = widths.find(role.name)
+        named = widths.find_holder(role.name)
         dim = settings.dim[named] if named else settings.default_dim
         counts = {aspect: census.counts[role.name, aspect] for aspect in aspects(role)}
         faults = {aspect: _fault(role, found) for aspect, found in counts.items()}

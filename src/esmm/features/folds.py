@@ -92,9 +92,11 @@ def without_passing_ids(
         recurring(encoder, dataset.features, dataset.folds)
     ):
         field = encoder.singles[column]
-        if field.missing_code > 0 and field.role.name == schema.group:
+        is_group = field.role.name == schema.group
+        if field.missing_code > 0 and is_group:
             counts[field.missing_code] = 0
-        if counts.sum() < LEAST_REPEATED * len(dataset):
+        is_unwanted = is_group and not schema.group_is_feature
+        if is_unwanted or counts.sum() < LEAST_REPEATED * len(dataset):
             columns.append(column)
         # As a request's rows are. A later id lies beyond these, so its size says nothing.
         if everywhere[everywhere > 1].sum() - counts.sum() > len(dataset) / 2:

@@ -13,6 +13,7 @@ from esmm.features.encoder import UNKNOWN
 from esmm.model.model import Floats, Found, Model
 from esmm.model.placement import Placement
 from esmm.nn.correction import Correction
+from esmm.nn.defaults import pytorch_defaults
 from esmm.nn.embeddings import Bags, Embeddings
 from esmm.nn.lookup import Lookup
 from esmm.nn.methods import METHODS
@@ -29,6 +30,7 @@ class Inputs(NamedTuple):
 class Trainable(nn.Module):
     """It starts from a copy of the model's weights or, if there are none yet, from random ones."""
 
+    @pytorch_defaults()
     def __init__(self, model: Model) -> None:
         super().__init__()
         settings, encoder = model.settings, model.encoder
@@ -102,6 +104,7 @@ class Trainable(nn.Module):
         # In double precision, equal logits give equal scores wherever in a batch they stand.
         return torch.stack(funnel(Logits(*logits.double().unbind()))).float()
 
+    @pytorch_defaults()
     @torch.inference_mode()
     def score(self, found: Found) -> Floats:
         return self.forward(self._as_tensors(found)).numpy()

@@ -32,7 +32,7 @@ def calibrated(
     """The blend. An update's rates move from the `expected` ones as far as its rows warrant."""
     biased = trainable.method.biased or trainable.settings.objective is not None
     leeway = (BIASED_LEEWAY if biased else LEEWAY) * novelty(trainable.model, dataset.funnel) ** 0.5
-    (split, rows, parts), first = held_out, held_out.first_seen()
+    (split, rows, parts, _), first = held_out, held_out.first_seen()
     (click, conversion, weight), maturity = (
         split.dataset.labels.at(rows),
         split.dataset.maturity[rows],

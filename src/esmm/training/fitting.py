@@ -7,15 +7,16 @@ import torch
 
 from esmm import progress
 from esmm.data.funnel import Funnel
-from esmm.errors import SettingsError
 from esmm.features.dataset import Dataset
 from esmm.jit.threads import on_pytorchs_threads
 from esmm.metrics.evaluation import Evaluation
 from esmm.model.model import Model
+from esmm.model.placement import device_of as device_of  # until training/run.py imports it itself
+from esmm.model.placement import on_device
 from esmm.model.trainable import Trainable
+from esmm.nn.defaults import pytorch_defaults
 from esmm.nn.network import BaseRates
 from esmm.settings import STRENGTHS, Settings
-from esmm.team import current_team
 from esmm.training.calibration import calibrated
 from esmm.training.checkpoints import Checkpoints
 from esmm.training.held_out import HeldOut
@@ -61,7 +62,10 @@ def fit(
 
     def with_strength(strength: float | None) -> Fitted:
         chosen = settings.model_copy(update={"members": members, "strength": strength})
-        fitted = _fit(start, dataset, valid, chosen, checkpoints or Checkpoints(), expected or {})
+        with pytorch_defaults(), on_device(chosen) as device:
+            fitted = _fit(
+                start, dataset, valid, chosen, checkpoints or Checkpoints(), expected or {}, device
+            )
         if len(strengths) > 1 and (auc := fitted.validation.cvr.auc) is not None:
             progress.notice(f"With --strength {strength:g}, validation's CVR AUC is {auc:.4f}.")
         return fitted
@@ -77,8 +81,9 @@ def _fit(
     settings: Settings,
     checkpoints: Checkpoints,
     expected: Mapping[int, float],
+    device: torch.device,
 ) -> Fitted:
-    device, members = device_of(settings), settings.members or 1
+    members = settings.members or 1
     if valid is None:
         training, validation = Split.by_fold(dataset, members)
     else:
@@ -124,17 +129,6 @@ def untrained(prepared: Prepared, statistics: Statistics | None, settings: Setti
         gains = list_gains(model, prepared.dataset, EMBEDDING_RATE * settings.learning_rate)
         trainable.correction.of_lists.copy_(torch.from_numpy(gains))
     return trainable
-
-
-def device_of(settings: Settings) -> torch.device:
-    name, team = settings.device, current_team()
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    # Each worker of a machine takes a GPU of its own.
-    device = torch.device(f"cuda:{team.local_rank}" if name == "cuda" else name)
-    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-        raise SettingsError(f"PyTorch finds no device {str(device)!r} here. Use --device cpu.")
-    return device
 
 
 def _base_rates(funnel: Funnel) -> BaseRates:

@@ -1,6 +1,7 @@
 """Validation rows, as the last correction and the closing figures need them."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -25,6 +26,7 @@ class HeldOut(NamedTuple):
     split: Split
     rows: Rows
     parts: NDArray[np.float32]  # [2, rows, 3]: what `Correction.blend` weighs
+    of_slots: NDArray[np.float32]  # each slot's term on the click logit
 
     @classmethod
     @torch.no_grad()
@@ -43,15 +45,18 @@ class HeldOut(NamedTuple):
             parts[:, at, 1] = inputs.offsets.cpu().numpy()
             parts[:, at, 0] = _ensemble_logits(logits, shares) - parts[:, at, 1]
         team.summed(parts)[:, :, 2] = 1
-        return cls(split, rows, parts)
+        return cls(split, rows, parts, trainable.correction.slots.detach().cpu().numpy())
 
     def figures(self, blend: Floats) -> Evaluation:
         dataset, first = self.split.dataset, self.first_seen()
-        pctr, pcvr = sigmoid(np.einsum("trk,tk->tr", self.parts[:, first], blend)).astype(
-            np.float32
-        )
-        rows = self.rows[first]
-        return evaluation(Outcomes(*dataset.labels.at(rows), pctr, pcvr, dataset.maturity[rows]))
+        logits, rows = np.einsum("trk,tk->tr", self.parts[:, first], blend), self.rows[first]
+        pctr, pcvr = sigmoid(logits).astype(np.float32)
+        outcomes = Outcomes(*dataset.labels.at(rows), pctr, pcvr, dataset.maturity[rows])
+        if len(self.of_slots) > 1:
+            shift = blend[0, 1] * (self.of_slots[0] - self.of_slots[dataset.features.slots[rows]])
+            first_slot = sigmoid(logits[0] + shift).astype(np.float32), pcvr
+            outcomes = replace(outcomes, first_slot=first_slot)
+        return evaluation(outcomes)
 
     def first_seen(self) -> NDArray[np.bool_] | slice:
         revisited = self.split.dataset.revisited

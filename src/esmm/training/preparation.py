@@ -24,6 +24,7 @@ from esmm.settings import Settings
 from esmm.tables import Table
 from esmm.training.leaks import Leak, find_leaks, leaks_message
 from esmm.training.learned import learned_from
+from esmm.training.unused import check_settings_fit
 
 LEAST_ROWS = 10
 
@@ -98,7 +99,9 @@ class Prepared:
 def prepare(log: Log, settings: Settings, scratch: Scratch) -> Prepared:
     labeller = Labeller(log, settings)
     labeller.check_first_rows()
-    schema = find_schema(log, settings)
+    schema = find_schema(
+        log, settings.model_copy(update={"converted_at": labeller.conversion_time})
+    )
     labeller.start(schema.time, scratch, read_time=True)
     chosen = labeller.take_up_event_times()
     encoder, useless = fit_encoder(schema, settings, scratch)
@@ -106,6 +109,7 @@ def prepare(log: Log, settings: Settings, scratch: Scratch) -> Prepared:
     dataset = encode_dataset(encoder, impressions, labeller, scratch)
     dataset = with_folds(encoder, dataset, schema.group, settings.seed, scratch)
     encoder, dataset, passing = without_passing_ids(encoder, dataset, schema, scratch)
+    check_settings_fit(settings, encoder)
     left_out = {**schema.left_out, **useless, **passing}
     leaks = find_leaks(encoder, dataset, Names(settings.trust))
     sides = [
@@ -123,7 +127,7 @@ def prepare(log: Log, settings: Settings, scratch: Scratch) -> Prepared:
     has_prompt_events = (events := labeller.events.get("conversion")) and events.time_column
     if not (dataset.delays or has_prompt_events or leaks):
         dataset = with_pending_conversions(dataset, settings.window_seconds, scratch)
-    learned = learned_from(dataset, labeller, dataset.group)
+    learned = learned_from(dataset, labeller, dataset.group, encoder=encoder)
     return Prepared(
         log.name, encoder, sides, dataset, learned, left_out, leaks, bool(settings.action), chosen
     )

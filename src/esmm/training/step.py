@@ -13,6 +13,7 @@ from esmm.data.funnel import Funnel
 from esmm.features.dataset import Dataset
 from esmm.features.encoded import Rows
 from esmm.model.model import Model
+from esmm.model.placement import has_fast_bfloat16
 from esmm.model.trainable import Trainable
 from esmm.nn.touched import touched_rows
 from esmm.team import current_team
@@ -116,7 +117,7 @@ class Trainer:
         field, row = np.divmod(rng.integers(max(cells, 1), size=draws), len(rows))
         column = self.open_ended[field]
         is_heavy = self.heavy.is_heavy[self.heavy.starts[field] + codes[rows[row], column]]
-        return np.asarray(row * codes.shape[1] + column)[~is_heavy]
+        return np.compress(~is_heavy, row * codes.shape[1] + column)
 
     def _unclicked_share(self, funnel: Funnel) -> float:
         """Of the unclicked rows, those that the conversion's terms are taken on.
@@ -145,5 +146,5 @@ class Trainer:
     def _uses_bfloat16(self) -> bool:
         if self.settings.precision != "auto":
             return self.settings.precision == "bfloat16"
-        has_it = self.device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+        has_it = has_fast_bfloat16(self.device)
         return has_it and max(self.settings.hidden, default=0) >= WORTH_BFLOAT16

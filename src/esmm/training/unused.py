@@ -8,9 +8,11 @@ from esmm.settings import EVERY_COLUMN, Settings
 
 def check_settings_fit(settings: Settings, encoder: Encoder) -> None:
     """Refuse a setting that this log gives no effect."""
-    embedded = Names(field.role.name for field in encoder.fields)
+    embedded = [field.role.name for field in encoder.fields]
     for column in settings.dim:
-        if column != EVERY_COLUMN and not embedded.find(column):
+        if column != EVERY_COLUMN and not any(
+            Names([column]).find_holder(name) for name in embedded
+        ):
             raise SettingsError(
                 f"--dim names {column!r}, which gets no embedding: it is a number, or was left "
                 "out. Leave it out of --dim, or take it as ids with --categorical."
