@@ -7,33 +7,29 @@ import numpy as np
 
 from esmm import progress
 from esmm.errors import EsmmError
-from esmm.export.check import largest_difference
+from esmm.export.check import differences
 from esmm.export.columns import Columns, input_name, input_types
 from esmm.export.graph import Graph, Value
-from esmm.export.network import traced
+from esmm.export.network import traced, traced_bytes
 from esmm.files import whole_file
 from esmm.model.model import SCORES, Model
 from esmm.model.trainable import Trainable
 from esmm.nn.defaults import pytorch_defaults
 
 TOLERANCE = 1e-5
-LARGEST_FILE = 2**31 - 1  # bytes: the limit of one protocol buffer
 
 
 @pytorch_defaults()
 def export(model: Model, path: Path) -> float:
     """Returns how far the file's scores were from the model's. It is kept only if they agree."""
-    graph = _graph(model)
-    if (
-        sum(part.ByteSize() for part in (*graph.proto.node, *graph.proto.initializer))
-        > LARGEST_FILE
-    ):
-        raise EsmmError("An ONNX file holds 2 GB at most. Raise --min-count, or lower --dim.")
-    contents = graph.model().SerializeToString()
-    if not (difference := largest_difference(contents, model)) <= TOLERANCE:
-        raise EsmmError(
-            f"The exported scores are up to {difference:.2g} off, so {path} is not written."
-        )
+    contents = _graph(model).model().SerializeToString()
+    largest = 0.0
+    for difference in differences(contents, model):
+        if not difference <= TOLERANCE:
+            raise EsmmError(
+                f"The exported scores are up to {difference:.2g} off, so {path} is not written."
+            )
+        largest = max(largest, difference)
     for name in input_types(model):
         if input_name(name) != name:
             progress.notice(
@@ -41,7 +37,7 @@ def export(model: Model, path: Path) -> float:
             )
     with whole_file(path) as file:
         file.write(contents)
-    return difference
+    return largest
 
 
 def _graph(model: Model) -> Graph:
@@ -64,6 +60,7 @@ def _graph(model: Model) -> Graph:
     real.append(as_column(graph.Expand(np.float32(0), columns.shape)))
 
     inputs = [graph.Concat(*map(as_column, whole), axis=1), graph.Concat(*real, axis=1)]
+    graph.reserve(traced_bytes(trainable))
     with_extra_row = graph.splice(traced(trainable), inputs)
     scores = graph.Slice(with_extra_row, [0], [-1], [1])
     for index, name in enumerate(SCORES):

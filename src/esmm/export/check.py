@@ -1,28 +1,48 @@
-"""An exported file against its model, on made-up rows with known, unseen and missing values."""
+"""An exported file against its model, on rows of known, unseen and missing values.
+
+The known values come from the model's own vocabularies and side tables. Rows that match nothing
+would pass even if every look-up in the file were broken.
+"""
 
 import os
 import re
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from esmm.data.columns import Batch, Column, Names
+from esmm.data.columns import Batch, Column
 from esmm.data.impressions import joined
 from esmm.data.lists import lists
 from esmm.data.readers import aliccp
+from esmm.data.roles import Role
 from esmm.data.sides import KeptSide
-from esmm.data.times import DAY
+from esmm.data.text import as_numpy
+from esmm.data.times import DAY, seconds
 from esmm.export.columns import NO_WHOLE_NUMBER, input_name, input_types
-from esmm.export.graph import DOUBLE, INT64
+from esmm.export.graph import DOUBLE, INT64, STRING
+from esmm.export.keys import key_texts, numeric_keys
 from esmm.features.encoded import Encoded
 from esmm.files import Scratch
 from esmm.model.model import Model
 
-ROWS = 400
+ROWS = 400  # for the vocabularies, and as many again for each side table
 _NOW = 1.75e9
+
+
+class _Sample(NamedTuple):
+    """One column, as each side of the comparison is given it."""
+
+    for_onnx: NDArray[Any]
+    for_model: pa.Array
+
+    @classmethod
+    def of(cls, values: NDArray[Any]) -> "_Sample":
+        return cls(values, pa.array(values, mask=values == NO_WHOLE_NUMBER))
 
 
 def session(graph: bytes | str) -> Any:
@@ -35,19 +55,50 @@ def session(graph: bytes | str) -> Any:
     return onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
 
 
-def largest_difference(graph: bytes, model: Model) -> float:
-    rng = np.random.default_rng(0)
-    inputs = {name: _made_up(model, name, kind, rng) for name, kind in input_types(model).items()}
-    if position := model.encoder.position:
-        inputs[position.column] = rng.choice([*position.slots, np.nan], ROWS)
-    found = session(graph).run(None, {input_name(name): own for name, own in inputs.items()})
+def differences(graph: bytes, model: Model) -> Iterator[float]:
+    """The largest difference between the scores, for each table of sample rows."""
+    runner = session(graph)
+    for samples in _sample_tables(model):
+        feed = {input_name(name): sample.for_onnx for name, sample in samples.items()}
+        columns = {name: Column(name, sample.for_model) for name, sample in samples.items()}
+        batch = Batch(columns, 0, ROWS)
+        encoded = _with_own_records(model, batch) if model.needs_records else model.encode(batch)
+        yield float(np.abs(np.array(runner.run(None, feed)) - model.score(encoded)).max())
 
-    table = pa.table(
-        {name: pa.array(own, mask=own == NO_WHOLE_NUMBER) for name, own in inputs.items()}
+
+def _sample_tables(model: Model) -> Iterator[dict[str, _Sample]]:
+    """Rows with the vocabularies' values, then the same rows with each side table's keys."""
+    rng, types = np.random.default_rng(0), input_types(model)
+    samples = {name: _Sample.of(_made_up(model, name, kind, rng)) for name, kind in types.items()}
+    if position := model.encoder.position:
+        samples[position.column] = _Sample.of(rng.choice([*position.slots, np.nan], ROWS))
+    # Python matches a key by its text, which a made-up double would not have as the log does.
+    for name in {name for side in model.sides for name in side.key if types[name] == DOUBLE}:
+        samples[name] = _Sample.of(np.full(ROWS, np.nan))
+    yield samples
+    for side in model.sides:
+        rows = _drawn(len(side), rng)  # the same for each column of the key
+        yield samples | {name: _real_keys(model, side, name, rows) for name in side.key}
+
+
+def _real_keys(model: Model, side: KeptSide, name: str, rows: NDArray[np.int64]) -> _Sample:
+    texts, kind, role = (
+        key_texts(side, name).take(rows),
+        input_types(model)[name],
+        model.columns[name],
     )
-    batch = Batch({name: Column(name, table[name].chunk(0)) for name in inputs}, 0, ROWS)
-    encoded = _with_own_records(model, batch) if model.needs_records else model.encode(batch)
-    return float(np.abs(np.array(found) - model.score(encoded)).max())
+    if role is None or kind == STRING:
+        return _Sample(as_numpy(texts), texts)
+    keys = numeric_keys(side, role)
+    places = pc.index_in(texts, keys.texts)  # a key that is no number is given as a missing value
+    numbers = pa.array(keys.numbers).take(places)
+    numbers = numbers.fill_null(NO_WHOLE_NUMBER) if kind == INT64 else numbers
+    return _Sample(as_numpy(numbers), keys.texts.take(places))
+
+
+def _drawn(count: int, rng: np.random.Generator) -> NDArray[np.int64]:
+    """A place below `count` for each row, with none repeated before all have been drawn."""
+    return np.resize(rng.choice(count, min(count, ROWS), replace=False), ROWS)
 
 
 def _with_own_records(model: Model, batch: Batch) -> Encoded:
@@ -67,30 +118,40 @@ def _with_own_records(model: Model, batch: Batch) -> Encoded:
 
 def _made_up(model: Model, name: str, kind: int, rng: np.random.Generator) -> NDArray[Any]:
     encoder, role = model.encoder, next((r for r in model.encoder.roles if r.name == name), None)
-    sources = [field.vocabulary.drop_null() for field in encoder.fields if field.role == role]
-    for side in model.sides:
-        sources += [side.values[key] for key in side.key if Names([name]).find(key)]
-    # The same rows of a side table for each part of its key.
-    known = [own[at * 7919 % len(own)].as_py() for own in sources for at in range(ROWS) if len(own)]
+    field = next((field for field in encoder.fields if field.role == role), None)
     knots = next((scale.knots for scale in encoder.scales if scale.role == role), np.zeros(1))
     amounts = np.interp(rng.uniform(-1, len(knots), ROWS), np.arange(len(knots)), knots)
     unseen, missing = rng.random((2, ROWS)) < 0.1
 
     if kind == DOUBLE:
         if role and role.kind in ("time", "date"):
-            amounts = _NOW + DAY * (rng.random(ROWS) * 7 if role.kind == "time" else -amounts)
-        return np.where(
-            missing, np.nan, amounts.round() if role and role.kind != "number" else amounts
-        )
+            days = rng.random(ROWS) * 7 if role.kind == "time" else -amounts
+            amounts = (_present(model) + DAY * days).round()
+        return np.where(missing, np.nan, amounts)
     if kind == INT64:
-        whole = [int(text) for text in known if re.fullmatch(r"-?[0-9]{1,18}", text)]
-        values = np.where(
-            unseen | (not whole), amounts.astype(np.int64), np.resize(whole or [0], ROWS)
-        )
+        values = amounts.astype(np.int64)
+        if field and len(whole := field.index.numbers()[0]):
+            values = np.where(unseen, values, whole[_drawn(len(whole), rng)])
         return np.where(missing, NO_WHOLE_NUMBER, values)
+    vocabulary = field.vocabulary.drop_null() if field and field.count else pa.array(["unseen"])
+    known = as_numpy(vocabulary.take(_drawn(len(vocabulary), rng)))
     if role and role.kind == "list":
-        weight = ":2.5" if role.weighted or role.side is not None else ""
-        items = [text + weight for text in [*known, "unseen"] if not re.search(r"[|,\[{]", text)]
-        return np.array(["|".join(rng.choice(items, rng.integers(4))) for _ in range(ROWS)], object)
-    ids = np.array([*known[-ROWS:], "unseen", ""], object)
-    return ids.take(np.select([unseen, missing], [-2, -1], np.arange(ROWS) % len(ids)))
+        return _made_up_lists(role, [*known, *["unseen"] * (ROWS // 10)], rng)
+    return np.where(missing, "", np.where(unseen, "unseen", known))
+
+
+def _made_up_lists(role: Role, ids: list[str], rng: np.random.Generator) -> NDArray[Any]:
+    weight = ":2.5" if role.weighted or role.side is not None else ""
+    items = np.array([text + weight for text in ids if not re.search(r"[|,\[{]", text)], object)
+    return np.array(["|".join(rng.choice(items, rng.integers(4))) for _ in range(ROWS)], object)
+
+
+def _present(model: Model) -> float:
+    """A time at which a side table's dates have their usual ages, so that they move the scores."""
+    for scale in model.encoder.scales:
+        if (role := scale.role).kind == "date" and role.side is not None:
+            side = model.sides[role.side]
+            dates = seconds(side.column(role, np.arange(len(side))), None)
+            if np.isfinite(dates).any():
+                return float(np.nanmedian(dates) + DAY * np.median(scale.knots))
+    return _NOW

@@ -9,13 +9,15 @@ import numpy as np
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from esmm.data.columns import Batch, Names
+from esmm.data.columns import Batch
 from esmm.data.ids import KEY_SEPARATOR
 from esmm.data.roles import Role
+from esmm.data.sides import KeptSide
 from esmm.data.text import as_numpy
 from esmm.data.times import DAY, seconds
 from esmm.export.graph import DOUBLE, FLOAT, INT64, STRING, Graph, Value
-from esmm.export.text import entries, spelled
+from esmm.export.keys import MICROSECONDS, comparable, numeric_keys
+from esmm.export.text import codes_among, entries, spelled
 from esmm.features.encoder import UNKNOWN, Field, Scale
 from esmm.features.values import Values, read_values
 from esmm.model.model import SCORES, Model
@@ -64,15 +66,11 @@ class Columns:
                 field.cyclic_codes.astype(np.int64), graph.Where(graph.IsNaN(time), 0, place)
             )
         if role.kind == "category":
-            return self.code_of(field, spelled(graph, self.raw[role.name]))
+            return codes_among(graph, spelled(graph, self.raw[role.name]), field.vocabulary)
         numbers, codes = field.index.numbers()
         keys = np.append(numbers, NO_WHOLE_NUMBER)
         values = np.append(codes, max(field.missing_code, UNKNOWN))
         return graph.look_up(self.raw[role.name], keys, values, UNKNOWN)
-
-    def code_of(self, field: Field, ids: Value) -> Value:
-        codes = 1 + np.flatnonzero(as_numpy(field.vocabulary.is_valid()))
-        return self.graph.look_up(ids, as_numpy(field.vocabulary.drop_null()), codes, UNKNOWN)
 
     def scores(self, scale: Scale) -> Value:
         graph, role = self.graph, scale.role
@@ -127,7 +125,7 @@ class Columns:
             )
             rows, ids, weights = entries(graph, self.raw[role.name], as_text, colons)
             vectors, weights = (
-                graph.Gather(embeddings, self.code_of(field, ids)),
+                graph.Gather(embeddings, codes_among(graph, ids, field.vocabulary)),
                 graph.Unsqueeze(weights, [1]),
             )
             terms = graph.Concat(graph.Mul(vectors, weights), graph.Abs(weights), axis=1)
@@ -153,19 +151,24 @@ class Columns:
 
     def _link(self, index: int) -> Value:
         graph, side = self.graph, self.model.sides[index]
-        key = self._key_text(side.key[0])
+        key = self._key_text(side, side.key[0])
         for name in side.key[1:]:
-            key = graph.StringConcat(graph.StringConcat(key, KEY_SEPARATOR), self._key_text(name))
-        return graph.look_up(key, as_numpy(side.keys), np.arange(len(side)), len(side))
+            key = graph.StringConcat(key, KEY_SEPARATOR)
+            key = graph.StringConcat(key, self._key_text(side, name))
+        # The codes count from 1, and 0 stands for the row past the table's end.
+        return graph.Mod(graph.Add(codes_among(graph, key, side.keys), len(side)), len(side) + 1)
 
-    def _key_text(self, key: str) -> Value:
-        name = Names(self.raw).find(key) or key
-        text = (
-            self.raw[name]
-            if self.types[name] == STRING
-            else self.graph.Cast(self.raw[name], to=STRING)
-        )
-        return spelled(self.graph, text)
+    def _key_text(self, side: KeptSide, name: str) -> Value:
+        """As the side table spells it. A number that is none of its keys becomes ""."""
+        graph, raw, role = self.graph, self.raw[name], self.model.columns[name]
+        if role is None or self.types[name] == STRING:
+            return spelled(graph, raw)
+        keys = numeric_keys(side, role)
+        if role.kind in ("time", "date"):
+            raw = graph.Round(graph.Mul(raw, MICROSECONDS))
+        places = np.arange(count := len(keys.numbers))
+        place = graph.look_up(raw, comparable(keys.numbers, role), places, count)
+        return graph.Gather(np.append(as_numpy(keys.texts), ""), place)
 
     def _from_side(self, role: Role, table: NDArray[Any]) -> Value:
         assert role.side is not None

@@ -6,12 +6,16 @@ from typing import Any
 
 import numpy as np
 import onnx
+from numpy.typing import NDArray
 from onnx import TensorProto, helper, numpy_helper
+
+from esmm.errors import EsmmError
 
 OPSETS = {"": 20, "ai.onnx.ml": 4}  # 19 has no StringSplit
 IR_VERSION = 9
 FLOAT, DOUBLE, INT64 = TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.INT64
 STRING = TensorProto.STRING
+LARGEST_FILE = 2**31 - 2**24  # bytes: the limit of a protocol buffer, less room for the operators
 
 
 class Value(str):
@@ -22,6 +26,7 @@ class Graph:
     def __init__(self, prefix: str) -> None:
         """No input's name may begin with `prefix`."""
         self.proto, self.prefix, self._numbers = onnx.GraphProto(name="esmm"), prefix, count()
+        self._bytes = 0  # of all its tensors
 
     def __getattr__(self, operator: str) -> Callable[..., Value]:
         return lambda *inputs, **attributes: self.node(operator, inputs, 1, **attributes)[0]
@@ -35,7 +40,7 @@ class Graph:
     def constant(self, value: Any, name: str | None = None) -> Value:
         """Python's floats are doubles, and its integers int64."""
         array = np.asarray(value, object if isinstance(value, str) else None)
-        self.proto.initializer.append(numpy_helper.from_array(array, name := name or self._name()))
+        self.proto.initializer.append(self._tensor(array, name := name or self._name()))
         return Value(name)
 
     def input(self, name: str, kind: int, rows: str = "rows") -> Value:
@@ -47,19 +52,28 @@ class Graph:
         self.proto.output.append(helper.make_tensor_value_info(name, FLOAT, ["rows"]))
 
     def look_up(self, keys: Value, known: Any, values: Any, default: int) -> Value:
-        """`known` is an array of int64, or of Python strings."""
+        """`known` is an array of int64, of doubles or of Python strings."""
         if not len(known):
             return self.Expand(default, self.Shape(keys))
         return self.LabelEncoder(
             keys,
             domain="ai.onnx.ml",
-            keys_tensor=numpy_helper.from_array(known),
-            values_tensor=numpy_helper.from_array(np.asarray(values, np.int64)),
-            default_tensor=numpy_helper.from_array(np.array([default], np.int64)),
+            keys_tensor=self._tensor(known),
+            values_tensor=self._tensor(np.asarray(values, np.int64)),
+            default_tensor=self._tensor(np.array([default], np.int64)),
         )
 
+    def reserve(self, size: int) -> None:
+        """Count a tensor's bytes before protobuf is given it, which fails obscurely past 2 GB."""
+        self._bytes += size
+        if self._bytes > LARGEST_FILE:
+            raise EsmmError(
+                "An ONNX file holds 2 GB at most, and this model needs more. Raise --min-count, or "
+                "lower --dim or --members."
+            )
+
     def splice(self, other: onnx.GraphProto, inputs: list[Value]) -> Value:
-        """Run `other` on `inputs`. Returns its one output."""
+        """Run `other` on `inputs`. Returns its one output. The caller reserves its tensors."""
         other = onnx.compose.add_prefix_graph(other, f"{self._name()}/")
         for source, target in zip(inputs, other.input, strict=True):
             self.proto.node.append(helper.make_node("Identity", [source], [target.name]))
@@ -72,6 +86,14 @@ class Graph:
         return helper.make_model(
             self.proto, opset_imports=opsets, ir_version=IR_VERSION, producer_name="esmm"
         )
+
+    def _tensor(self, array: NDArray[Any], name: str | None = None) -> TensorProto:
+        if array.dtype == object:  # a string has a tag, and a length of one byte for each 7 bits
+            sizes = (len(text.encode()) for text in array.flat)
+            self.reserve(sum(size + 2 + size.bit_length() // 8 for size in sizes))
+        else:
+            self.reserve(array.nbytes)
+        return numpy_helper.from_array(array, name)
 
     def _name(self) -> Value:
         return Value(f"{self.prefix}{next(self._numbers)}")

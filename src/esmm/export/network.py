@@ -49,6 +49,12 @@ def real_widths(trainable: Trainable) -> list[int]:
     return [len(trainable.model.encoder.scales), *of_lists, 1]
 
 
+def traced_bytes(trainable: Trainable) -> int:
+    """The size of the tensors that `traced` takes in. Lists are pooled outside its graph."""
+    tensors = [*trainable.parameters(), *trainable.buffers()]
+    return sum(t.nbytes for t in tensors) - sum(t.weight.nbytes for t in trainable.list_tables)
+
+
 def traced(trainable: Trainable) -> onnx.GraphProto:
     whole = torch.zeros(3, len(trainable.model.encoder.singles) + 1, dtype=torch.int64)
     rows = {0: torch.export.Dim.DYNAMIC}

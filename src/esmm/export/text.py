@@ -1,12 +1,19 @@
 """Ids and lists from strings, as `esmm.data.ids` and `esmm.data.lists` read them."""
 
 import re
+from functools import reduce
 from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
 
 from esmm.data.lists import WEIGHT
 from esmm.data.roles import Role
-from esmm.data.text import GAPS
+from esmm.data.text import GAPS, as_numpy, matches
 from esmm.export.graph import DOUBLE, FLOAT, Graph, Value
+
+UUID, BARE_UUID = r"^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$", r"^[0-9a-f]{32}$"
 
 
 class Entries(NamedTuple):
@@ -26,6 +33,29 @@ def spelled(graph: Graph, text: Value) -> Value:
     for words, meaning in {"true": "1", "false": "0", "|".join(map(re.escape, GAPS)): ""}.items():
         text = graph.Where(graph.RegexFullMatch(text, pattern=f"(?i)(?:{words})"), meaning, text)
     return text
+
+
+def codes_among(graph: Graph, ids: Value, known: pa.Array) -> Value:
+    """As `Index.codes` on spelled ids: each one's place in `known` counted from 1, or else 0."""
+
+    def look_up(text: Value, chosen: NDArray[np.bool_]) -> Value:
+        return graph.look_up(text, as_numpy(known.filter(chosen)), 1 + np.flatnonzero(chosen), 0)
+
+    is_bare = matches(known, BARE_UUID)
+    codes = look_up(ids, as_numpy(known.is_valid()) & ~is_bare)
+    if not is_bare.any():
+        return codes
+    return graph.Where(graph.Equal(codes, 0), look_up(_without_dashes(graph, ids), is_bare), codes)
+
+
+def _without_dashes(graph: Graph, ids: Value) -> Value:
+    """Only a UUID loses them."""
+    is_uuid = graph.RegexFullMatch(ids, pattern=UUID)
+    groups = graph.node("StringSplit", [graph.Where(is_uuid, ids, "0-0-0-0-0")], 2, delimiter="-")[
+        0
+    ]
+    bare = reduce(graph.StringConcat, (graph.Gather(groups, at, axis=1) for at in range(5)))
+    return graph.Where(is_uuid, bare, ids)
 
 
 def entries(graph: Graph, text: Value, role: Role, most_colons: int) -> Entries:

@@ -1,0 +1,134 @@
+"""Look-ups in an exported file: side tables on keys of every type, and the export's own check."""
+
+import uuid
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from helpers import fit, labelled, scores
+from test_deployment import through_onnx
+
+import esmm
+from esmm.export import network
+from esmm.export.check import session
+from esmm.export.graph import Graph
+
+ROWS = 1500
+UUIDS = [uuid.UUID(int=number * 7**44) for number in range(1, 7)]
+KEYS = {
+    "day": pd.date_range("2024-02-27", periods=6).date,
+    "sent": pd.date_range("2024-01-01 08:30:00.123456", periods=6, freq="1001ms"),
+    "opened": [f"{day}/01/2023" for day in range(13, 19)],
+    "size": [100000001.0, 100000002.0, 0.1, 1234.56789, 1e-7, -2.5],
+    "account": [2**53 + number for number in range(6)],
+    "item": [one.hex for one in UUIDS],
+    "country": ["DE", "FR", "US", "JP", "BR", "IN"],
+}
+JOINED_ON = ["day", "sent", "opened", "size", "account", "item", "country,day,size"]
+
+
+@pytest.fixture(scope="module")
+def log():
+    rng = np.random.default_rng(0)
+    places = {name: rng.integers(6, size=ROWS) for name in KEYS}
+    log = labelled(ROWS, ctr=0.1 + sum(places.values()) / 45)
+    log["time"] = pd.Timestamp("2024-03-05") + pd.to_timedelta(np.arange(ROWS) * 7, "min")
+    log["seen"] = ["|".join(rng.choice(KEYS["item"], 2)) for _ in range(ROWS)]
+    return log.assign(**{name: pd.Series(KEYS[name]).take(at).array for name, at in places.items()})
+
+
+@pytest.fixture(scope="module")
+def model(log):
+    """Each side table lacks its first key, and has a number that tells its rows apart."""
+    tables = [log[key.split(",")].drop_duplicates()[1:] for key in JOINED_ON]
+    join = [
+        (table.assign(**{f"share{at}": np.linspace(0.1, 0.9, len(table))}), key)
+        for at, (table, key) in enumerate(zip(tables, JOINED_ON, strict=True))
+    ]
+    return fit(log, join=join, time="time", members=1, hidden=8, learning_rate=0.02)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _trace_once():
+    """Tracing takes seconds, and these tests change only the look-ups in front of it."""
+    graphs = {}
+
+    def traced(trainable):
+        if trainable.model not in graphs:
+            graphs[trainable.model] = network.traced(trainable)
+        return graphs[trainable.model]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("esmm.export.traced", traced)
+        yield
+
+
+def as_onnx_takes_them(rows):
+    return rows.assign(
+        day=pd.to_datetime(rows.day), opened=pd.to_datetime(rows.opened, dayfirst=True)
+    )
+
+
+def test_side_tables_are_found_by_dates_times_and_long_numbers(model, log):
+    model.export("m.onnx")
+    runner, rows = session("m.onnx"), log[:300].copy()
+    kinds = {given.name: given.type for given in runner.get_inputs()}
+    assert {kinds[name] for name in ("day", "sent", "opened", "size")} == {"tensor(double)"}
+    rows.loc[:20, ["day", "sent", "opened", "size"]] = None
+    rows.loc[21:40, "size"] = 100000003.0
+    found = through_onnx(runner, as_onnx_takes_them(rows))
+    np.testing.assert_allclose(found, scores(model, rows), atol=1e-5)
+    singles = rows[rows["size"] == 0.1].astype({"size": "float32"})
+    found = through_onnx(runner, as_onnx_takes_them(singles))
+    np.testing.assert_allclose(found, scores(model, singles), atol=1e-5)
+
+
+def test_dashed_uuids_match_bare_ones_as_ids_keys_and_entries(model, log):
+    model.export("m.onnx")
+    rows, dashes = log[:300], {one.hex: str(one) for one in UUIDS}
+    dashed = rows.replace({"item": dashes, "seen": dashes}, regex=True)
+    assert dashed.seen.str.count("-").eq(8).all()
+    found = through_onnx(session("m.onnx"), as_onnx_takes_them(dashed))
+    np.testing.assert_allclose(found, scores(model, rows), atol=1e-5)
+
+
+def test_the_check_notices_any_one_broken_look_up(model, monkeypatch):
+    look_up, tables = Graph.look_up, []
+
+    def with_one_empty(graph, keys, known, values, default):
+        if not len(known):
+            return look_up(graph, keys, known, values, default)
+        tables.append(known)
+        return look_up(graph, keys, known[:0] if len(tables) == broken else known, values, default)
+
+    monkeypatch.setattr(Graph, "look_up", with_one_empty)
+    broken = 0
+    model.export("whole.onnx")
+    assert len(tables) >= len(JOINED_ON) + 4
+    for broken in range(1, len(tables) + 1):
+        tables.clear()
+        with pytest.raises(esmm.EsmmError, match="is not written"):
+            model.export(f"{broken}.onnx")
+    assert [path.name for path in Path().iterdir()] == ["whole.onnx"]
+
+
+def test_keys_that_onnx_cannot_tell_apart_are_refused():
+    log = labelled(size=["1.5", "1.50", "2.5"])
+    sizes = pd.DataFrame({"size": ["1.5", "1.50", "2.5"], "stock": [0.5, 0.7, 0.1]})
+    with pytest.raises(esmm.EsmmError, match=r"keys '1\.5' and '1\.50', which are the same number"):
+        fit(log, join=[(sizes, "size")], members=1, epochs=1).export("m.onnx")
+
+
+def test_a_tensor_over_2_gb_gets_the_message_and_not_protobufs_error():
+    takes_no_memory = np.broadcast_to(np.float32(0), 2**29 + 1)
+    with pytest.raises(esmm.EsmmError, match="2 GB at most"):
+        Graph("esmm/").constant(takes_no_memory)
+
+
+def test_a_network_that_is_too_large_is_refused_before_it_is_traced(monkeypatch):
+    model = fit(labelled(item=list("abc")), members=1, epochs=1, hidden=[256, 256])
+    monkeypatch.setattr("esmm.export.graph.LARGEST_FILE", 2 * 256 * 256 * 4)  # two hidden layers
+    monkeypatch.setattr("esmm.export.traced", None)
+    with pytest.raises(esmm.EsmmError, match="2 GB at most"):
+        model.export("m.onnx")
