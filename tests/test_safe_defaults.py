@@ -32,7 +32,8 @@ def test_a_conversion_tables_own_times_are_used_without_a_flag(name):
     log.loc[5, "time"] = None
     table = orders.rename(columns={"converted_at": name}), "id"
     model = train(log, conversions=table)
-    assert ratios(model, test := next_week(21)) == RIGHT
+    test = next_week(21)
+    assert ratios(model, test) == RIGHT
     assert (model.settings_.converted_at, model.settings_.window) == (name, "7d")
     with_flag = train(log, conversions=table, converted_at=name)
     np.testing.assert_array_equal(scores(model, test), scores(with_flag, test))

@@ -89,8 +89,9 @@ class _Sample:
 
     def coarseness(self, name: str) -> tuple[int, float]:
         """Among equally fine times the earliest goes first, since the others may follow a click."""
-        times = self.times[name][~np.isnan(self.times[name])]
-        return -round(np.log2(len(np.unique(times)) + 1)), times.sum() / max(len(times), 1)
+        is_complete = ~np.isnan(list(self.times.values())).any(axis=0)
+        times = self.times[name][is_complete]
+        return -round(np.log2(len(np.unique(times)) + 1)), times.sum()
 
     def first_of_each_event(self, names: Sequence[str]) -> list[str]:
         """Without the columns that tell of the same moment as an earlier one of `names`."""

@@ -17,7 +17,7 @@ from esmm.features.encoder import Encoder
 from esmm.training.leak_rules import MISSING, Sample, evidence
 
 SAMPLE_ROWS = 50_000  # of each class
-STEPS_PER_DEVIATION, LARGEST_SCORE = 64, 6  # normal scores are rounded to whole steps
+STEPS_PER_DEVIATION, LARGEST_SCORE = 1024, 6  # normal scores are rounded to whole steps
 MOSTLY = 0.9
 
 
