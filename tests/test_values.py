@@ -8,8 +8,11 @@ from helpers import fit, labelled, scores
 
 import esmm
 from esmm.data.columns import Column
-from esmm.data.roles import role_of
+from esmm.data.lists import lists
+from esmm.data.numbers import numbers
+from esmm.data.roles import Role, role_of
 from esmm.data.survey import Tally
+from esmm.data.times import seconds
 
 RNG = np.random.default_rng(13)
 ROWS = 3000
@@ -25,13 +28,13 @@ def role(values, name="x", kind=None):
     return role_of(name, tally, kind, None)
 
 
-def with_word(numbers, word, count):
-    return [word] * count + list(map(str, numbers))
+def with_word(values, word, count):
+    return [word] * count + list(map(str, values))
 
 
 @pytest.mark.parametrize("count", [1, 300, 7000])
 @pytest.mark.parametrize(
-    ("name", "numbers"),
+    ("name", "values"),
     [
         ("x", RNG.integers(0, 2000, ROWS)),
         ("x", RNG.permutation(5000)[RNG.zipf(1.3, ROWS) % 5000]),
@@ -39,8 +42,8 @@ def with_word(numbers, word, count):
         ("shopId", RNG.integers(1, 40, ROWS)),
     ],
 )
-def test_numbered_ids_with_a_word_are_a_category(name, numbers, count):
-    assert role(with_word(numbers, "guest", count), name).kind == "category"
+def test_numbered_ids_with_a_word_are_a_category(name, values, count):
+    assert role(with_word(values, "guest", count), name).kind == "category"
 
 
 @pytest.mark.parametrize("count", [3, 100])
@@ -52,7 +55,7 @@ def test_versions_are_a_category(others, count):
 
 @pytest.mark.parametrize("word", ["call", "12.5.1"])
 @pytest.mark.parametrize(
-    ("name", "numbers"),
+    ("name", "values"),
     [
         ("x", RNG.lognormal(3, 1, ROWS).round(2)),
         ("x", RNG.lognormal(7, 1, ROWS).astype(int)),
@@ -61,15 +64,162 @@ def test_versions_are_a_category(others, count):
         ("price", RNG.integers(1, 900, ROWS)),
     ],
 )
-def test_an_amount_with_a_stray_word_stops(name, numbers, word):
+def test_an_amount_with_a_stray_word_stops(name, values, word):
     with pytest.raises(esmm.DataError, match=f"'{word}' is not a number"):
-        role(with_word(numbers, word, 1), name)
+        role(with_word(values, word, 1), name)
 
 
 def test_at_scoring_a_word_is_an_unseen_id_but_no_amount():
     model = fit(labelled(ROWS, member=range(600), paid=[1, 2, 2, 5, 90, 7, 3]), **QUICK)
     mixed = scores(model, pd.DataFrame({"member": ["guest", "7"], "paid": 5}))
-    numbers = scores(model, pd.DataFrame({"member": [10**6, 7], "paid": 5}))
-    np.testing.assert_array_equal(mixed, numbers)
+    whole = scores(model, pd.DataFrame({"member": [10**6, 7], "paid": 5}))
+    np.testing.assert_array_equal(mixed, whole)
     with pytest.raises(esmm.DataError, match="'guest' is not a number"):
         model.predict(pd.DataFrame({"member": [7], "paid": "guest"}))
+
+
+def hours(start, count, step="h"):
+    return pd.date_range(start, periods=count, freq=step)
+
+
+def unix(moments):
+    return (moments - pd.Timestamp(0)) / pd.Timedelta("1s")
+
+
+def serial(moments):
+    return ((moments - pd.Timestamp("1899-12-30")) / pd.Timedelta("1D")).to_numpy().round(6)
+
+
+@pytest.mark.parametrize("typed", [str, int])
+@pytest.mark.parametrize(
+    ("moments", "form"),
+    [
+        (hours("2024-10-21", 240), "%y%m%d%H"),
+        (hours("2020-01-01", 240), "%y%m%d%H"),  # most of these read as 2001-01-dd too
+        (hours("2014-10-21", 40, "D"), "%y%m%d"),
+        (hours("2014-10-21", 500, "17min"), "%y%m%d%H%M"),
+        (hours("2024-10-21", 500, "1001s"), "%y%m%d%H%M%S"),
+        (hours("2024-10-21", 40, "D"), "%Y%m%d"),
+    ],
+)
+def test_stamps_are_times_by_their_values_alone(moments, form, typed):
+    moments = moments[RNG.permutation(len(moments))]
+    values = list(map(typed, moments.strftime(form)))
+    taken = role(values)
+    assert (taken.kind, taken.relative) == ("date", False)
+    assert seconds(column(values), taken.date_order).tolist() == unix(moments).tolist()
+    alone = [seconds(column([value]), taken.date_order)[0] for value in values[:30]]
+    assert alone == unix(moments[:30]).tolist()
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("x", [110101, 110102, 110105, 110106, 110107, 120101, 130102, 130104]),
+        ("x", RNG.integers(241001, 241029, 200)),
+        ("x", RNG.integers(24_000_000, 25_000_000, 200)),
+        ("x", np.arange(45_000, 45_100)),
+        ("batch_id", hours("2024-10-21", 240).strftime("%y%m%d%H").astype(int)),
+        ("dwell_time", RNG.integers(0, 60_000, 200)),
+    ],
+)
+def test_other_numbers_are_no_times(name, values):
+    assert role(values, name).kind == "whole"
+
+
+def test_an_impossible_stamp_is_refused():
+    values = [*hours("2024-10-21", 240).strftime("%y%m%d%H"), "24102225"]
+    with pytest.raises(esmm.DataError, match=r"row 240.*'24102225' is not a time"):
+        seconds(column(values), role(values, kind="time").date_order)
+
+
+@pytest.mark.parametrize("spell", [serial, lambda t: t.strftime("%y%m%d%H"), lambda t: t])
+def test_a_time_scores_the_same_as_an_excel_serial_or_a_date(spell):
+    shown, later = hours("2024-10-21", 240), hours("2025-03-03", 24)
+    ctr = np.where(shown.hour < 12, 0.1, 0.6)
+    fit(labelled(ROWS, ctr=ctr, date=spell(shown)), **QUICK).save("m.esmm")
+    model = esmm.load("m.esmm")
+    wanted = scores(model, pd.DataFrame({"date": later}))
+    np.testing.assert_allclose(wanted[:, 0], ctr[:24], atol=0.12)
+    for values in serial(later), spell(later), [*map(str, serial(later[:-1])), str(later[-1])]:
+        np.testing.assert_array_equal(scores(model, pd.DataFrame({"date": values})), wanted)
+
+
+def test_a_count_of_seconds_is_never_an_excel_serial():
+    stored = Role.model_validate({"name": "t", "source": "t", "kind": "time", "relative": True})
+    for taken in role(np.arange(0, 90_000, 50), kind="time"), stored:
+        assert seconds(column([45_000]), taken.date_order)[0] == 45_000
+
+
+def histories(mark, ids, lengths=(1, 2, 3, 4, 6)):
+    return [mark.join(map(str, RNG.choice(ids, RNG.choice(lengths)))) for _ in range(400)]
+
+
+@pytest.mark.parametrize("kind", [None, "list"])
+@pytest.mark.parametrize("mark", " ;^")
+@pytest.mark.parametrize(
+    ("ids", "lengths"),
+    [
+        (range(30), [4]),
+        (range(100, 1000), [1, 2, 3]),
+        (range(10**6), [1, 2, 3, 9]),
+        ([f"N{n}" for n in range(300)], [2]),
+    ],
+)
+def test_lists_parted_by_other_marks(ids, lengths, mark, kind):
+    values = histories(mark, np.array(ids), lengths)
+    taken = role(values, kind=kind)
+    assert (taken.kind, taken.weighted) == ("list", False)
+    read = lists(column(values), commas=taken.commas, weighted=False, separator=taken.separator)
+    assert read.items.expand().to_pylist() == mark.join(values).split(mark)
+
+
+def test_a_spaced_list_scores_as_the_same_list_with_bars():
+    spaced = histories(" ", [f"{n}:{n % 3 + 1}" for n in range(30)])
+    log = labelled(history=spaced)
+    model = fit(log, **QUICK)
+    assert model.summary_.columns["history"] == "weighted list, 30 values"
+    barred = log.assign(history=log.history.str.replace(" ", "|"))
+    np.testing.assert_array_equal(scores(model, log), scores(model, barred))
+
+
+@pytest.mark.parametrize(
+    ("values", "kind"),
+    [
+        (["New York", "York", "New Delhi", "Rio de Janeiro"], "category"),
+        (histories(" ", ["red", "shoes", "for", "men", "sale", "2024"]), "category"),
+        (["SW1A 1AA", "EC1A 1BB", "M1 1AE", "B33 8TH"], "category"),
+        (["114 55", "211 20", "413 01"], "category"),
+        (["iPhone 15", "Pixel 8 Pro", "1920 x 1080"], "category"),
+        (["Mozilla/5.0 (X11; Linux)", "Mozilla/5.0 (Windows; x64)"], "category"),
+        (["AT&amp;T", "H&amp;M", "Nike"], "category"),
+        (["1 200", "15 000 000", "300 000", "950"], "whole"),
+        (histories(";", ["Action", "Sci Fi", "Drama"]), "list"),
+    ],
+)
+def test_names_are_no_lists(values, kind):
+    assert role(values * 20).kind == kind
+
+
+@pytest.mark.parametrize("gap", [" --", "--", "\N{EM DASH}", "\N{EN DASH}", "#DIV/0!", "#VALUE!"])
+def test_marks_for_an_empty_cell(gap):
+    np.testing.assert_array_equal(numbers(column(["1.5", gap])), [1.5, np.nan])
+    np.testing.assert_array_equal(seconds(column([gap, "1970-01-02"]), None), [np.nan, 86_400])
+    assert role(["1.5", gap]).kind == "number"
+
+
+def test_a_bounded_share_lies_just_past_its_bound():
+    read = numbers(column(["< 10%", "10.00%", "> 90%", "<5%"]))
+    assert read.tolist() == pytest.approx([0.0999, 0.1, 0.9001, 0.0499])
+    assert role(["<18", "18", "25", ">65"]).kind == "category"
+
+
+def test_durations_are_seconds_typed_or_as_text():
+    waits = pd.Series(pd.to_timedelta([62, -90, 200_000.5, 86_400], "s"))
+    for text in waits.astype(str), waits.map(pd.Timedelta.isoformat):
+        assert numbers(column(list(text))).tolist() == [62, -90, 200_000.5, 86_400]
+    log = labelled(wait=pd.to_timedelta(RNG.permutation(400), "s"))
+    log.to_csv("log.csv", index=False)
+    typed, text = fit(log, **QUICK), fit("log.csv", **QUICK)
+    assert typed.summary_.columns["wait"] == text.summary_.columns["wait"] == "number"
+    np.testing.assert_array_equal(scores(typed, "log.csv"), scores(typed, log))

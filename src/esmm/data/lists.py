@@ -30,12 +30,13 @@ class Lists(NamedTuple):
         return pa.LargeListArray.from_arrays(np.append(0, self.lengths.cumsum()), entries)
 
 
-def lists(column: Column, *, commas: bool, weighted: bool) -> Lists:
+def lists(column: Column, *, commas: bool, weighted: bool, separator: str = "") -> Lists:
     """A missing list is an empty one.
 
-    `commas` says that a comma parts ids as `|` does, and `weighted` that `:3` ends an id's text.
+    `|` always parts ids. So does `separator`, and a comma under `commas`. `weighted` says that `:3`
+    ends an id's text.
     """
-    nested = split(column, commas=commas)
+    nested = split(column, commas=commas, separator=separator)
     lengths = as_numpy(pc.list_value_length(nested).fill_null(0)).astype(np.int64)
     column.refuse(lengths > LONGEST_LIST, f"has over {LONGEST_LIST:,} ids, the limit for a list.")
     entries = nested.flatten()
@@ -64,7 +65,7 @@ def is_list(kind: pa.DataType) -> bool:
     return bool(pa.types.is_large_list(kind))  # `Column.values` has no other kind
 
 
-def split(column: Column, *, commas: bool) -> pa.Array:
+def split(column: Column, *, commas: bool, separator: str = "") -> pa.Array:
     if is_list(column.values.type):
         return column.values
     text = tidy(column.values if column.is_text else ids(column).expand())
@@ -76,6 +77,8 @@ def split(column: Column, *, commas: bool) -> pa.Array:
         spaced = matches(text, r"^\[[-\d\s.]*\]$")
         bare = pc.if_else(spaced, pc.replace_substring_regex(bare, r"\s+", "|"), bare)
         text = pc.if_else(matches(text, BRACKETED), bare, text)
+    if separator:
+        text = pc.replace_substring(text, separator, "|")
     nested = pc.split_pattern(text, "|")
     if b"\\u00" not in characters(text):
         return nested

@@ -25,6 +25,10 @@ def name_words(name: str) -> list[str]:
     return re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
 
 
+def has_id_name(name: str) -> bool:
+    return bool(_ID_NAME.search(" ".join(name_words(name))))
+
+
 def holds_ids(name: str, tally: Tally) -> bool:
     """Whether the numbers look like those that a counter or a hash hands out.
 
@@ -33,12 +37,11 @@ def holds_ids(name: str, tally: Tally) -> bool:
     """
     if tally.fractional or tally.formatted or not tally.numbers:
         return False
-    words = " ".join(name_words(name))
-    if _ID_NAME.search(words):
+    if has_id_name(name):
         return True
-    if _AMOUNT_NAME.search(words):
+    if _AMOUNT_NAME.search(" ".join(name_words(name))):
         return False
-    distinct = np.array(sorted(tally.some_numbers))
+    distinct = tally.sample
     if tally.low >= LONG_ID and tally.high < 10 * tally.low and (distinct % 10).any():
         return True
     if len(distinct) <= MANY_IDS or not np.isfinite(span := tally.high - tally.low):

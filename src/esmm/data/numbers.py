@@ -10,11 +10,17 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from esmm.data.columns import Column
-from esmm.data.text import Distinct, as_numpy, cast_warily, matches, tidy, without
+from esmm.data.text import Distinct, as_numpy, cast_warily, characters, matches, tidy, without
 
 LARGEST_EXACT = 2**53  # from here on, a float can't tell neighbouring whole numbers apart
 _USUAL_GAPS = pa.array(["", "NULL"])
 _UNIT = r"^([-+]?)[$€£¥￥] ?|[ \x{a0}]?[$€£¥%]$"
+_BOUND = r"^[<>] ?([\d.,]+[ \x{a0}]?%)$"
+_PAST_BOUND = 0.01  # percentage points: Google Ads' API gives "< 10%" as 0.0999
+_DURATION = (  # as pandas writes a timedelta to CSV and to JSON
+    r"^P?(?P<days>-?\d+)(?: days?,?|D)(?:[ T]\+?(?P<hours>\d+)[:H](?P<minutes>\d+)[:M]"
+    r"(?P<seconds>\d+(?:\.\d+)?)S?)?$"
+)
 _SPACES = r" '\x{a0}\x{202f}"
 
 
@@ -56,6 +62,10 @@ def try_numbers(column: Column) -> Numbers:
     if not pc.is_in(text.drop_null(), pa.array(["t", "f"])).false_count:  # PostgreSQL's booleans
         text = pc.if_else(pc.equal(text, "t"), "1", "0")
     units = np.where(matches(text, "%$"), 100, 1)
+    marks, past_bound = characters(text), np.zeros(len(text))
+    if b"<" in marks or b">" in marks:
+        past_bound = _PAST_BOUND * matches(text, _BOUND) * np.where(matches(text, "^<"), -1, 1)
+        text = pc.replace_substring_regex(text, _BOUND, r"\1")
     text = pc.replace_substring_regex(text, _UNIT, r"\1")
     text = pc.replace_substring(text, "\N{MINUS SIGN}", "-")
     values, bad, _ = _from_notation(text, bool(column.decimal_comma))
@@ -69,7 +79,20 @@ def try_numbers(column: Column) -> Numbers:
         and (other := _from_notation(text, not column.decimal_comma)).bad.sum() < bad.sum()
     ):
         values, bad, unexpected_comma = other.values, other.bad, not column.decimal_comma
-    return Numbers((values / units)[distinct.of_row], bad[distinct.of_row], unexpected_comma)
+    values = (values + past_bound) / units
+    if (b" day" in marks or b"DT" in marks) and (is_duration := matches(text, _DURATION)).any():
+        values, bad = np.where(is_duration, _duration_seconds(text), values), bad & ~is_duration
+    return Numbers(values[distinct.of_row], bad[distinct.of_row], unexpected_comma)
+
+
+def _duration_seconds(text: pa.Array) -> NDArray[np.float64]:
+    parts = pc.extract_regex(text, _DURATION).flatten()
+    counts = [as_numpy(without(part, _USUAL_GAPS).cast(pa.float64())) for part in parts]
+    return np.asarray(np.nan_to_num(counts).T @ [86_400, 3600, 60, 1])
+
+
+def any_written_as_duration(text: pa.Array) -> bool:
+    return bool(matches(pc.utf8_trim_whitespace(text), _DURATION).any())
 
 
 def _from_typed(array: pa.Array) -> Numbers:

@@ -1,13 +1,16 @@
 """What a column is taken as, decided from its tally. The model records it, and scoring obeys."""
 
 import re
-from typing import Literal
+from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict
+import numpy as np
+from pydantic import BaseModel, ConfigDict, model_validator
 
 from esmm.data import times
 from esmm.data.lists import BRACKETED, WEIGHT
-from esmm.data.numbering import holds_ids, holds_versions, name_words
+from esmm.data.numbering import has_id_name, holds_ids, holds_versions, name_words
+from esmm.data.separators import LIST_SHARE, MOSTLY, named_separator, shows_lists
+from esmm.data.stamps import YEAR_1995, YEAR_2050, follows_calendar, format_of
 from esmm.data.survey import FEW_NUMBERS, Tally
 from esmm.settings import DateOrder
 
@@ -15,11 +18,8 @@ from esmm.settings import DateOrder
 # the impression happened, and "date" any other time, which is encoded as its age.
 Kind = Literal["category", "number", "whole", "list", "time", "date"]
 
-MOSTLY = 0.9
 FEW_WORDS = 3
-LIST_SHARE = 0.005
 _TIME_WORDS = {"time", "timestamp", "ts", "date", "datetime", "dt", "day", "at", "epoch"}
-_YEAR_1995, _YEAR_2050 = 7.9e8, 2.5e9
 
 
 class Role(BaseModel):
@@ -30,13 +30,21 @@ class Role(BaseModel):
     kind: Kind
     side: int | None = None  # which side table holds it
     commas: bool = False  # lists: a comma parts ids
+    separator: str = ""  # lists: another mark that parts ids, such as a space
     weighted: bool = False  # lists: ids end in ":weight"
     decimal_comma: bool = False
     numbered: bool = False  # whole numbers: they are ids, so a word among them is an id too
-    date_order: DateOrder | None = None
+    date_order: times.TimeFormat | None = None
     relative: bool = False  # times: seconds from some start, and no dates
     vector_length: int | None = None  # an entry of a vector, such as embedding[3]: how many it has
     durations_in_seconds: bool = False  # models before format 4 took them as microseconds
+
+    @model_validator(mode="before")
+    @classmethod
+    def _count_seconds(cls, fields: Any) -> Any:
+        """Models before format 4 say only `relative`, and their 45000 is no Excel date."""
+        is_relative = isinstance(fields, dict) and fields.get("relative")
+        return fields | {"date_order": "seconds"} if is_relative else fields
 
 
 def role_of(name: str, tally: Tally, kind: Kind | None, date_order: DateOrder | None) -> Role:
@@ -46,9 +54,9 @@ def role_of(name: str, tally: Tally, kind: Kind | None, date_order: DateOrder | 
     if kind == "list":
         return role.model_copy(update=_list_spelling(tally))
     if kind in ("time", "date"):
-        relative = not tally.words and bool(times.from_numbers([tally.low])[0] < times.EARLIEST)
-        order = date_order or _date_order(tally)
-        return role.model_copy(update={"date_order": order, "relative": relative})
+        of_numbers = None if tally.words else format_of(tally.sample)
+        written = of_numbers or date_order or _date_order(tally)
+        return role.model_copy(update={"date_order": written, "relative": written == "seconds"})
     decimal_comma = tally.decimal_comma and kind != "category"
     numbered = kind == "whole" and holds_ids(name, tally)
     return role.model_copy(update={"decimal_comma": decimal_comma, "numbered": numbered})
@@ -57,11 +65,17 @@ def role_of(name: str, tally: Tally, kind: Kind | None, date_order: DateOrder | 
 def looks_like_time(name: str, tally: Tally) -> bool:
     if tally.words:
         return max(tally.times.values(), default=0) >= tally.filled / 2
-    # Ten digits may as well be an id, so a number needs both a time's range and a time's name.
-    if not tally.numbers or _TIME_WORDS.isdisjoint(name_words(name)):
+    sample, words = tally.sample, name_words(name)
+    if not tally.numbers or (written := format_of(sample)) == "seconds":
         return False
-    low, high = times.from_numbers([tally.low, tally.high])
-    return bool(_YEAR_1995 < low <= high < _YEAR_2050 and tally.high < 2 * tally.low)
+    dates = times.from_numbers(sample, written)
+    dates = dates[~np.isnan(dates)] if written else dates  # a bad stamp is refused by its line
+    if not (YEAR_1995 < dates[0] <= dates[-1] < YEAR_2050):
+        return False
+    # Ten digits may as well be an id, so a number needs a time's name, or a calendar's pattern.
+    if not _TIME_WORDS.isdisjoint(words) or (written and "hour" in words):
+        return written is not None or tally.high < 2 * tally.low
+    return not has_id_name(name) and follows_calendar(sample, written, in_order=tally.increasing)
 
 
 def is_serial(tally: Tally) -> bool:
@@ -77,7 +91,7 @@ def _kind_of(name: str, tally: Tally) -> Kind:
         return "date"
     if _has_decimal_commas(tally):
         return "number"
-    if _is_list(tally):
+    if _is_list(tally) or shows_lists(tally):
         return "list"
     if tally.first_word is not None:
         amounts = len(tally.some_numbers) > FEW_NUMBERS
@@ -132,9 +146,10 @@ def _is_list(tally: Tally) -> bool:
     return not any(" " in word for word in with_comma) or len(items) < len(with_comma)
 
 
-def _list_spelling(tally: Tally) -> dict[str, bool]:
+def _list_spelling(tally: Tally) -> dict[str, bool | str]:
     marked = tally.with_bar or any("," in word for word in tally.examples if tally.typed_list)
-    words = (re.split(r"[|,]", word.strip("[]{}")) for word in tally.examples)
+    separator = named_separator(tally)
+    words = (re.split(f"[|,{separator}]", word.strip("[]{}")) for word in tally.examples)
     lists = [[item.strip("'\" ") for item in items] for items in words]
     items = [item for own in lists for item in own]
     weighted = sum(bool(re.search(WEIGHT, item)) for item in items) > len(items) / 2
@@ -142,7 +157,11 @@ def _list_spelling(tally: Tally) -> dict[str, bool]:
     ids = [{re.sub(WEIGHT, "", item) for item in own} for own in lists]
     repeating = sum(len(names) < len(set(own)) for names, own in zip(ids, lists, strict=True))
     weighted &= len(set[str]().union(*ids) - {""}) > 1 and repeating <= len(lists) / 2
-    return {"commas": not marked, "weighted": weighted or tally.typed_weights}
+    return {
+        "commas": not (marked or separator),
+        "separator": separator,
+        "weighted": weighted or tally.typed_weights,
+    }
 
 
 def _date_order(tally: Tally) -> DateOrder | None:

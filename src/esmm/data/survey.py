@@ -14,7 +14,8 @@ from esmm.data import times
 from esmm.data.columns import Batch, Cell, Column
 from esmm.data.lists import is_list
 from esmm.data.log import Log
-from esmm.data.numbers import LARGEST_EXACT, is_zero_padded, try_numbers
+from esmm.data.numbers import LARGEST_EXACT, any_written_as_duration, is_zero_padded, try_numbers
+from esmm.data.stamps import format_of
 from esmm.data.text import matches
 from esmm.data.threads import for_each
 from esmm.errors import DataError
@@ -54,11 +55,23 @@ class Tally:
     times: dict[DateOrder, int] = field(default_factory=dict)  # how many parse, in each order
     first_non_time: dict[DateOrder, Cell] = field(default_factory=dict)
     ambiguous_date: Cell | None = None
-    has_clock: bool = False
+    written_clock: bool = False
 
     @property
     def filled(self) -> int:
         return self.numbers + self.words
+
+    @property
+    def sample(self) -> NDArray[np.float64]:
+        """Distinct numbers in order, among them the lowest and the highest."""
+        return np.unique([*self.some_numbers, self.low, self.high] if self.numbers else [])
+
+    @property
+    def has_clock(self) -> bool:
+        """Whether the values, taken as times, have a time of day."""
+        written = format_of(self.sample)
+        dated = written != "seconds" and times.from_numbers(self.sample, written) % times.DAY > 0
+        return self.written_clock or bool(np.any(dated))
 
     def add(self, column: Column) -> None:
         self.rows += len(column)
@@ -93,7 +106,7 @@ class Tally:
             "decimal_comma",
             "typed_list",
             "typed_weights",
-            "has_clock",
+            "written_clock",
             "first_word",
             "ambiguous_date",
         ):
@@ -114,8 +127,6 @@ class Tally:
         self.numbers += len(present)
         low, high = present.min(), present.max()
         self.low, self.high = min(self.low, low), max(self.high, high)
-        if low > 1e8 and not self.has_clock:  # it may be a Unix time
-            self.has_clock = bool((times.from_numbers(present[:64]) % times.DAY > 0).any())
         if self.increasing:
             self.increasing = present[0] >= self.last and bool((present[1:] >= present[:-1]).all())
             self.last = present[-1]
@@ -126,6 +137,7 @@ class Tally:
             text = column.values[:SOME_NUMBERS].filter(~np.isnan(values[:SOME_NUMBERS]))
             plain = matches(text, r"(?i)^\s*[-+]?\d*([.,]0+|\.\d*)?(e[-+]?\d+)?\s*$")
             self.formatted.update(text.filter(~plain).to_pylist())
+            self.fractional |= any_written_as_duration(text.filter(~plain))
         if self.fractional:
             return
         self.fractional = bool((present != np.floor(present)).any())
@@ -154,7 +166,7 @@ class Tally:
         readings = times.readings(column, column.date_order)
         for order, (seconds, bad) in readings.items():
             self.times[order] = self.times.get(order, 0) + int(np.isfinite(seconds).sum())
-            self.has_clock |= bool((seconds % times.DAY > 0).any())
+            self.written_clock |= bool((seconds % times.DAY > 0).any())
             if bad.any():
                 self.first_non_time.setdefault(order, column.cell(int(bad.argmax())))
         if len(readings) == 2 and (differ := times.differ(*readings.values())).any():

@@ -9,7 +9,11 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 GAPS = ("", "null", "nan", "nat", "\\n", "<na>", "n/a", "#n/a", "(null)")
-GAPS_IN_AMOUNTS = ("na", "none", "-")  # these can be a category's own values: Namibia, no discount
+GAPS_IN_AMOUNTS = (  # these can be a category's own values: Namibia, no discount
+    *("na", "n.a.", "none", "undefined", "(none)", "(not set)"),
+    *("-", "--", "---", "'-", "'--", "\N{EN DASH}", "\N{EM DASH}", "\N{MINUS SIGN}"),
+    *("#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!", "#spill!", "#calc!", "#error!"),
+)
 FIRST_FEW = 64
 NOTHING = pa.scalar("")
 

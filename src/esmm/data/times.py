@@ -4,7 +4,7 @@ A time with a zone is moved to UTC, and one without is taken as it stands.
 """
 
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 import pyarrow as pa
@@ -16,8 +16,18 @@ from esmm.data.numbers import try_numbers
 from esmm.data.text import Distinct, as_numpy, cast_warily, matches, tidy, without
 from esmm.settings import DateOrder
 
+Stamp = Literal["yyMMdd", "yyMMddHH", "yyMMddHHmm", "yyMMddHHmmss"]
+# What a column's values can't always say for themselves: the order of day and month in text, that
+# its digits have a two-digit year, or that its numbers count seconds from some start.
+TimeFormat = DateOrder | Stamp | Literal["seconds"]
+
+ORDERS: dict[TimeFormat | None, DateOrder] = {order: order for order in get_args(DateOrder)}
+STAMPS: tuple[Stamp, ...] = get_args(Stamp)
+LONG_STAMPS = 8, 10, 12, 14  # digits, with a year of four
 DAY = 86_400
 EARLIEST = 1.6e8  # 1975. A smaller number counts from some other start than Unix time's.
+SERIALS = 10_000, 73_051  # Excel's counts of days, from 1927 to 2099
+_SERIAL_1970 = 25_569
 AMBIGUOUS = (
     "could be day first or month first. Write it as 2024-02-13, or give --date-order dmy or mdy."
 )
@@ -46,13 +56,11 @@ class Reading(NamedTuple):
     bad: NDArray[np.bool_]
 
 
-def seconds(column: Column, order: DateOrder | None) -> Seconds:
-    """NaN where missing. `order` is the one seen in training; without any, the values settle it."""
-    if (plain := _without_order(column)) is not None and not np.count_nonzero(plain.bad):
+def seconds(column: Column, written: TimeFormat | None) -> Seconds:
+    """NaN where missing. `written` is what training saw; without it, the values settle it."""
+    if (plain := _without_order(column, written)) is not None and not np.count_nonzero(plain.bad):
         return plain.seconds
-    options = sorted(
-        readings(column, column.date_order or order).values(), key=lambda reading: reading.bad.sum()
-    )
+    options = sorted(readings(column, written).values(), key=lambda reading: reading.bad.sum())
     best, other = options[0], options[-1]
     column.refuse(best.bad, "is not a time. Write it as 2024-02-13 08:30:00, or empty the cell.")
     if not other.bad.any():
@@ -84,41 +92,70 @@ def any_written_as_time(text: pa.Array) -> bool:
     return bool(matches(pc.ascii_lower(pc.utf8_trim_whitespace(text)), _PATTERN).any())
 
 
-def readings(column: Column, order: DateOrder | None) -> dict[DateOrder, Reading]:
-    orders: list[DateOrder] = [order] if order else ["dmy", "mdy"]
-    if (plain := _without_order(column)) is not None:
+def readings(column: Column, written: TimeFormat | None) -> dict[DateOrder, Reading]:
+    known = column.date_order or ORDERS.get(written)
+    orders: list[DateOrder] = [known] if known else ["dmy", "mdy"]
+    if (plain := _without_order(column, written)) is not None:
         return dict.fromkeys(orders, plain)
     text, of_row = Distinct.of(column.values)
     text = pc.ascii_lower(tidy(text, amounts=True))
     parts = pc.extract_regex(text, _PATTERN)
     filled = as_numpy(text.is_valid())
     found = {order: _from_parts(parts, order) for order in orders}
-    if (is_number := matches(text, r"^\d{8,19}(\.\d+)?$")).any():  # as JSON may mix them
-        unix = from_numbers(as_numpy(pc.if_else(is_number, text, None).cast(pa.float64())))
-        found = {order: np.where(unix > EARLIEST, unix, own) for order, own in found.items()}
+    if (is_number := matches(text, r"^\d{5,19}(\.\d+)?$")).any():  # JSON and Excel may mix them
+        numbers = as_numpy(pc.if_else(is_number, text, None).cast(pa.float64()))
+        unix = from_numbers(numbers, written)
+        is_date = (unix > EARLIEST) | (np.abs(unix - numbers) > 0)
+        found = {order: np.where(is_date, unix, own) for order, own in found.items()}
     return {
         order: Reading(times[of_row], (filled & np.isnan(times))[of_row])
         for order, times in found.items()
     }
 
 
-def from_numbers(numbers: ArrayLike) -> Seconds:
-    """Dates from 20240213 to 20240213083000, or Unix times in seconds down to nanoseconds."""
+def from_numbers(numbers: ArrayLike, written: TimeFormat | None = None) -> Seconds:
+    """Dates from 20240213 to 20240213083000, Unix seconds to nanoseconds, or Excel's serials."""
     values = np.asarray(numbers, np.float64)
     unit = np.select([values >= 1e17, values >= 1e14, values >= 1e11], [1e9, 1e6, 1e3], 1)
     times = np.where(np.isfinite(values), values / unit, np.nan)
-    for length in (8, 10, 12, 14):
-        is_date = (values >= 1.9 * 10 ** (length - 1)) & (values < 2.2 * 10 ** (length - 1))
-        digits = values[is_date] * 10 ** (14 - length)
-        month, day, hour, minute, second = (digits // 100**at % 100 for at in (4, 3, 2, 1, 0))
-        dates = _midnight(digits // 100**5, month, day) + hour * 3600 + minute * 60 + second
-        # Ten digits are Unix seconds too, from 2030 on.
-        if length != 10 or (np.isfinite(dates) & (hour < 24)).all():
-            times[is_date] = dates
+    for length in LONG_STAMPS:
+        if np.count_nonzero(is_date := has_year(values, length)):
+            dates, on_clock = _from_digits(values[is_date] * 10 ** (14 - length))
+            # Ten digits are Unix seconds too, from 2030 on.
+            if length != 10 or (np.isfinite(dates) & on_clock).all():
+                times[is_date] = dates
+    if written != "seconds":
+        is_serial = (values >= SERIALS[0]) & (values < SERIALS[1])
+        # To the second, since 08:00 is a fraction that no float holds exactly.
+        times[is_serial] = np.round((values[is_serial] - _SERIAL_1970) * DAY)
+    if written in STAMPS:
+        stamps = from_stamps(values, written)
+        times[(times > 0) & (times < EARLIEST)] = np.nan
+        times = np.where(np.isnan(stamps), times, stamps)
     return times
 
 
-def _without_order(column: Column) -> Reading | None:
+def has_year(values: NDArray[np.float64], length: int) -> NDArray[np.bool_]:
+    """Which have so many digits, and begin with a year from 1900 to 2199."""
+    return np.asarray((values >= 1.9 * 10 ** (length - 1)) & (values < 2.2 * 10 ** (length - 1)))
+
+
+def from_stamps(values: NDArray[np.float64], stamp: Stamp) -> Seconds:
+    """NaN where the digits are no time of this century. A year's leading zero may be lost."""
+    fits = (values >= 10 ** (len(stamp) - 1) / 2) & (values < 10 ** len(stamp))
+    fits &= values == np.floor(values)
+    times, on_clock = _from_digits(2e13 + np.where(fits, values, 0) * 10 ** (12 - len(stamp)))
+    return np.where(fits & on_clock, times, np.nan)
+
+
+def _from_digits(digits: NDArray[np.float64]) -> tuple[Seconds, NDArray[np.bool_]]:
+    """Of yyyyMMddHHmmss. Also whether a clock shows such a time of day."""
+    month, day, hour, minute, second = (digits // 100**at % 100 for at in (4, 3, 2, 1, 0))
+    times = _midnight(digits // 100**5, month, day) + hour * 3600 + minute * 60 + second
+    return times, (hour < 24) & (minute < 60) & (second < 60)
+
+
+def _without_order(column: Column, written: TimeFormat | None) -> Reading | None:
     """Typed times, numbers and ISO 8601 text."""
     array, nothing_bad = column.values, np.zeros(len(column), bool)
     if is_time(array.type):
@@ -127,8 +164,11 @@ def _without_order(column: Column) -> Reading | None:
         return Reading(times, nothing_bad)
     if not column.is_text or not any_written_as_time(array[:64]):
         values, bad, _ = try_numbers(column)
-        if not column.is_text or bad.sum() <= np.isfinite(values).sum():
-            times = from_numbers(values)
+        if not column.is_text or (
+            bad.sum() <= np.isfinite(values).sum()
+            and not (bad.any() and any_written_as_time(array.filter(bad)[:64]))
+        ):
+            times = from_numbers(values, written)
             return Reading(times, bad | (np.isnan(times) & ~np.isnan(values)))
     return None
 

@@ -68,7 +68,9 @@ def _read(role: Role, batch: Batch, now: NDArray[np.float64]) -> Values:
             amounts = numbers(column, role.decimal_comma)
             return Values({"value": whole_ids(column, amounts)}, _single(amounts))
         case "list":
-            found = lists(column, commas=role.commas, weighted=role.weighted)
+            found = lists(
+                column, commas=role.commas, weighted=role.weighted, separator=role.separator
+            )
             return Values({"value": found.items}, lists=found)
         case "time":
             hours, weekdays = (Distinct(CYCLIC, own) for own in _hours_and_weekdays(now))
@@ -94,7 +96,7 @@ def _times(role: Role, batch: Batch) -> NDArray[np.float64]:
     if not role.relative and np.count_nonzero(early := (times > 0) & (times < EARLIEST)):
         is_number = np.isfinite(try_numbers(column).values)
         column.refuse(
-            early & is_number, "is no date, as it was in training. Write it as 2024-02-13."
+            early & is_number, "is no date, in a column of dates. Write it as 2024-02-13."
         )
     return times
 
