@@ -14,8 +14,7 @@ BINS, FEW_VALUES = 32, 40
 LEAST_IN_RANGE = 10  # distinct values. Fewer may be a few users' ids, written as numbers.
 RARE = 0.02  # of the negatives
 DECISIVE_RATIO, RULING_OUT_RATIO = 200, 30
-# Of the positives' values. They are closest in the tails, where an outcome's range tends to lie.
-_QUANTILES = np.unique([0.01, 0.02, *np.linspace(0, 1, 21), 0.98, 0.99])
+_QUANTILES = np.linspace(0, 1, 51)  # of the positives' values, between which ranges are tried
 
 Floats = NDArray[np.float64]
 
@@ -36,7 +35,7 @@ class _Bar(NamedTuple):
     least_ratio: float  # the same of their share of the positives over that of the negatives
 
 
-# Hundreds of values and ranges are tried for each column, so one of them must be nearly pure.
+# Thousands of values and ranges are tried for each column, so one of them must be nearly pure.
 _OF_ANY_VALUES = _Bar(0.98, 0.9, 8)
 # An outcome has one value, such as 0 or empty, wherever nothing happened. That is a single test.
 _OF_DEPARTURES = _Bar(0.85, 0.5, 6)
