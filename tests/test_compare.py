@@ -1,6 +1,7 @@
 """The paper's experiment."""
 
 import json
+import warnings
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -94,3 +95,15 @@ def test_informative_carts_help_esm2():
         with_carts(60_000, 0), with_carts(200_000, 1), "esmm", "esm2", action="cart"
     )
     assert esm2 > paper + 0.005
+
+
+def test_the_test_rows_take_the_conversion_times_that_training_found():
+    log = esmm.simulate(4000, days=30, delay=2, ctr=0.3, cvr=0.3)[0].to_pandas()
+    log["impression"] = log.index
+    orders = log.loc[log.conversion == 1, ["impression", "converted_at"]]
+    log = log.drop(columns=["conversion", "converted_at"])
+    settings = {"conversions": (orders, "impression"), "members": 1, **SMALL}
+    with warnings.catch_warnings(action="ignore"):  # of the other half's orders
+        result = esmm.compare(log[::2], log[1::2], "esmm-plus", 1, **settings)["esmm-plus"]
+        assert result["runs"] == [fit(log[::2], **settings).evaluate(log[1::2]).to_dict()]
+    assert result["ctcvr"]["rows"] < result["ctr"]["rows"]

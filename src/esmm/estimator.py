@@ -132,6 +132,10 @@ class ESMM:
                 inputs = [*input_files(data, chosen), *self._inputs, *models]
                 check_replaceable(Path(report), REPORT, inputs)
             by, chosen = _names(by), fitted_to(log, chosen, settings)
+            if chosen.window != self._model.settings.window and not chosen.converted_at:
+                raise SettingsError(
+                    "--window needs each conversion's time here. Name it with --converted-at."
+                )
             usual_ctr = None if "unclicked_kept" in settings else self._model.record.ctr
             judged = judge(self._model, log, chosen, scratch, by, other, usual_ctr)
             judged = judged._replace(figures=replace(judged.figures, other_labels=labels))

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 from cyclopts import App, Parameter
 
 from esmm import progress
-from esmm.cli.options import FLAGS, with_settings
+from esmm.cli.options import FLAGS, with_settings, without_method
 from esmm.errors import SettingsError
 from esmm.files import Scratch, check_output, free_name
 from esmm.model.outputs import MODEL, check_replaceable
@@ -213,8 +213,8 @@ def compare(
     from esmm.comparison.results import check_plot
     from esmm.data.log import input_files
 
-    if method:  # flags win over the config's method
-        settings.pop("method", None)
+    if method:  # flags win over the config's method, and over what only that method would use
+        settings = without_method(settings, method)
     if plot := plot or (free_name(Path("esmm-compare.svg")) if fraction else None):
         check_plot(plot, input_files([*data, *test], Settings.parsed(settings)))
     found = comparison.compare(data, test, method or (), repeats, fraction or (), **settings)

@@ -79,9 +79,21 @@ def _under_flags(config: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any
     settings = config | flags
     by_flags = unused_settings(config, Settings.parsed(settings)).keys() - flags.keys()
     by_flags -= {*unused_settings(config, Settings.parsed(config)), *OF_COLUMN_NAMES}
-    if "action" in by_flags:  # it follows the click, so it must not become a feature
-        settings["ignore"] = [*many(settings.get("ignore", ())), settings["action"]]
-    return {name: value for name, value in settings.items() if name not in by_flags}
+    return _without(settings, by_flags)
+
+
+def without_method(settings: dict[str, Any], methods: Collection[str]) -> dict[str, Any]:
+    """For `compare`, whose flags name the `methods` in place of the file's."""
+    loses_action = settings.get("method") == "esm2" and "esm2" not in methods
+    return _without(settings, {"method", "action"} if loses_action else {"method"})
+
+
+def _without(settings: dict[str, Any], names: Collection[str]) -> dict[str, Any]:
+    kept = {name: value for name, value in settings.items() if name not in names}
+    if "action" in names and (action := settings.get("action")):
+        # It follows the click, so it must not become a feature.
+        kept["ignore"] = [*many(settings.get("ignore", ())), action]
+    return kept
 
 
 def read_config(path: Path) -> dict[str, Any]:

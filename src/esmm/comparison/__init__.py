@@ -65,6 +65,8 @@ def compare(
     with progress.shown(not shared.quiet), Scratch(shared.scratch) as scratch:
         labeller = labeller_for(test, shared.for_other_rows({}))
         prepared, valid = prepare_to_train(Log.open(data, shared), shared, scratch)
+        if prepared.chosen:  # the test rows' conversions are timed and cut off as training's were
+            labeller = labeller_for(test, shared.for_other_rows(prepared.chosen))
         tested = encode_labelled(
             prepared.encoder, prepared.sides, labeller, scratch, prepared.dataset.funnel.ctr
         )

@@ -26,4 +26,5 @@ class Learned(BaseModel):
     files: list[Fingerprint] = []  # where there is no time
     as_of: float | None = None  # until when conversions were seen
     delay_shares: list[float] = []
+    medians: dict[str, float] = {}  # of each number in the last update, so a counter may grow on
     sketch: RowSketch | None = None  # formats 2 and 3 have none

@@ -16,10 +16,11 @@ from esmm.data.funnel import Labels
 from esmm.features.duplicates import Hashes, mixed
 from esmm.features.encoded import Encoded, chunks
 from esmm.features.encoder import Encoder
+from esmm.jit import kernel
 
 MOST_HASHES, LARGEST_HASH = 4096, 2**32 - 1
 MOST_COUNT = 2**16 - 1  # a count stays here once it is reached
-HASHED_ROWS = 4096  # at a time, so that the work stays in the cache
+HASHED_ROWS = 16_384  # at a time, so that the work stays in the cache
 _ENTRY = np.dtype([("hash", "<u4"), ("rows", "<u2"), ("clicks", "<u2")])
 
 RowHashes = NDArray[np.uint32]
@@ -79,20 +80,19 @@ class RowSketch(BaseModel):
     def hashes(self, encoded: Encoded, time: NDArray[np.float64]) -> Iterator[RowHashes]:
         """Each row's, in pieces. A list counts by its length and its first id."""
         singles = len(self.sizes) - sum(table.fields for table in encoded.lists)
-        sizes = np.array(self.sizes, np.int32)
+        sizes = np.array(self.sizes, np.uint32)
         count = 2 * len(sizes) + len(self.numbers)
         factors = mixed(np.arange(1, count + 1, dtype=np.uint64)) | np.uint64(1)
         of_codes, of_lengths, of_numbers = np.split(factors, [len(sizes), 2 * len(sizes)])
         of_lengths, of_numbers = of_lengths * (sizes > 0), of_numbers * np.array(self.numbers, bool)
-
-        def of_ids(codes: NDArray[np.int32], fields: slice) -> Hashes:
-            return _weighted_sum(codes * (codes < sizes[fields]), of_codes[fields])
+        no_limits = np.full(count, LARGEST_HASH, np.uint32)
 
         for at in chunks(encoded.rows, HASHED_ROWS):
             # An update may encode a group that is no feature, in front of the features.
             codes = encoded.codes[at, encoded.codes.shape[1] - singles :]
             numbers = np.fmin(encoded.numbers[at], np.float32(np.inf))  # NaN has many bit patterns
-            hashes = of_ids(codes, slice(singles)) + _weighted_sum(numbers, of_numbers)
+            terms: list[tuple[NDArray[Any], NDArray[np.uint32], Hashes]]
+            terms = [(codes, sizes, of_codes), (numbers, no_limits, of_numbers)]
             end = singles
             for table in encoded.lists:
                 fields = slice(end, end := end + table.fields)
@@ -100,8 +100,12 @@ class RowSketch(BaseModel):
                     offsets = table.offsets[at.start * table.fields : at.stop * table.fields + 1]
                     lengths = np.diff(offsets).astype(np.int32).reshape(-1, table.fields)
                     firsts = table.codes.take(offsets[:-1], mode="clip").reshape(lengths.shape)
-                    hashes += of_ids(firsts * (lengths > 0), fields)
-                    hashes += _weighted_sum(lengths, of_lengths[fields])
+                    terms.append((firsts * (lengths > 0), sizes[fields], of_codes[fields]))
+                    terms.append((lengths, no_limits, of_lengths[fields]))
+            hashes = np.zeros(len(codes), np.uint64)
+            for cells, limits, weights in terms:
+                # The copy is writable and contiguous, so the kernel is compiled once.
+                _add_weighted(cells.copy().view(np.uint32), limits, weights, hashes)
             if self.timed:  # to the second, which every format keeps
                 hashes += mixed(np.fmin(np.floor(time[at]), np.inf).view(np.uint64))
             yield (mixed(hashes) >> np.uint64(32)).astype(np.uint32)
@@ -128,8 +132,17 @@ def _counted(
     return _merged([entries, *waiting])
 
 
-def _weighted_sum(cells: NDArray[np.int32 | np.float32], factors: Hashes) -> Hashes:
-    return np.asarray(np.einsum("rc,c->r", cells.view(np.uint32), factors))
+@kernel
+def _add_weighted(
+    cells: NDArray[np.uint32], limits: NDArray[np.uint32], weights: Hashes, sums: Hashes
+) -> None:
+    """Add each row's weighted sum of the cells that are below their column's limit."""
+    for row in range(cells.shape[0]):
+        total = sums[row]
+        for column in range(cells.shape[1]):
+            cell = cells[row, column]
+            total += np.uint64(cell if cell < limits[column] else 0) * weights[column]
+        sums[row] = total
 
 
 def _merged(pieces: list[Entries]) -> Entries:

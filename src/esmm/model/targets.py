@@ -32,10 +32,18 @@ def differing_labels(ours: Settings, theirs: Settings, given: Container[str]) ->
             is_settled = both_tables or label in given or f"{label}s" in given
             remedy = None if is_settled else f"--{label} or --{label}s"
             differ(f"{label}s from", one, other, remedy)
-    has_delays = any(settings.converted_at or settings.conversions for settings in (ours, theirs))
-    if has_delays and ours.window_seconds != theirs.window_seconds:
-        remedy = None if "window" in given else "--window"
-        differ("conversions within", ours.window, theirs.window, remedy)
+    # A window cuts conversions off only where their times are known.
+    windows = [s.window_seconds if s.converted_at else None for s in (ours, theirs)]
+    if windows[0] != windows[1]:
+        one, other = (
+            f"within {s.window}" if s.converted_at else "at any time" for s in (ours, theirs)
+        )
+        differ(
+            "conversions",
+            one,
+            other,
+            "--window" if all(windows) and "window" not in given else None,
+        )
     return sentences
 
 

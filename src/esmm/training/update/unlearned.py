@@ -54,9 +54,8 @@ def unlearned(
     is_old = written((~is_new[at] for at in chunks(len(given))), scratch)
     were_learned = _report(given, is_old, len(rows) - new, before)
     if not len(rows):
-        raise NothingNewError(
-            "Nothing was new" if were_learned else f"All {len(given):,} rows were skipped"
-        )
+        skipped = f"All {len(given):,} rows were skipped as no later than the model's last rows"
+        raise NothingNewError("Nothing was new" if were_learned else skipped)
     revisited = written((is_old[rows[at]] for at in chunks(len(rows))), scratch)
     after = after.model_copy(update={"rows": before.rows + new})
     dataset = subset(given, (rows[at] for at in chunks(len(rows))), scratch, revisited)
