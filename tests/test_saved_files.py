@@ -92,6 +92,13 @@ def test_stray_quotes_are_part_of_their_cells(monkeypatch, block, separator, que
     assert read_text(joined(rows, separator)) == rows
 
 
+def test_stray_quotes_far_below_many_harmless_ones():
+    rows = [['5" screen', *row[1:]] for row in made_rows(1000)]
+    rows[900][0], rows[901][0] = '"wool coat', 'tv 55"'
+    for line_end in ("\n", "\r"):
+        assert read_text(joined(rows, "\t").replace("\n", line_end)) == rows
+
+
 def test_quotes_a_line_apart_are_stray_between_tabs_and_ambiguous_between_commas():
     rows = made_rows()
     rows[10][0], rows[11][0] = '"wool coat', 'tv 55"'
@@ -172,6 +179,15 @@ def test_totals_on_top_unlabelled_repeated_and_past_many_blocks(monkeypatch):
     assert lines == ["2", "1,003", "1,004", "1,006"]
 
 
+def test_a_totals_row_of_counts_or_rates():
+    for rows, last in [
+        ([["lamp", "red"], ["sofa", "blue"]], "40"),
+        ([["a", "0"], ["b", "1"]], "0.5"),
+    ]:
+        with pytest.warns(esmm.DataWarning, match="line 42 is left out as a totals row"):
+            assert read_text(joined([*rows * 20, ["Total", last]], header="xy")) == rows * 20
+
+
 def test_subtotals_stop_the_run():
     rows = made_rows()
     report = [*rows[:50], totals(rows[:50], "May Total"), *rows[50:], totals(rows, "Grand Total")]
@@ -228,6 +244,12 @@ def test_only_a_cut_last_line_is_left_out(cut):
         read_text(text + "\n")
     with pytest.raises(esmm.DataError, match="line 302 has"):
         read_text(text + "\nlamp,3")
+
+
+def test_a_header_with_an_unnamed_index_and_a_separator_hidden_by_a_quote():
+    assert read_text(",user,item\n0,a,b\n1,c,d\n") == [["a", "b"], ["c", "d"]]
+    rows = [["1,2,3", '"wool coat']] + [["4,5,6", "lamp"]] * 9
+    assert read_text(joined(rows, "\t", ["history", "query"])) == rows
 
 
 def test_a_missing_header_is_named_and_numbered_columns_are_not():

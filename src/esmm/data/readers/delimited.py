@@ -4,6 +4,7 @@ import csv
 import re
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import partial, reduce
 from itertools import islice, takewhile
 from pathlib import Path
@@ -17,7 +18,8 @@ from esmm import progress
 from esmm.data.readers import quoting, reports
 from esmm.data.readers.part import Piece
 from esmm.data.readers.reports import NEIGHBOURS, filled
-from esmm.data.readers.textfile import HEAD, LONGEST_LINE, TextPart, parse_csv
+from esmm.data.readers.textfile import BLOCK, HEAD, TextPart, parse_csv
+from esmm.data.text import characters
 from esmm.errors import DataError, excerpt
 
 SEPARATORS = ",;\t|\x01"
@@ -25,7 +27,7 @@ HEAD_LINES = 100
 _HIVE_LISTS = bytes.maketrans(b"\x02\x03", b"|:")  # between an array's items, and after a map's key
 _TOTALS, _FOOTNOTE, _CUT = "a totals row", "a footnote", "the last line, which is cut short"
 
-csv.field_size_limit(max(csv.field_size_limit(), LONGEST_LINE))
+csv.field_size_limit(max(csv.field_size_limit(), 4 * BLOCK))  # a quote may never close
 
 
 class _Record(NamedTuple):
@@ -68,7 +70,7 @@ class DelimitedPart(TextPart):
             nonlocal empty_rows
             try:
                 batch = self._parse(block)
-            except (pa.ArrowInvalid, quoting.AmbiguousQuotesError, csv.Error) as error:
+            except (pa.ArrowInvalid, quoting.QuoteError) as error:
                 self._check_lines()
                 raise DataError(f"{self.name} can't be read: {error}") from None
             kept = _without_empty_rows(batch)
@@ -99,7 +101,7 @@ class DelimitedPart(TextPart):
         # Bars below a first line without any are lists, not separators.
         barred = b"|" in head.partition(b"\n")[0].partition(b"\r")[0]
         marks = [mark for mark in SEPARATORS if mark.encode() in head and (barred or mark != "|")]
-        return max([",", *marks], key=lambda mark: _regularity(_head_records(head, mark)))
+        return max(dict.fromkeys([",", *marks]), key=partial(_regularity, head))
 
     def _skip_to_first_row(self, body: list[_Record]) -> None:
         """Some reports put their totals right under the header."""
@@ -126,8 +128,8 @@ class DelimitedPart(TextPart):
     def _body(self) -> Iterator[bytes]:
         """The blocks of the file, without what stands above and below the table's rows."""
         blocks = self.blocks()
-        above = re.compile(rb"(?:[^\r\n]*+(?:\r\n?+|\n)?+){%d}" % self._lines_above)
-        held = above.sub(b"", next(blocks, b""), count=1)
+        above = rb"\A(?:[^\r\n]*+(?:\r\n?+|\n)?+){%d}" % self._lines_above
+        held = re.split(above, next(blocks, b""), maxsplit=1)[1]
         for block in blocks:
             # A footer must come with the rows above it.
             if len(block) < len(held) // 8 or not block.endswith((b"\n", b"\r")):
@@ -149,10 +151,8 @@ class DelimitedPart(TextPart):
         width = len(self.columns)
         if width == 1 or self._ends_in_ordinary_row(block):
             return _Footer(0, [])
-        try:
-            records = _last_records(self._standard(block), self.separator, width)
-        except (quoting.AmbiguousQuotesError, csv.Error):  # the parser names the line
-            return _Footer(0, [])
+        standard = quoting.with_standard_quotes(block, self.separator, width, strict=False)
+        records = _last_records(standard, self.separator, width)
         lines, rows = block.splitlines(keepends=True), []
         unended_line = None if block.endswith((b"\n", b"\r")) else len(lines)
         for index, (record, is_set_apart) in enumerate(records):
@@ -180,53 +180,57 @@ class DelimitedPart(TextPart):
             return False
         return bool(cells[0].strip()) and not reports.has_total_label(cells)
 
-    def _standard(self, block: bytes) -> bytes:
-        if quoting.is_simply_quoted(block, self.separator):
-            return block
-        return quoting.with_standard_quotes(block, self.separator, len(self.columns))
-
     def _parse(self, block: bytes) -> pa.RecordBatch:
+        if quoting.looks_standard(block, self.separator):
+            with suppress(pa.ArrowInvalid):
+                batch = self._parse_standard(block)
+                # An unclosed quote swallows the lines after it, and Arrow doesn't object.
+                texts = map(characters, batch.columns if b'"' in block else [])
+                if not any(b"\n" in text or b"\r" in text for text in texts):
+                    return batch
+        width = len(self.columns)
+        return self._parse_standard(quoting.with_standard_quotes(block, self.separator, width))
+
+    def _parse_standard(self, block: bytes) -> pa.RecordBatch:
         types = {str(index): pa.string() for index in range(len(self.columns))}
         if not block:
             return pa.RecordBatch.from_pylist([], pa.schema(types))
-        standard = self._standard(block)
-        if irregular := standard is not block:
-            # An unclosed quote swallows the lines after it, and Arrow doesn't object.
-            deque(csv.reader(_lines(standard), delimiter=self.separator, strict=True), maxlen=0)
         if self.separator == "\x01":
-            standard = standard.translate(_HIVE_LISTS)
-        dialect = {"delimiter": self.separator, "newlines_in_values": irregular}
+            block = block.translate(_HIVE_LISTS)
+        dialect = {"delimiter": self.separator, "newlines_in_values": b'"' in block}
         dialect["ignore_empty_lines"] = len(self.columns) > 1  # else each is a missing value
         try:
-            return parse_csv(standard, types, **dialect)
+            return parse_csv(block, types, **dialect)
         except pa.ArrowInvalid:
             # A blank row may have too few cells.
             blank = rb"(?m)^[%b \t]+(?=\r?$)" % self.separator.encode()
-            return parse_csv(re.sub(blank, b"", standard), types, **dialect)
+            return parse_csv(re.sub(blank, b"", block), types, **dialect)
 
     def _rows(self) -> Iterator[tuple[int, list[str]]]:
         """Each row with the line that it starts on. Slow, and used only to locate a fault."""
-        above = self._lines_above
+        above, width = self._lines_above, len(self.columns)
         for block in self._body():
-            done = 0
             try:
-                for record in _records(self._standard(block), self.separator, strict=True):
-                    if filled(record.cells) or len(self.columns) == 1:
-                        yield above + record.first_line, record.cells or [""]
-                    done = record.last_line
-            except csv.Error:
-                raise DataError(
-                    f"{self._line(above + done + 1)}: a quote opens here and does not close where "
-                    'its cell ends. Write a quote inside a quoted cell as "".'
-                ) from None
-            except quoting.AmbiguousQuotesError as error:
-                raise DataError(
-                    f"{self._line(above + error.first_line)}: a quote opens here and closes on "
-                    f"line {above + error.last_line:,}, yet each of these lines could be a row. If "
-                    'they are rows, put both cells in quotes and write the quote inside as "". If '
-                    "they are one cell, save the table as Parquet or JSON Lines."
-                ) from None
-            above += done
+                standard = quoting.with_standard_quotes(block, self.separator, width)
+            except quoting.QuoteError as error:
+                raise self._refusal_of_quote(error, above) from None
+            for record in _records(standard, self.separator):
+                if filled(record.cells) or width == 1:
+                    yield above + record.first_line, record.cells or [""]
+            above += len(block.splitlines())
+
+    def _refusal_of_quote(self, error: quoting.QuoteError, lines_above: int) -> DataError:
+        opening = f"{self._line(lines_above + error.first_line)}: a quote opens here"
+        if error.last_line is None:
+            return DataError(
+                f"{opening} and does not close where its cell ends. Write a quote inside a quoted "
+                'cell as "".'
+            )
+        return DataError(
+            f"{opening} and closes on line {lines_above + error.last_line:,}, yet each of these "
+            "lines could be a row. If they are rows, put both cells in quotes and write the quote "
+            'inside as "". If they are one cell, save the table as Parquet or JSON Lines.'
+        )
 
     def _check_lines(self) -> None:
         deque(self.lines(), maxlen=0)  # the fault may be in the encoding
@@ -281,20 +285,19 @@ def _last_records(text: bytes, separator: str, width: int) -> list[tuple[_Record
     return list(records)
 
 
-def _lines(text: bytes) -> Iterator[str]:
-    return (line.decode(errors="replace") for line in text.splitlines(keepends=True))
-
-
-def _records(text: bytes, separator: str, *, strict: bool = False) -> Iterator[_Record]:
-    reader = csv.reader(_lines(text), delimiter=separator, strict=strict, skipinitialspace=True)
+def _records(text: bytes, separator: str) -> Iterator[_Record]:
+    lines = (line.decode(errors="replace") for line in text.splitlines(keepends=True))
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
     first_line = 1
     for cells in reader:
         yield _Record(first_line, reader.line_num, cells)
         first_line = reader.line_num + 1
 
 
-def _regularity(records: list[_Record]) -> tuple[int, int]:
+def _regularity(head: bytes, separator: str) -> tuple[int, int]:
     """How many rows a separator cuts into the same number of cells, and into how many."""
+    # Text holds no tabs for quotes to hide, and a stray quote would hide the rows after it.
+    records = _head_records(head if separator.isprintable() else head.replace(b'"', b""), separator)
     widths = Counter(len(record.cells) for record in records if len(record.cells) > 1)
     return max(((rows, width) for width, rows in widths.items()), default=(0, 0))
 

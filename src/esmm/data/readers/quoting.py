@@ -8,22 +8,20 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import pyarrow as pa
-import pyarrow.compute as pc
-
 BEYOND_CHANCE = 10  # lines of one cell that all look like rows, or such cells that close properly
 
 _DOUBLED = rb'"[^"]*+(?:""[^"]*+)*+"'
 _ESCAPED = rb'"[^"\\]*+(?:\\[\s\S][^"\\]*+)*+"'
 _UNESCAPED = {b'\\"': b'""', b"\\\\": b"\\"}
-_SAMPLE = 1 << 17  # bytes
-_LINE_END = re.compile(rb"[\r\n]|\Z")
+_SAMPLE_BYTES = 1 << 17  # bytes
+_SAMPLE_LINES = 300
+_REST_OF_LINE = re.compile(rb"[^\r\n]*")
 
 
-class AmbiguousQuotesError(Exception):
-    """Two quotes could enclose one cell, or be stray characters in different rows."""
+class QuoteError(Exception):
+    """A quote is never closed or, with `last_line`, could as well be a stray one as open a cell."""
 
-    def __init__(self, first_line: int, last_line: int) -> None:
+    def __init__(self, first_line: int, last_line: int | None = None) -> None:
         self.first_line, self.last_line = first_line, last_line  # in the text, from 1
 
 
@@ -34,23 +32,27 @@ class _Cell(NamedTuple):
     is_quoted: bool  # or else its first quote is not closed at the end of a cell
 
 
-def is_simply_quoted(text: bytes, separator: str) -> bool:
-    """Whether Arrow reads the text correctly as it is, with one row on each line."""
-    if b'"' not in text:
-        return True
-    ends = _cell_ends(separator).decode()
-    # Beside a backslash, a quote within an unquoted cell may be the end of one of Spark's cells.
-    unquoted = f'[^"{ends}]*' if _has_escape(text) else f' *(?:[^" {ends}][^{ends}]*)?'
-    cell = rf'(?:"(?:[^"\r\n]|"")*"|{unquoted})'
-    return bool(pc.match_substring_regex(pa.scalar(text), f"^{cell}(?:[{ends}]{cell})*$").as_py())
+def looks_standard(text: bytes, separator: str) -> bool:
+    """A quick test, on the first lines that have quotes, that each is a row with standard ones."""
+    if uses_backslashes(text, separator):
+        return False
+    lines: list[bytes] = []
+    end = 0
+    while len(lines) < _SAMPLE_LINES and (quote := text.find(b'"', end)) >= 0:
+        start = max(end, text.rfind(b"\n", end, quote))
+        end = _end(_REST_OF_LINE, text, quote)
+        lines.append(text[start:end])
+    return not lines or not any(_irregular_cells(b"\n".join(lines), separator, width=1))
 
 
 def uses_backslashes(text: bytes, separator: str) -> bool:
     """Whether Spark's escape accounts for more of the quotes than doubling does."""
-    if not _has_escape(text):
+    if b"\\" not in text or (first := text.find(b'\\"')) < 0:  # one byte is quicker to look for
         return False
-    first = text.index(b'\\"')
-    start, end = text.rfind(b"\n", 0, max(0, first - _SAMPLE)), text.find(b"\n", first + _SAMPLE)
+    start, end = (
+        text.rfind(b"\n", 0, max(0, first - _SAMPLE_BYTES)),
+        text.find(b"\n", first + _SAMPLE_BYTES),
+    )
     sample = text[start + 1 : end if end > 0 else None]
     doubled, escaped = (_whole_cell(quoted, separator) for quoted in (_DOUBLED, _ESCAPED))
     return escaped.sub(b"", sample).count(b'"') < doubled.sub(b"", sample).count(b'"')
@@ -63,37 +65,51 @@ def without_backslashes(text: bytes, separator: str) -> bytes:
     return escaped.sub(lambda cell: escape.sub(lambda pair: _UNESCAPED[pair[0]], cell[0]), text)
 
 
-def with_standard_quotes(text: bytes, separator: str, width: int) -> bytes:
+def with_standard_quotes(text: bytes, separator: str, width: int, *, strict: bool = True) -> bytes:
     """Rows of `width` cells, with the same line breaks and with stray quotes made part of cells."""
+    if b'"' not in text:
+        return text
     text = without_backslashes(text, separator)
-    cells = list(_irregular_cells(text, separator, width))
-    like_rows = [c for c in cells if c.is_quoted and _rows_spanned(text, c, separator, width)]
-    multiline = sum(cell.is_quoted and len(cell.text.splitlines()) > 1 for cell in cells)
-    # A writer that quotes separators and line breaks leaves no stray quotes.
-    with_separator = _whole_cell(rb'"[^"\r\n]*?\x%02x[^"\r\n]*+"' % ord(separator), separator)
-    uses_quotes = multiline > len(like_rows) or bool(with_separator.search(text))
-    if 0 < len(like_rows) < BEYOND_CHANCE and not uses_quotes:
-        first = like_rows[0]
-        raise AmbiguousQuotesError(
-            *(len(text[:at].splitlines()) for at in (first.start + 1, first.end))
-        )
+    if not (cells := list(_irregular_cells(text, separator, width))):
+        return text
+    uses_quotes = _uses_quotes(text, separator, width)
+    if strict and not uses_quotes:
+        doubtful = [c for c in cells if c.is_quoted and _rows_spanned(text, c, separator, width)]
+        if 0 < len(doubtful) < BEYOND_CHANCE:
+            raise QuoteError(_line_at(text, doubtful[0].start), _line_at(text, doubtful[0].end - 1))
     pieces: list[bytes] = []
     done = 0
     for cell in cells:
         if cell.is_quoted:
             pieces += text[done : cell.start], cell.text
         elif uses_quotes and cell.text.count(b'"') == 1:
-            continue  # it is never closed, and the reader stops at it
+            if strict:
+                raise QuoteError(_line_at(text, cell.start))
+            continue
         else:
             pieces += text[done : cell.start], b'"%b"' % cell.text.replace(b'"', b'""')
         done = cell.end
     return b"".join([*pieces, text[done:]])
 
 
+def _uses_quotes(text: bytes, separator: str, width: int) -> bool:
+    """Whether quotes protect a separator or a line break. Such a writer leaves no stray ones."""
+    cell_end = re.compile(rb"[%b]" % _cell_ends(separator))
+    cells = (_quoted_cell(match) for match in _whole_cell(_DOUBLED, separator).finditer(text))
+    return any(
+        cell_end.search(cell.text) and not _rows_spanned(text, cell, separator, width)
+        for cell in cells
+    )
+
+
 def _irregular_cells(text: bytes, separator: str, width: int) -> Iterator[_Cell]:
-    """Cells that begin with a quote, but for those that close on their line and have no padding."""
-    ends = _cell_ends(separator)
-    regular = re.compile(rb'(?:[^"]++|(?<![^%b])"(?:[^"\r\n]++|"")*+"(?![^%b]))*+' % (ends, ends))
+    """Cells that begin with a quote and are unclosed, padded with spaces, or could hold a row."""
+    ends, mark = _cell_ends(separator), rb"\x%02x" % ord(separator)
+    one_line, unparted = rb'(?:[^"\r\n]++|"")*+', rb'(?:[^"%b]++|"")*+' % mark
+    short = rb"%b(?:%b%b){0,%d}+" % (unparted, mark, unparted, width - 2) if width > 1 else one_line
+    within_cell = rb'(?<=[^ %b])"[^%b]*+' % (ends, ends)
+    closed = rb'(?<![^%b])"(?:%b|%b)"(?![^%b])' % (ends, one_line, short, ends)
+    regular = re.compile(rb'(?:[^"]++|%b|%b)*+' % (closed, within_cell))
     quoted, unquoted = _whole_cell(_DOUBLED, separator), re.compile(rb"[^%b]*" % ends)
     at = 0
     while (at := _end(regular, text, at)) < len(text):
@@ -101,7 +117,7 @@ def _irregular_cells(text: bytes, separator: str, width: int) -> Iterator[_Cell]
         while text[start - 1 : start] == b" ":
             start -= 1
         if match := quoted.match(text, start):
-            cell = _Cell(start, match.end(), match[0].strip(b" "), is_quoted=True)
+            cell = _quoted_cell(match)
             rows = _rows_spanned(text, cell, separator, width)
             # Text holds commas, but hardly ever tabs in just the numbers that make up rows.
             if not (rows >= BEYOND_CHANCE or (rows and width > 2 and not separator.isprintable())):
@@ -120,8 +136,7 @@ def _rows_spanned(text: bytes, cell: _Cell, separator: str, width: int) -> int:
         return 0
     line_break = b"\n" if b"\n" in cell.text else b"\r"
     start = text.rfind(line_break, 0, cell.start) + 1
-    line_end = _LINE_END.search(text, cell.end)
-    lines = [line for line in text[start : line_end and line_end.start()].splitlines() if line]
+    lines = list(filter(None, text[start : _end(_REST_OF_LINE, text, cell.end)].splitlines()))
     mark = separator.encode()
     rows = sum(line.count(mark) == width - 1 for line in lines)
     before, after = text[max(0, cell.start - 2) : cell.start], text[cell.end : cell.end + 2]
@@ -131,8 +146,12 @@ def _rows_spanned(text: bytes, cell: _Cell, separator: str, width: int) -> int:
     return rows if rows > 0.9 * len(lines) else 0
 
 
-def _has_escape(text: bytes) -> bool:
-    return b"\\" in text and b'\\"' in text  # one byte is much quicker to look for
+def _quoted_cell(match: re.Match[bytes]) -> _Cell:
+    return _Cell(match.start(), match.end(), match[0].strip(b" "), is_quoted=True)
+
+
+def _line_at(text: bytes, offset: int) -> int:
+    return len(text[: offset + 1].splitlines())
 
 
 def _cell_ends(separator: str) -> bytes:

@@ -18,7 +18,7 @@ _MAYBE_TOTAL = re.compile(
 _FOOTNOTE = re.compile(
     r"\W*(\d[\d,]* (rows?|records?)\b|(source|notes?|rows|records|row count|report \w+)\s*:"
     r"|(generated|exported|downloaded|created|printed)(:| (on|at|by|from)\b)|end of |copyright\b)"
-    r"|\s*(©|#\s|--\s|\*+\s)",
+    r"|\s*(©|#\s|--\s|\*+\s|```)",
     re.IGNORECASE,
 )
 _NUMBER = re.compile(r"[\s$€£¥]*(-?\d[\d.,'\s]*)[$€£¥%\s]*")
@@ -33,7 +33,12 @@ def header_index(rows: Sequence[Row]) -> int:
     """A title or a note above the header fills fewer cells than a row of the table does."""
     usual = Counter(map(len, rows)).most_common(1)[0][0]
     fullest = max(filled(cells) for cells in rows if len(cells) == usual)
-    return next(index for index, cells in enumerate(rows) if filled(cells) >= 0.7 * fullest)
+    return next(
+        index
+        for index, cells in enumerate(rows)
+        # pandas gives its index column no name.
+        if filled(cells) >= 0.7 * fullest or (len(cells) == usual > 1 and all(cells[1:]))
+    )
 
 
 def is_data(header: Row, rows: Sequence[Row]) -> bool:
@@ -96,7 +101,7 @@ def is_totals(cells: Row, neighbours: Sequence[Row], decimal_comma: bool) -> boo
         number = _number(cell, decimal_comma)
         if _NO_VALUE.fullmatch(cell):
             blanks += len(numbers) == len(values)
-        elif _is_sum(number, numbers, labelled=bool(labels)):
+        elif _is_summary(number, numbers, labelled=bool(labels)):
             sums += 1
         elif cell not in labels and len(set(values)) > 1 and number != sum(numbers):
             ordinary += cell in values or math.isnan(number)
@@ -112,13 +117,15 @@ def _is_total_label(cell: str) -> bool:
     return len(cell) < 100 and bool(_PLAINLY_TOTAL.match(cell) or _MAYBE_TOTAL.fullmatch(cell))
 
 
-def _is_sum(number: float, numbers: list[float], *, labelled: bool) -> bool:
-    """Whether it is the sum of the nearest few numbers, or of these and more."""
+def _is_summary(number: float, numbers: list[float], *, labelled: bool) -> bool:
+    """Whether it is a count, a rate, or the sum of the nearest few numbers or of these and more."""
+    if len(numbers) >= 20 and labelled and not math.isnan(number):
+        is_count = all(map(math.isnan, numbers))  # under a column of text
+        if is_count or (set(numbers) == {0, 1} and number not in (0, 1)):
+            return True
     if not numbers or math.isnan(sum(numbers)) or not number > max(numbers):
         return False
     if sum(value > 0 for value in numbers) >= 10 and number > 0.999 * sum(numbers):
-        return True
-    if len(numbers) >= 20 and set(numbers) == {0, 1} and number >= sum(numbers):
         return True
     return labelled and any(math.isclose(number, s, rel_tol=1e-3) for s in accumulate(numbers))
 
