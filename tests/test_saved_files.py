@@ -338,9 +338,9 @@ def test_a_delta_table_gives_its_live_rows(mapping):
 
 def test_a_column_added_to_a_delta_table_is_empty_in_older_rows():
     deltalake.write_deltalake("log", pa.table({"a": ["x"]}))
-    added = pa.table({"a": ["y"], "b": ["z"]})
+    added = pa.table({"a": ["y"], "b": ["z"], "device": [{"os": "ios"}]})
     deltalake.write_deltalake("log", added, mode="append", schema_mode="merge")
-    assert sorted(read("log")) == [["x", None], ["y", "z"]]
+    assert sorted(read("log")) == [["x", None, None], ["y", "z", "ios"]]
     assert sorted(read("log", ["b"]), key=str) == [["z"], [None]]
 
 

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from esmm.data import paths
 from esmm.data.readers.parquet import ParquetPart
-from esmm.data.readers.part import Piece
+from esmm.data.readers.part import Part, Piece
 from esmm.errors import DataError, needing_extra
 
 _PHYSICAL_NAME = "delta.columnMapping.physicalName"
@@ -63,18 +63,19 @@ class DeltaTable:
         return self.live.get(file.parent.resolve() / file.name)
 
 
-class DeltaPart(ParquetPart):
+class DeltaPart(Part):
     """A file under the table's current column names. Columns that were added later are empty."""
 
     def __init__(self, path: Path, table: DeltaTable) -> None:
-        super().__init__(path)
+        self._file = ParquetPart(path)
+        self.path, self.name, self.rows = path, self._file.name, self._file.rows
         entry = table.entry(path) or {}
         if entry.get("deletion_vector"):
             raise DataError(
                 f"The Delta table {table.root} marks deleted rows with deletion vectors, which "
                 "can't be read. Run REORG TABLE … APPLY (PURGE) on it, or export it as Parquet."
             )
-        stored = set(self.columns)
+        stored = set(self._file.columns)
         self._stored_names = {name: n for name, n in table.stored_names.items() if n in stored}
         if not self._stored_names:
             raise DataError(f"{path} has none of its Delta table's columns. Export it as Parquet.")
@@ -86,7 +87,11 @@ class DeltaPart(ParquetPart):
 
     def pieces(self, columns: Sequence[str]) -> Iterator[Piece]:
         stored = [self._stored_names[name] for name in columns if name in self._stored_names]
-        return (partial(self._renamed, piece, columns) for piece in super().pieces(stored))
+        return (partial(self._renamed, piece, columns) for piece in self._file.pieces(stored))
+
+    def nested_columns(self, *, in_text: bool) -> list[str]:
+        nested = self._file.nested_columns(in_text=in_text)
+        return [name for name, stored in self._stored_names.items() if stored in nested]
 
     def _renamed(self, piece: Piece, columns: Sequence[str]) -> pa.RecordBatch:
         batch = piece()
