@@ -149,6 +149,7 @@ def test_a_strong_honest_column_is_no_leak():
     assert fit(log).evaluate(log).ctr.auc > 0.88
 
 
+@pytest.mark.filterwarnings("ignore:.*only in leading zeros")  # 7 beside "007"
 @given(
     st.sets(st.integers(-50, 50) | st.integers(-(2**63), 2**63 - 1)), st.lists(st.integers(-60, 60))
 )

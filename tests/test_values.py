@@ -1,5 +1,9 @@
 """How cells are read: words among numbers, times, lists, marks for gaps, and damaged ids."""
 
+import unicodedata
+from datetime import UTC, datetime
+from decimal import Decimal
+
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -8,6 +12,9 @@ from helpers import fit, labelled, scores
 
 import esmm
 from esmm.data.columns import Column
+from esmm.data.ids import ids as spelled_ids
+from esmm.data.ids import raw_ids
+from esmm.data.index import Index
 from esmm.data.lists import lists
 from esmm.data.numbers import numbers
 from esmm.data.roles import Role, role_of
@@ -223,3 +230,131 @@ def test_durations_are_seconds_typed_or_as_text():
     typed, text = fit(log, **QUICK), fit("log.csv", **QUICK)
     assert typed.summary_.columns["wait"] == text.summary_.columns["wait"] == "number"
     np.testing.assert_array_equal(scores(typed, "log.csv"), scores(typed, log))
+
+
+def base62(count, length):
+    signs = list("0123456789abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ")
+    return list(dict.fromkeys("".join(row) for row in RNG.choice(signs, (count, length))))
+
+
+def matched(known, asked):
+    """The known id that each asked one is taken as."""
+    codes = Index(pa.array(known, pa.large_string()), "x").codes(raw_ids(column(asked)))
+    return [known[code - 1] if code else None for code in codes]
+
+
+def nfd(text):
+    return unicodedata.normalize("NFD", text)
+
+
+NOON = datetime(2024, 2, 13, 12)
+LONG_IDS = base62(200, 11)
+
+
+@pytest.mark.parametrize(
+    ("known", "asked", "wanted"),
+    [
+        (["", "02134", "10115", "none", None], ["2134", "2135", "10116"], ["02134", None, None]),
+        (["02134", "00501", "10115"], [501, 10115, 7], ["00501", "10115", None]),
+        (["02134", "10115"], [2134.0, None], ["02134", None]),
+        (["ab12", "cd34"], ["AB12", "Cd34", "EF56"], ["ab12", "cd34", None]),
+        (["DE", "FR"], ["de", "es"], ["DE", None]),
+        (["New York", "Köln", "Gießen"], ["NEW YORK", "GIESSEN"], ["New York", "Gießen"]),
+        (["Köln", "Bonn"], [nfd("Köln"), nfd("KÖLN"), "Koln"], ["Köln", "Köln", None]),
+        ([nfd("café"), nfd("Café"), nfd("서울")], ["Café", "서울"], [nfd("Café"), nfd("서울")]),
+        (["12345678", "100000"], ["1.2345678E7", "1e+05"], ["12345678", "100000"]),
+        (["1.2345678E7", "12"], [12345678], ["1.2345678E7"]),
+        (["7", "us\x1f7"], ["US\x1f7"], ["us\x1f7"]),
+        (["12e45", "1"], ["12e46", "1e5"], [None, None]),
+        # As earlier models and text files spell typed keys.
+        (["2024-02-13 12:00:00.000000"], pa.array([NOON], pa.timestamp("ms")), None),
+        (["2024-02-13 13:00:00.000+0100"], pa.array([NOON], pa.timestamp("s", "Asia/Tokyo")), None),
+        (["2024-02-13T00:00:00Z"], [NOON.date()], None),
+        (["a\x1f2024-02-13"], ["a\x1f2024-02-13 00:00:00"], None),
+        (["0E-10", "1.5000000000"], [Decimal("0.00"), Decimal("1.50")], None),
+        (["1.5", "2.25"], ["1.50", "2.250"], None),
+    ],
+)
+def test_damaged_ids_are_matched_where_that_is_certain(known, asked, wanted):
+    assert matched(known, asked) == (wanted or known)
+
+
+@pytest.mark.parametrize(
+    ("known", "asked", "named"),
+    [
+        (["007", "12", "1234"], ["7"], "leading zeros, such as '7' beside '007'"),
+        (["007", "12", "1234"], [7], "leading zeros"),
+        (["2134", "10115"], ["02134"], "leading zeros"),
+        (["a\x1f02134"], ["a\x1f2134"], "leading zeros"),
+        (["US", "us", "DE"], ["Us"], "letter case"),
+        (LONG_IDS, [LONG_IDS[0].upper()], "letter case"),
+        (["17.1", "17.9"], ["17.10"], "how a number"),
+        (["17000000000000000001"], ["1.7e+19"], "lost digits, such as '1.7e"),
+        (["4006381333931", "4006380000000x"], ["4.00638E+12"], "lost digits"),
+    ],
+)
+def test_other_damaged_ids_stay_unseen_and_are_named(known, asked, named):
+    with pytest.warns(esmm.DataWarning, match=f"^Column 'x' .*{named}"):
+        assert matched(known, asked) == [None]
+
+
+@pytest.mark.parametrize(("count", "length"), [(300, 3), (4000, 2), (4000, 3), (4000, 11)])
+def test_new_case_sensitive_ids_are_neither_merged_nor_named(count, length):
+    ids = base62(count, length)
+    assert set(matched(ids[::2], ids[1::2])) == {None}
+
+
+def test_damaged_ids_in_one_row_a_list_and_a_side_table():
+    zips, tags = ["02134", "10115", "00501"], ["a|b", "c"]
+    log = labelled(
+        600, ctr=[0.1, 0.4, 0.7], zip=zips, tags=tags, ean=[4006381333931, 4006381333948]
+    )
+    places = pd.DataFrame({"zip": zips, "income": [1.5, 2.5, 9.0]})
+    model = fit(log, join=[(places, "zip")], **QUICK)
+    row = pd.DataFrame({"zip": ["02134"], "tags": "a|b", "ean": 4006381333931})
+    np.testing.assert_array_equal(
+        scores(model, row.assign(zip=2134, tags="A|B")), scores(model, row)
+    )
+    with pytest.warns(esmm.DataWarning, match="'ean' has ids that have lost digits"):
+        model.predict(row.assign(ean="4.00638E+12"))
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("x", ["1.23457E+17", "1.23458E+17"]),
+        ("x", ["4.00638E+12", "4.00639E+12"]),
+        ("x", ["1.2345678901234568e+17", "guest"]),
+        ("user_id", [2.0**60, 5.0]),
+    ],
+)
+def test_ids_that_lost_digits_stop_training(name, values):
+    with pytest.raises(esmm.DataError, match=r"lost digits.*--numeric"):
+        role(values, name)
+    assert role(values[:1], name, "number").kind == "number"
+
+
+def test_a_few_ids_that_lost_digits_are_named_and_large_amounts_are_not():
+    with pytest.warns(esmm.DataWarning, match=r"lost digits \(1 of 100\)"):
+        assert role(["A17"] * 99 + ["1.23457E+17"]).kind == "category"
+    assert role(["2.5E+12", "17.5", "3e+11"]).kind == "number"
+
+
+@pytest.mark.parametrize(("kind", "limit"), [(np.float32, 2**24), (np.float16, 2**11)])
+def test_narrow_floats_lose_digits_sooner(kind, limit):
+    exact = spelled_ids(column(np.array([limit - 1], kind)))
+    assert exact.expand().to_pylist() == [str(limit - 1)]
+    with pytest.raises(esmm.DataError, match="lost digits"):
+        raw_ids(column(np.array([limit + 1], kind)))
+
+
+def test_a_typed_key_has_one_spelling_in_any_unit_or_scale():
+    def spelling(values, kind):
+        return spelled_ids(column(pa.array(values, kind))).expand().to_pylist()
+
+    moments = [NOON.replace(tzinfo=UTC), datetime(2024, 2, 10, tzinfo=UTC), None]
+    for unit, zone in ("s", None), ("ms", "UTC"), ("ns", "Europe/Paris"):
+        assert spelling(moments, pa.timestamp(unit, zone)) == [str(NOON), "2024-02-10", ""]
+    amounts = [Decimal(0), Decimal("1.5"), Decimal(100), None]
+    for scale in 1, 10:
+        assert spelling(amounts, pa.decimal128(20, scale)) == ["0", "1.5", "100", ""]

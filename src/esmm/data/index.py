@@ -8,13 +8,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from esmm.data.damaged_ids import DamagedIds, Find
 from esmm.data.ids import TEXT, spelled
 from esmm.data.text import Distinct, as_numpy, matches
 from esmm.jit import inlined, kernel
 
 SPARSEST = 4  # a table by number may be so many times as large as the hash table
 
-_UUID = r"^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$"
+UUID = r"^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$"
+BARE_UUID = r"^[0-9a-f]{32}$"
 _WHOLE = pa.int64()
 _LARGEST = pa.scalar(2**63 - 1, pa.decimal128(19))
 
@@ -24,9 +26,13 @@ Codes = NDArray[np.int32]
 
 
 class Index:
-    """Gives each of the distinct, spelled `ids` its place counted from 1, and any other id 0."""
+    """Gives each of the distinct, spelled `ids` its place counted from 1, and any other id 0.
 
-    def __init__(self, ids: pa.Array) -> None:
+    An id that is plainly a known one in a damaged spelling is found too. Warnings name `column`.
+    """
+
+    def __init__(self, ids: pa.Array, column: str = "") -> None:
+        self._column = column
         self._salt = secrets.randbits(62)  # so that no log can be made whose ids all collide
         self._ids, self._strings = ids, _buffers(ids)
         self._slots = np.zeros(1 << (2 * len(ids)).bit_length(), np.int32)
@@ -38,12 +44,20 @@ class Index:
             codes = self._find(ids.values)
             if np.count_nonzero(codes) < len(codes) and self._has_bare_uuids:
                 bare = self._find(pc.replace_substring(ids.values, "-", ""))
-                codes = np.where((codes == 0) & matches(ids.values, _UUID), bare, codes)
+                codes = np.where((codes == 0) & matches(ids.values, UUID), bare, codes)
+            if (known := np.count_nonzero(codes)) < len(codes):
+                others = np.flatnonzero(codes == 0)
+                codes[others] = self._damaged.codes(
+                    ids.values.take(others) if known else ids.values
+                )
             return codes[ids.of_row]
         if isinstance(ids, pa.IntegerArray):
             if ids.type == _WHOLE and not ids.null_count and self._by_number is not None:
-                return _find_numbers(ids.to_numpy(), *self._by_number)
-            return self._find(ids.cast(pa.large_string()))
+                codes = _find_numbers(ids.to_numpy(), *self._by_number)
+            else:
+                codes = self._find(ids.cast(pa.large_string()))
+            is_final = not self._damaged.may_be_whole_numbers or codes.all()
+            return codes if is_final else self.codes(spelled(ids))
         if not isinstance(ids, TEXT):
             return self.codes(spelled(ids))
         if np.count_nonzero(codes := self._find(ids)) < len(codes):
@@ -59,9 +73,16 @@ class Index:
         return as_numpy(digits.filter(fits).cast(_WHOLE)), (places[fits] + 1).astype(np.int32)
 
     @cached_property
+    def _damaged(self) -> DamagedIds:
+        return DamagedIds(self._ids, self._column, self._find, self._finder)
+
+    def _finder(self, ids: pa.Array) -> Find:
+        return self._find if ids.equals(self._ids) else Index(ids)._find
+
+    @cached_property
     def _has_bare_uuids(self) -> bool:
         """Without dashes, as models before format 3 hold typed ones."""
-        return bool(matches(self._ids, r"^[0-9a-f]{32}$").any())
+        return bool(matches(self._ids, BARE_UUID).any())
 
     @cached_property
     def _by_number(self) -> tuple[int, Codes] | None:

@@ -4,12 +4,14 @@ import re
 
 import numpy as np
 
+from esmm import progress
 from esmm.data.survey import FEW_NUMBERS, Tally
 
 MANY_IDS = 100  # more than there are ages or percentages
 MOST_UNEVEN = 0.15  # the Kolmogorov-Smirnov distance from a uniform distribution
 LONG_ID = 100_000
 VERSION_SHARE = 0.005
+FEW_ROUNDED, MOSTLY_ROUNDED = 0.1, 0.9  # shares of a column's values
 _VERSION = re.compile(r"v?\d+(\.\d+){2,}([-+ ]?\w+)?|\d+\.\d+[-+ ]?(a|b|rc|alpha|beta)\.?\d*")
 _ID_NAME = re.compile(
     r"\b(u?ids?|key|code|sku|ean|zip|(zip|post)code|(user|item|customer|visitor|product)(id)?)$"
@@ -58,3 +60,22 @@ def holds_versions(name: str, tally: Tally) -> bool:
     few_numbers = len(tally.some_numbers) <= FEW_NUMBERS
     recurring = tally.words > max(2, 0 if few_numbers else VERSION_SHARE * tally.filled)
     return recurring and 2 * versions >= len(tally.examples) > 0
+
+
+def check_digits(name: str, tally: Tally, *, is_category: bool) -> None:
+    """Ids that went through a float or a spreadsheet have merged, and won't be found again."""
+    if tally.first_rounded is None:
+        return
+    share = tally.rounded / tally.filled
+    if not (is_category or tally.code_like or has_id_name(name) or share >= MOSTLY_ROUNDED):
+        return
+    count, remedy = f"{tally.rounded:,} of {tally.filled:,}", "Export the ids as text or integers"
+    if share > FEW_ROUNDED:
+        tally.first_rounded.fail(
+            f"looks like an id that has lost digits, as do {count} values. {remedy}. Or name the "
+            "column with --numeric if it holds amounts, or with --ignore."
+        )
+    progress.warn(
+        f"Column {name!r} has ids that have lost digits ({count}), such as "
+        f"{tally.first_rounded.value!r}, so different ids may count as one. {remedy}."
+    )

@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, model_validator
 
 from esmm.data import times
 from esmm.data.lists import BRACKETED, WEIGHT
-from esmm.data.numbering import has_id_name, holds_ids, holds_versions, name_words
+from esmm.data.numbering import check_digits, has_id_name, holds_ids, holds_versions, name_words
 from esmm.data.separators import LIST_SHARE, MOSTLY, named_separator, shows_lists
 from esmm.data.stamps import YEAR_1995, YEAR_2050, follows_calendar, format_of
 from esmm.data.survey import FEW_NUMBERS, Tally
@@ -49,7 +49,9 @@ class Role(BaseModel):
 
 def role_of(name: str, tally: Tally, kind: Kind | None, date_order: DateOrder | None) -> Role:
     """`kind` is what the user said that the column is, if anything."""
-    kind = kind or _kind_of(name, tally)
+    is_named, kind = kind is not None, kind or _kind_of(name, tally)
+    if kind in ("category", "whole") or (kind == "number" and not is_named):
+        check_digits(name, tally, is_category=kind == "category")
     role = Role(name=name, source=name, kind=kind, durations_in_seconds=True)
     if kind == "list":
         return role.model_copy(update=_list_spelling(tally))

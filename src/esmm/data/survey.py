@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from esmm.data import times
 from esmm.data.columns import Batch, Cell, Column
+from esmm.data.ids import SHORTENED, has_lost_digits
 from esmm.data.lists import is_list
 from esmm.data.log import Log
 from esmm.data.numbers import LARGEST_EXACT, any_written_as_duration, is_zero_padded, try_numbers
@@ -43,6 +44,8 @@ class Tally:
     increasing: bool = True
     fractional: bool = False
     code_like: bool = False  # zero-padded, or too long for a float
+    rounded: int = 0  # floats that stand for several whole numbers
+    first_rounded: Cell | None = None
     decimal_comma: bool = False
     some_numbers: set[float] = field(default_factory=set)  # the first distinct ones
     formatted: set[str] = field(default_factory=set)  # some that have a unit or grouped digits
@@ -98,7 +101,7 @@ class Tally:
 
     def merge(self, other: "Tally") -> None:
         """With another worker's, whose rows lie between these."""
-        for name in ("rows", "numbers", "words", "with_bar", "with_comma"):
+        for name in ("rows", "numbers", "words", "rounded", "with_bar", "with_comma"):
             setattr(self, name, getattr(self, name) + getattr(other, name))
         for name in (
             "fractional",
@@ -108,6 +111,7 @@ class Tally:
             "typed_weights",
             "written_clock",
             "first_word",
+            "first_rounded",
             "ambiguous_date",
         ):
             setattr(self, name, getattr(self, name) or getattr(other, name))
@@ -138,6 +142,9 @@ class Tally:
             plain = matches(text, r"(?i)^\s*[-+]?\d*([.,]0+|\.\d*)?(e[-+]?\d+)?\s*$")
             self.formatted.update(text.filter(~plain).to_pylist())
             self.fractional |= any_written_as_duration(text.filter(~plain))
+        if max(-low, high) >= SHORTENED and (lost := has_lost_digits(column.values)).any():
+            self.rounded += int(lost.sum())
+            self.first_rounded = self.first_rounded or column.cell(int(lost.argmax()))
         if self.fractional:
             return
         self.fractional = bool((present != np.floor(present)).any())

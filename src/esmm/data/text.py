@@ -64,7 +64,12 @@ def cast_warily(text: pa.Array, kind: pa.DataType) -> pa.Array:
 
 def characters(text: pa.Array) -> bytes:
     """All the cells' bytes, and maybe more: what isn't in there is in no cell."""
-    return bytes(text.buffers()[2] or b"")
+    _, offsets, data = text.buffers()
+    if not (len(text) and data):
+        return b""
+    width = 4 if isinstance(text, pa.StringArray) else 8
+    ends = np.frombuffer(offsets, f"i{width}", len(text) + 1, text.offset * width)
+    return bytes(memoryview(data)[ends[0] : ends[-1]])
 
 
 def matches(text: pa.Array, pattern: str) -> NDArray[np.bool_]:

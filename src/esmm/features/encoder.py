@@ -59,7 +59,7 @@ class Field:
 
     @cached_property
     def index(self) -> Index:
-        return Index(self.vocabulary)
+        return Index(self.vocabulary, self.role.name)
 
     @cached_property
     def missing_code(self) -> int:
