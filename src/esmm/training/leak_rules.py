@@ -33,12 +33,14 @@ class _Bar(NamedTuple):
     precision: float  # the share of positives among them
     least_precision: float  # its lower confidence bound
     least_ratio: float  # the same of their share of the positives over that of the negatives
+    least_share: float  # of the positives
 
 
 # Thousands of values and ranges are tried for each column, so one of them must be nearly pure.
-_OF_ANY_VALUES = _Bar(0.98, 0.9, 8)
+# It must not be tiny either: a small placement whose every impression counts as a click is honest.
+_OF_ANY_VALUES = _Bar(0.98, 0.9, 8, 0.02)
 # An outcome has one value, such as 0 or empty, wherever nothing happened. That is a single test.
-_OF_DEPARTURES = _Bar(0.85, 0.5, 6)
+_OF_DEPARTURES = _Bar(0.85, 0.5, 6, 0)
 
 
 class _Counts:
@@ -61,7 +63,7 @@ class _Counts:
         is_certain = self.precision(most_negatives, positives) >= bar.least_precision
         is_pure = self.precision(negatives, positives) >= bar.precision
         is_clear = (ratio >= bar.least_ratio) & (is_certain | (ratio >= DECISIVE_RATIO))
-        return np.asarray(is_pure & is_clear)
+        return np.asarray(is_pure & is_clear & (positives >= bar.least_share * self.totals[1]))
 
     def precision(self, negatives: Any, positives: Any) -> Any:
         weighted = positives * self.weights[1]
