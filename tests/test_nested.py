@@ -246,6 +246,23 @@ def test_a_list_of_keys_and_values_is_a_record(form):
     assert batch["p.depth.number"].values.to_pylist() == [None]
 
 
+@pytest.mark.parametrize("form", [list, as_lines, as_parquet])
+def test_a_list_of_records_gives_a_list_for_each_field(form):
+    def item(name):
+        return {"sku": name, "brand": name.upper(), "price": 1.5}
+
+    baskets = [[item("a")], None, [item("b"), item("c")], []]
+    rows = labelled(ctr=[0.1, 0.3, 0.8, 0.3], items=baskets).to_dict("records")
+    assert columns_of(form(rows[:1]))[:3] == ["items.sku", "items.brand", "items.price"]
+    model = fit(form(rows), feature="items.sku", **QUICK)
+    assert model.summary_.columns["items.sku"] == "list, 3 values"
+    expected = scores(model, {"items.sku": ["a", "", "b|c", ""]})
+    np.testing.assert_allclose(
+        scores(model, pa.table({"items": baskets})[1:]), expected[1:], atol=1e-6
+    )
+    np.testing.assert_allclose(posted(model, rows[:4]), expected, atol=1e-6)
+
+
 def test_a_records_name_stands_for_its_fields_and_labels_may_lie_in_one():
     rows = [
         {"site": row["site"], "vector": row["vector"], "device": row["device"]}

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from esmm import progress
 from esmm.data.columns import Column, Names, holders
 from esmm.data.lists import is_list
-from esmm.data.nested import Pairs, entry_index, first_step, not_records
+from esmm.data.nested import Pairs, by_field, entry_index, first_step, not_records
 from esmm.data.numbers import try_numbers
 from esmm.data.objects import DEEPEST, holds_objects, undivided
 from esmm.data.text import as_numpy
@@ -38,6 +38,14 @@ def may_nest(array: pa.Array) -> bool:
     with suppress(pa.ArrowException):  # that is reported if the column is used
         return pa.types.is_nested(decoded(array).type) or may_be_vectors(plain(first_values(array)))
     return False
+
+
+def _is_weighted_list(lists: pa.StructArray) -> bool:
+    """Whether the fields are an id and its weight."""
+    if len(lists.type) != 2:
+        return False
+    weights = lists.field(1).values
+    return not (pa.types.is_nested(weights.type) or try_numbers(Column("", weights)).bad.any())
 
 
 class Overrides:
@@ -71,18 +79,20 @@ class Layout:
     others: int = 0  # values that are neither objects nor gaps
     is_struct: bool = False
     is_map: bool = False  # typed pairs of a key and a value
-    lists_pairs: bool = False  # written as a list of keys and values, which vary by design
+    is_listed: bool = False  # written as a list of records, so keys and lengths vary by design
+    in_list: bool = False  # it lies in such a list, and so is no vector
     has_text: bool = False  # some value is no number, and so no weight
     vector_length: int | None = None  # 0 if the values are no vectors
 
     def add(self, array: pa.Array) -> None:
         array = decoded(array)
         if isinstance(array, pa.StructArray) and not holds_objects(array):
-            self.is_struct = True
-            for key, values in zip(array.type.names, array.flatten(), strict=True):
-                self._add_field(key, values)
+            self._add_struct(array)
         elif pairs := Pairs.of(array):
             self._add_pairs(array, pairs)
+        elif (lists := by_field(array)) is not None and not _is_weighted_list(lists):
+            self.is_listed = True
+            self._add_struct(lists)
         else:
             self.others += int(not_records(array).sum())
             if self.vector_length is None:
@@ -126,7 +136,7 @@ class Layout:
         if step := first_step(Names(self.fields), rest[1:]):
             return self.fields[step[0]].find(step[1])
         is_empty = not (self.is_struct or self.objects or self.others)
-        has_any_key = self.lists_pairs or len(self.key_counts) > MOST_FIELDS
+        has_any_key = (self.is_listed and not self.is_struct) or len(self.key_counts) > MOST_FIELDS
         return self.name + rest if rest[0] == "." and (is_empty or has_any_key) else None
 
     def _is_record(self) -> bool:
@@ -136,10 +146,17 @@ class Layout:
             return False
         if self.overrides.records.find(self.name) or self.overrides.numeric.find(self.name):
             return True
-        if self.has_text and (self.lists_pairs or len(self.key_counts) <= MOST_OPTIONAL_FIELDS):
+        if self.is_map:
+            return self.has_text
+        if self.is_listed or (self.has_text and len(self.key_counts) <= MOST_OPTIONAL_FIELDS):
             return True
         fixed = sum(count >= FIXED * self.objects for count in self.key_counts.values())
-        return not self.is_map and fixed > len(self.key_counts) / 2
+        return fixed > len(self.key_counts) / 2
+
+    def _add_struct(self, array: pa.StructArray) -> None:
+        self.is_struct = True
+        for key, values in zip(array.type.names, array.flatten(), strict=True):
+            self._add_field(key, values)
 
     def _add_pairs(self, array: pa.Array, pairs: Pairs) -> None:
         keys, of_pair = pairs.keys.values.to_pylist(), pairs.keys.of_row
@@ -148,9 +165,9 @@ class Layout:
         self.objects += int(np.count_nonzero(np.bincount(pairs.rows)))
         if holds_objects(array):
             self.others += int(not_records(array).sum())
-            self.lists_pairs |= bool(pc.starts_with(undivided(array), "[{").true_count)
+            self.is_listed |= bool(pc.starts_with(undivided(array), "[{").true_count)
         else:
-            self.is_map = self.lists_pairs = True
+            self.is_map = self.is_listed = True
         if len(self.key_counts) > MOST_FIELDS:
             return
         values = decoded(pairs.values)
@@ -164,11 +181,14 @@ class Layout:
 
     def _add_field(self, key: str, values: pa.Array | None) -> None:
         if key not in self.fields:
-            self.fields[key] = Layout(f"{self.name}.{key}", self.overrides, self.depth + 1)
+            inner = self.fields[key] = Layout(f"{self.name}.{key}", self.overrides, self.depth + 1)
+            inner.in_list = self.in_list or self.is_listed
         if values is not None and self.depth < DEEPEST:
             self.fields[key].add(values)
 
     def _length(self, values: pa.Array) -> int | None:
+        if self.in_list:
+            return 0
         if may_be_vectors(values):
             whole_numbers = self.overrides.numeric.find(self.name) is not None
             return usual_length(Column(self.name, values), whole_numbers=whole_numbers)

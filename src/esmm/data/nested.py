@@ -62,6 +62,18 @@ class Pairs(NamedTuple):
         return cls(np.arange(len(lists)).repeat(lengths), keys, values)
 
 
+def by_field(array: pa.Array) -> pa.StructArray | None:
+    """A list of records, such as a basket's items, as a record with a list for each field."""
+    if isinstance(array, pa.StructArray) or not is_list((lists := plain(array)).type):
+        return None
+    if not pa.types.is_struct(kind := lists.type.value_type) or not kind.names:
+        return None
+    fields = [
+        pa.LargeListArray.from_arrays(lists.offsets, values) for values in lists.values.flatten()
+    ]
+    return pa.StructArray.from_arrays(fields, kind.names, mask=lists.is_null())
+
+
 def not_records(array: pa.Array) -> NDArray[np.bool_]:
     """Of a column that is not typed as records: the rows with neither an object nor a gap."""
     values = plain(undivided(array))
@@ -109,6 +121,8 @@ class Nested:
                 return array
             if pairs := Pairs.of(array):
                 return pairs
+            if (lists := by_field(array)) is not None:
+                return lists
         self.inner("", None).refuse(
             not_records(array), "is not a record, as other values are. Give null for a missing one."
         )

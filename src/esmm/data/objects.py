@@ -49,14 +49,20 @@ def encodable(text: str) -> str:
 
 
 def as_object(value: Any) -> dict[Any, Any] | None:
-    """A dict, or the one that a list such as [{"key": "page", "value": "home"}] stands for."""
+    """A dict, or the one that a list of dicts stands for.
+
+    [{"key": "page", "value": "home"}] is {"page": "home"}, and [{"id": 1}, {"id": 2}] is
+    {"id": [1, 2]}.
+    """
     if isinstance(value, dict):
         return value
     if not (isinstance(value, list | np.ndarray) and len(value) and isinstance(value[0], dict)):
         return None
-    if not all(isinstance(pair, dict) and pair.keys() == {"key", "value"} for pair in value):
-        return None
-    return {str(pair["key"]): pair["value"] for pair in value}
+    records = [record for record in value if isinstance(record, dict)]
+    keys = dict.fromkeys(chain.from_iterable(records))
+    if keys.keys() == {"key", "value"}:
+        return {str(pair.get("key")): pair.get("value") for pair in records}
+    return {key: [record.get(key) for record in records] for key in keys}
 
 
 def cell_array(values: Sequence[Any], depth: int = 0) -> pa.Array:

@@ -12,7 +12,6 @@ Record = dict[str, Any]
 
 # Numbers stay as written, so that neither a 64-bit id nor a late 1.6 among integers is rounded.
 _decode = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str).raw_decode
-_NOT_SPACE = re.compile(r"\S|\Z")
 _RECORDS_BEGIN = re.compile(r"\[\s*\{")
 _TABLE_KEYS = {"data", "rows", "records", "results"}
 _REMEDY = (
@@ -73,6 +72,7 @@ class JsonRecords:
         """What stands beside the array is about the file, such as a schema or a count."""
         has_table, mark = False, self._take("{")
         while mark != "}":
+            self._peek()
             key = self._value()
             self._take(":")
             self._peek()
@@ -98,6 +98,7 @@ class JsonRecords:
         if self._peek() == "]":
             mark = self._take("]")
         while mark != "]":
+            self._peek()
             yield self._record()
             mark = self._take(",]")
 
@@ -107,7 +108,7 @@ class JsonRecords:
         return record
 
     def _value(self) -> Any:
-        self._peek()
+        """The one that `_peek` has come to."""
         self._start = self._at
         try:
             value, self._at = _decode(self._text, self._at)
@@ -131,11 +132,12 @@ class JsonRecords:
     def _peek(self) -> str:
         """The next character that is no space, with a record's worth of text read after it."""
         while True:
-            match = _NOT_SPACE.search(self._text, self._at)
-            assert match is not None
-            self._at = match.start()
-            if not self._has_more or len(self._text) - self._at > LONGEST_LINE:
-                return match[0]
+            text, at = self._text, self._at
+            while at < len(text) and text[at].isspace():
+                at += 1
+            self._at = at
+            if not self._has_more or len(text) - at > LONGEST_LINE:
+                return text[at : at + 1]
             self._lines_before += self._text.count("\n", 0, self._at)
             self._characters_before += self._at
             more = self._file.read(LONGEST_LINE)
