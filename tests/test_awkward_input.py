@@ -74,8 +74,8 @@ def test_times_as_digits(trained, shop):
     found = seconds(Column("t", pa.array([20250303, 2025030314, 202503031405])), None)
     assert (found - pd.Timestamp("2025-03-03").timestamp()).tolist() == [0, 50_400, 50_700]
     assert seconds(Column("t", pa.array([2025030314, 2025039999])), None)[0] == 2025030314
-    with pytest.raises(esmm.DataError, match=r"45719\.5 is no date"):
-        trained.predict(shop.assign(time=45719.5))
+    with pytest.raises(esmm.DataError, match=r"719\.5 is no date"):
+        trained.predict(shop.assign(time=719.5))
 
 
 def test_percentages_and_postgresql_spellings():

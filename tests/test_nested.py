@@ -353,7 +353,25 @@ def test_json_on_one_long_line_is_streamed(monkeypatch, wrap):
 
 
 def test_an_empty_array_among_the_files_has_no_rows():
-    assert read([saved("a.json", "[]"), saved("b.json", '[{"n": 1}]')]) == {"n": ["1"]}
+    files = [saved("a.json", "[]"), saved("b.json", '{"data": []}'), saved("c.json", '[{"n": 1}]')]
+    assert read(files) == {"n": ["1"]}
+
+
+@pytest.mark.parametrize("count", range(5, 40, 5))
+def test_a_wrapped_array_of_about_a_records_limit(monkeypatch, count):
+    monkeypatch.setattr("esmm.data.readers.jsonrecords.LONGEST_LINE", 128)
+    assert read(saved("log.json", json.dumps({"data": [{"n": 1}] * count}))) == {"n": ["1"] * count}
+
+
+def test_fields_match_between_files_in_any_letter_case():
+    files = [
+        as_lines([{"R": {"A": "x"}}]),
+        saved("b.csv", "r.a,n\ny,1"),
+        as_lines([{"r": {"a": "z"}}], "c.jsonl"),
+    ]
+    log = Log.open(files, Settings())
+    assert log.columns == ["R.A", "n"]
+    assert [batch["R.A"].values[0].as_py() for batch in log.batches(["R.A"])] == ["x", "y", "z"]
 
 
 def test_half_a_surrogate_pair_is_an_id_like_any_other():

@@ -1,7 +1,7 @@
 """Which columns a nested column gives: a record's fields, a vector's entries, or itself."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -155,8 +155,7 @@ class Layout:
 
     def _add_struct(self, array: pa.StructArray) -> None:
         self.is_struct = True
-        for key, values in zip(array.type.names, array.flatten(), strict=True):
-            self._add_field(key, values)
+        self._add_fields(zip(array.type.names, array.flatten(), strict=True))
 
     def _add_pairs(self, array: pa.Array, pairs: Pairs) -> None:
         keys, of_pair = pairs.keys.values.to_pylist(), pairs.keys.of_row
@@ -176,15 +175,22 @@ class Layout:
             self.has_text = is_nested or bool(try_numbers(Column("", values)).bad.any())
         if self.has_text:
             values = values.take(of_pair.argsort(kind="stable"))
-        for key, end, count in zip(keys, counts.cumsum(), counts, strict=True):
-            self._add_field(key, values[end - count : end] if self.has_text else None)
+        self._add_fields(
+            (key, values[end - count : end] if self.has_text else None)
+            for key, end, count in zip(keys, counts.cumsum(), counts, strict=True)
+        )
 
-    def _add_field(self, key: str, values: pa.Array | None) -> None:
-        if key not in self.fields:
-            inner = self.fields[key] = Layout(f"{self.name}.{key}", self.overrides, self.depth + 1)
-            inner.in_list = self.in_list or self.is_listed
-        if values is not None and self.depth < DEEPEST:
-            self.fields[key].add(values)
+    def _add_fields(self, fields: Iterable[tuple[str, pa.Array | None]]) -> None:
+        """As with columns, letter case may differ between files, and one with no name is none."""
+        known = Names(self.fields)
+        for key, values in fields:
+            if not (key := known.find(key) or key).strip():
+                continue
+            if key not in self.fields:
+                self.fields[key] = Layout(f"{self.name}.{key}", self.overrides, self.depth + 1)
+                self.fields[key].in_list = self.in_list or self.is_listed
+            if values is not None and self.depth < DEEPEST:
+                self.fields[key].add(values)
 
     def _length(self, values: pa.Array) -> int | None:
         if self.in_list:

@@ -118,9 +118,14 @@ class Log:
             for index, part in enumerate(self.parts)
             for name in part.nested_columns(in_text=index == 0)
         )
+        inner = {n: dict(self._layout(n).columns()) for n in self.names.exact if nested.find(n)}
+        fields = Names(name for columns in inner.values() for name in columns)
         lengths: dict[str, int | None] = {}
         for name in self.names.exact:
-            lengths |= self._layout(name).columns() if nested.find(name) else {name: None}
+            if name in inner:
+                lengths |= inner[name]
+            else:  # another file may hold as a field what this one has as a column
+                lengths.setdefault(fields.find(name) or name, None)
         if len(lengths) > max(MOST_COLUMNS, len(self.names.exact)):
             raise DataError(
                 f"With the fields of its records and the entries of its vectors, {self.name} has "

@@ -193,7 +193,11 @@ def _vectors(
 ) -> tuple[list[Any], NDArray[np.float64]]:
     cells = [_value(row, name) for row in rows]
     given = [cell if _is_given(cell) else None for cell in cells]
-    return cells, vector_entries(Column(name, text_array(given), place), length)
+    try:
+        array = pa.array(given, pa.large_list(pa.float64()))
+    except (pa.ArrowException, OverflowError):  # text, or a fault that needs its place
+        array = text_array(given)
+    return cells, vector_entries(Column(name, array, place), length)
 
 
 def _value(record: Mapping[str, Any], path: str, absent: object = _ABSENT) -> Any:

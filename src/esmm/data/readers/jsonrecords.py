@@ -54,15 +54,17 @@ class JsonRecords:
             first, end = _decode(self._text, self._at)
         except (ValueError, RecursionError):  # it may be too long to hold
             return self._has_more and not self._is_lines
+        if end - self._at > LONGEST_LINE:
+            return not self._is_lines
         if self._has_more or self._text[end:].strip():
             return False
         values = list(first.values())
-        tables = [key for key, value in first.items() if _is_list_of(value, dict)]
+        tables = [key for key, value in first.items() if _is_table(key, value)]
         if tables and (len(first) == 1 or _TABLE_KEYS.intersection(tables)):
             return not self._is_lines
         is_indexed = _is_list_of(values, dict) and len({tuple(value) for value in values}) == 1
         if len(values) == 1 and is_indexed:  # else a row whose only column is a record
-            is_indexed = "0" in values[0]
+            is_indexed = not self._is_lines and all(map(str.isdecimal, values[0]))
         is_listed = _is_list_of(values, list) and not self._is_lines
         if is_indexed or is_listed:
             raise DataError(f"{self._name} holds a table by columns or by index. {_REMEDY}")
@@ -77,7 +79,7 @@ class JsonRecords:
             self._take(":")
             self._peek()
             if not _RECORDS_BEGIN.match(self._text, self._at):
-                self._value()
+                has_table |= _is_table(key, self._value())
             elif has_table:
                 raise DataError(
                     f"{self._name} has a second array of records, {excerpt(key)}. Save each table "
@@ -151,6 +153,10 @@ class JsonRecords:
         raise DataError(
             f"{self._name}, line {self.line:,}: {excerpt(text)} {problem} {_REMEDY}"
         ) from None
+
+
+def _is_table(key: str, value: Any) -> bool:
+    return _is_list_of(value, dict) or (value == [] and key in _TABLE_KEYS)
 
 
 def _is_list_of(value: Any, kind: type) -> bool:
