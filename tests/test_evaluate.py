@@ -122,3 +122,15 @@ def test_the_report_in_a_browser():
             assert page.evaluate("document.documentElement.scrollWidth") == width
             charts = [chart.bounding_box() for chart in page.locator("svg").all()]
             assert [box["width"] > 250 < box["height"] + 50 for box in charts] == [True] * 6
+
+
+@pytest.mark.parametrize("name", ["ordered_at", "time"])
+def test_a_later_table_of_conversions_may_lack_the_times(name):
+    log = esmm.simulate(3000, days=30, delay=2, ctr=0.3, cvr=0.3)[0].to_pandas()
+    log["id"] = log.index
+    orders = log.loc[log.conversion == 1, ["id"]].assign(**{name: log.converted_at})
+    log = log.drop(columns=["conversion", "converted_at"])
+    model = fit(log, conversions=(orders, "id"), members=1, epochs=1)
+    assert model.settings_.converted_at == name
+    final = model.evaluate(log, conversions=(orders[["id"]], "id")).ctcvr
+    assert (final.rows, final.positives) == (len(log), len(orders))

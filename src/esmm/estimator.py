@@ -131,7 +131,7 @@ class ESMM:
                 models = [Path(against)] if isinstance(against, str | os.PathLike) else []
                 inputs = [*input_files(data, chosen), *self._inputs, *models]
                 check_replaceable(Path(report), REPORT, inputs)
-            by, chosen = _names(by), fitted_to(log, chosen, settings)
+            by, chosen = _names(by), fitted_to(log, chosen, settings, self._model.encoder.time)
             if chosen.window != self._model.settings.window and not chosen.converted_at:
                 raise SettingsError(
                     "--window needs each conversion's time here. Name it with --converted-at."

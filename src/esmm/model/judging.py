@@ -8,6 +8,7 @@ from esmm.data.columns import Batch, Names, folded
 from esmm.data.funnel import Labels
 from esmm.data.labels import Labeller
 from esmm.data.log import Log
+from esmm.data.roles import Role
 from esmm.features.delays import delays_of, maturity
 from esmm.features.encoded import Encoded
 from esmm.features.encoder import Position
@@ -128,17 +129,25 @@ def _for(model: Model, other: Model | None, settings: Settings) -> Settings:
     return settings.model_copy(update={"join": tuple(join)})
 
 
-def fitted_to(log: Log, settings: Settings, given: Container[str] = ()) -> Settings:
+def fitted_to(
+    log: Log, settings: Settings, given: Container[str] = (), time: Role | None = None
+) -> Settings:
     """Without the model's weights, groups or conversion times, where `log` and `given` lack them.
 
     A model trained on a fresh or weighted sample is often judged on a full and final log.
+    `time` is the impressions', whose name a table of conversions may have had for its own time.
     """
     effects = {"weight": "its rows count equally", "group": "its rows are taken as independent"}
-    if not settings.conversions:
-        effects["converted_at"] = "its conversions are taken as final"
+    effects["converted_at"] = "its conversions are taken as final"
     for name, effect in effects.items():
-        column = getattr(settings, name)
-        if column and name not in given and not log.names.find(column):
-            progress.notice(f"{log.name} has no column {column!r}, so {effect}.")
+        if not (column := getattr(settings, name)) or name in given:
+            continue
+        table, events = log, settings.conversions if name == "converted_at" else None
+        if events and (not log.names.find(column) or (time and Names([time.name]).find(column))):
+            if events.table is None:  # a frame that must be given again, as the labeller will say
+                continue
+            table = Log.open(events.table, settings, "the event table")
+        if not table.names.find(column):
+            progress.notice(f"{table.name} has no column {column!r}, so {effect}.")
             settings = settings.model_copy(update={name: None})
     return settings

@@ -289,6 +289,7 @@ class Settings(BaseModel):
         return self._under(given).model_copy(update={"action": None})
 
     def for_update(self, given: Mapping[str, Any]) -> Self:
+        """Its `model_fields_set` has the names in `given`, and a window that is not the default."""
         own = self._under({"quiet": False, **given, "init": None})
         fixed = {name: getattr(own, name) == getattr(self, name) for name in _FIXED}
         fixed["converted_at"] = bool(own.converted_at) == bool(self.converted_at)
@@ -297,7 +298,9 @@ class Settings(BaseModel):
                 f"An update can't change --{name.replace('_', '-')}, which the model has as "
                 f"{getattr(self, name)!r}. Leave it out, or train without --init."
             )
-        return own.model_copy(update={"init": True})
+        has_window = self.window != type(self).model_fields["window"].default
+        names = {*given, "window"} if has_window else set(given)
+        return self.model_construct(names, **dict(own) | {"init": True})
 
     def _under(self, given: Mapping[str, Any]) -> Self:
         # A label column named now takes the place of the event table used in training.
