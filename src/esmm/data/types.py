@@ -26,8 +26,6 @@ def plain(array: pa.Array) -> pa.Array:
     if type(array) in _PLAIN:
         return array
     array = decoded(array)
-    if isinstance(array, pa.StructArray):
-        return _as_weighted_lists(array)
     if pa.types.is_duration(array.type):
         return array.cast(pa.duration("us"), safe=False).cast(pa.int64())
     if pa.types.is_fixed_size_binary(array.type):
@@ -63,7 +61,7 @@ def _taken(values: pa.Array, indices: pa.Array) -> pa.Array:
     return decoded(values).take(indices)
 
 
-def _as_weighted_lists(records: pa.StructArray) -> pa.Array:
+def as_weighted_lists(records: pa.StructArray) -> pa.Array:
     """Records read whole, as a JSON object is. Polars makes them of dicts with varying keys."""
     rows = [
         [f"{key}:{value}" for key, value in (record or {}).items() if value is not None]
