@@ -105,6 +105,10 @@ def test_quotes_a_line_apart_are_stray_between_tabs_and_ambiguous_between_commas
     assert read_text(joined(rows, "\t")) == rows
     with pytest.raises(esmm.DataError, match="line 12: a quote opens here and closes on line 13"):
         read_text(joined(rows))
+    for row in range(20, 200, 10):
+        rows[row][0], rows[row + 4][0] = '"wool coat', 'tv 55"'
+    with pytest.raises(esmm.DataError, match="a quote opens here and closes"):
+        read_text(joined(rows))
 
 
 def test_cells_of_several_lines_that_all_look_like_rows():
@@ -423,6 +427,23 @@ def test_a_workbooks_cells():
     Path("log.xlsx").write_bytes(Path("log.xlsx").read_bytes()[:-300])
     with pytest.raises(esmm.DataError, match="damaged"):
         read("log.xlsx")
+
+
+def test_a_totals_row_of_formulas_that_were_never_calculated():
+    formulas = ["Total", *(f"=SUM({column}2:{column}301)" for column in "BCD")]
+    write_workbook(log=[HEADER, *typed(made_rows()), formulas])
+    with pytest.warns(esmm.DataWarning, match="row 302 is left out as a totals row"):
+        assert read("log.xlsx") == made_rows()
+
+
+def test_a_changed_digit_in_a_workbook_fails_its_checksum():
+    write_workbook(log=[HEADER, ["lamp", 1234.5, 0, 0]])
+    with zipfile.ZipFile("log.xlsx") as packed, zipfile.ZipFile("plain.xlsx", "w") as plain:
+        for name in packed.namelist():
+            plain.writestr(name, packed.read(name))
+    Path("plain.xlsx").write_bytes(Path("plain.xlsx").read_bytes().replace(b"1234.5", b"9234.5"))
+    with pytest.raises(esmm.DataError, match="fails its checksum"):
+        read("plain.xlsx")
 
 
 def test_merged_cells_hold_their_value_in_every_row():

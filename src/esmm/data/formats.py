@@ -77,6 +77,16 @@ def format_of(path: Path) -> Format:
     return _text_format(extension, head)
 
 
+def check_archive(path: Path) -> None:
+    """Verify the checksums of a zip archive, for a reader that would not."""
+    if compression_of(path) == "zip":
+        with _blamed_on(path), zipfile.ZipFile(path) as archive:
+            if any(map(_needs_unpacking, archive.infolist())):
+                raise zipfile.BadZipFile("it has a password or an unusual compression")
+            if member := archive.testzip():
+                raise zipfile.BadZipFile(f"{member} fails its checksum")
+
+
 def is_copy(path: Path) -> bool:
     """A backup or an unfinished download, whose rows another file is likely to hold."""
     return path.name.endswith(_COPIES)
@@ -103,19 +113,23 @@ def _member(archive: zipfile.ZipFile) -> zipfile.ZipInfo:
             f"{archive.filename} holds {len(files):,} files, and only an archive of one table can "
             "be read. Unpack it, and name the file or folder."
         )
-    is_encrypted = files[0].flag_bits & 1
-    if is_encrypted or files[0].compress_type not in _ZIP_METHODS:
+    if _needs_unpacking(files[0]):
         raise DataError(
             f"{archive.filename} has a password or an unusual compression. Unpack it first."
         )
     return files[0]
 
 
+def _needs_unpacking(member: zipfile.ZipInfo) -> bool:
+    is_encrypted = bool(member.flag_bits & 1)
+    return is_encrypted or member.compress_type not in _ZIP_METHODS
+
+
 @contextmanager
 def _blamed_on(path: Path) -> Iterator[None]:
     try:
         yield
-    except (OSError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+    except (OSError, EOFError, NotImplementedError, zipfile.BadZipFile, zlib.error) as error:
         if getattr(error, "errno", None):
             raise
         raise DataError(f"{path} is cut short or damaged: {error}") from None

@@ -74,9 +74,7 @@ def with_standard_quotes(text: bytes, separator: str, width: int, *, strict: boo
         return text
     uses_quotes = _uses_quotes(text, separator, width)
     if strict and not uses_quotes:
-        doubtful = [c for c in cells if c.is_quoted and _rows_spanned(text, c, separator, width)]
-        if 0 < len(doubtful) < BEYOND_CHANCE:
-            raise QuoteError(_line_at(text, doubtful[0].start), _line_at(text, doubtful[0].end - 1))
+        _refuse_doubtful(text, [cell for cell in cells if cell.is_quoted], separator, width)
     pieces: list[bytes] = []
     done = 0
     for cell in cells:
@@ -90,6 +88,14 @@ def with_standard_quotes(text: bytes, separator: str, width: int, *, strict: boo
             pieces += text[done : cell.start], b'"%b"' % cell.text.replace(b'"', b'""')
         done = cell.end
     return b"".join([*pieces, text[done:]])
+
+
+def _refuse_doubtful(text: bytes, cells: list[_Cell], separator: str, width: int) -> None:
+    """Stop at cells that could as well be rows, unless many are short, as addresses are."""
+    spans = {cell: rows for cell in cells if (rows := _rows_spanned(text, cell, separator, width))}
+    if spans and (len(spans) < BEYOND_CHANCE or (width > 2 and max(spans.values()) > 2)):
+        first = next(iter(spans))
+        raise QuoteError(_line_at(text, first.start), _line_at(text, first.end - 1))
 
 
 def _uses_quotes(text: bytes, separator: str, width: int) -> bool:

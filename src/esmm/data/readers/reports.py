@@ -93,8 +93,11 @@ def is_totals(cells: Row, neighbours: Sequence[Row], decimal_comma: bool) -> boo
     rows = [row for row in neighbours if len(row) == len(cells) and not has_total_label(row)]
     if len(rows) < 2:
         return False
+    columns = _columns(rows, len(cells))
+    if labels and len(rows) >= 20 and _are_unsaved_formulas(cells, columns):
+        return True
     sums = blanks = ordinary = 0
-    for cell, values in zip(cells, _columns(rows, len(cells)), strict=True):
+    for cell, values in zip(cells, columns, strict=True):
         numbers = [
             _number(value, decimal_comma) for value in values if not _NO_VALUE.fullmatch(value)
         ]
@@ -111,6 +114,14 @@ def is_totals(cells: Row, neighbours: Sequence[Row], decimal_comma: bool) -> boo
         return 2 * sums + blanks + 1 > ordinary
     ordinary += sum(labels[0] in row for row in neighbours) > 1
     return 2 * sums + max(blanks - 1, 0) > ordinary
+
+
+def _are_unsaved_formulas(cells: Row, columns: list[Row]) -> bool:
+    """Libraries that write workbooks save every formula's value as 0."""
+    if not all(cell in ("", "0") or _is_total_label(cell) for cell in cells):
+        return False
+    pairs = zip(cells, columns, strict=True)
+    return any(cell == "0" and all(_number(v, False) > 0 for v in values) for cell, values in pairs)
 
 
 def _is_total_label(cell: str) -> bool:

@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from esmm import progress
 from esmm.data.columns import folded
+from esmm.data.formats import check_archive
 from esmm.data.readers.delimited import HEAD_LINES, DelimitedPart
 from esmm.errors import DataError, needing_extra
 
@@ -72,6 +73,7 @@ def _read_sheets(path: Path) -> tuple[dict[str, list[list[Any]]], list[str]]:
     with needing_extra("excel"):
         import python_calamine as calamine
 
+    check_archive(path)
     sheets, hidden = {}, []
     try:
         # Given a path, calamine would go by its extension.
