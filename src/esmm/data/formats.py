@@ -1,5 +1,6 @@
 """A file's format and compression, told by its first bytes and else by its name."""
 
+import errno
 import re
 import zipfile
 import zlib
@@ -130,6 +131,7 @@ def _blamed_on(path: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, EOFError, NotImplementedError, zipfile.BadZipFile, zlib.error) as error:
-        if getattr(error, "errno", None):
+        # A damaged offset in an archive gives EINVAL.
+        if getattr(error, "errno", None) not in (None, errno.EINVAL):
             raise
         raise DataError(f"{path} is cut short or damaged: {error}") from None
