@@ -119,7 +119,7 @@ def test_kept_lists_and_unmatched_keys(capsys):
 
 @pytest.mark.parametrize("form", ["|".join, list])
 def test_ids_with_a_prefix_are_no_weights_and_a_small_log_learns_them(form):
-    skus = np.random.default_rng(0).integers(0, 20, (4000, 2))
+    skus = np.random.default_rng(1).integers(0, 20, (4000, 2))
     ctr = np.where((skus < 5).any(axis=1), 0.6, 0.1)
     log = labelled(4000, ctr=ctr, basket=[form([f"sku:{n}" for n in row]) for row in skus])
     model = fit(log, epochs=30, members=1)
