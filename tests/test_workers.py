@@ -7,12 +7,15 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jobs
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from helpers import KILLED, fit, in_new_process, scores
 
 import esmm
+from esmm.team.joining import together
 
 SHOP = {"users": 1500, "items": 400, "ctr": 0.2, "cvr": 0.3, "histories": True}
 
@@ -32,11 +35,9 @@ def test_three_workers_on_uneven_files_learn_what_one_does():
     assert one.summary_.funnel == three.summary_.funnel
     assert one.summary_.columns == three.summary_.columns
     test = esmm.simulate(100_000, seed=1, **SHOP)[0]
-    alone, together = (
-        model.evaluate(test, conversion="conversion").tasks for model in (one, three)
-    )
+    alone, shared = (model.evaluate(test, conversion="conversion").tasks for model in (one, three))
     for task in alone:
-        assert together[task].auc == pytest.approx(alone[task].auc, abs=0.003)
+        assert shared[task].auc == pytest.approx(alone[task].auc, abs=0.003)
 
     kept = one.predict("log", keep="item_id", workers=2)
     assert kept.equals(one.predict("log", keep="item_id"))
@@ -59,6 +60,20 @@ def test_a_fault_in_another_workers_share_is_one_clear_message(shop, trained):
     assert (result.returncode, Path("s.csv").exists()) == (1, False)
     assert result.stderr.startswith("esmm: 2.csv, line 9, column 'price': 'cheap' is not a number")
     assert result.stderr.count("\n") == 1
+
+
+def test_a_warning_is_given_once_whichever_workers_raise_it(capfd):
+    with pytest.warns(esmm.DataWarning) as caught, torch.inference_mode():
+        together(2, jobs.warn_alike_and_apart)
+    messages = [str(warning.message) for warning in caught]
+    assert messages == ["Every worker saw this.", "Worker 0 saw this.", "Worker 1 saw this."]
+    assert not capfd.readouterr().err
+
+
+def test_a_helpers_lack_of_memory_is_the_runs(capfd):
+    with pytest.raises(MemoryError):
+        together(2, jobs.exhaust_the_helper)
+    assert not capfd.readouterr().err
 
 
 # Two nodes, each in a network namespace, joined by a cable. "$1" and "$2" are their commands.
