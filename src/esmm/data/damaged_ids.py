@@ -26,9 +26,16 @@ CASE_TWINS = 0.02  # and so it does above this share of ids that differ in nothi
 FEW_IDS, LONG_ID = 50, 8  # among more ids, shorter ones differ only in case by chance
 
 Codes = NDArray[np.int32]
-Flags = NDArray[np.bool_]
+Flags = NDArray[np.bool_] | np.bool_
 Find = Callable[[pa.Array], Codes]
 Rewrite = Callable[[pa.Array], pa.Array]
+
+
+def retry_unknown(ids: pa.Array, codes: Codes, find: Find) -> None:
+    """Put what `find` gives in place of the `codes` that are 0."""
+    if (known := np.count_nonzero(codes)) < len(codes):
+        unknown = (codes == 0).nonzero()[0]
+        codes[unknown] = find(ids.take(unknown) if known else ids)
 
 
 class NormalForm:
@@ -66,8 +73,7 @@ class DamagedIds:
         """Of distinct, spelled ids that `find` didn't find. 0 where they stay unknown."""
         codes = np.zeros(len(unknown), np.int32)
         for repair in self._repairs(unknown):
-            if len(left := np.flatnonzero(codes == 0)):
-                codes[left] = repair(unknown if len(left) == len(codes) else unknown.take(left))
+            retry_unknown(unknown, codes, repair)
         return codes
 
     def _repairs(self, unknown: pa.Array) -> Iterator[Find]:
@@ -112,19 +118,23 @@ class DamagedIds:
         return np.maximum(*(self._find(pc.utf8_normalize(ids, form)) for form in ("NFC", "NFD")))
 
     def _by_case(self, ids: pa.Array) -> Codes:
-        codes, at = np.zeros(len(ids), np.int32), np.arange(len(ids))
         if self._is_case_sensitive and len(self._known) > FEW_IDS:
             has_one_case = pc.or_(pc.utf8_is_lower(ids), pc.utf8_is_upper(ids))
-            at = np.flatnonzero(as_numpy(has_one_case) & (as_numpy(pc.utf8_length(ids)) >= LONG_ID))
-        if len(at):
-            is_safe = np.full(len(at), not self._is_case_sensitive)
-            codes[at] = self._matched(ids.take(at), _caseless, is_safe, "in letter case")
-        return codes
+            if has_one_case.true_count:
+                is_long = as_numpy(pc.utf8_length(ids)) >= LONG_ID
+                suspects = ids.filter(as_numpy(has_one_case) & is_long)
+                self._matched(suspects, _caseless, np.False_, "in letter case")
+            return np.zeros(len(ids), np.int32)
+        return self._matched(
+            ids, _caseless, np.bool_(not self._is_case_sensitive), "in letter case"
+        )
 
     def _matched(self, ids: pa.Array, rewrite: Rewrite, is_safe: Flags, difference: str) -> Codes:
         form = self._form(rewrite)
         codes = form.codes(ids)
-        if np.count_nonzero(doubtful := (codes > 0) & (form.is_shared[codes] | ~is_safe)):
+        if not np.count_nonzero(codes):
+            return codes
+        if (doubtful := (codes > 0) & (form.is_shared[codes] | ~is_safe)).any():
             at = int(doubtful.argmax())
             self._warn(
                 f"that differ from known ones only {difference}",

@@ -163,6 +163,6 @@ def _spell(values: pa.Array) -> pa.Array:
         digits = pa.array(np.where(whole, amounts, 0).astype(np.int64)).cast(pa.string())
         return digits if whole.all() else pc.if_else(whole, digits, tidy(values.cast(pa.string())))
     text = tidy(values if values.type == pa.string() else values.cast(pa.string()))
-    if any(mark in characters(text) for mark in (b".0", b",0")):
+    if b".0" in (written := characters(text)) or b",0" in written:
         text = pc.replace_substring_regex(text, r"^(-?\d+)[.,]0+$", r"\1")
     return text

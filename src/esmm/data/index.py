@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from esmm.data.damaged_ids import DamagedIds, Find
+from esmm.data.damaged_ids import DamagedIds, Find, retry_unknown
 from esmm.data.ids import TEXT, spelled
 from esmm.data.text import Distinct, as_numpy, matches
 from esmm.jit import inlined, kernel
@@ -45,11 +45,7 @@ class Index:
             if np.count_nonzero(codes) < len(codes) and self._has_bare_uuids:
                 bare = self._find(pc.replace_substring(ids.values, "-", ""))
                 codes = np.where((codes == 0) & matches(ids.values, UUID), bare, codes)
-            if (known := np.count_nonzero(codes)) < len(codes):
-                others = np.flatnonzero(codes == 0)
-                codes[others] = self._damaged.codes(
-                    ids.values.take(others) if known else ids.values
-                )
+            retry_unknown(ids.values, codes, self._damaged.codes)
             return codes[ids.of_row]
         if isinstance(ids, pa.IntegerArray):
             if ids.type == _WHOLE and not ids.null_count and self._by_number is not None:
@@ -60,9 +56,8 @@ class Index:
             return codes if is_final else self.codes(spelled(ids))
         if not isinstance(ids, TEXT):
             return self.codes(spelled(ids))
-        if np.count_nonzero(codes := self._find(ids)) < len(codes):
-            others = np.flatnonzero(codes == 0)
-            codes[others] = self.codes(spelled(ids.take(others)))
+        codes = self._find(ids)
+        retry_unknown(ids, codes, lambda unknown: self.codes(spelled(unknown)))
         return codes
 
     def numbers(self) -> tuple[NDArray[np.int64], Codes]:
