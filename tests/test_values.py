@@ -46,11 +46,18 @@ def with_word(values, word, count):
         ("x", RNG.integers(0, 2000, ROWS)),
         ("x", RNG.permutation(5000)[RNG.zipf(1.3, ROWS) % 5000]),
         ("x", 9_790_000 - RNG.lognormal(9, 1.5, ROWS).astype(int)),
+        ("x", np.arange(30_000) // 3),
         ("shopId", RNG.integers(1, 40, ROWS)),
     ],
 )
 def test_numbered_ids_with_a_word_are_a_category(name, values, count):
     assert role(with_word(values, "guest", count), name).kind == "category"
+
+
+def test_few_counted_ids_need_a_word_that_recurs():
+    assert role(with_word(np.arange(ROWS) % 50, "guest", 100)).kind == "category"
+    with pytest.raises(esmm.DataError, match="'guest' is not a number"):
+        role(with_word(np.arange(ROWS) % 50, "guest", 1))
 
 
 @pytest.mark.parametrize("count", [3, 100])
@@ -103,6 +110,7 @@ def serial(moments):
     [
         (hours("2024-10-21", 240), "%y%m%d%H"),
         (hours("2020-01-01", 240), "%y%m%d%H"),  # most of these read as 2001-01-dd too
+        (hours("2023-01-01", 9000), "%y%m%d%H"),
         (hours("2014-10-21", 40, "D"), "%y%m%d"),
         (hours("2014-10-21", 500, "17min"), "%y%m%d%H%M"),
         (hours("2024-10-21", 500, "1001s"), "%y%m%d%H%M%S"),

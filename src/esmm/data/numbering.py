@@ -10,11 +10,12 @@ from esmm.data.survey import FEW_NUMBERS, Tally
 MANY_IDS = 100  # more than there are ages or percentages
 MOST_UNEVEN = 0.15  # the Kolmogorov-Smirnov distance from a uniform distribution
 LONG_ID = 100_000
-VERSION_SHARE = 0.005
+RECURRING = 0.005  # a word in a larger share of the rows is no slip
 FEW_ROUNDED, MOSTLY_ROUNDED = 0.1, 0.9  # shares of a column's values
 _VERSION = re.compile(r"v?\d+(\.\d+){2,}([-+ ]?\w+)?|\d+\.\d+[-+ ]?(a|b|rc|alpha|beta)\.?\d*")
 _ID_NAME = re.compile(
-    r"\b(u?ids?|key|code|sku|ean|zip|(zip|post)code|(user|item|customer|visitor|product)(id)?)$"
+    r"\b(u?ids?|key|code|sku|ean|zip|zipcode|postcode|(user|item|customer|visitor|member|account"
+    r"|product|article|page|site|shop|store|seller|campaign|ad|category)(id)?)$"
 )
 _AMOUNT_NAME = re.compile(
     r"\b(price|cost|amount|revenue|spend|bid|budget|income|salary|total|cents|value|count|quantity"
@@ -43,10 +44,16 @@ def holds_ids(name: str, tally: Tally) -> bool:
         return True
     if _AMOUNT_NAME.search(" ".join(name_words(name))):
         return False
-    distinct = tally.sample
+    # The sample is of the first rows, which in a sorted log hold only the lowest numbers.
+    distinct = tally.some_numbers if tally.increasing else tally.sample
     if tally.low >= LONG_ID and tally.high < 10 * tally.low and (distinct % 10).any():
         return True
-    if len(distinct) <= MANY_IDS or not np.isfinite(span := tally.high - tally.low):
+    if not np.isfinite([tally.low, tally.high]).all():
+        return False
+    span = np.ptp(distinct)
+    if _words_recur(tally) and tally.low in (0, 1) and 2 * len(distinct) > span:
+        return True
+    if len(distinct) <= MANY_IDS:
         return False
     uneven = np.abs((distinct - tally.low) / span - np.linspace(0, 1, len(distinct))).max()
     return bool(uneven < MOST_UNEVEN)
@@ -58,8 +65,12 @@ def holds_versions(name: str, tally: Tally) -> bool:
     if "version" in name_words(name):
         return True
     few_numbers = len(tally.some_numbers) <= FEW_NUMBERS
-    recurring = tally.words > max(2, 0 if few_numbers else VERSION_SHARE * tally.filled)
-    return recurring and 2 * versions >= len(tally.examples) > 0
+    recurring = _words_recur(tally) or (few_numbers and tally.words > 2)
+    return recurring and 2 * versions >= len(tally.examples)
+
+
+def _words_recur(tally: Tally) -> bool:
+    return tally.words > max(2, RECURRING * tally.filled)
 
 
 def check_digits(name: str, tally: Tally, *, is_category: bool) -> None:

@@ -67,8 +67,10 @@ def role_of(name: str, tally: Tally, kind: Kind | None, date_order: DateOrder | 
 def looks_like_time(name: str, tally: Tally) -> bool:
     if tally.words:
         return max(tally.times.values(), default=0) >= tally.filled / 2
+    if not tally.numbers or tally.low < times.SERIALS[0]:
+        return False
     sample, words = tally.sample, name_words(name)
-    if not tally.numbers or (written := format_of(sample)) == "seconds":
+    if (written := format_of(sample)) == "seconds":
         return False
     dates = times.from_numbers(sample, written)
     dates = dates[~np.isnan(dates)] if written else dates  # a bad stamp is refused by its line

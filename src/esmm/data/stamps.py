@@ -21,7 +21,8 @@ def format_of(sample: Sample) -> times.TimeFormat | None:
     if not len(filled):
         return "seconds" if len(sample) else None
     long_share = _is_long_stamp(filled).mean()
-    for stamp in times.STAMPS:
+    digits = np.log10(abs(filled[len(filled) // 2]))
+    for stamp in (stamp for stamp in times.STAMPS if 0 < len(stamp) - digits < 2):
         dates = times.from_stamps(filled, stamp)
         share, gaps = np.isfinite(dates).mean(), np.diff(dates[np.isfinite(dates)])
         may_be_unix = len(stamp) > 8 and len(filled) <= BEYOND_CHANCE

@@ -25,7 +25,7 @@ from esmm.team import current_team
 
 EXAMPLES = 2000
 FEW_NUMBERS = 20
-SOME_NUMBERS, SAMPLED_ROWS = 1000, 20_000
+SAMPLED_NUMBERS, SAMPLED_TEXTS = 20_000, 1000
 
 
 @dataclass
@@ -47,7 +47,7 @@ class Tally:
     rounded: int = 0  # floats that stand for several whole numbers
     first_rounded: Cell | None = None
     decimal_comma: bool = False
-    some_numbers: set[float] = field(default_factory=set)  # the first distinct ones
+    some_numbers: NDArray[np.float64] = field(default_factory=lambda: np.empty(0))  # distinct
     formatted: set[str] = field(default_factory=set)  # some that have a unit or grouped digits
 
     with_bar: int = 0
@@ -67,7 +67,7 @@ class Tally:
     @property
     def sample(self) -> NDArray[np.float64]:
         """Distinct numbers in order, among them the lowest and the highest."""
-        return np.unique([*self.some_numbers, self.low, self.high] if self.numbers else [])
+        return np.union1d(self.some_numbers, [self.low, self.high] if self.numbers else [])
 
     @property
     def has_clock(self) -> bool:
@@ -117,7 +117,7 @@ class Tally:
             setattr(self, name, getattr(self, name) or getattr(other, name))
         self.low, self.high = min(self.low, other.low), max(self.high, other.high)
         self.increasing &= other.increasing
-        self.some_numbers |= other.some_numbers
+        self.some_numbers = np.union1d(self.some_numbers, other.some_numbers)
         self.formatted |= other.formatted
         self.examples = dict.fromkeys(islice(self.examples | other.examples, EXAMPLES))
         self.first_non_time = other.first_non_time | self.first_non_time
@@ -134,11 +134,13 @@ class Tally:
         if self.increasing:
             self.increasing = present[0] >= self.last and bool((present[1:] >= present[:-1]).all())
             self.last = present[-1]
-        is_early = self.numbers - len(present) < SAMPLED_ROWS
-        if len(self.some_numbers) <= (SOME_NUMBERS if is_early else FEW_NUMBERS):
-            self.some_numbers.update(pc.unique(present)[:SOME_NUMBERS].to_pylist())
-        if is_early and column.is_text:
-            text = column.values[:SOME_NUMBERS].filter(~np.isnan(values[:SOME_NUMBERS]))
+        room = SAMPLED_NUMBERS - (self.numbers - len(present))
+        if room > 0:
+            self.some_numbers = np.union1d(self.some_numbers, pc.unique(present[:room]))
+        if len(self.some_numbers) <= FEW_NUMBERS and room < len(present):
+            self.some_numbers = np.union1d(self.some_numbers, pc.unique(present)[: FEW_NUMBERS + 1])
+        if room > 0 and column.is_text:
+            text = column.values[:SAMPLED_TEXTS].filter(~np.isnan(values[:SAMPLED_TEXTS]))
             plain = matches(text, r"(?i)^\s*[-+]?\d*([.,]0+|\.\d*)?(e[-+]?\d+)?\s*$")
             self.formatted.update(text.filter(~plain).to_pylist())
             self.fractional |= any_written_as_duration(text.filter(~plain))
