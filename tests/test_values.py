@@ -223,6 +223,16 @@ def test_marks_for_an_empty_cell(gap):
     assert role(["1.5", gap]).kind == "number"
 
 
+@pytest.mark.parametrize(
+    "other", ["1 151,26", "1\N{NO-BREAK SPACE}151,26", "1151,26 €", "115126,0%"]
+)
+def test_decimal_commas_with_groups_or_units_are_no_list(other):
+    values = ["151,26", other, "7,5"] * 20
+    taken = role(values)
+    assert taken.kind == "number"
+    assert numbers(column(values), taken.decimal_comma)[:3].tolist() == [151.26, 1151.26, 7.5]
+
+
 def test_a_bounded_share_lies_just_past_its_bound():
     read = numbers(column(["< 10%", "10.00%", "> 90%", "<5%"]))
     assert read.tolist() == pytest.approx([0.0999, 0.1, 0.9001, 0.0499])

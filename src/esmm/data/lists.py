@@ -12,6 +12,7 @@ from esmm.data.columns import Column
 from esmm.data.ids import ids
 from esmm.data.numbers import try_numbers
 from esmm.data.text import Distinct, as_numpy, characters, matches, tidy
+from esmm.data.types import as_weighted_lists
 
 LONGEST_LIST = 100_000
 BRACKETED = r"(?s)^(\[.*\]|\{.*\})$"  # as JSON, Python, NumPy and PostgreSQL print a list
@@ -68,6 +69,8 @@ def is_list(kind: pa.DataType) -> bool:
 def split(column: Column, *, commas: bool, separator: str = "") -> pa.Array:
     if is_list(column.values.type):
         return column.values
+    if isinstance(column.values, pa.StructArray):  # as Polars makes of dicts with varying keys
+        return as_weighted_lists(column.values)
     text = tidy(column.values if column.is_text else ids(column).expand())
     if commas:
         text = pc.replace_substring(text, ",", "|")

@@ -118,9 +118,10 @@ def _has_decimal_commas(tally: Tally) -> bool:
     words = [word.strip() for word in tally.examples]
     if tally.first_word is None or tally.fractional or tally.with_comma < tally.words:
         return False
-    if not all(re.fullmatch(r"-?[\d.]+,\d+", word) for word in words):
+    amount = r"-?([$€£¥]\s?)?\d[\d.]*([\s']\d{3})*,\d+(\s?[$€£¥%])?"
+    if not all(re.fullmatch(amount, word) for word in words):
         return False
-    if any(re.search(r"^-|\.|,0\d", word) for word in words):
+    if any(re.search(r"[^\d,]|,0\d", word) for word in words):
         return True
     # A program that writes 4 for 4,00 doesn't write 3,50.
     if not (tally.numbers and any(re.search(r",\d+0$", word) for word in words)):
