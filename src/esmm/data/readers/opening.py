@@ -94,7 +94,7 @@ def _open_file(file: _File, settings: Settings) -> Sequence[Part]:
         raise DataError(f"{path} is in a format that can't be read. Save it as CSV or Parquet.")
     if aliccp.is_skeleton(path):
         parts = [aliccp.AliCcpPart(path)]
-    elif file.format == "parquet":
+    elif file.format == "parquet" or paths.form(path) in paths.PARQUET:  # an empty one is damaged
         parts = [ParquetPart(path)]
     elif file.format == "json":
         parts = [JsonLinesPart(path, settings.encoding, settings.scratch)]
