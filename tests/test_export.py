@@ -113,6 +113,32 @@ def test_the_check_notices_any_one_broken_look_up(model, monkeypatch):
     assert [path.name for path in Path().iterdir()] == ["whole.onnx"]
 
 
+def test_records_vectors_stamps_spaced_lists_and_keys_spelled_otherwise():
+    hours = pd.date_range("2014-10-21", periods=ROWS // 10, freq="h").repeat(10)
+    flat = labelled(
+        ROWS,
+        ctr=[0.2, 0.5, 0.8],
+        **{"device.kind": list("abc"), "vector[0]": [0.5, -1.25, 2.5], "vector[1]": [0.1, 0.7]},
+        seen=["11 12 13", "12", "14 11 15 16", "13 16", "", "15 12", "16 14 13"],
+        country=["DE", "FR", "US", "JP"],
+        postcode=[2134, 10001, 501, 94105, 7030],
+    ).assign(hour=hours)
+    log = flat.drop(columns=["device.kind", "vector[0]", "vector[1]"]).assign(
+        device=[{"kind": kind} for kind in flat["device.kind"]],
+        vector=flat[["vector[0]", "vector[1]"]].to_numpy().tolist(),
+        hour=hours.strftime("%y%m%d%H").astype(int),
+    )
+    countries = pd.DataFrame({"country": ["de", "fr", "us", "it"], "tax": [0.19, 0.2, 0.07, 0.22]})
+    postcodes = pd.DataFrame({"postcode": ["02134", "10001", "00501"], "rent": [1.5, 3.5, 0.5]})
+    weather = log[["hour"]].drop_duplicates().assign(rain=np.linspace(0, 1, ROWS // 10))
+    join = [(countries, "country"), (postcodes, "postcode"), (weather, "hour")]
+    model = fit(log, join=join, time="hour", list="seen", members=1, hidden=8)
+    with pytest.warns(esmm.DataWarning, match="'(DE|FR|US)' and '(de|fr|us)'. In ONNX, 1 of"):
+        model.export("m.onnx")
+    found = through_onnx(session("m.onnx"), flat)
+    np.testing.assert_allclose(found, scores(model, log), atol=1e-5)
+
+
 def test_keys_that_onnx_cannot_tell_apart_are_refused():
     log = labelled(size=["1.5", "1.50", "2.5"])
     sizes = pd.DataFrame({"size": ["1.5", "1.50", "2.5"], "stock": [0.5, 0.7, 0.1]})

@@ -5,7 +5,6 @@ would pass even if every look-up in the file were broken.
 """
 
 import os
-import re
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -32,6 +31,7 @@ from esmm.model.model import Model
 
 ROWS = 400  # for the vocabularies, and as many again for each side table
 _NOW = 1.75e9
+_UNSEEN = "esmm-unseen-id"
 
 
 class _Sample(NamedTuple):
@@ -41,7 +41,10 @@ class _Sample(NamedTuple):
     for_model: pa.Array
 
     @classmethod
-    def of(cls, values: NDArray[Any]) -> "_Sample":
+    def of(cls, values: NDArray[Any], role: Role | None = None) -> "_Sample":
+        if role and role.kind in ("time", "date"):  # Python takes some numbers for other formats
+            typed = pa.array(values, from_pandas=True).cast(pa.int64()).cast(pa.timestamp("s"))
+            return cls(values, typed)
         return cls(values, pa.array(values, mask=values == NO_WHOLE_NUMBER))
 
 
@@ -69,7 +72,10 @@ def differences(graph: bytes, model: Model) -> Iterator[float]:
 def _sample_tables(model: Model) -> Iterator[dict[str, _Sample]]:
     """Rows with the vocabularies' values, then the same rows with each side table's keys."""
     rng, types = np.random.default_rng(0), input_types(model)
-    samples = {name: _Sample.of(_made_up(model, name, kind, rng)) for name, kind in types.items()}
+    samples = {
+        name: _Sample.of(_made_up(model, name, kind, rng), model.columns.get(name))
+        for name, kind in types.items()
+    }
     if position := model.encoder.position:
         samples[position.column] = _Sample.of(rng.choice([*position.slots, np.nan], ROWS))
     # Python matches a key by its text, which a made-up double would not have as the log does.
@@ -92,8 +98,11 @@ def _real_keys(model: Model, side: KeptSide, name: str, rows: NDArray[np.int64])
     keys = numeric_keys(side, role)
     places = pc.index_in(texts, keys.texts)  # a key that is no number is given as a missing value
     numbers = pa.array(keys.numbers).take(places)
-    numbers = numbers.fill_null(NO_WHOLE_NUMBER) if kind == INT64 else numbers
-    return _Sample(as_numpy(numbers), keys.texts.take(places))
+    texts = keys.texts.take(places)
+    if kind == INT64:  # a log of whole numbers has no leading zeros, though its side table may
+        numbers = numbers.fill_null(NO_WHOLE_NUMBER)
+        texts = pc.replace_substring_regex(texts, r"^0+(\d)", r"\1")
+    return _Sample(as_numpy(numbers), texts)
 
 
 def _drawn(count: int, rng: np.random.Generator) -> NDArray[np.int64]:
@@ -133,17 +142,19 @@ def _made_up(model: Model, name: str, kind: int, rng: np.random.Generator) -> ND
         if field and len(whole := field.index.numbers()[0]):
             values = np.where(unseen, values, whole[_drawn(len(whole), rng)])
         return np.where(missing, NO_WHOLE_NUMBER, values)
-    vocabulary = field.vocabulary.drop_null() if field and field.count else pa.array(["unseen"])
+    vocabulary = field.vocabulary.drop_null() if field and field.count else pa.array([_UNSEEN])
     known = as_numpy(vocabulary.take(_drawn(len(vocabulary), rng)))
     if role and role.kind == "list":
-        return _made_up_lists(role, [*known, *["unseen"] * (ROWS // 10)], rng)
-    return np.where(missing, "", np.where(unseen, "unseen", known))
+        return _made_up_lists(role, [*known, *[_UNSEEN] * (ROWS // 10)], rng)
+    return np.where(missing, "", np.where(unseen, _UNSEEN, known))
 
 
 def _made_up_lists(role: Role, ids: list[str], rng: np.random.Generator) -> NDArray[Any]:
     weight = ":2.5" if role.weighted or role.side is not None else ""
-    items = np.array([text + weight for text in ids if not re.search(r"[|,\[{]", text)], object)
-    return np.array(["|".join(rng.choice(items, rng.integers(4))) for _ in range(ROWS)], object)
+    marks, separator = set("|,[{" + role.separator), role.separator or "|"
+    items = np.array([text + weight for text in ids if marks.isdisjoint(text)], object)
+    texts = [separator.join(rng.choice(items, rng.integers(4))) for _ in range(ROWS)]
+    return np.array(texts, object)
 
 
 def _present(model: Model) -> float:

@@ -6,6 +6,7 @@ Every input gets one more row, which keeps the string operators from meeting an 
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
@@ -16,7 +17,7 @@ from esmm.data.sides import KeptSide
 from esmm.data.text import as_numpy
 from esmm.data.times import DAY, seconds
 from esmm.export.graph import DOUBLE, FLOAT, INT64, STRING, Graph, Value
-from esmm.export.keys import MICROSECONDS, comparable, numeric_keys
+from esmm.export.keys import MICROSECONDS, comparable, numeric_keys, other_spellings
 from esmm.export.text import codes_among, entries, spelled
 from esmm.features.encoder import UNKNOWN, Field, Scale
 from esmm.features.values import Values, read_values
@@ -162,13 +163,23 @@ class Columns:
         """As the side table spells it. A number that is none of its keys becomes ""."""
         graph, raw, role = self.graph, self.raw[name], self.model.columns[name]
         if role is None or self.types[name] == STRING:
-            return spelled(graph, raw)
+            text = spelled(graph, raw)
+            field = next((f for f in self.model.encoder.singles if f.role == role), None)
+            return self._respelled(text, *other_spellings(side, field)) if field else text
         keys = numeric_keys(side, role)
         if role.kind in ("time", "date"):
             raw = graph.Round(graph.Mul(raw, MICROSECONDS))
         places = np.arange(count := len(keys.numbers))
         place = graph.look_up(raw, comparable(keys.numbers, role), places, count)
         return graph.Gather(np.append(as_numpy(keys.texts), ""), place)
+
+    def _respelled(self, text: Value, spellings: pa.Array, keys: pa.Array) -> Value:
+        if not len(spellings):
+            return text
+        graph = self.graph
+        codes = codes_among(graph, text, spellings)
+        respelled = graph.Gather(np.append("", as_numpy(keys)), codes)
+        return graph.Where(graph.Equal(codes, 0), text, respelled)
 
     def _from_side(self, role: Role, table: NDArray[Any]) -> Value:
         assert role.side is not None

@@ -2,8 +2,10 @@
 
 Python matches a key by its text, but a key column that is also a feature may enter the graph as a
 number or a time. ONNX can't spell those as Python does, so the table's keys are read as numbers.
+Python also matches other spellings, such as "DE" with "de", and the graph gets those of the log.
 """
 
+import warnings
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,15 +13,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from esmm import progress
 from esmm.data.columns import Column
 from esmm.data.ids import ids
-from esmm.data.index import Index
+from esmm.data.index import UUID, Index
 from esmm.data.numbers import in_notation, try_numbers
 from esmm.data.roles import Role
 from esmm.data.sides import KeptSide
 from esmm.data.text import as_numpy, matches
 from esmm.data.times import readings
-from esmm.errors import EsmmError
+from esmm.errors import DataWarning, EsmmError
+from esmm.features.encoder import Field
 
 MICROSECONDS = 1e6  # times are compared to this precision, which a double's rounding doesn't reach
 
@@ -43,7 +47,9 @@ def numeric_keys(side: KeptSide, role: Role) -> NumericKeys:
         numbers = min(options, key=lambda reading: reading.bad.sum()).seconds
     else:
         numbers = try_numbers(in_notation(Column(role.name, texts), role.decimal_comma)).values
-        numbers = np.where(matches(texts, r"^-?0\d"), np.nan, numbers)  # "007" is not 7
+        if len(padded := np.flatnonzero(matches(texts, r"^-?0\d"))):  # 7 is "007" only sometimes
+            numbers = numbers.copy()
+            numbers[padded[_places(texts, pa.array(numbers[padded])) != padded]] = np.nan
     is_usable = np.isfinite(numbers)
     if role.kind == "whole":
         is_usable &= (numbers == np.floor(numbers)) & (np.abs(numbers) <= 2**53)
@@ -53,6 +59,29 @@ def numeric_keys(side: KeptSide, role: Role) -> NumericKeys:
     keys = NumericKeys(texts.filter(is_usable), numbers[is_usable])
     _refuse_equal_keys(keys, role)
     return _with_singles(keys) if role.kind == "number" else keys
+
+
+def other_spellings(side: KeptSide, field: Field) -> tuple[pa.Array, pa.Array]:
+    """The log's ids that match a key in another spelling, and each one's key."""
+    texts, known = pc.unique(key_texts(side, field.role.name)), field.vocabulary.drop_null()
+    known = known.cast(texts.type)
+    others = known.filter(pc.invert(pc.is_in(known, texts)))
+    places = _places(texts, others)
+    others, keys = others.filter(places >= 0), texts.take(places[places >= 0])
+    uncovered = pc.invert(pc.is_in(texts, pa.concat_arrays([known, keys]))).true_count
+    if uncovered and not matches(others, UUID).all():
+        progress.warn(
+            f"The log and its side table spell {field.role.name!r} differently, as in "
+            f"{others[0].as_py()!r} and {keys[0].as_py()!r}. In ONNX, {uncovered:,} of the table's "
+            "keys are found only in the table's spelling. Spell them alike, and train again."
+        )
+    return others, keys
+
+
+def _places(texts: pa.Array, ids: pa.Array) -> NDArray[np.int32]:
+    """Where Python finds each id among `texts`, or -1. These ids are no user's rows to warn of."""
+    with warnings.catch_warnings(action="ignore", category=DataWarning):
+        return Index(texts).codes(ids) - 1
 
 
 def comparable(numbers: NDArray[Any], role: Role) -> NDArray[Any]:

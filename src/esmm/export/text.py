@@ -8,12 +8,11 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from esmm.data.index import BARE_UUID, UUID
 from esmm.data.lists import WEIGHT
 from esmm.data.roles import Role
 from esmm.data.text import GAPS, as_numpy, matches
 from esmm.export.graph import DOUBLE, FLOAT, Graph, Value
-
-UUID, BARE_UUID = r"^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$", r"^[0-9a-f]{32}$"
 
 
 class Entries(NamedTuple):
@@ -36,7 +35,7 @@ def spelled(graph: Graph, text: Value) -> Value:
 
 
 def codes_among(graph: Graph, ids: Value, known: pa.Array) -> Value:
-    """As `Index.codes` on spelled ids: each one's place in `known` counted from 1, or else 0."""
+    """Each spelled id's place in `known` counted from 1, or else 0. A UUID finds its bare form."""
 
     def look_up(text: Value, chosen: NDArray[np.bool_]) -> Value:
         return graph.look_up(text, as_numpy(known.filter(chosen)), 1 + np.flatnonzero(chosen), 0)
@@ -61,7 +60,7 @@ def _without_dashes(graph: Graph, ids: Value) -> Value:
 def entries(graph: Graph, text: Value, role: Role, most_colons: int) -> Entries:
     """A blank entry has the weight 0. No id with over `most_colons` is known."""
     rows = graph.Range(0, graph.Size(text), 1)
-    for mark in "|," if role.commas else "|":
+    for mark in "|" + "," * role.commas + role.separator:
         pieces, counts = graph.node("StringSplit", [text], 2, delimiter=mark)
         places = graph.Range(0, graph.Gather(graph.Shape(pieces), 1), 1)
         filled = graph.NonZero(graph.Less(places, graph.Unsqueeze(counts, [1])))  # [2, entries]
