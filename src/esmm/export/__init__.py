@@ -7,7 +7,7 @@ import numpy as np
 
 from esmm import progress
 from esmm.errors import EsmmError
-from esmm.export.check import differences
+from esmm.export.check import largest_difference
 from esmm.export.columns import Columns, input_name, input_types
 from esmm.export.graph import Graph, Value
 from esmm.export.network import traced, traced_bytes
@@ -23,13 +23,10 @@ TOLERANCE = 1e-5
 def export(model: Model, path: Path) -> float:
     """Returns how far the file's scores were from the model's. It is kept only if they agree."""
     contents = _graph(model).model().SerializeToString()
-    largest = 0.0
-    for difference in differences(contents, model):
-        if not difference <= TOLERANCE:
-            raise EsmmError(
-                f"The exported scores are up to {difference:.2g} off, so {path} is not written."
-            )
-        largest = max(largest, difference)
+    if not (difference := largest_difference(contents, model, TOLERANCE)) <= TOLERANCE:
+        raise EsmmError(
+            f"The exported scores are up to {difference:.2g} off, so {path} is not written."
+        )
     for name in input_types(model):
         if input_name(name) != name:
             progress.notice(
@@ -37,7 +34,7 @@ def export(model: Model, path: Path) -> float:
             )
     with whole_file(path) as file:
         file.write(contents)
-    return largest
+    return difference
 
 
 def _graph(model: Model) -> Graph:

@@ -22,10 +22,11 @@ from esmm.data.roles import Role
 from esmm.data.sides import KeptSide
 from esmm.data.text import as_numpy
 from esmm.data.times import DAY, seconds
-from esmm.export.columns import NO_WHOLE_NUMBER, input_name, input_types
+from esmm.export.columns import NO_WHOLE_NUMBER, field_of, input_name, input_types
 from esmm.export.graph import DOUBLE, INT64, STRING
-from esmm.export.keys import key_texts, numeric_keys
+from esmm.export.keys import key_texts, numeric_keys, without_warnings
 from esmm.features.encoded import Encoded
+from esmm.features.encoder import UNKNOWN
 from esmm.files import Scratch
 from esmm.model.model import Model
 
@@ -58,15 +59,19 @@ def session(graph: bytes | str) -> Any:
     return onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
 
 
-def differences(graph: bytes, model: Model) -> Iterator[float]:
-    """The largest difference between the scores, for each table of sample rows."""
-    runner = session(graph)
+@without_warnings()
+def largest_difference(graph: bytes, model: Model, tolerance: float) -> float:
+    """Between the file's scores and the model's. It stops at the first one past `tolerance`."""
+    runner, largest = session(graph), 0.0
     for samples in _sample_tables(model):
         feed = {input_name(name): sample.for_onnx for name, sample in samples.items()}
         columns = {name: Column(name, sample.for_model) for name, sample in samples.items()}
         batch = Batch(columns, 0, ROWS)
         encoded = _with_own_records(model, batch) if model.needs_records else model.encode(batch)
-        yield float(np.abs(np.array(runner.run(None, feed)) - model.score(encoded)).max())
+        differences = np.abs(np.array(runner.run(None, feed)) - model.score(encoded))
+        if not (largest := float(differences.max(initial=largest))) <= tolerance:
+            break
+    return largest
 
 
 def _sample_tables(model: Model) -> Iterator[dict[str, _Sample]]:
@@ -94,6 +99,10 @@ def _real_keys(model: Model, side: KeptSide, name: str, rows: NDArray[np.int64])
         model.columns[name],
     )
     if role is None or kind == STRING:
+        if field := field_of(model, role):  # as the log spells them, where it has them
+            codes = field.index.codes(texts)
+            in_log = field.vocabulary.take(pa.array(codes - 1, mask=codes == UNKNOWN))
+            texts = pc.coalesce(in_log.cast(texts.type), texts)
         return _Sample(as_numpy(texts), texts)
     keys = numeric_keys(side, role)
     places = pc.index_in(texts, keys.texts)  # a key that is no number is given as a missing value
@@ -127,7 +136,7 @@ def _with_own_records(model: Model, batch: Batch) -> Encoded:
 
 def _made_up(model: Model, name: str, kind: int, rng: np.random.Generator) -> NDArray[Any]:
     encoder, role = model.encoder, next((r for r in model.encoder.roles if r.name == name), None)
-    field = next((field for field in encoder.fields if field.role == role), None)
+    field = field_of(model, role)
     knots = next((scale.knots for scale in encoder.scales if scale.role == role), np.zeros(1))
     amounts = np.interp(rng.uniform(-1, len(knots), ROWS), np.arange(len(knots)), knots)
     unseen, missing = rng.random((2, ROWS)) < 0.1

@@ -44,6 +44,10 @@ def input_types(model: Model) -> dict[str, int]:
     }
 
 
+def field_of(model: Model, role: Role | None) -> Field | None:
+    return next((field for field in model.encoder.fields if field.role == role), None)
+
+
 class Columns:
     def __init__(self, graph: Graph, model: Model) -> None:
         self.graph, self.model, self.types = graph, model, input_types(model)
@@ -164,7 +168,7 @@ class Columns:
         graph, raw, role = self.graph, self.raw[name], self.model.columns[name]
         if role is None or self.types[name] == STRING:
             text = spelled(graph, raw)
-            field = next((f for f in self.model.encoder.singles if f.role == role), None)
+            field = field_of(self.model, role)
             return self._respelled(text, *other_spellings(side, field)) if field else text
         keys = numeric_keys(side, role)
         if role.kind in ("time", "date"):

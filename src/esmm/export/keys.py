@@ -6,6 +6,8 @@ Python also matches other spellings, such as "DE" with "de", and the graph gets 
 """
 
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -78,10 +80,17 @@ def other_spellings(side: KeptSide, field: Field) -> tuple[pa.Array, pa.Array]:
     return others, keys
 
 
-def _places(texts: pa.Array, ids: pa.Array) -> NDArray[np.int32]:
-    """Where Python finds each id among `texts`, or -1. These ids are no user's rows to warn of."""
+@contextmanager
+def without_warnings() -> Iterator[None]:
+    """For looking up ids that come from the model, and are in none of the user's rows."""
     with warnings.catch_warnings(action="ignore", category=DataWarning):
-        return Index(texts).codes(ids) - 1
+        yield
+
+
+@without_warnings()
+def _places(texts: pa.Array, ids: pa.Array) -> NDArray[np.int32]:
+    """Where Python finds each id among `texts`, or -1."""
+    return Index(texts).codes(ids) - 1
 
 
 def comparable(numbers: NDArray[Any], role: Role) -> NDArray[Any]:
