@@ -8,8 +8,9 @@ import socket
 import subprocess
 import sys
 import time
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import httpx2
@@ -20,7 +21,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import esmm
+from esmm import progress
+from esmm.server import requests
 from esmm.server.requests import MOST_BYTES, MOST_ROWS
+from esmm.server.served import Served
 
 
 @pytest.fixture(scope="module")
@@ -117,6 +121,7 @@ VALUES = st.recursive(
 )
 
 
+@pytest.mark.filterwarnings("default::esmm.DataWarning")
 @settings(max_examples=400)
 @given(data=st.data(), values=st.lists(VALUES, min_size=1, max_size=3))
 def test_any_value_gets_scores_or_a_refusal(client, rows, data, values):
@@ -155,7 +160,9 @@ def test_the_api_is_described_by_the_models_columns(client):
         "content"
     ]["application/json"]
     columns = body["schema"]["properties"]["rows"]["items"]["properties"]
-    assert (columns["price"]["type"], "brand" in columns) == (["number", "null"], False)
+    assert columns["price"]["type"] == ["number", "null"]
+    assert columns["brand"]["description"].startswith("Optional")
+    assert "brand" not in body["example"]["rows"][0]
     assert client.post("/predict", json=body["example"]).status_code == 200
     page = client.get("/docs").text
     assert "user_id" in page
@@ -175,6 +182,77 @@ def test_drift_shows_in_health_and_metrics(stored, rows, caplog):
         assert "'price'" in message
         assert caplog.messages == [message]
         assert 'esmm_drift{column="price"} 1.0' in client.get("/metrics").text
+
+
+def test_a_change_of_unit_shows_in_health_until_it_is_over(stored, rows, caplog):
+    with serving(stored) as client:
+        for row in rows[:20]:
+            client.post("/predict", json={"rows": [row | {"price": row["price"] * 100}]})
+        [message] = client.get("/health").json()["drift"]
+        assert "'price' has changed" in message
+        assert len(caplog.messages) == 1
+        for start in range(200):
+            client.post("/predict", json={"rows": rows[start % 20 :: 20]})
+        assert client.get("/health").json()["drift"] == []
+
+
+def test_warnings_about_rows_are_logged_once_and_shown_in_health(stored, rows, caplog, monkeypatch):
+    def warning_batch_of(rows, *more):
+        progress.warn(f"Column 'zip' has {len(rows)} odd ids.")
+        return requests.batch_of(rows, *more)
+
+    with serving(stored) as client:
+        monkeypatch.setattr("esmm.server.served.batch_of", warning_batch_of)
+        for count in range(1, 5):
+            assert client.post("/predict", json={"rows": rows[:count]}).status_code == 200
+        wanted = ["Column 'zip' has 1 odd ids."]
+        assert (client.get("/health").json()["warnings"], caplog.messages) == (wanted, wanted)
+
+
+def test_a_contexts_list_is_held_once_beside_the_rows_own():
+    lists = {"history": [["a", "b"], ["c"], ["b", "d"]], "tags": [["x"], ["x", "y"]]}
+    fit(labelled(600, ctr=[0.1, 0.7, 0.4], **lists), members=1, epochs=1).save("m.esmm")
+    served, context = Served(Path("m.esmm")), {"history": list("abc") * 1000}
+    rows = [{"tags": ["x"]}, {"tags": ["y"]}] * 4999 + [{"tags": [], "history": ["d"]}]
+    wanted = served.score([context | row for row in (*rows[:2], rows[-1])], {})
+    served.score(rows[-2:], context)
+    tracemalloc.start()
+    given = served.score(rows, context)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    np.testing.assert_allclose(given[:, [0, 1, -1]], wanted, atol=1e-6)
+    assert peak < 10e6  # a copy of the ids for each row would take 240 MB
+
+
+def test_stalled_clients_time_out_and_a_slow_one_outlives_sigterm(stored, rows):
+    body = json.dumps({"rows": rows[:2]}).encode()
+    head = b"POST /predict HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n" % len(body)
+    impatient = "import esmm.server.requests as r, esmm.cli; r.STALL_SECONDS = 2; esmm.cli.main()"
+    arguments = [sys.executable, "-c", impatient, "serve", stored, "--port", "0"]
+    with (
+        subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True) as server,
+        ExitStack() as stack,
+    ):
+        stack.callback(server.kill)
+        said = next(line for line in server.stderr if "Serving" in line)
+
+        def begun(start):
+            address = "127.0.0.1", int(said.rpartition(":")[2])
+            peer = stack.enter_context(socket.create_connection(address, timeout=30))
+            peer.sendall(start)
+            return peer
+
+        for peer in [begun(head[:20]), begun(head + body[:9])]:
+            assert stack.enter_context(peer.makefile("rb")).read().startswith(b"HTTP/1.1 408")
+        stalled, slow = begun(head + body[:9]), begun(head)
+        for at in range(8):  # longer in all than a stall may last
+            time.sleep(0.4)
+            slow.sendall(body[at : at + 1])
+            if at == 1:
+                server.terminate()
+        slow.sendall(body[8:])
+        assert (slow.recv(12), stalled.recv(12)) == (b"HTTP/1.1 200", b"HTTP/1.1 408")
+        assert "Traceback" not in server.communicate(timeout=30)[1]
 
 
 @contextmanager

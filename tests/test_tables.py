@@ -1,11 +1,12 @@
 """Logs that come as several tables: events for labels, and side tables for features."""
 
+import json
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import fit, labelled, scores
+from helpers import SCORES, fit, labelled, scores, serving
 
 import esmm
 from esmm.data.events import match
@@ -109,13 +110,107 @@ def test_fresher_side_tables_and_unknown_keys(warehouse):
     np.testing.assert_array_equal(scores(model, log), before)
     with pytest.raises(esmm.SettingsError, match="no side table on brand"):
         model.predict(log, join=[(items.drop_duplicates("brand"), "brand")])
+    with pytest.raises(esmm.SettingsError, match="Two --join tables"):
+        model.predict(log, join=[(users, "user_id"), (fresh, "user_id")])
     with pytest.raises(esmm.DataError, match="no column 'age'"):
         model.predict(log, join=[(users.drop(columns="age"), "user_id")])
 
 
+@pytest.fixture(scope="module", params=["esmm-plus", "mmoe"])
+def overridden(request, warehouse):
+    """A model, rows that carry two of its users' columns, and the scores that they should get."""
+    _, log, users, _ = warehouse
+    users = users.assign(likes=[[f"tag{age % 7}", f"tag{age % 3}"] for age in users.age])
+    model = fit(log[:2000], join=[(users, "user_id")], method=request.param, members=1, epochs=1)
+    rows = log[2000:].drop_duplicates("user_id").reset_index(drop=True)
+    rows.loc[:9, "user_id"] = [f"new{n}" for n in range(10)]
+    donors = users.sample(len(rows), replace=True, random_state=1).reset_index(drop=True)
+    # Each pattern of gaps occurs, for new and for known users.
+    carried = {
+        "age": donors.age.mask(rows.index % 2 == 0),
+        "history": donors.history.mask(rows.index % 3 == 0, None),
+    }
+    table = rows[["user_id"]].merge(users, how="left")
+    table = table.assign(**{name: cells.fillna(table[name]) for name, cells in carried.items()})
+    wanted = scores(model, rows, join=[(table, "user_id")])
+    assert (np.abs(wanted - scores(model, rows))[:, 0] > 1e-6).mean() > 0.7
+    return model, rows.assign(**carried), wanted, [(table, "user_id")]
+
+
+def test_a_rows_own_value_goes_before_the_side_tables(overridden):
+    model, rows, wanted, table = overridden
+    rows.to_parquet("rows.parquet")
+    rows.assign(history=rows.history.map(lambda ids: str(list(map(int, ids))), "ignore")).rename(
+        columns=str.upper
+    ).to_csv("rows.csv", index=False)
+    for data in (rows, "rows.parquet", "rows.csv"):
+        np.testing.assert_allclose(scores(model, data), wanted, atol=1e-6)
+    records = json.loads(rows.to_json(orient="records", date_format="iso"))
+    np.testing.assert_allclose(pd.DataFrame(model.predict(records)), wanted, atol=1e-6)
+    assert model.predict("rows.parquet", keep="age")["age"].null_count == rows.age.isna().sum()
+    bare = rows.drop(columns=["age", "history"])
+    assert model.evaluate(rows).ctr.logloss == pytest.approx(
+        model.evaluate(bare, join=table).ctr.logloss
+    )
+    # Of a log's files, only some need have them.
+    bare.to_parquet("bare.parquet")
+    both = scores(model, ["rows.parquet", "bare.parquet"])
+    np.testing.assert_allclose(both, np.vstack([wanted, scores(model, bare)]), atol=1e-6)
+
+
+def test_a_request_may_carry_a_side_tables_columns(overridden):
+    model, rows, wanted, _ = overridden
+    model.save("m.esmm")
+    records = json.loads(rows.to_json(orient="records", date_format="iso"))
+    with serving("m.esmm") as client:
+
+        def answer(**body):
+            return np.column_stack([client.post("/predict", json=body).json()[n] for n in SCORES])
+
+        np.testing.assert_allclose(answer(rows=records), wanted, atol=1e-6)
+        for at in range(7, 14):
+            context = {name: records[at].pop(name) for name in ("user_id", "age", "history")}
+            given = answer(rows=[records[at], records[at], records[0]], context=context)
+            np.testing.assert_allclose(given, wanted[[at, at, 0]], atol=1e-6)
+            np.testing.assert_allclose(
+                answer(rows=[records[at]] * 2, context=context), given[:2], atol=1e-6
+            )
+
+
+def test_an_update_learns_from_the_rows_own_values(overridden):
+    model, rows, _, table = overridden
+    rows = rows.assign(history=[[777, 778] if n % 3 else None for n in range(len(rows))])
+    table = table[0][0].assign(history=rows.history.fillna(table[0][0].history))
+    # Each row is its user's only one, so the table can say the same.
+    one, other = (
+        fit(rows, init=model),
+        fit(rows.drop(columns=["age", "history"]), init=model, join=[(table, "user_id")]),
+    )
+    assert one.summary_.columns["history"] != model.summary_.columns["history"]
+    assert one.summary_.validation.ctr.logloss == pytest.approx(
+        other.summary_.validation.ctr.logloss, rel=1e-4
+    )
+
+
+def test_keys_that_the_side_table_lacks_give_one_warning(warehouse):
+    joined, log, _, items = warehouse
+    model = fit(log, join=[(items, "item_id")], members=1, epochs=1)
+    with pytest.warns(esmm.DataWarning) as caught:
+        model.predict(log, join=[(items[::2], "item_id")])
+    [warning] = caught
+    assert "The key 'item_id' is not in its side table" in str(warning.message)
+    model.predict(joined, join=[(items[::2], "item_id")])
+
+
 def test_a_side_column_does_not_hide_the_logs_own():
     side = pd.DataFrame({"item": list("abc"), "price": [1.5, 2.5, 3.5]})
-    columns = fit(labelled(item="abc", price=[0.5, 9.5]), join=[(side, "item")]).summary_.columns
+    model = fit(labelled(item="abc", price=[0.5, 9.5]), join=[(side, "item")])
+    columns = model.summary_.columns
+    row = {"item": ["a"], "price": [9.5]}
+    fresh = scores(model, row, join=[(side.assign(price=3.5), "item")])
+    assert (scores(model, row | {"item.price": [3.5]}) == fresh).all()
+    assert (scores(model, row) == scores(model, row | {"item.price": [1.5]})).all()
+    assert (scores(model, row) != fresh).all()
     assert (columns["price"], columns["item.price"]) == ("number", "number (side table)")
 
 

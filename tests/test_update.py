@@ -31,6 +31,7 @@ def test_new_ids_are_added_and_old_ones_keep_what_they_learned(settings):
     assert b == pytest.approx(0.3, abs=0.08)
 
 
+@pytest.mark.filterwarnings("ignore:.* is unseen or missing")
 def test_making_room_for_new_ids_changes_no_score():
     log, _, day = days_of(30_000, 2, histories=True)
     log["pair"] = log.category + np.where(log.click & (log.device == "phone"), "x", "")[::-1]
@@ -215,7 +216,7 @@ def test_predict_warns_of_a_column_that_is_far_more_often_unseen_or_missing(cli)
     fit(log[:5000], members=1).save("m.esmm")
     log[5000:].to_parquet("good.parquet")
     broken = {
-        "brand": log.brand.str.upper(),
+        "brand": "new-" + log.brand,
         "price": log.price.mask(log.index % 2 == 0),
         "history": None,
     }

@@ -1,14 +1,23 @@
 """A log joined with its side tables: the rows as the encoder sees them."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from operator import add
 
+import numpy as np
+
 from esmm import progress
-from esmm.data.columns import Batch
+from esmm.data.columns import Batch, Column
 from esmm.data.log import Log, Result
 from esmm.data.roles import Role
 from esmm.data.sides import KeptSide, Side
+
+
+@dataclass(frozen=True)
+class JoinedBatch(Batch):
+    """`carried` are the side tables' columns that the rows had themselves, as they had them."""
+
+    carried: dict[str, Column] = field(default_factory=dict)
 
 
 @dataclass
@@ -17,6 +26,17 @@ class Impressions:
     sides: Sequence[Side]
     roles: Sequence[Role]
     reported: bool = False  # whether a pass has told of the keys that side tables lack
+
+    @property
+    def carried(self) -> list[Role]:
+        """The kept side tables' columns that the log has too. No training log has any."""
+        return [
+            role
+            for role in self.roles
+            if role.side is not None
+            and isinstance(self.sides[role.side], KeptSide)
+            and self.log.names.find(role.name)
+        ]
 
     def map(
         self, label: str, work: Callable[[Batch], Result], also: Sequence[str] = ()
@@ -27,8 +47,11 @@ class Impressions:
         """
         own = [role.name for role in self.roles if role.side is None]
         own += [name for side in self.sides for name in side.key]
+        self.log.expect_vectors({role.name: role.vector_length for role in self.roles})
         for name in own:
             self.log.require(name, "The model needs it. ")
+        own += (carried := [role.name for role in self.carried])
+        self.log.optional.update(set(carried) - set(also))
 
         def on_joined(batch: Batch) -> tuple[Result, list[int]]:
             links = zip(
@@ -44,7 +67,7 @@ class Impressions:
             if count and not self.reported:
                 progress.notice(
                     f"{count:,} of {self.log.rows:,} impressions have no row in the side table on "
-                    f"{', '.join(side.key)}; its columns are missing for them."
+                    f"{', '.join(side.key)}; it has no values for them."
                 )
         self.reported = True
 
@@ -57,13 +80,16 @@ def records(label: str, side: Side, roles: Sequence[Role]) -> Iterator[Batch]:
 
 
 def joined(batch: Batch, sides: Sequence[Side], roles: Sequence[Role]) -> Batch:
+    """A row's own value goes before its side table's. A key may have one value for all rows."""
     if not sides:
         return batch
-    links = tuple(side.link(batch) for side in sides)
+    links = [side.link(batch) for side in sides]
     columns = {
-        role.name: side.column(role, link)
+        role.name: side.column(role, link, batch.columns.get(role.name))
         for index, (side, link) in enumerate(zip(sides, links, strict=True))
         for role in roles
         if role.side == index and role.kind != "list" and isinstance(side, KeptSide)
     }
-    return Batch(batch.columns | columns, batch.start, batch.rows, links)
+    carried = {name: batch[name] for name in columns.keys() & batch.columns.keys()}
+    of_rows = tuple(link if len(link) > 1 else np.repeat(link, batch.rows) for link in links)
+    return JoinedBatch(batch.columns | columns, batch.start, batch.rows, of_rows, carried)

@@ -6,10 +6,11 @@ from typing import Self
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from esmm.data.columns import Batch, Column, folded
-from esmm.data.ids import ids, keys, raw_ids
+from esmm.data.ids import ids, keys, numbered_ids, raw_ids
 from esmm.data.index import Index
 from esmm.data.lists import lists
 from esmm.data.log import Log
@@ -43,7 +44,7 @@ class Side:
 
     @cached_property
     def _index(self) -> Index:
-        return Index(self.keys)
+        return Index(self.keys, ", ".join(self.key))
 
     @cached_property
     def keys(self) -> pa.Array:
@@ -78,6 +79,7 @@ class KeptSide(Side):
     def of(cls, side: Side, roles: Sequence[Role]) -> Self:
         if not len(side):
             raise DataError(f"{side.table.name} has a header and no rows.")
+        side.table.expect_vectors({role.source: role.vector_length for role in roles})
         chunks = [
             pa.record_batch(
                 {name: ids(batch[name]).expand() for name in side.key}
@@ -94,7 +96,17 @@ class KeptSide(Side):
         names = [*self.key, *(role.source for role in roles)]
         return type(self)(self.values.select(names), self.key)
 
-    def column(self, role: Role, link: NDArray[np.int64]) -> Column:
+    def column(self, role: Role, link: NDArray[np.int64], carried: Column | None = None) -> Column:
+        """The table fills the gaps of `carried`. That or `link` may have one entry for all rows."""
+        if carried is not None:
+            given = _settled(carried, role)
+            is_text = pa.types.is_string(given.type)
+            is_missing = pc.equal(given, "") if is_text else given.is_null(nan_is_null=True)
+            if not is_missing.true_count:
+                return Column(role.name, given)
+            if is_missing.false_count:
+                kept = self.column(role, np.broadcast_to(link, len(given))).original
+                return Column(role.name, pc.if_else(is_missing, kept, given))
         rows = pa.array(link, mask=link == len(self))
         return Column(role.name, self.values[role.source].chunk(0).take(rows))
 
@@ -119,11 +131,16 @@ class CommonRecords(Side):
 
 
 def _settled(column: Column, role: Role) -> pa.Array:
+    column = column.in_seconds() if role.durations_in_seconds else column
     match role.kind:
         case "category":
             return ids(column).expand()
         case "list":
-            return lists(column, commas=role.commas, weighted=role.weighted).to_arrow()
+            return lists(
+                column, commas=role.commas, weighted=role.weighted, separator=role.separator
+            ).to_arrow()
+        case "whole" if role.numbered:
+            return pa.array(numbered_ids(column, role.decimal_comma)[1])
         case "number" | "whole":
             return pa.array(numbers(column, role.decimal_comma))
         case "time" | "date":

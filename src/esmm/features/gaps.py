@@ -3,7 +3,6 @@
 Shares come in the order of the encoder's fields, and then of its numbers.
 """
 
-from collections.abc import Container
 from itertools import pairwise
 
 import numpy as np
@@ -14,8 +13,6 @@ from esmm.features.encoder import UNKNOWN, Encoder
 from esmm.jit import kernel
 
 SAMPLE = 200_000  # rows
-LEAST_ROWS = 100
-LEAST_RISE, LEAST_ODDS_RATIO = 0.1, 3
 
 Counts = NDArray[np.int64]
 Floats = NDArray[np.float64]
@@ -75,45 +72,3 @@ def _count(
             entry = starts[field] + codes[row, field]
             counts[entry] += 1
             seen_in[entry] |= 1 << fold
-
-
-class GapWatch:
-    """Running shares, held against the usual ones. Past `memory` rows, the oldest fade."""
-
-    def __init__(self, encoder: Encoder, usual: list[float], memory: float = np.inf) -> None:
-        self.encoder, self.usual, self.memory = encoder, np.array(usual), memory
-        self.names = [f.role.name for f in encoder.fields] + [s.role.name for s in encoder.scales]
-        for at, field in enumerate(encoder.fields) if usual else ():
-            if field.aspect == "weekday":  # a short log lacks some; the hour tells of missing times
-                self.usual[at] = 1
-        self.counts = np.zeros((2, len(self.names)))
-        self.gaps, self.rows = self.counts
-
-    def add(self, encoded: Encoded, once: Container[str] = ()) -> None:
-        """The columns `once` are the same in all these rows, and count as one row."""
-        weight = np.array([1 / encoded.rows if name in once else 1 for name in self.names])
-        self.gaps += weight * gap_counts(self.encoder, encoded)
-        self.rows += weight * encoded.rows
-        self.counts *= np.minimum(1, self.memory / self.rows)
-
-    def shares(self) -> dict[str, tuple[float, float]]:
-        """For each column, the share now and the usual one, where it has risen most."""
-        now = self.gaps / np.maximum(self.rows, 1)
-        order = np.argsort(now - self.usual) if len(self.usual) else ()
-        return {self.names[at]: (float(now[at]), float(self.usual[at])) for at in order}
-
-    def alarms(self) -> dict[str, str]:
-        """A message for each column whose share is far above the usual one."""
-        if not len(usual := self.usual):
-            return {}
-        now = self.gaps / np.maximum(self.rows, 1)
-        far = (now > usual + LEAST_RISE) & (
-            now * (1 - usual) > LEAST_ODDS_RATIO * usual * (1 - now)
-        )
-        return {
-            self.names[
-                at
-            ]: f"Column {self.names[at]!r} is unseen or missing in {now[at]:.0%} of the "
-            f"rows, and was in {usual[at]:.0%} at validation. Check what writes it."
-            for at in np.flatnonzero(far & (self.rows >= LEAST_ROWS))
-        }

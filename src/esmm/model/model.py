@@ -1,19 +1,24 @@
 """An encoder with its statistics and weights: all that scoring needs. It imports no PyTorch."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from esmm.data.columns import Batch
+from esmm.data.columns import Batch, Names
 from esmm.data.impressions import joined
+from esmm.data.nested import may_be_field
 from esmm.data.roles import Role
-from esmm.data.sides import KeptSide
+from esmm.data.sides import KeptSide, Side
 from esmm.data.threads import for_each
+from esmm.features.drift.checks import DriftCheck
+from esmm.features.drift.sample import Sample, sample_of, spread_over
+from esmm.features.drift.watch import DriftWatch
 from esmm.features.encoded import Encoded, Ragged, Rows, chunks
 from esmm.features.encoder import UNKNOWN, Encoder, TableKey
+from esmm.features.given_lists import GivenLists, carried_lists, with_given_lists
 from esmm.files import Scratch
 from esmm.model.record import Record
 from esmm.nn.evidence import Evidence
@@ -21,6 +26,7 @@ from esmm.settings import Settings
 
 SCORES = "pctr", "pcvr", "pctcvr"
 SCORING_ROWS = 1024
+CALL_SAMPLE_ROWS = 600
 # Those that score with the paper's network.
 PLAIN_METHODS = "esmm-plus", "esmm", "likelihood", "escm2-ips", "escm2-dr"
 
@@ -52,7 +58,7 @@ class Model:
         # For updates: each id's updates since it was last seen, and what its rates are made from.
         self.idle = [np.zeros(field.size, np.uint16) for field in encoder.fields]
         self.sums = np.empty((0, 2, 3), np.float32)
-        self.warned_of: set[str] = set()  # columns with too many gaps
+        self.told_of_first_slot = False
 
         # A number that had no gaps in training has no flag, whose weights would never be trained.
         self.gapped = np.flatnonzero([scale.has_gaps for scale in encoder.scales])
@@ -78,6 +84,34 @@ class Model:
         return dict.fromkeys(name for side in self.sides for name in side.key) | roles
 
     @cached_property
+    def optional_columns(self) -> dict[str, Role | None]:
+        """Those that a scored row may have: the slot, and the columns of the side tables."""
+        kept = range(len(self.sides))
+        roles = {role.name: role for role in self.encoder.roles if role.side in kept}
+        return dict.fromkeys(self.encoder.optional_columns) | roles
+
+    @cached_property
+    def nested_columns(self) -> dict[str, int | None]:
+        """Those that may lie in a record or a vector, with the vector's length."""
+        needed = Names(self.columns)  # item_id.price lies in no record
+        optional = {
+            n: role for n, role in self.optional_columns.items() if not needed.find_holder(n)
+        }
+        roles = self.columns | optional
+        return {
+            name: role.vector_length if role else None
+            for name, role in roles.items()
+            if may_be_field(name)
+        }
+
+    @cached_property
+    def drift(self) -> DriftWatch:
+        """Of all its small calls in this process."""
+        record, medians = self.record, self.record.learned.medians if self.record.learned else {}
+        check = DriftCheck(self.encoder, self.sides, record.usual_gaps, record.profiles, medians)
+        return DriftWatch(check)
+
+    @cached_property
     def needs_records(self) -> bool:
         """Whether it was trained on Ali-CCP, whose common records come with each log."""
         return any(role.side == len(self.sides) for role in self.encoder.roles)
@@ -101,7 +135,15 @@ class Model:
 
     def encode(self, batch: Batch) -> Encoded:
         """Rows that have `columns`, with the model's own side tables."""
-        return self.encoder.encode(joined(batch, self.sides, self.encoder.roles), self.shared_lists)
+        return self.encode_and_sample(batch)[0]
+
+    def encode_and_sample(
+        self, batch: Batch, given: Mapping[str, GivenLists] | None = None
+    ) -> tuple[Encoded, Sample]:
+        """Also some of the rows, for `drift`. `given` go before the lists of `batch`."""
+        batch = joined(batch, self.sides, self.encoder.roles)
+        rows = spread_over(batch.rows, CALL_SAMPLE_ROWS, 0)
+        return encode_joined(self.encoder, batch, self.sides, self.shared_lists, rows, given)
 
     def look_up(
         self,
@@ -137,3 +179,22 @@ class Model:
         in_kernels = self.settings.method in PLAIN_METHODS  # PyTorch has threads of its own
         for_each(fill, list(chunks(encoded.rows, SCORING_ROWS)), encoded.rows * in_kernels)
         return scores
+
+
+def encode_joined(
+    encoder: Encoder,
+    batch: Batch,
+    sides: Sequence[Side],
+    shared: Mapping[TableKey, Ragged],
+    sampled: Rows,
+    given: Mapping[str, GivenLists] | None = None,
+) -> tuple[Encoded, Sample]:
+    """A batch that is joined with `sides`, whose lists are `shared`, and its rows `sampled`."""
+    values = encoder.read(batch)
+    encoded = encoder.encode(batch, shared, values)
+    if shared or given:
+        encoded = with_given_lists(
+            encoder, encoded, {**carried_lists(encoder, batch), **(given or {})}
+        )
+    unmatched = [link == len(side) for side, link in zip(sides, batch.links, strict=True)]
+    return encoded, sample_of(encoder, encoded, values, unmatched, sampled)

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from pydantic import BaseModel
 
+from esmm.features.drift.profile import Profile
 from esmm.model.learned import Learned
 
 
@@ -29,6 +30,7 @@ class Record(BaseModel):
     checks: list[Check] = []
     kept_epoch: float = 0
     usual_gaps: list[float] = []  # as `esmm.features.gaps` orders them
+    profiles: list[Profile] = []  # in the same order
     ctr: float | None = None  # of the rows trained on, by their weights
     own_objective: bool = False
     learned: Learned | None = None

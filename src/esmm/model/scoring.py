@@ -7,8 +7,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from esmm import progress
-from esmm.data.columns import Batch, Column
-from esmm.data.impressions import Impressions
+from esmm.data.columns import Batch, Column, Names
+from esmm.data.impressions import Impressions, JoinedBatch
 from esmm.data.labels import Labeller
 from esmm.data.log import Log, Result
 from esmm.data.readers.frames import FEW_ROWS, FramePart
@@ -16,13 +16,14 @@ from esmm.data.sides import CommonRecords, KeptSide, Side
 from esmm.data.writer import as_text_cells
 from esmm.errors import DataError, SettingsError
 from esmm.features.dataset import Dataset, encode_dataset
+from esmm.features.drift.checks import Origin
+from esmm.features.drift.sample import FileSample, Sample
 from esmm.features.encoded import Encoded
 from esmm.features.encoder import Encoder
-from esmm.features.gaps import LEAST_ROWS, GapWatch
+from esmm.features.given_lists import with_carried_lists
 from esmm.files import Scratch
-from esmm.model.model import SCORES, Model
+from esmm.model.model import SCORES, Model, encode_joined
 from esmm.settings import Settings
-from esmm.team import current_team
 
 _SCORE = pa.float32()
 
@@ -31,7 +32,7 @@ def predictions(
     model: Model, log: Log, keep: Sequence[str], settings: Settings, scratch: Scratch
 ) -> Iterator[pa.RecordBatch]:
     """The columns `keep` as they were, then the scores, in the log's order."""
-    keep = list(dict.fromkeys(log.require(name, "--keep names it. ") for name in keep))
+    keep = log.kept_columns(keep)
     for name in set(keep).intersection(SCORES):
         raise SettingsError(f"Can't keep {name!r}: a score has that name. Rename the column.")
     types = _kept_types(log, keep)
@@ -39,13 +40,15 @@ def predictions(
 
     def table_of(batch: Batch, encoded: Encoded) -> pa.RecordBatch:
         scores = model.score(encoded)
-        originals = [batch[name].original for name in keep]
+        columns = batch.columns | batch.carried if isinstance(batch, JoinedBatch) else batch.columns
+        originals = [columns[name].original for name in keep]
         kept = [
             array if array.type == kind else as_text_cells(array).cast(pa.string())
             for array, kind in zip(originals, types.values(), strict=True)
         ]
         return pa.record_batch([*kept, *(pa.array(own, _SCORE) for own in scores)], schema)
 
+    _tell_of_first_slot(model, log.names)
     yield from map_encoded(model, log, keep, settings, scratch, table_of)
     if not log.rows:
         yield pa.record_batch([pa.nulls(0, kind) for kind in schema.types], schema)
@@ -61,7 +64,8 @@ def encode_labelled(
     """Rows that the encoder was not fitted on, to be scored more than once."""
     labeller.start(encoder.time, scratch, usual_ctr=usual_ctr)
     impressions = impressions_for(encoder, kept, labeller.log, labeller.settings)
-    return encode_dataset(encoder, impressions, labeller, scratch)
+    dataset = encode_dataset(encoder, impressions, labeller, scratch)
+    return with_carried_lists(encoder, dataset, impressions, scratch)
 
 
 def impressions_for(
@@ -73,6 +77,11 @@ def impressions_for(
     for table, key in settings.join:
         fresh = Side(Log.open(table, settings, "the side table"), key)
         index = _replaced_side(kept, fresh)
+        if sides[index] is not kept[index]:
+            raise SettingsError(
+                f"Two --join tables stand in for the model's side table on {','.join(key)}. "
+                "Give one."
+            )
         own = [role for role in roles if role.side == index]
         sides[index] = KeptSide.of(Side(fresh.table, sides[index].key), own)
     if any(role.side == len(sides) for role in roles):
@@ -94,18 +103,22 @@ def map_encoded(
     encoder, impressions = model.encoder, impressions_for(model.encoder, model.sides, log, settings)
     is_own = impressions.sides == list(model.sides)
     shared = model.shared_lists if is_own else encoder.encode_shared(impressions.sides, scratch)
-    watch = GapWatch(encoder, model.record.usual_gaps)
+    sample = FileSample()
 
-    def work(batch: Batch) -> Result:
-        encoded = encoder.encode(batch, shared)
-        watch.add(encoded)
-        return finish(batch, encoded)
+    def work(batch: Batch) -> tuple[Result, Sample, int]:
+        rows = sample.rows_to_take(batch.start, len(batch))
+        encoded, piece = encode_joined(encoder, batch, impressions.sides, shared, rows)
+        return finish(batch, encoded), piece, len(batch)
 
-    yield from impressions.map(
-        "Scoring", work, [*also, *filter(log.names.find, encoder.optional_columns)]
-    )
-    current_team().summed(watch.counts)
-    _warn(model, watch)
+    also = [*also, *filter(log.names.find, encoder.optional_columns)]
+    for result, piece, rows in impressions.map("Scoring", work, also):
+        sample.add(piece, rows)
+        yield result
+    if sample.rows > FEW_ROWS:
+        for change in model.drift.check.changes(sample.finish(), Origin(is_log=True)).values():
+            progress.warn(change.message)
+    elif sample.rows:
+        _watch(model, sample.finish())
 
 
 def few_scores(model: Model, frame: FramePart) -> NDArray[np.float32] | None:
@@ -115,22 +128,36 @@ def few_scores(model: Model, frame: FramePart) -> NDArray[np.float32] | None:
     if not (is_plain and 0 < frame.rows <= FEW_ROWS) or model.needs_records:
         return None
     names = {name: name for name in model.columns}
-    names |= {
-        name: own for name in model.encoder.optional_columns if (own := frame.names.find(name))
-    }
+    if len(labels) > len(names):
+        names |= {name: own for name in model.optional_columns if (own := frame.names.find(name))}
+        if any(
+            frame.names.find_holder(name) for name in model.nested_columns.keys() - names.keys()
+        ):
+            return None
     columns = {name: Column(own, frame.array(own), frame.place) for name, own in names.items()}
-    encoded = model.encode(Batch(columns, 0, frame.rows))
-    if frame.rows >= LEAST_ROWS:
-        (watch := GapWatch(model.encoder, model.record.usual_gaps)).add(encoded)
-        _warn(model, watch)
+    encoded, sample = model.encode_and_sample(Batch(columns, 0, frame.rows))
+    _tell_of_first_slot(model, frame.names)
+    _watch(model, sample)
     return model.score(encoded)
 
 
-def _warn(model: Model, watch: GapWatch) -> None:
-    for column, message in watch.alarms().items():
-        if column not in model.warned_of:  # a loop of small calls is told once
-            progress.notice(f"Warning: {message}")
-            model.warned_of.add(column)
+def _watch(model: Model, sample: Sample) -> None:
+    """A loop of small calls is told of each change once."""
+    for message in model.drift.add(sample):
+        progress.warn(message)
+
+
+def _tell_of_first_slot(model: Model, columns: Names) -> None:
+    position = model.encoder.position
+    if position is None or model.told_of_first_slot or not progress.is_shown():
+        return
+    if not columns.find(position.column):
+        model.told_of_first_slot = True
+        progress.notice(
+            f"The rows have no column {position.column!r}, so these are first-slot rates: each "
+            "row is scored as if it were shown first. They suit ranking, and differ from the "
+            "log's average rates. Give the column for each row's own slot."
+        )
 
 
 def _replaced_side(kept: Sequence[KeptSide], fresh: Side) -> int:

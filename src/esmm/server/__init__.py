@@ -14,7 +14,10 @@ import uvicorn
 
 from esmm.errors import SettingsError
 from esmm.server.app import create_app
+from esmm.server.protocol import ImpatientProtocol
 from esmm.server.served import Watched, logger
+
+SHUTDOWN_SECONDS = 20  # for the requests under way; Kubernetes kills after 30
 
 
 def serve(
@@ -45,5 +48,12 @@ def serve(
         logger.info("Off loopback, requests need a token. This run's is %s", app_token)
     shown = f"[{address[0]}]" if family == socket.AF_INET6 else address[0]
     logger.info("Serving %s on http://%s:%d", model, shown, listener.getsockname()[1])
+    config = uvicorn.Config(
+        app,
+        http=ImpatientProtocol,
+        timeout_graceful_shutdown=SHUTDOWN_SECONDS,
+        log_level="warning",
+        access_log=False,
+    )
     with suppress(KeyboardInterrupt):  # raised again by Uvicorn, once the last answer has gone
-        uvicorn.Server(uvicorn.Config(app, log_level="warning", access_log=False)).run([listener])
+        uvicorn.Server(config).run([listener])

@@ -16,12 +16,13 @@ from starlette.requests import ClientDisconnect
 from esmm.errors import DataError
 from esmm.model.model import SCORES
 from esmm.server import description
+from esmm.server.data_warnings import DataWarnings
 from esmm.server.monitoring import Monitoring
-from esmm.server.requests import MalformedError, TooLargeError, parse, read_body
+from esmm.server.requests import MalformedError, StalledError, TooLargeError, parse, read_body
 from esmm.server.served import Served, Watched
 
 QUICK_BYTES = 1 << 17  # a larger request goes to a thread, so that the others needn't wait for it
-_STATUSES = {MalformedError: 400, TooLargeError: 413}
+_STATUSES = {MalformedError: 400, StalledError: 408, TooLargeError: 413}
 _NO_TELEMETRY = TelemetryConfig(
     tracing=False, metrics=False, logs=False, operation_spans=False, auto_configure=False
 )
@@ -35,7 +36,8 @@ def create_app(watched: Watched, token: str | None) -> FastAPI:
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         following = asyncio.create_task(watched.follow())
-        yield
+        with routes.warnings.collected():
+            yield
         following.cancel()
 
     # Plain routes, since the columns change with the model and are checked as a file's are.
@@ -51,6 +53,7 @@ def create_app(watched: Watched, token: str | None) -> FastAPI:
 class _Routes:
     def __init__(self, watched: Watched, token: str | None) -> None:
         self.watched, self.token, self.monitoring = watched, token, Monitoring(watched)
+        self.warnings = DataWarnings()
 
     def guarded(self, endpoint: Endpoint) -> Endpoint:
         async def with_token(request: Request) -> Response:
@@ -73,6 +76,10 @@ class _Routes:
             )
         except DataError as error:
             response = JSONResponse({"detail": str(error)}, _STATUSES.get(type(error), 422))
+            if isinstance(error, StalledError):
+                response.headers["Connection"] = "close"
+        except asyncio.CancelledError:  # by Uvicorn, which would else log a traceback
+            response = JSONResponse({"detail": "The server has stopped."}, 503)
         except ClientDisconnect:
             response = Response(status_code=400)
         self.monitoring.requests.labels(response.status_code).inc()
@@ -83,7 +90,8 @@ class _Routes:
         served, error = self.watched.current, self.watched.error
         more = {
             "sha256": served.sha256,
-            "drift": list(served.alarms.values()),
+            "drift": list(served.alarms().values()),
+            "warnings": self.warnings.recent(),
             "reload_error": error or None,
         }
         return JSONResponse({"status": "ok"} | (more if self._is_trusted(request) else {}))

@@ -7,7 +7,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader
 
 from esmm.model.model import SCORES
-from esmm.server.requests import MOST_BYTES, MOST_ROWS
+from esmm.server.requests import MOST_BYTES, MOST_ROWS, STALL_SECONDS
 from esmm.server.served import Served
 
 _KINDS: dict[str, tuple[list[str], str, Any]] = {
@@ -27,6 +27,7 @@ _KINDS: dict[str, tuple[list[str], str, Any]] = {
 _REFUSALS = {
     "400": "The body is not JSON.",
     "401": "The bearer token is missing or wrong.",
+    "408": f"No part of the request came for {STALL_SECONDS} s.",
     "413": f"The request has over {MOST_ROWS:,} rows or {MOST_BYTES >> 20} MB.",
     "422": "A column is missing, or a value can't be read.",
 }
@@ -34,12 +35,13 @@ _REFUSALS = {
 
 def openapi(served: Served, *, needs_token: bool) -> dict[str, Any]:
     kinds = {name: role.kind if role else "key" for name, role in served.model.columns.items()}
-    columns = {
-        name: _KINDS[kind]
-        for name, kind in (
-            kinds | dict.fromkeys(served.model.encoder.optional_columns, "position")
-        ).items()
-    }
+    kinds |= dict.fromkeys(served.model.encoder.optional_columns, "position")
+    columns = {name: _KINDS[kind] for name, kind in kinds.items()}
+    example = {"rows": [{name: value for name, (_, _, value) in columns.items()}]}
+    for name, role in served.model.optional_columns.items():
+        if role is not None:
+            types, about, value = _KINDS[role.kind]
+            columns[name] = types, f"Optional, in place of the side table's. {about}", value
     row = _object(
         {
             name: {"type": [*types, "null"], "description": about}
@@ -47,11 +49,11 @@ def openapi(served: Served, *, needs_token: bool) -> dict[str, Any]:
         }
     )
     row["description"] = (
-        "Each column must be in the row or in the context. null is a missing value."
+        "Each column that is not optional must be in the row or in the context. "
+        "null is a missing value."
     )
     rows = {"type": "array", "items": row, "maxItems": MOST_ROWS}
     request = _object({"rows": rows, "context": row}, "rows") | {"additionalProperties": False}
-    example = {"rows": [{name: value for name, (_, _, value) in columns.items()}]}
     rates = {"type": "array", "items": {"type": "number", "minimum": 0, "maximum": 1}}
     refusal = _json(_object({"detail": {"type": "string"}}, "detail"))
     scores = _json(_object(dict.fromkeys(SCORES, rates), *SCORES))

@@ -36,11 +36,14 @@ class Monitoring(Collector):
             for name, meaning in {
                 "esmm_unseen_or_missing_share": "Of a column's recent values.",
                 "esmm_unseen_or_missing_usual_share": "As validation showed it.",
-                "esmm_drift": "1 where that share is far above the usual one.",
+                "esmm_drift": "1 where a column's recent values differ from training's.",
             }.items()
         ]
         served = self.watched.current
-        for column, shares in served.watch.shares().items():
-            for gauge, value in zip(gauges, (*shares, column in served.alarms), strict=True):
+        alarms = served.alarms()
+        for column, shares in served.model.drift.shares().items():
+            for gauge, value in zip(gauges, (*shares, column in alarms), strict=True):
                 gauge.add_metric([column], value)
+        for key in alarms.keys() - served.model.drift.check.names:  # of a side table
+            gauges[-1].add_metric([key], 1)
         yield from gauges

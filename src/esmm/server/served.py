@@ -12,12 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from esmm.errors import EsmmError, ModelFileError
-from esmm.features.gaps import GapWatch
+from esmm.features.drift.watch import LEAST_CALL_ROWS
 from esmm.model.file import load_model
 from esmm.server.requests import Row, batch_of
 
 SECONDS_BETWEEN_LOOKS = 0.25
-WATCHED_ROWS = 10_000  # the shares of gaps cover about so many
 
 logger = logging.getLogger("esmm.server")
 
@@ -36,23 +35,24 @@ class Served:
                 self.sha256 = hashlib.file_digest(file, "sha256").hexdigest()
         if model.needs_records:
             raise EsmmError("A model of Ali-CCP needs its common file. Use predict, or export.")
-        encoder, blank = model.encoder, dict.fromkeys(model.columns)
-        self.lock, self.alarms = threading.Lock(), dict[str, str]()
-        self.watch = GapWatch(encoder, [])
-        self.score([blank, blank], {})
-        self.watch = GapWatch(encoder, model.record.usual_gaps, WATCHED_ROWS)
+        self.lock = threading.Lock()
+        blank = dict.fromkeys(model.columns)
+        self.score([blank] * LEAST_CALL_ROWS, {})
+        del model.drift  # it has compiled its kernels, and starts afresh
 
     def score(self, rows: list[Row], context: Row) -> NDArray[np.float32]:
         if not rows:
             return np.empty((3, 0), np.float32)
-        batch, of_context = batch_of(rows, context, self.model)
-        encoded = self.model.encode(batch)
+        encoded, sample = self.model.encode_and_sample(*batch_of(rows, context, self.model))
         with self.lock:
-            self.watch.add(encoded, once=of_context)
-            before, self.alarms = self.alarms, self.watch.alarms()
-            for column in self.alarms.keys() - before.keys():
-                logger.warning(self.alarms[column])
+            for message in self.model.drift.add(sample, is_request=True):
+                logger.warning(message)
         return self.model.score(encoded)
+
+    def alarms(self) -> dict[str, str]:
+        """Of the columns that have drifted lately."""
+        with self.lock:
+            return dict(self.model.drift.alarms)
 
 
 class Watched:

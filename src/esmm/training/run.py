@@ -11,17 +11,20 @@ from esmm.data.labels import Labeller
 from esmm.data.log import Log
 from esmm.errors import DataError
 from esmm.features.dataset import Dataset
+from esmm.features.drift.profile import profiles
 from esmm.features.gaps import gap_shares, usual_gaps
 from esmm.files import Scratch
 from esmm.metrics.evaluation import Evaluation
 from esmm.model.judging import fitted_to
 from esmm.model.model import Model
+from esmm.model.overlap import warn_if_trained_on
+from esmm.model.placement import device_of
 from esmm.model.scoring import encode_labelled
 from esmm.model.trainable import Trainable
+from esmm.nn.defaults import pytorch_defaults
 from esmm.settings import Settings
-from esmm.team import current_team
 from esmm.training.checkpoints import Checkpoints, stages
-from esmm.training.fitting import device_of, fit, untrained
+from esmm.training.fitting import fit, untrained
 from esmm.training.loop import History
 from esmm.training.preparation import Prepared, prepare
 from esmm.training.statistics import fit_statistics
@@ -29,7 +32,6 @@ from esmm.training.update import prepare_update
 from esmm.training.update.checks import expected_rates
 from esmm.training.update.growth import idle_after, with_weights_of
 from esmm.training.update.statistics import continue_statistics
-from esmm.training.update.unlearned import NothingNewError
 
 
 @dataclass(frozen=True)
@@ -50,24 +52,21 @@ class Summary:
         )
 
 
+@pytorch_defaults()
 def run(
     data: Any, settings: Settings, old: Model | None, scratch: Scratch
-) -> tuple[Model, Summary | None]:
-    """With `old`, an update. Where that finds nothing new, `old` comes back with no summary."""
+) -> tuple[Model, Summary]:
+    """With `old`, an update. Where that finds nothing new, it raises `NothingNewError`."""
     started, log = time.perf_counter(), Log.open(data, settings)
     checkpoints = Checkpoints(
         settings.checkpoints, stages.identity(data, settings, old) if settings.checkpoints else None
     )
-    try:
-        prepared, valid = checkpoints.stage(
-            "encoding",
-            partial(prepare_to_train, log, settings, scratch, old),
-            stages.pack_encoding,
-            stages.unpack_encoding,
-        )
-    except NothingNewError:
-        assert old is not None
-        return old, None
+    prepared, valid = checkpoints.stage(
+        "encoding",
+        partial(prepare_to_train, log, settings, scratch, old),
+        stages.pack_encoding,
+        stages.unpack_encoding,
+    )
     encoder, dataset = prepared.encoder, prepared.dataset
     expected = expected_rates(old, prepared, settings) if old else None
     statistics = checkpoints.stage(
@@ -92,6 +91,9 @@ def run(
         model.record.usual_gaps = usual_gaps(encoder, dataset.features, dataset.folds)
     if old:
         model.idle = idle_after(old, encoder, dataset)
+        model.record.profiles = old.record.profiles
+    else:
+        model.record.profiles = profiles(encoder, dataset.features, dataset.labels.time)
     seconds = time.perf_counter() - started
     return model, Summary(dataset.funnel, prepared.columns(), history, figures, seconds)
 
@@ -100,7 +102,7 @@ def prepare_to_train(
     log: Log, settings: Settings, scratch: Scratch, old: Model | None = None
 ) -> tuple[Prepared, Dataset | None]:
     """The encoded log, if a model can be learned from it, and the user's own validation rows."""
-    current_team().results(partial(device_of, settings))
+    device_of(settings)
     valid = None if settings.valid is None else labeller_for(settings.valid, settings)
     if old:
         prepared = prepare_update(old, log, settings, scratch)
@@ -111,9 +113,13 @@ def prepare_to_train(
         progress.notice(prepared.column_table())
     if valid is None:
         return prepared, None
-    return prepared, encode_labelled(
+    if prepared.chosen:  # settings that the training log decided
+        valid = labeller_for(settings.valid, settings.model_copy(update=prepared.chosen))
+    held_out = encode_labelled(
         prepared.encoder, prepared.sides, valid, scratch, prepared.dataset.funnel.ctr
     )
+    warn_if_trained_on(prepared.learned, prepared.encoder, held_out, valid.log, scratch)
+    return prepared, held_out
 
 
 def labeller_for(data: object, settings: Settings) -> Labeller:

@@ -5,10 +5,13 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from esmm import progress
 from esmm.data.columns import Names
+from esmm.data.impressions import Impressions
 from esmm.data.labels import Labeller
 from esmm.data.log import Log
 from esmm.data.roles import Role
@@ -20,11 +23,15 @@ from esmm.features.dataset import FOLDS, encode_dataset, without_columns
 from esmm.features.encoded import Encoded
 from esmm.features.encoder import Field
 from esmm.features.folds import with_folds
+from esmm.features.given_lists import with_carried_lists
+from esmm.features.values import Aspect, is_shared
 from esmm.files import Scratch
 from esmm.model.model import Model
 from esmm.model.scoring import impressions_for
 from esmm.settings import Settings
+from esmm.training.learned import new_rows
 from esmm.training.preparation import LEAST_ROWS, Prepared
+from esmm.training.update.drift import SampledImpressions, check_columns, medians
 from esmm.training.update.growth import grown_field, grown_model, old_codes
 from esmm.training.update.unlearned import NothingNewError, unlearned
 
@@ -41,7 +48,7 @@ def settings_of_update(old: Model, given: Mapping[str, Any]) -> Settings:
             "That model has a loss of your own. Update it in Python, with objective=."
         )
     for name in set(settings.ignore) - set(old.settings.ignore):
-        if used.find(name):
+        if any(map(Names([name]).find_holder, used.exact)):
             raise SettingsError(f"An update can't drop the column {name!r}. Train without --init.")
     return settings
 
@@ -52,10 +59,11 @@ def prepare_update(old: Model, log: Log, settings: Settings, scratch: Scratch) -
     assert learned is not None
     labeller = Labeller(log, settings)
     labeller.check_first_rows()
-    known = Names([*learned.columns, *labeller.columns, *settings.ignore])
-    if learned.columns and (new := [name for name in log.columns if not known.find(name)]):
+    known = Names([*learned.columns, *old.optional_columns, *labeller.columns, *settings.ignore])
+    if learned.columns and (new := [name for name in log.columns if not known.find_holder(name)]):
         progress.notice(f"An update takes up no new column, so it leaves out {excerpt(new, 200)}.")
-    labeller.start(old.encoder.time, scratch, read_time=True)
+    usual_ctr = None if "unclicked_kept" in settings.model_fields_set else old.record.ctr
+    labeller.start(old.encoder.time, scratch, read_time=True, usual_ctr=usual_ctr)
     impressions = impressions_for(old.encoder, old.sides, log, settings)
     # A group that is no feature is encoded only to draw the folds by.
     group = learned.group if learned.group and log.names.find(learned.group) else None
@@ -64,28 +72,29 @@ def prepare_update(old: Model, log: Log, settings: Settings, scratch: Scratch) -
         passing = [Role(name=group, source=group, kind="category")]
     impressions = replace(impressions, roles=[*impressions.roles, *passing])
 
-    found = Census(Schema(impressions, old.encoder.time, {}, None, group, set()), settings, scratch)
+    schema = Schema(impressions, old.encoder.time, {}, None, group, set())
+    ids = _ids_in(schema, settings, scratch)
     fields = [
-        grown_field(
-            field,
-            found.counts[field.role.name, field.aspect].vocabulary,
-            idle >= settings.forget_after,
-        )
+        grown_field(field, ids[field.role.name, field.aspect], idle >= settings.forget_after)
         for field, idle in zip(old.encoder.fields, old.idle, strict=True)
     ]
     encoder = replace(old.encoder, fields=fields)
     sides = [side for side in impressions.sides if isinstance(side, KeptSide)]
-    of_group = [
-        Field(role, "value", 1, found.counts[role.name, "value"].vocabulary) for role in passing
-    ]
+    of_group = [Field(role, "value", 1, ids[role.name, "value"]) for role in passing]
     reading = replace(encoder, fields=[*of_group, *fields])
-    given = encode_dataset(reading, impressions, labeller, scratch)
+    sampled = SampledImpressions(impressions, old)
+    given = encode_dataset(reading, sampled, labeller, scratch)
+    given = with_carried_lists(reading, given, impressions, scratch)
+    sample = sampled.of_new_rows(given.features, new_rows(given, labeller, learned, scratch))
+    by_column = {name: values for (name, aspect), values in ids.items() if aspect == "value"}
+    check_columns(old, sample, by_column, Names(settings.trust), log.name)
 
     def pcvr_so_far(encoded: Encoded) -> NDArray[np.float32]:
         return np.asarray(grown.score(encoded._replace(codes=encoded.codes[:, len(passing) :]))[1])
 
     grown = grown_model(old, encoder)
-    dataset, learned = unlearned(given, labeller, learned, pcvr_so_far, scratch)
+    dataset, learned = unlearned(given, labeller, learned, pcvr_so_far, scratch, encoder)
+    learned.medians = learned.medians | medians(old, sample)
     if len(dataset) < LEAST_ROWS:
         progress.notice(f"An update needs {LEAST_ROWS} new rows, so these wait for the next.")
         raise NothingNewError
@@ -97,3 +106,18 @@ def prepare_update(old: Model, log: Log, settings: Settings, scratch: Scratch) -
     added, dropped = (sum(f.count for f in own) - stayed for own in (fields, old.encoder.fields))
     progress.notice(f"{added:,} ids are new to the model, and {dropped:,} are forgotten.")
     return Prepared(log.name, encoder, sides, dataset, learned, {})
+
+
+def _ids_in(
+    schema: Schema, settings: Settings, scratch: Scratch
+) -> dict[tuple[str, Aspect], pa.Array]:
+    """Each field's ids in the new log, with those of a side table's lists that its rows carry."""
+    ids = {
+        key: counts.vocabulary for key, counts in Census(schema, settings, scratch).counts.items()
+    }
+    carried = filter(is_shared, schema.impressions.carried)
+    if roles := [role.model_copy(update={"side": None}) for role in carried]:
+        of_rows = replace(schema, impressions=Impressions(schema.impressions.log, [], roles))
+        for key, counts in Census(of_rows, settings, scratch).counts.items():
+            ids[key] = pc.unique(pa.concat_arrays([ids[key], counts.vocabulary]))
+    return ids

@@ -1,0 +1,115 @@
+"""Drift over a stream of calls. Each is checked alone if it looks odd, and small ones add up."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from esmm.features.drift.checks import LEAST_ROWS, STUCK, DriftCheck, Origin
+from esmm.features.drift.numbers import Change
+from esmm.features.drift.sample import Sample, spread_over
+from esmm.features.encoder import UNKNOWN
+from esmm.jit import kernel
+
+LEAST_CALL_ROWS = 3
+LOG_ROWS = 500  # a call with fewer may be one request
+POOLED_ROWS, POOLED_OF_A_CALL, POOLED_CALLS = 1000, 10, 10
+
+
+class DriftWatch:
+    """Threads may share one without a lock: at worst a check is late, or made twice."""
+
+    def __init__(self, check: DriftCheck) -> None:
+        self.check, self.calls = check, 0
+        self.alarms: dict[str, str] = {}  # by column, from this pool of calls and the one before
+        self._of_this_pool: dict[str, str] = {}
+        self._told: set[tuple[str, str]] = set()
+        self._pool: list[Sample] = []
+        self._last_pool: list[Sample] = []
+        self._pooled_rows, self._next_check = 0, POOLED_OF_A_CALL
+        self._bounds = np.tile([-np.inf, -np.inf, np.inf, np.inf], (len(check.names), 1))
+        for at, number in check.numbers.items():
+            self._bounds[at] = number.low, *number.quantiles(0.25, 0.75), number.high
+            if number.role.kind == "date":
+                self._bounds[at] = np.repeat([number.far_below, number.far_above], 2)
+
+    def add(self, sample: Sample, *, is_request: bool = False) -> list[str]:
+        """Returns a message for each change that is news. `is_request`: the rows are no log."""
+        rows, changes = len(sample), {}
+        if rows >= LEAST_CALL_ROWS:
+            changes = self._of_one_call(sample, Origin(is_log=rows >= LOG_ROWS and not is_request))
+        if rows > POOLED_OF_A_CALL:
+            sample = sample[spread_over(rows, POOLED_OF_A_CALL, self.calls)]
+        self._pool.append(sample)
+        self.calls, self._pooled_rows = self.calls + 1, self._pooled_rows + len(sample)
+        if self._pooled_rows >= self._next_check:
+            changes = self._of_the_pool() | changes
+        news = []
+        for name, change in changes.items():
+            self.alarms[name] = self._of_this_pool[name] = change.message
+            if (name, change.kind) not in self._told:
+                self._told.add((name, change.kind))
+                news.append(change.message)
+        return news
+
+    def shares(self) -> dict[str, tuple[float, float]]:
+        """Each column's unseen or missing share and the usual one, where it has risen most."""
+        check, recent = self.check, self._last_pool + self._pool
+        now = check.gap_shares(np.concatenate(recent))[1] if recent else 0 * check.usual
+        order = np.argsort(now - check.usual)
+        return {check.names[at]: (float(now[at]), float(check.usual[at])) for at in order}
+
+    def _of_one_call(self, sample: Sample, origin: Origin) -> dict[str, Change]:
+        check, encoder = self.check, self.check.encoder
+        limits = self._bounds, check.most_missing, check.most_gaps, origin.is_log
+        odd = _odd_columns(sample, len(encoder.singles), len(encoder.fields), *limits)
+        return check.changes(sample, origin, odd) if len(odd) else {}
+
+    def _of_the_pool(self) -> dict[str, Change]:
+        pool, rows = list(self._pool), self._pooled_rows
+        # Often at first, so that a short loop is told, and then at a cost that no one notices.
+        self._next_check = min(2 * rows, POOLED_ROWS)
+        if rows >= POOLED_ROWS:
+            self._last_pool, self._pool, self._pooled_rows = pool, [], 0
+            self.alarms, self._of_this_pool = self._of_this_pool, {}
+        origin = Origin(len(pool) >= POOLED_CALLS, len(pool))
+        return self.check.changes(np.concatenate(pool), origin) if len(pool) > 1 else {}
+
+
+@kernel
+def _odd_columns(
+    sample: Sample,
+    singles: int,
+    fields: int,
+    bounds: NDArray[np.float64],  # [columns, 4]: training's usual range around its quartiles
+    most_missing: NDArray[np.float64],
+    most_gaps: NDArray[np.float64],
+    is_log: bool,
+) -> NDArray[np.int64]:
+    """A quick screen, so that an ordinary call is spared the checks."""
+    rows = len(sample)
+    is_odd = np.zeros(len(bounds), np.bool_)
+    for column in range(len(bounds)):
+        lowest, low, high, highest = bounds[column]
+        missing = outside = below = above = same = 0
+        unseen, before = 0.0, sample[0, column]
+        for row in range(rows):
+            value = sample[row, column]
+            if np.isnan(value):
+                missing += 1
+                continue
+            same, before = same + (value == before), value
+            if column < singles:
+                unseen += value == UNKNOWN or (is_log and value < UNKNOWN)
+            elif column < fields:
+                unseen += value
+            outside += value < lowest or value > highest
+            below += value < low and value != 0
+            above += value > high
+        filled = rows - missing
+        is_constant = same >= (2 * STUCK - 1) * filled
+        is_odd[column] = outside > 0 and outside >= 0.1 * filled
+        if rows >= LEAST_ROWS:
+            is_odd[column] |= missing > most_missing[column] * rows
+            is_odd[column] |= missing + unseen > most_gaps[column] * rows
+            is_odd[column] |= not is_constant and max(below, above) > 0.6 * filled
+        is_odd[column] |= is_log and (is_constant or column >= fields)
+    return np.flatnonzero(is_odd)

@@ -1,0 +1,115 @@
+"""Lists that take the place of encoded ones: a row's own, or the one in a request's context."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from esmm.data.columns import Batch, Column
+from esmm.data.ids import ids
+from esmm.data.impressions import Impressions
+from esmm.data.lists import is_list
+from esmm.data.text import as_numpy
+from esmm.features.dataset import Dataset
+from esmm.features.encoded import Encoded, Ragged, Rows, chunks
+from esmm.features.encoder import Encoder, Field
+from esmm.features.store import RaggedFile
+from esmm.features.values import is_shared, read_values
+from esmm.files import Scratch
+
+
+class GivenLists(NamedTuple):
+    """A list column in which many rows may share a cell, which is then encoded and pooled once."""
+
+    cells: Column
+    cell_of_row: Rows
+
+
+def carried_lists(encoder: Encoder, batch: Batch) -> dict[str, GivenLists]:
+    """The side tables' list columns that `batch` has itself."""
+    return {
+        name: GivenLists(batch[name], np.arange(len(batch)))
+        for fields in encoder.list_tables.values()
+        for field in fields
+        if is_shared(field.role) and (name := field.role.name) in batch.columns
+    }
+
+
+def with_given_lists(
+    encoder: Encoder, encoded: Encoded, given: Mapping[str, GivenLists]
+) -> Encoded:
+    """Where a given cell is missing, the encoded list stays. An empty list is not missing."""
+    if not given:
+        return encoded
+    tables = zip(encoder.list_tables.values(), encoded.lists, strict=True)
+    return encoded._replace(
+        lists=[_replaced(fields, table, given, encoded.rows) for fields, table in tables]
+    )
+
+
+def with_carried_lists(
+    encoder: Encoder, dataset: Dataset, impressions: Impressions, scratch: Scratch
+) -> Dataset:
+    """The same for a whole log. A table with a carried column gets a list for each row."""
+    names = {role.name for role in impressions.carried if is_shared(role)}
+    files = {
+        at: RaggedFile(scratch)
+        for at, fields in enumerate(encoder.list_tables.values())
+        if any(field.role.name in names for field in fields)
+    }
+    if not files:
+        return dataset
+    for batch in impressions.log.batches(sorted(names)):
+        encoded = dataset.features.take(batch.start + np.arange(len(batch)))
+        tables = with_given_lists(encoder, encoded, carried_lists(encoder, batch)).lists
+        for at, file in files.items():
+            for rows in chunks(len(batch), 1024):
+                file.append(_for_each_row(tables[at], rows))
+    lists = [
+        files[at].finish() if at in files else t for at, t in enumerate(dataset.features.lists)
+    ]
+    return replace(dataset, features=dataset.features._replace(lists=lists))
+
+
+def _replaced(
+    fields: Sequence[Field], table: Ragged, given: Mapping[str, GivenLists], rows: int
+) -> Ragged:
+    """The given cells become further records, each with one field filled."""
+    if not any(field.role.name in given for field in fields):
+        return table
+    records = np.arange(rows)
+    if table.owners is not None:
+        table, _ = table.take(records)  # not all of a large side table
+    owners = np.repeat((records if table.owners is None else table.owners)[:, None], len(fields), 1)
+    codes, lengths, weights = [table.codes], [np.diff(table.offsets)], [table.weights]
+    for at, field in enumerate(fields):
+        if (name := field.role.name) not in given:
+            continue
+        cells, cell_of_row = given[name]
+        values = read_values([field.role], Batch({name: cells}, 0, len(cells)))[name]
+        assert values.lists is not None
+        first_record = sum(map(len, lengths)) // len(fields)
+        is_given = _is_filled(cells)[cell_of_row]
+        owners[is_given, at] = first_record + cell_of_row[is_given]
+        codes.append(field.codes(values))
+        weights.append(values.lists.weights)
+        lengths.append(np.outer(values.lists.lengths, np.arange(len(fields)) == at).ravel())
+    offsets = np.append(0, np.concatenate(lengths).cumsum())
+    return Ragged(len(fields), np.concatenate(codes), offsets, np.concatenate(weights), owners)
+
+
+def _is_filled(cells: Column) -> NDArray[np.bool_]:
+    if is_list(cells.values.type):
+        return as_numpy(cells.values.is_valid())
+    return as_numpy(pc.not_equal(ids(cells).expand(), ""))
+
+
+def _for_each_row(table: Ragged, rows: slice) -> Ragged:
+    assert table.owners is not None
+    owners = table.owners[rows]
+    bags = owners.reshape(len(owners), -1) * table.fields + np.arange(table.fields)
+    as_one_field = Ragged(1, table.codes, table.offsets, table.weights)
+    return as_one_field.take(bags.ravel())[0]._replace(fields=table.fields)
