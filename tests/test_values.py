@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
-from helpers import fit, labelled, scores
+from helpers import SCORES, fit, labelled, scores, serving
 
 import esmm
 from esmm.data.columns import Column
@@ -20,6 +20,7 @@ from esmm.data.numbers import numbers
 from esmm.data.roles import Role, role_of
 from esmm.data.survey import Tally
 from esmm.data.times import seconds
+from esmm.export.check import session
 
 RNG = np.random.default_rng(13)
 ROWS = 3000
@@ -343,6 +344,7 @@ def test_damaged_ids_in_one_row_a_list_and_a_side_table():
         ("x", ["1.23457E+17", "1.23458E+17"]),
         ("x", ["4.00638E+12", "4.00639E+12"]),
         ("x", ["1.2345678901234568e+17", "guest"]),
+        ("x", ["1.23457E+17", "123456789012345678|7", "7|8"]),
         ("user_id", [2.0**60, 5.0]),
     ],
 )
@@ -376,3 +378,21 @@ def test_a_typed_key_has_one_spelling_in_any_unit_or_scale():
     amounts = [Decimal(0), Decimal("1.5"), Decimal(100), None]
     for scale in 1, 10:
         assert spelling(amounts, pa.decimal128(20, scale)) == ["0", "1.5", "100", ""]
+
+
+def test_stamps_and_spaced_lists_agree_in_a_side_table_over_http_and_in_onnx():
+    shown = hours("2024-10-21", 240)
+    log = labelled(960, hour=shown.strftime("%y%m%d%H"), seen=histories(" ", 30), shop="abc")
+    shops = pd.DataFrame({"shop": list("abc"), "tags": ["1 2 3", "2 4", "3 1 5 6"]})
+    model = fit(log, join=[(shops, "shop")], **QUICK)
+    assert model.summary_.columns["tags"].startswith("list, 6 values")
+    model.save("m.esmm")
+    model.export("m.onnx")
+    wanted = scores(model, log[5:6])[0]
+    with serving("m.esmm") as client:
+        row = {"hour": 24102105, "seen": log.seen[5], "shop": "C"}
+        served = client.post("/predict", json={"rows": [row]}).json()
+    np.testing.assert_allclose([served[name][0] for name in SCORES], wanted, atol=1e-6)
+    texts = {name: log[name][5:6].to_numpy(object) for name in ("seen", "shop")}
+    exported = session("m.onnx").run(None, texts | {"hour": np.array(unix(shown[5:6]))})
+    np.testing.assert_allclose(np.ravel(exported), wanted, atol=1e-5)

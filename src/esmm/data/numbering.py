@@ -73,12 +73,12 @@ def _words_recur(tally: Tally) -> bool:
     return tally.words > max(2, RECURRING * tally.filled)
 
 
-def check_digits(name: str, tally: Tally, *, is_category: bool) -> None:
+def check_digits(name: str, tally: Tally, *, are_ids: bool) -> None:
     """Ids that went through a float or a spreadsheet have merged, and won't be found again."""
     if tally.first_rounded is None:
         return
     share = tally.rounded / tally.filled
-    if not (is_category or tally.code_like or has_id_name(name) or share >= MOSTLY_ROUNDED):
+    if not (are_ids or tally.code_like or has_id_name(name) or share >= MOSTLY_ROUNDED):
         return
     count, remedy = f"{tally.rounded:,} of {tally.filled:,}", "Export the ids as text or integers"
     if share > FEW_ROUNDED:

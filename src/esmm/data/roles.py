@@ -50,8 +50,8 @@ class Role(BaseModel):
 def role_of(name: str, tally: Tally, kind: Kind | None, date_order: DateOrder | None) -> Role:
     """`kind` is what the user said that the column is, if anything."""
     is_named, kind = kind is not None, kind or _kind_of(name, tally)
-    if kind in ("category", "whole") or (kind == "number" and not is_named):
-        check_digits(name, tally, is_category=kind == "category")
+    if kind in ("category", "list", "whole") or (kind == "number" and not is_named):
+        check_digits(name, tally, are_ids=kind in ("category", "list"))
     role = Role(name=name, source=name, kind=kind, durations_in_seconds=True)
     if kind == "list":
         return role.model_copy(update=_list_spelling(tally))
