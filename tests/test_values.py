@@ -89,6 +89,8 @@ def test_at_scoring_a_word_is_an_unseen_id_but_no_amount():
     mixed = scores(model, pd.DataFrame({"member": ["guest", "7"], "paid": 5}))
     whole = scores(model, pd.DataFrame({"member": [10**6, 7], "paid": 5}))
     np.testing.assert_array_equal(mixed, whole)
+    long = [scores(model, pd.DataFrame({"member": [n], "paid": n})) for n in (2**62, str(2**62))]
+    np.testing.assert_array_equal(*long)
     with pytest.raises(esmm.DataError, match="'guest' is not a number"):
         model.predict(pd.DataFrame({"member": [7], "paid": "guest"}))
 

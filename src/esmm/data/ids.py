@@ -60,7 +60,14 @@ def whole_ids(column: Column, amounts: NDArray[np.float64]) -> pa.Array:
     """The raw ids of a column that is also read as `amounts`, so that "1,000" is 1000 in both."""
     if pa.types.is_integer(column.values.type) or is_zero_padded(column):
         return column.values
-    return pa.array(amounts, from_pandas=True)
+    floats = pa.array(amounts, from_pandas=True)
+    if column.is_text and np.count_nonzero(is_long := np.abs(amounts) >= LARGEST_EXACT):
+        return _partly_as_written(floats, column, is_long)
+    return floats
+
+
+def _partly_as_written(raw: pa.Array, column: Column, rows: NDArray[np.bool_]) -> pa.Array:
+    return pc.if_else(rows, column.values, spelled(raw).expand())
 
 
 def numbered_ids(column: Column, decimal_comma: bool) -> tuple[pa.Array, NDArray[np.float64]]:
@@ -72,7 +79,7 @@ def numbered_ids(column: Column, decimal_comma: bool) -> tuple[pa.Array, NDArray
     if np.count_nonzero(amounts >= SHORTENED):  # kept as written, for the warning that names them
         is_word = is_word | has_lost_digits(column.values)
     if np.count_nonzero(is_word):
-        raw = pc.if_else(is_word, column.values, spelled(raw).expand())
+        raw = _partly_as_written(raw, column, is_word)
     return raw, amounts
 
 
