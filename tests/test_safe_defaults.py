@@ -200,3 +200,11 @@ def test_labels_as_words_or_left_empty_by_a_join(shop, trained):
 def test_a_group_that_is_left_out_only_keeps_rows_together():
     model = train(impressions(3000, users=50), group="item", ignore="item", epochs=1)
     assert "item" not in model.columns_
+
+
+def test_a_typed_day_in_an_events_key_matches_its_text():
+    log = impressions(2000).assign(day=lambda log: log.time.dt.floor("D"), id=range(2000))
+    clicks = log.loc[log.click == 1, ["id", "day"]]
+    clicks = clicks.assign(day=clicks.day.dt.strftime("%Y-%m-%d %H:%M:%S"))
+    model = train(log.drop(columns="click"), clicks=(clicks, "id,day"), epochs=1)
+    assert model.summary_.funnel.clicks == len(clicks)

@@ -1,5 +1,6 @@
 """Progress, notices and warnings. Only warnings are shown outside `shown()`."""
 
+import sys
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sized
@@ -8,7 +9,7 @@ from contextvars import ContextVar
 from datetime import timedelta
 from typing import TypeVar
 
-from rich.console import Console, RenderableType
+from rich.console import Console
 from rich.progress import BarColumn, Progress, ProgressColumn, Task, TextColumn
 from rich.text import Text
 
@@ -21,6 +22,7 @@ WORTH_A_BAR = 5000  # rows
 
 Rows = TypeVar("Rows", bound=Sized)
 _shown = ContextVar("shown", default=False)
+_handler = ContextVar[Callable[[str], None] | None]("handler", default=None)
 
 
 def plain_console(*, stderr: bool = False) -> Console:
@@ -44,14 +46,26 @@ def is_shown() -> bool:
     return _shown.get()
 
 
-def notice(message: RenderableType) -> None:
+def notice(message: str) -> None:
     if is_shown():
-        plain_console(stderr=True).print(message, soft_wrap=isinstance(message, str))
+        sys.stderr.write(f"{message}\n")  # a progress bar puts this above itself
+
+
+@contextmanager
+def warnings_to(handler: Callable[[str], None]) -> Iterator[None]:
+    """Give the messages of `warn` to `handler`, and not to Python's warnings."""
+    token = _handler.set(handler)
+    try:
+        yield
+    finally:
+        _handler.reset(token)
 
 
 def warn(message: str) -> None:
     """Report data that was not used, or that may make a result wrong."""
-    if not held_for_leader(message):
+    if handler := _handler.get():
+        handler(message)
+    elif not held_for_leader(message):
         warnings.warn(message, DataWarning, stacklevel=2)
 
 

@@ -1,7 +1,7 @@
 """Labels from a table of events, such as a warehouse's clicks or orders."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 import numpy as np
 import pyarrow as pa
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from esmm import progress
 from esmm.data.columns import Batch
 from esmm.data.database import database, on_disk
-from esmm.data.ids import KEY_SEPARATOR, keys
+from esmm.data.ids import KEY_SEPARATOR, keys, with_plain_times
 from esmm.data.impression_time import LEAST_FILLED
 from esmm.data.log import Log
 from esmm.data.roles import Role, looks_like_time, role_of
@@ -18,7 +18,7 @@ from esmm.data.survey import survey
 from esmm.data.times import DAY, seconds
 from esmm.errors import DataError
 from esmm.files import Scratch
-from esmm.settings import Settings
+from esmm.settings import DateOrder, Settings
 from esmm.settings.values import KeyedTable
 
 _KEYED = pa.schema({"key": pa.string(), "time": pa.float64(), "row": pa.int64()})
@@ -144,6 +144,9 @@ def _time_of(
         return None, False
     [found] = whole
     tally = tallies[found.name]
+    # A few events' numbers may look like another kind of time than the log's.
+    if time and time.date_order not in (None, *get_args(DateOrder)) and not tally.words:
+        found = found.model_copy(update={"date_order": time.date_order})
     return found, tally.has_clock or not looks_like_time(found.name, tally)
 
 
@@ -154,7 +157,9 @@ def _keyed(
         when = seconds(batch[time.name], time.date_order) if time else np.zeros(len(batch))
         when = np.where(np.isnan(when), missing_time, when)
         row = np.arange(batch.start, batch.start + len(batch))
-        return pa.record_batch([keys([batch[name] for name in key]).expand(), when, row], _KEYED)
+        return pa.record_batch(
+            [with_plain_times(keys([batch[name] for name in key]).expand()), when, row], _KEYED
+        )
 
     columns = list(dict.fromkeys([*key, *([time.name] if time else [])]))
     return log.map("Matching events", keyed, columns)

@@ -92,6 +92,7 @@ class Labeller:
         if time and (read_time or settings.converted_at):
             self.time = time
             self.columns.append(time.name)
+        self.as_of = self.end = _as_of(settings, time)
         own_time = None if self.conversion_time else settings.converted_at
         for label, event_time in (("click", None), ("conversion", own_time)):
             if source := getattr(settings, f"{label}s"):
@@ -257,13 +258,13 @@ def _events_have_the_time(log: Log, settings: Settings) -> bool:
     return bool(Log.open(events.table, settings, "the event table").names.find(name))
 
 
-def _as_of(settings: Settings) -> float:
+def _as_of(settings: Settings, time: Role | None = None) -> float:
     if settings.as_of is None:
         return np.inf
     column = Column("--as-of", pa.array([settings.as_of]), date_order=settings.date_order)
     with suppress(DataError):
-        if np.isfinite(time := float(seconds(column, None)[0])):
-            return time
+        if np.isfinite(as_of := float(seconds(column, time and time.date_order)[0])):
+            return as_of
     raise SettingsError(f"--as-of can't be {settings.as_of!r}. Write it as 2024-02-13 08:30:00.")
 
 

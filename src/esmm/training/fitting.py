@@ -11,7 +11,6 @@ from esmm.features.dataset import Dataset
 from esmm.jit.threads import on_pytorchs_threads
 from esmm.metrics.evaluation import Evaluation
 from esmm.model.model import Model
-from esmm.model.placement import device_of as device_of  # until training/run.py imports it itself
 from esmm.model.placement import on_device
 from esmm.model.trainable import Trainable
 from esmm.nn.defaults import pytorch_defaults
