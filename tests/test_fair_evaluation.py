@@ -93,7 +93,8 @@ def test_being_told_the_slot_wins_no_verdict(train, with_position):
 
     as_feature = fit(train, **QUICK)
     gaps = with_position.evaluate(test, against=as_feature).against["ctr"]
-    ranked = scores(as_feature, test.assign(slot=1))[:, 0]
+    with pytest.warns(esmm.DataWarning, match="'slot' has changed"):
+        ranked = scores(as_feature, test.assign(slot=1))[:, 0]
     assert gaps["auc"].other == pytest.approx(roc_auc_score(test.click, ranked))
     assert gaps["logloss"].comparable
 

@@ -203,8 +203,7 @@ def _train(data: Any, settings: Settings, old: Model | None) -> tuple[Model, "Su
 
     try:
         with _working(settings) as scratch:
-            model, summary = run(data, settings, old, scratch)
-            return model, summary or "No row was learned, so the model is as it was."
+            return run(data, settings, old, scratch)
     except NothingNewError as reason:
         assert old is not None
         return old, f"{reason}, so the model is as it was."

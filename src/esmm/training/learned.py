@@ -22,16 +22,16 @@ def learned_from(
     group: str | None,
     before: Learned | None = None,
     is_new: NDArray[np.bool_] | None = None,
-    encoder: Encoder | None = None,
+    *,
+    encoder: Encoder,
 ) -> Learned:
     """What is known once `dataset` has been learned too; in an update, its rows that are new."""
     learned = (
         before or Learned(rows=len(dataset), group=group, columns=labeller.log.columns)
     ).model_copy()
-    if encoder and not learned.sketch:
+    if learned.sketch is None:
         learned.sketch = RowSketch.empty(encoder, timed=labeller.time is not None)
-    if learned.sketch:
-        learned.sketch = learned.sketch.with_rows(dataset.features, dataset.labels, is_new)
+    learned.sketch = learned.sketch.with_rows(dataset.features, dataset.labels, is_new)
     if _has_dates(labeller):
         marks = _watermark(dataset.labels), learned.watermark
         learned.watermark = max((mark for mark in marks if mark), default=None)

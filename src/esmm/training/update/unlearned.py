@@ -32,11 +32,11 @@ def unlearned(
     before: Learned,
     pcvr: Callable[[Encoded], NDArray[np.float32]],
     scratch: Scratch,
-    encoder: Encoder | None = None,
+    encoder: Encoder,
 ) -> tuple[Dataset, Learned]:
     """The new rows, and the old clicks that have had more time to convert."""
     is_new, labels = new_rows(given, labeller, before, scratch), given.labels
-    after = learned_from(given, labeller, before.group, before, is_new, encoder)
+    after = learned_from(given, labeller, before.group, before, is_new, encoder=encoder)
     delays = Delays(labeller.settings.window_seconds, np.array(after.delay_shares))
 
     def wanted(at: slice) -> Rows:
