@@ -263,7 +263,7 @@ def _as_of(settings: Settings, time: Role | None = None) -> float:
         return np.inf
     column = Column("--as-of", pa.array([settings.as_of]), date_order=settings.date_order)
     with suppress(DataError):
-        if np.isfinite(as_of := float(seconds(column, time and time.date_order)[0])):
+        if np.isfinite(as_of := float(seconds(column, time.date_order if time else None)[0])):
             return as_of
     raise SettingsError(f"--as-of can't be {settings.as_of!r}. Write it as 2024-02-13 08:30:00.")
 
