@@ -186,7 +186,11 @@ def test_one_odd_day_moves_the_rates_no_more_than_its_share(statistics):
     first = fit(log[day < 10], members=1, statistics=statistics)
     odd = log[day == 10].assign(conversion=lambda d: d.conversion * (d.index % 3 == 0))
     updated = esmm.ESMM(quiet=True, init=first).fit(odd)
-    assert 0.8 < scores(updated, log)[:, 1].mean() / scores(first, log)[:, 1].mean() < 1
+    overall, of_that_day = (
+        scores(updated, rows)[:, 1].mean() / scores(first, rows)[:, 1].mean() for rows in (log, odd)
+    )
+    assert 0.8 < of_that_day < 0.98
+    assert 0.8 < overall < 1.02  # the weekday's own effect may take up all of the change
 
 
 @pytest.mark.parametrize("ahead", [2, 3650])

@@ -21,7 +21,7 @@ from esmm.nn.evidence import TABLES, Evidence
 from esmm.nn.terms import EDGES, Cross, Terms
 from esmm.settings import Settings
 
-FORMAT = 3
+FORMAT = 4
 
 
 class _Description(Columns):
