@@ -70,6 +70,7 @@ def as_onnx_takes_them(rows):
     )
 
 
+@pytest.mark.filterwarnings("ignore:The key .* is not in its side table")
 def test_side_tables_are_found_by_dates_times_and_long_numbers(model, log):
     model.export("m.onnx")
     runner, rows = session("m.onnx"), log[:300].copy()

@@ -81,8 +81,10 @@ import multiprocessing, torch
 
 def job():
     import esmm
-    log = esmm.simulate(2000, users=100, items=50, ctr=0.3, cvr=0.3)[0]
-    model = esmm.ESMM(quiet=True, method="mmoe", members=1, epochs=1).fit(log)
+    log = esmm.simulate(3000, users=200, items=50, ctr=0.3, cvr=0.3)[0]
+    # Tables this wide are copied by several threads.
+    model = esmm.ESMM(quiet=True, method="mmoe", members=1, epochs=1, dim=256).fit(log[:2000])
+    model = esmm.ESMM(quiet=True, init=model).fit(log[2000:])
     return model.predict(log)["pctr"].to_numpy().mean(), torch.get_num_threads()
 
 torch.set_num_threads(2)
@@ -97,7 +99,7 @@ def test_a_fork_after_the_import_is_noticed():
     assert subprocess.check_output([sys.executable, "-c", program]).split() == [b"True", b"False"]
 
 
-def test_a_fit_in_a_forked_child_ends():
+def test_a_fit_and_an_update_in_a_forked_child_end():
     pctr, threads = subprocess.check_output([sys.executable, "-c", FORKING]).split()
     assert (float(pctr), int(threads)) == (pytest.approx(0.3, rel=0.15), 2)
 
