@@ -88,6 +88,7 @@ BROKEN = {
     "mostly zero, as a share": (lambda log: {"discount": log.discount / 100}, "non-zero values"),
     "an age in seconds": (lambda log: {"tenure": log.tenure * 86_400}, "outside"),
     "dates of 1970": (lambda _: {"signed_up": pd.Timestamp("1975-01-01")}, "outside"),
+    "shrunk to the middle": (lambda log: {"rating": 3 + (log.rating - 3) / 100}, "are below"),
     "missing": (lambda _: {"rating": np.nan}, "missing in 100%"),
     "swapped numbers": (lambda log: {"price": log.rating, "rating": log.price}, "has changed"),
     "swapped categories": (

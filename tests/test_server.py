@@ -121,7 +121,6 @@ VALUES = st.recursive(
 )
 
 
-@pytest.mark.filterwarnings("default::esmm.DataWarning")
 @settings(max_examples=400)
 @given(data=st.data(), values=st.lists(VALUES, min_size=1, max_size=3))
 def test_any_value_gets_scores_or_a_refusal(client, rows, data, values):

@@ -1,24 +1,27 @@
 """Lists that take the place of encoded ones: a row's own, or the one in a request's context."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from esmm.data.columns import Batch, Column
 from esmm.data.ids import ids
 from esmm.data.impressions import Impressions
-from esmm.data.lists import is_list
-from esmm.data.text import as_numpy
+from esmm.data.lists import Lists, is_list
+from esmm.data.text import Distinct, as_numpy
 from esmm.features.dataset import Dataset
 from esmm.features.encoded import Encoded, Ragged, Rows, chunks
 from esmm.features.encoder import Encoder, Field
 from esmm.features.store import RaggedFile
-from esmm.features.values import is_shared, read_values
+from esmm.features.values import Values, is_shared, read_values
 from esmm.files import Scratch
+
+_NO_IDS = Distinct(pa.array([], pa.string()), np.empty(0, np.int32))
 
 
 class GivenLists(NamedTuple):
@@ -36,6 +39,16 @@ def carried_lists(encoder: Encoder, batch: Batch) -> dict[str, GivenLists]:
         for field in fields
         if is_shared(field.role) and (name := field.role.name) in batch.columns
     }
+
+
+def read_others(encoder: Encoder, batch: Batch, given: Container[str]) -> dict[str, Values]:
+    """As `Encoder.read`, with empty lists for the columns `given`, which `batch` need not have."""
+    roles = [role for role in encoder.roles if not is_shared(role)]
+    lists = Lists(np.zeros(len(batch), np.int64), _NO_IDS, np.empty(0, np.float32))
+    empty = {
+        role.name: Values({"value": _NO_IDS}, lists=lists) for role in roles if role.name in given
+    }
+    return read_values([role for role in roles if role.name not in given], batch) | empty
 
 
 def with_given_lists(
@@ -81,7 +94,9 @@ def _replaced(
     if not any(field.role.name in given for field in fields):
         return table
     records = np.arange(rows)
-    if table.owners is not None:
+    if not len(table.codes):  # one empty record serves all rows
+        table = table._replace(offsets=table.offsets[: len(fields) + 1], owners=0 * records)
+    elif table.owners is not None:
         table, _ = table.take(records)  # not all of a large side table
     owners = np.repeat((records if table.owners is None else table.owners)[:, None], len(fields), 1)
     codes, lengths, weights = [table.codes], [np.diff(table.offsets)], [table.weights]

@@ -15,10 +15,10 @@ from esmm.data.sides import KeptSide, Side
 from esmm.data.threads import for_each
 from esmm.features.drift.checks import DriftCheck
 from esmm.features.drift.sample import Sample, sample_of, spread_over
-from esmm.features.drift.watch import DriftWatch
+from esmm.features.drift.watch import LOG_ROWS, DriftWatch
 from esmm.features.encoded import Encoded, Ragged, Rows, chunks
 from esmm.features.encoder import UNKNOWN, Encoder, TableKey
-from esmm.features.given_lists import GivenLists, carried_lists, with_given_lists
+from esmm.features.given_lists import GivenLists, carried_lists, read_others, with_given_lists
 from esmm.files import Scratch
 from esmm.model.record import Record
 from esmm.nn.evidence import Evidence
@@ -26,7 +26,6 @@ from esmm.settings import Settings
 
 SCORES = "pctr", "pcvr", "pctcvr"
 SCORING_ROWS = 1024
-CALL_SAMPLE_ROWS = 600
 # Those that score with the paper's network.
 PLAIN_METHODS = "esmm-plus", "esmm", "likelihood", "escm2-ips", "escm2-dr"
 
@@ -142,7 +141,7 @@ class Model:
     ) -> tuple[Encoded, Sample]:
         """Also some of the rows, for `drift`. `given` go before the lists of `batch`."""
         batch = joined(batch, self.sides, self.encoder.roles)
-        rows = spread_over(batch.rows, CALL_SAMPLE_ROWS, 0)
+        rows = spread_over(batch.rows, LOG_ROWS, 0)
         return encode_joined(self.encoder, batch, self.sides, self.shared_lists, rows, given)
 
     def look_up(
@@ -190,7 +189,7 @@ def encode_joined(
     given: Mapping[str, GivenLists] | None = None,
 ) -> tuple[Encoded, Sample]:
     """A batch that is joined with `sides`, whose lists are `shared`, and its rows `sampled`."""
-    values = encoder.read(batch)
+    values = read_others(encoder, batch, given) if given else encoder.read(batch)
     encoded = encoder.encode(batch, shared, values)
     if shared or given:
         encoded = with_given_lists(

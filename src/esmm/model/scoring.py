@@ -115,7 +115,7 @@ def map_encoded(
         sample.add(piece, rows)
         yield result
     if sample.rows > FEW_ROWS:
-        for change in model.drift.check.changes(sample.finish(), Origin(is_log=True)).values():
+        for change in model.drift.changes(sample.finish(), Origin(is_log=True)).values():
             progress.warn(change.message)
     elif sample.rows:
         _watch(model, sample.finish())

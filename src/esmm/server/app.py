@@ -13,6 +13,7 @@ from fastapi.telemetry import TelemetryConfig
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.requests import ClientDisconnect
 
+from esmm import progress
 from esmm.errors import DataError
 from esmm.model.model import SCORES
 from esmm.server import description
@@ -36,8 +37,7 @@ def create_app(watched: Watched, token: str | None) -> FastAPI:
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         following = asyncio.create_task(watched.follow())
-        with routes.warnings.collected():
-            yield
+        yield
         following.cancel()
 
     # Plain routes, since the columns change with the model and are checked as a file's are.
@@ -105,7 +105,8 @@ class _Routes:
         return HTMLResponse(description.page(document)) if is_page else JSONResponse(document)
 
     def _scored(self, served: Served, body: bytes) -> Response:
-        scores = served.score(*parse(body))
+        with progress.warnings_to(self.warnings.add):
+            scores = served.score(*parse(body))
         self.monitoring.rows.inc(scores.shape[1])
         answer = pydantic_core.to_json(dict(zip(SCORES, scores.tolist(), strict=True)))
         return Response(answer, media_type="application/json")

@@ -3,12 +3,7 @@
 import re
 import threading
 import time
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
 
-from esmm.errors import DataWarning
 from esmm.server.served import logger
 
 KEPT_SECONDS = 600
@@ -21,27 +16,12 @@ class DataWarnings:
     def __init__(self) -> None:
         self._lock, self._by_subject = threading.Lock(), dict[str, tuple[float, str]]()
 
-    @contextmanager
-    def collected(self) -> Iterator[None]:
-        # Under any other action, Python would remember the text of every warning for good.
-        with warnings.catch_warnings(action="always", category=DataWarning):
-            show_other = warnings.showwarning
-
-            def show(message: Warning | str, *details: Any, **more: Any) -> None:
-                if isinstance(message, DataWarning):
-                    self._add(str(message))
-                else:
-                    show_other(message, *details, **more)
-
-            warnings.showwarning = show
-            yield
-
     def recent(self) -> list[str]:
         with self._lock:
             self._forget_old()
             return [message for _, message in self._by_subject.values()]
 
-    def _add(self, message: str) -> None:
+    def add(self, message: str) -> None:
         column = re.search(r"(?i)column ('[^']*')", message)
         subject = column[1] if column else re.sub(r"'[^']*'|[\d,.]+", "", message)
         with self._lock:

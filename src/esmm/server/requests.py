@@ -7,7 +7,6 @@ from operator import itemgetter
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 import pydantic_core
 
 from esmm.data.columns import Batch, Column, Names
@@ -101,8 +100,6 @@ def batch_of(rows: list[Row], context: Row, model: Model) -> tuple[Batch, dict[s
         cells = [] if in_rows is None else _cells(rows, in_rows, _ABSENT)
         if role is not None and role.kind == "list":
             lists[name] = _given_lists(name, shared, cells, len(rows))
-            if name in needed:
-                columns[name] = Column(name, pa.nulls(len(rows), pa.large_list(pa.string())))
         elif cells or row_keys.find(name):
             _check_repeats(name, shared, len(rows))
             cells = cells or [_ABSENT] * len(rows)

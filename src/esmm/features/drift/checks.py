@@ -88,7 +88,11 @@ class DriftCheck:
             ):
                 name, change = self._blame_key(at, sample) or (self.names[at], change)
                 changes[name] = change
-            elif len(values[at]) and (
+                continue
+            if 0.5 < missing[at] < 1:  # the few rows with a value may be very few users'
+                filled = np.sort(sample[~np.isnan(sample[:, at]), : len(self.names)], axis=0).T
+                draws = min(draws, self._draws(at, self._distinct(filled), origin))
+            if len(values[at]) and (
                 change := self._values(at, values[at], 1 - missing[at], draws, distinct[at], origin)
             ):
                 changes[self.names[at]] = change
@@ -110,7 +114,8 @@ class DriftCheck:
             return 1
         if self.usual[at] > (0.5 if self.has_profiles else 0.15):
             return 1
-        return MOST_UNSEEN if field.size > OPEN_ENDED or self.usual[at] > 0.05 else 0
+        is_amount = field.role.kind == "whole" and not field.role.numbered  # its size is checked
+        return MOST_UNSEEN if is_amount or field.size > OPEN_ENDED or self.usual[at] > 0.05 else 0
 
     def _distinct(self, ordered: Floats) -> Floats:
         """Each column's number of values, if it is far lower than random rows have. Else inf."""
@@ -132,11 +137,11 @@ class DriftCheck:
         others = ~self.is_timed & [name != self.names[at] for name in self.names]
         of_ids = distinct[others & self.has_many_ids]
         by_name = {self.names[place]: distinct[place] for place in np.flatnonzero(others)}
-        fewest = [*sorted(by_name.values()), np.inf, np.inf]
+        fewest = [*sorted(by_name.values()), np.inf, np.inf, np.inf]
         if not origin.is_log:
             return float(fewest[0])
-        # Or columns that broke together would excuse each other.
-        return float(min([*of_ids, fewest[1] if len(of_ids) < 2 else np.inf]))
+        # One or two more may have broken along with it, and must not excuse it.
+        return float(min([*of_ids, fewest[1 if len(of_ids) < 2 else 2]]))
 
     def _gaps(
         self,
@@ -167,10 +172,12 @@ class DriftCheck:
     def _counts_up(self, name: str, values: Sequence[Floats]) -> bool:
         """Whether a column's ids are unseen because they are whole numbers that have grown."""
         for at, check in self.numbers.items():
-            if self.names[at] == name and len(later := values[at][values[at] > check.high]):
-                return 2 * len(later) > len(values[at]) / 5 and check.has_moved_on(
-                    values[at], later
-                )
+            later = (
+                values[at][values[at] > check.high] if self.names[at] == name else values[at][:0]
+            )
+            if len(later) > len(values[at]) / 10:
+                goes_on = check.profile.trend != 0 or later[0] <= check.clearly_above
+                return bool(goes_on and check.has_moved_on(values[at], later))
         return False
 
     def _blame_key(self, at: int, sample: Sample) -> tuple[str, Change] | None:

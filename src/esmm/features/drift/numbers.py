@@ -14,6 +14,7 @@ FAR = 5  # ranges beyond the lowest or highest value of training
 MOST_GROWTH = 30  # for a number that rose in training; a change to cents is a factor of 100
 MOST_GROWTH_UNKNOWN = 8  # for a model that doesn't say whether it did
 MOST_DISTANCE = 0.5  # Kolmogorov-Smirnov, between the two distributions
+MOST_KUIPER = 0.8  # its two-sided form, for values that have shrunk to the middle
 LEAST_DRAWS = 40  # independent rows, for a change within the usual range
 TEN_YEARS = 3650  # days
 
@@ -96,7 +97,8 @@ class NumberCheck:
         for part, knots, ranks, noun in comparisons:
             now = (part.searchsorted(knots) + part.searchsorted(knots, "right")) / (2 * len(part))
             at = np.abs(now - ranks).argmax()
-            if abs(now[at] - ranks[at]) > MOST_DISTANCE and not self.has_moved_on(values, part):
+            is_far = abs(now[at] - ranks[at]) > MOST_DISTANCE or np.ptp(now - ranks) > MOST_KUIPER
+            if is_far and not self.has_moved_on(values, part):
                 return self._change(
                     "above" if now[at] < ranks[at] else "below",
                     f"{now[at]:.0%} of its {noun} are below {knots[at]:.6g}, against "

@@ -95,7 +95,8 @@ def _code_of_unknown(field: Field, values: Values, rows: Rows) -> float:
     One new id gets a negative code of its own, so that one new user's candidates count as one user.
     """
     ids = values.ids[field.aspect]
-    ids = ids.expand() if isinstance(ids, Distinct) else ids
+    if isinstance(ids, Distinct):  # an hour or a weekday, of which the first stands for none
+        return UNKNOWN if np.count_nonzero(ids.of_row) else np.nan
     distinct = spelled(ids if len(ids) == 1 else ids.take(rows)).values
     if len(distinct) > 1:
         return UNKNOWN

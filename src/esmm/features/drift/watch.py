@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from esmm.features.drift.checks import LEAST_ROWS, STUCK, DriftCheck, Origin
-from esmm.features.drift.numbers import Change
+from esmm.features.drift.numbers import LEAST_DRAWS, Change, NumberCheck
 from esmm.features.drift.sample import Sample, spread_over
 from esmm.features.encoder import UNKNOWN
 from esmm.jit import kernel
@@ -25,17 +25,14 @@ class DriftWatch:
         self._pool: list[Sample] = []
         self._last_pool: list[Sample] = []
         self._pooled_rows, self._next_check = 0, POOLED_OF_A_CALL
-        self._bounds = np.tile([-np.inf, -np.inf, np.inf, np.inf], (len(check.names), 1))
-        for at, number in check.numbers.items():
-            self._bounds[at] = number.low, *number.quantiles(0.25, 0.75), number.high
-            if number.role.kind == "date":
-                self._bounds[at] = np.repeat([number.far_below, number.far_above], 2)
+        self._may_be_constant = check.is_timed | [role.kind == "list" for role in check.roles]
+        self._bounds = np.array([_bounds(check.numbers.get(at)) for at in range(len(check.names))])
 
     def add(self, sample: Sample, *, is_request: bool = False) -> list[str]:
         """Returns a message for each change that is news. `is_request`: the rows are no log."""
         rows, changes = len(sample), {}
         if rows >= LEAST_CALL_ROWS:
-            changes = self._of_one_call(sample, Origin(is_log=rows >= LOG_ROWS and not is_request))
+            changes = self.changes(sample, Origin(is_log=rows >= LOG_ROWS and not is_request))
         if rows > POOLED_OF_A_CALL:
             sample = sample[spread_over(rows, POOLED_OF_A_CALL, self.calls)]
         self._pool.append(sample)
@@ -57,10 +54,14 @@ class DriftWatch:
         order = np.argsort(now - check.usual)
         return {check.names[at]: (float(now[at]), float(check.usual[at])) for at in order}
 
-    def _of_one_call(self, sample: Sample, origin: Origin) -> dict[str, Change]:
+    def changes(self, sample: Sample, origin: Origin) -> dict[str, Change]:
+        """Of one call alone."""
         check, encoder = self.check, self.check.encoder
-        limits = self._bounds, check.most_missing, check.most_gaps, origin.is_log
-        odd = _odd_columns(sample, len(encoder.singles), len(encoder.fields), *limits)
+        limits = self._bounds, check.most_missing, check.most_gaps
+        kinds = self._may_be_constant, check.has_many_ids
+        odd = _odd_columns(
+            sample, len(encoder.singles), len(encoder.fields), *limits, *kinds, origin.is_log
+        )
         return check.changes(sample, origin, odd) if len(odd) else {}
 
     def _of_the_pool(self) -> dict[str, Change]:
@@ -74,22 +75,40 @@ class DriftWatch:
         return self.check.changes(np.concatenate(pool), origin) if len(pool) > 1 else {}
 
 
+def _bounds(number: NumberCheck | None) -> list[float]:
+    """The usual range, around knots next to the quartiles, and then training's share of zeros."""
+    bounds = [*[-np.inf] * 3, *[np.inf] * 3, 1]
+    if number is None or number.role.numbered:
+        return bounds
+    is_date = number.role.kind == "date"
+    bounds[0], bounds[5] = (
+        (number.far_below, number.far_above) if is_date else (number.low, number.high)
+    )
+    if not number.may_follow_time:
+        places = number.other_ranks.searchsorted([0.25, 0.5, 0.5, 0.75]) - [1, 1, 0, 0]
+        bounds[1:5], bounds[6] = number.other_knots.take(places, mode="clip"), number.zeros
+    return bounds
+
+
 @kernel
 def _odd_columns(
     sample: Sample,
     singles: int,
     fields: int,
-    bounds: NDArray[np.float64],  # [columns, 4]: training's usual range around its quartiles
+    bounds: NDArray[np.float64],  # [columns, 7]
     most_missing: NDArray[np.float64],
     most_gaps: NDArray[np.float64],
+    may_be_constant: NDArray[np.bool_],
+    has_many_ids: NDArray[np.bool_],
     is_log: bool,
 ) -> NDArray[np.int64]:
     """A quick screen, so that an ordinary call is spared the checks."""
     rows = len(sample)
     is_odd = np.zeros(len(bounds), np.bool_)
+    has_one_id = False  # as in one user's request, where a gap is no more than that user's
     for column in range(len(bounds)):
-        lowest, low, high, highest = bounds[column]
-        missing = outside = below = above = same = 0
+        low, first, below_median, above_median, third, high, usual_zeros = bounds[column]
+        missing = outside = zeros = lowest = lower = higher = highest = middle = same = 0
         unseen, before = 0.0, sample[0, column]
         for row in range(rows):
             value = sample[row, column]
@@ -101,15 +120,28 @@ def _odd_columns(
                 unseen += value == UNKNOWN or (is_log and value < UNKNOWN)
             elif column < fields:
                 unseen += value
-            outside += value < lowest or value > highest
-            below += value < low and value != 0
-            above += value > high
+            else:
+                outside += value < low or value > high
+                if value == 0 and usual_zeros > 0:
+                    zeros += 1
+                    continue
+                lowest, lower = lowest + (value < first), lower + (value < below_median)
+                higher, highest = higher + (value > above_median), highest + (value > third)
+                middle += first < value < third
         filled = rows - missing
         is_constant = same >= (2 * STUCK - 1) * filled
+        has_one_id |= has_many_ids[column] and same == rows and before != UNKNOWN
         is_odd[column] = outside > 0 and outside >= 0.1 * filled
-        if rows >= LEAST_ROWS:
+        if rows >= LEAST_ROWS and (is_log or not has_one_id):
             is_odd[column] |= missing > most_missing[column] * rows
             is_odd[column] |= missing + unseen > most_gaps[column] * rows
-            is_odd[column] |= not is_constant and max(below, above) > 0.6 * filled
-        is_odd[column] |= is_log and (is_constant or column >= fields)
+        if filled >= LEAST_DRAWS and not is_constant:
+            # The distances that `NumberCheck` reports take one of these.
+            others = filled - zeros
+            is_odd[column] |= (
+                max(lowest, highest) > others / 2 or max(lower, higher) > 0.75 * others
+            )
+            is_odd[column] |= middle > 0.9 * others and np.isfinite(first)
+            is_odd[column] |= abs(zeros / filled - usual_zeros) > 0.4 and usual_zeros < 1
+        is_odd[column] |= is_log and is_constant and not may_be_constant[column]
     return np.flatnonzero(is_odd)
