@@ -33,8 +33,8 @@ class NumberCheck:
     ) -> None:
         """`latest` is the median in the last update, if there was one."""
         self.role, self.profile, self.may_be_id = scale.role, profile, may_be_id
-        # Without a profile, any whole number may be an hour or a day.
-        is_unknown = profile.trend is None and self.role.kind == "whole"
+        # Without a profile, a whole number may be an hour, and one of few values a daily figure.
+        is_unknown = profile.trend is None and (self.role.kind == "whole" or len(scale.knots) < 32)
         self.may_follow_time = profile.follows_time or self.role.kind == "date" or is_unknown
         real = np.isfinite(scale.scores)  # a counter's scale has knots past its range
         self.knots = scale.knots[real]
