@@ -76,6 +76,7 @@ def test_searches_with_one_click_each(settings):
     check(model, searches(1))
 
 
+@pytest.mark.filterwarnings("ignore:Column 'request' is unseen")
 @pytest.mark.parametrize("arrange", [shuffled, pd.DataFrame.copy])
 def test_request_ids_that_never_come_back(arrange):
     check(train(arrange(requests(0))), requests(1))

@@ -211,7 +211,7 @@ def test_an_objective_of_ones_own(log):
             trained(objective=objective, **settings)
 
 
-def test_bad_methods_and_actions(log, capsys):
+def test_bad_methods_and_actions(log):
     with pytest.raises(esmm.SettingsError, match=r"'esmm-plus'.*'oversampling'.*'ple'"):
         esmm.ESMM(method="dien")
     with pytest.raises(esmm.SettingsError, match="esm2 needs --action"):
@@ -219,5 +219,5 @@ def test_bad_methods_and_actions(log, capsys):
     with pytest.raises(esmm.DataError, match="'cart' without a click"):
         fit(log.assign(cart=1 - log.click), method="esm2", action="cart")
     stray = log.assign(cart=log.cart | (log.index == log.click.idxmin()))
-    fit(stray, method="esm2", action="cart", quiet=False, members=1, epochs=1)
-    assert "1 rows have the action 'cart' without a click" in capsys.readouterr().err
+    with pytest.warns(esmm.DataWarning, match="1 rows have the action 'cart' without a click"):
+        fit(stray, method="esm2", action="cart", members=1, epochs=1)

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from helpers import KILLED, fit, in_new_process, scores
 
@@ -45,7 +46,7 @@ def test_any_step_can_be_resumed_from(kind, shop, monkeypatch):
         "update": {"init": fit(shop[:1000], members=1)},
         "strengths": {"method": "aman", "preset": "paper", "hidden": 8},
         "valid": {
-            "valid": shop[:500],
+            "valid": shop[:500].assign(time=shop.time + pd.Timedelta(days=14)),
             "members": 1,
             "join": [(shop.groupby("item_id").agg(ages=("age", list)).reset_index(), "item_id")],
         },

@@ -141,7 +141,8 @@ def test_new_users_are_not_taken_for_the_bots_that_fill_a_log():
     log.loc[is_bot, "user"] = rng.choice(["b1", "b2", "b3"], is_bot.sum())
     log.loc[is_bot, TRUTH] = 0.9, 0.002
     model = train(with_labels(log))
-    assert ratios(model, impressions(20_000, seed=50, first_user=5000)) == RIGHT
+    with pytest.warns(esmm.DataWarning, match="'user' is unseen"):
+        assert ratios(model, impressions(20_000, seed=50, first_user=5000)) == RIGHT
     assert ratios(model, impressions(20_000, seed=50)) == RIGHT
 
 

@@ -127,8 +127,8 @@ def test_ids_are_hidden_at_the_unseen_rate():
         Trainer(untrained(found, None, settings), found.dataset),
         found.encoder.singles,
     )
-    hidden = np.zeros((20_000, len(fields)))
-    hidden.put(trainer._hidden(*hidden.shape, np.random.default_rng(0)), 1)
+    hidden, rows = np.zeros((20_000, len(fields))), np.arange(20_000) % 5000
+    hidden.put(trainer._hidden(found.dataset.features.codes, rows, np.random.default_rng(0)), 1)
     wanted = [0.4 * (field.role.name == "user_id") for field in fields]
     np.testing.assert_allclose(hidden.mean(axis=0), wanted, atol=0.015)
 
@@ -149,7 +149,7 @@ def test_a_sample_of_the_unclicked_rows_gives_the_whole_gradient_on_average(shop
 
 def test_bfloat16_costs_no_accuracy():
     log, test = (esmm.simulate(30_000, seed, **SHOP)[0] for seed in (0, 1))
-    settings = {"statistics": False, "members": 1, "epochs": 3}
+    settings = {"statistics": False, "members": 1, "epochs": 3, "seed": 1}  # no tie for best epoch
     full, half = (
         fit(log, precision=own, **settings).evaluate(test) for own in ("float32", "bfloat16")
     )
