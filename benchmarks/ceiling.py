@@ -15,8 +15,8 @@ from sklearn.metrics import roc_auc_score
 from torch.nn.functional import binary_cross_entropy_with_logits as cross_entropy
 
 import esmm
-from esmm.data.simulator import _World
-from esmm.shop import Shop
+from esmm.simulation.config import SimulatorConfig
+from esmm.simulation.simulator import _World
 
 SHOP, ROWS, TEST_ROWS = {"users": 100_000, "items": 20_000}, 2_000_000, 500_000
 STEPS, DRAWS = 250, 400
@@ -33,7 +33,7 @@ def tensor(array):
 
 
 def main():
-    world, ones = _World(Shop(**SHOP)), pd.get_dummies
+    world, ones = _World(SimulatorConfig(**SHOP)), pd.get_dummies
     log, truth = (table.to_pandas() for table in esmm.simulate(ROWS + TEST_ROWS, **SHOP))
     user = torch.tensor(pd.Index(world.user_id.to_pylist()).get_indexer(log.user_id))
     item = torch.tensor(pd.Index(world.item_id).get_indexer(log.item_id))
@@ -59,8 +59,8 @@ def main():
 
     def drawn(rows):
         """Logits for one draw from what is believed of the traits, in units of their spread."""
-        beliefs = zip(means, log_spreads, traits, strict=True)
-        users, items = ((m + s.exp() * torch.randn_like(m)) * t.std(0) for m, s, t in beliefs)
+        posteriors = zip(means, log_spreads, traits, strict=True)
+        users, items = ((m + s.exp() * torch.randn_like(m)) * t.std(0) for m, s, t in posteriors)
         return rest[:, rows] + logits(users, items, rows)
 
     torch.manual_seed(0)

@@ -23,15 +23,15 @@ from commands import esmm_command, python
 
 import esmm
 from esmm.data.log import Log
-from esmm.files import Scratch
+from esmm.dataset.splits import Split
+from esmm.io.model_file import load_model
 from esmm.jit.threads import on_pytorchs_threads
 from esmm.metrics.evaluation import evaluation
 from esmm.metrics.tasks import Outcomes
-from esmm.model.file import load_model
+from esmm.runtime.files import Scratch
 from esmm.settings import Settings
 from esmm.training.fitting import untrained
 from esmm.training.preparation import prepare
-from esmm.training.splits import Split
 from esmm.training.step import Trainer
 
 HERE = Path(__file__).parent

@@ -10,8 +10,8 @@ import torch
 from fastapi.testclient import TestClient
 
 import esmm
-from esmm.server.app import create_app
-from esmm.server.served import Watched
+from esmm.serving.app import create_app
+from esmm.serving.served import Watched
 
 SCORES = ["pctr", "pcvr", "pctcvr"]
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")

@@ -4,16 +4,16 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from esmm import progress
-from esmm.team import current_team
+from esmm.distributed import current_process_group
+from esmm.runtime import progress
 
 
 def warn_alike_and_apart():
     progress.warn("Every worker saw this.")
     with ThreadPoolExecutor(1) as pool:
-        pool.submit(progress.warn, f"Worker {current_team().rank} saw this.").result()
+        pool.submit(progress.warn, f"Worker {current_process_group().rank} saw this.").result()
 
 
 def exhaust_the_helper():
-    team = current_team()
-    team.gather(len(torch.empty(1 if team.leads else 2**53)))
+    process_group = current_process_group()
+    process_group.gather(len(torch.empty(1 if process_group.is_leader else 2**53)))

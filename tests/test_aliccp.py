@@ -9,7 +9,7 @@ from helpers import fit, scores
 import esmm
 from esmm.data.log import Log
 from esmm.export.check import session
-from esmm.files import Scratch
+from esmm.runtime.files import Scratch
 from esmm.settings import Settings
 from esmm.training.preparation import prepare
 

@@ -10,9 +10,9 @@ import pytest
 from helpers import fit, labelled, scores
 
 import esmm
-from esmm.data.columns import Column
-from esmm.data.numbers import numbers
-from esmm.data.times import seconds
+from esmm.data.parsing.columns import Column
+from esmm.data.parsing.numbers import numbers
+from esmm.data.parsing.times import seconds
 
 
 @pytest.fixture(scope="module")

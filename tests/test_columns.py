@@ -12,11 +12,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import esmm
-from esmm.data.columns import Column
-from esmm.data.index import Index
-from esmm.data.lists import lists
-from esmm.data.numbers import numbers
-from esmm.data.times import seconds
+from esmm.data.parsing.columns import Column
+from esmm.data.parsing.index import Index
+from esmm.data.parsing.lists import lists
+from esmm.data.parsing.numbers import numbers
+from esmm.data.parsing.times import seconds
 
 RNG = np.random.default_rng(5)
 NEVER_REPEATS = "left out: a row number, or ids that never repeat"

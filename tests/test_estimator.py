@@ -16,7 +16,7 @@ import torch
 from helpers import SCORES, fit, labelled, scores
 
 import esmm
-from esmm.model.file import FORMAT, checksum, model_arrays
+from esmm.io.model_file import FORMAT, checksum, model_arrays
 
 
 @pytest.mark.parametrize("convert", [pd.DataFrame, pl.from_pandas, pa.table])
@@ -123,7 +123,7 @@ def test_any_damage_to_a_model_file_is_noticed(trained):
         ({}, "network.embeddings.0.weight"),
         ({}, "network.cvr_tower.weights.1"),
         ({}, "correction.slots"),
-        ({}, "evidence.effects"),
+        ({}, "statistics.coefficients"),
     ],
 )
 def test_a_made_up_file_with_a_right_checksum_is_refused(trained, change, cut):
@@ -141,7 +141,7 @@ def test_scoring_imports_no_pytorch(trained, shop):
     trained.save("m.esmm")
     shop.to_csv("log.csv", index=False)
     script = (
-        "import sys, esmm, esmm.server; model = esmm.load('m.esmm'); model.predict('log.csv');"
+        "import sys, esmm, esmm.serving; model = esmm.load('m.esmm'); model.predict('log.csv');"
         "model.evaluate('log.csv'); sys.exit('torch' in sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -9,7 +9,7 @@ from helpers import fit, labelled, scores
 from sklearn.metrics import log_loss, roc_auc_score
 
 import esmm
-from esmm.charts import line_chart
+from esmm.display.charts import line_chart
 
 QUICK = {"members": 2, "epochs": 1}
 

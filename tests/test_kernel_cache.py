@@ -10,8 +10,8 @@ from pathlib import Path
 import numba
 import pytest
 
-from esmm import progress
 from esmm.jit import cache, fingerprint
+from esmm.runtime import progress
 
 KERNELS = """
 from esmm.jit import kernel

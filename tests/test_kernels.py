@@ -11,12 +11,12 @@ from esmm.features.encoded import Ragged
 from esmm.features.encoder import _interpolated
 from esmm.jit.threads import on_pytorchs_threads
 from esmm.nn.embeddings import Bags, Table
-from esmm.nn.evidence import Evidence
-from esmm.nn.kernels.towers import Towers
-from esmm.nn.lookup import Lookup
-from esmm.nn.terms import EDGES, Cross, Terms
 from esmm.nn.touched import INITIAL_SQUARES, TouchedRows, TouchedRowsOnCPU
 from esmm.nn.towers import Tower
+from esmm.ops.towers import Towers
+from esmm.stages.lookup import Lookup
+from esmm.stages.statistics import TargetStatistics
+from esmm.stages.terms import EDGES, Cross, Terms
 
 
 @pytest.fixture(params=[1, 2], scope="module", autouse=True)
@@ -95,16 +95,18 @@ def test_looking_up_evidence_matches_tensor_operations(sizes, numbers, rows):
     entries, lanes = sum(terms.sizes), 3
     shapes = (lanes, 2), (entries, lanes, 4), (sum(sizes), lanes, 3)
     embedded = torch.randint(9, (sum(sizes), lanes), dtype=torch.int32)
-    evidence = Evidence(terms, *(torch.rand(shape).numpy() for shape in shapes), embedded.numpy())
+    target_statistics = TargetStatistics(
+        terms, *(torch.rand(shape).numpy() for shape in shapes), embedded.numpy()
+    )
     codes, scores = (
         (torch.rand(rows, len(sizes)) * torch.tensor(sizes)).int(),
         torch.randn(rows, numbers),
     )
     scores[scores > 1], scores[0, 0] = torch.nan, float(EDGES[rows])
     inputs = codes, scores, torch.randint(lanes, (rows,), dtype=torch.uint8)
-    wanted, *rest = Lookup(np.empty(0, np.int64), evidence)(*inputs)
+    wanted, *rest = Lookup(np.empty(0, np.int64), target_statistics)(*inputs)
     found = torch.zeros_like(wanted)
-    others = evidence.look_up(*(own.numpy() for own in inputs), found.numpy())
+    others = target_statistics.look_up(*(own.numpy() for own in inputs), found.numpy())
     torch.testing.assert_close(found[:, numbers:], wanted[:, numbers:])
     torch.testing.assert_close(list(map(torch.from_numpy, others)), rest)
 

@@ -15,8 +15,8 @@ import pytest
 from helpers import fit, labelled, scores, serving
 
 import esmm
-from esmm.data.columns import Column
 from esmm.data.log import Log
+from esmm.data.parsing.columns import Column
 from esmm.settings import Settings
 
 QUICK = {"members": 1, "epochs": 1}

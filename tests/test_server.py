@@ -21,10 +21,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import esmm
-from esmm import progress
-from esmm.server import requests
-from esmm.server.requests import MOST_BYTES, MOST_ROWS
-from esmm.server.served import Served
+from esmm.runtime import progress
+from esmm.serving import requests
+from esmm.serving.requests import MOST_BYTES, MOST_ROWS
+from esmm.serving.served import Served
 
 
 @pytest.fixture(scope="module")
@@ -201,7 +201,7 @@ def test_warnings_about_rows_are_logged_once_and_shown_in_health(stored, rows, c
         return requests.batch_of(rows, *more)
 
     with serving(stored) as client:
-        monkeypatch.setattr("esmm.server.served.batch_of", warning_batch_of)
+        monkeypatch.setattr("esmm.serving.served.batch_of", warning_batch_of)
         for count in range(1, 5):
             assert client.post("/predict", json={"rows": rows[:count]}).status_code == 200
         wanted = ["Column 'zip' has 1 odd ids."]
@@ -226,7 +226,7 @@ def test_a_contexts_list_is_held_once_beside_the_rows_own():
 def test_stalled_clients_time_out_and_a_slow_one_outlives_sigterm(stored, rows):
     body = json.dumps({"rows": rows[:2]}).encode()
     head = b"POST /predict HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n" % len(body)
-    impatient = "import esmm.server.requests as r, esmm.cli; r.STALL_SECONDS = 2; esmm.cli.main()"
+    impatient = "import esmm.serving.requests as r, esmm.cli; r.STALL_SECONDS = 2; esmm.cli.main()"
     arguments = [sys.executable, "-c", impatient, "serve", stored, "--port", "0"]
     with (
         subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True) as server,

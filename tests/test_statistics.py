@@ -7,9 +7,9 @@ from helpers import fit, labelled, scores
 from sklearn.linear_model import LogisticRegression
 
 from esmm.data.log import Log
-from esmm.features.delays import delay_distribution
-from esmm.features.dispersion import dispersion
-from esmm.files import Scratch
+from esmm.dataset.delays import delay_distribution
+from esmm.dataset.dispersion import dispersion
+from esmm.runtime.files import Scratch
 from esmm.settings import Settings
 from esmm.training.preparation import prepare
 from esmm.training.statistics import fit_statistics
@@ -24,13 +24,15 @@ def evidence_of(log, **settings):
     with Scratch(None) as scratch:
         prepared = prepare(Log.open(log, settings), settings, scratch)
     found = fit_statistics(prepared.encoder, prepared.dataset, settings)
-    return found.evidence, prepared.dataset
+    return found.target_statistics, prepared.dataset
 
 
-def findings(evidence, dataset, lanes):
+def findings(target_statistics, dataset, lanes):
     codes, numbers, _, _ = dataset.features
-    inputs = np.empty((len(codes), evidence.width), np.float32)
-    logits, _ = evidence.look_up(codes.copy(), numbers.copy(), lanes.astype(np.uint8), inputs)
+    inputs = np.empty((len(codes), target_statistics.width), np.float32)
+    logits, _ = target_statistics.look_up(
+        codes.copy(), numbers.copy(), lanes.astype(np.uint8), inputs
+    )
     return inputs, logits
 
 
@@ -39,10 +41,10 @@ def test_a_row_never_sees_its_own_label():
     user = RNG.integers(0, 4000, 20_000)
     ctr = RNG.beta(2, 2, 4000)[user]
     log = labelled(20_000, ctr=ctr, user=[f"u{n}" for n in user])
-    evidence, dataset = evidence_of(log)
+    target_statistics, dataset = evidence_of(log)
 
     def leakage(lanes):
-        inputs, logits = findings(evidence, dataset, lanes)
+        inputs, logits = findings(target_statistics, dataset, lanes)
         return max(abs(np.corrcoef(x, log.click - ctr)[0, 1]) for x in [*inputs.T, *logits])
 
     assert leakage(dataset.folds) < 0.03
@@ -57,10 +59,10 @@ def test_effects_agree_with_logistic_regression():
     log = labelled(len(a), ctr=1 / (1 + np.exp(-logit)), a=names[a], b=names[b])
     ones = pd.get_dummies(log[["a", "b"]])
     wanted = LogisticRegression().fit(ones, log.click).decision_function(ones)
-    evidence, dataset = evidence_of(log)
-    found = findings(evidence, dataset, np.full(len(log), 10))[1][0]
+    target_statistics, dataset = evidence_of(log)
+    found = findings(target_statistics, dataset, np.full(len(log), 10))[1][0]
     assert np.abs(found - wanted).mean() < 0.05
-    assert not evidence.terms.crosses
+    assert not target_statistics.terms.crosses
 
 
 def test_newton_steps_reach_the_penalised_regression():
@@ -70,17 +72,17 @@ def test_newton_steps_reach_the_penalised_regression():
     )
     hit = RNG.random(len(x)) < 1 / (1 + np.exp(1 - x / 2 - RNG.normal(size=40)[codes] / 2))
     weight = RNG.integers(1, 3, len(x)).astype(float)
-    rates, effects, slope = (
+    rates, coefficients, slope = (
         RowRates(Trials(hit * 1.0, weight, np.ones(len(x))), 0.5),
         np.zeros(40),
         np.zeros(2),
     )
     for _ in range(12):
-        rates.step(codes, x[:0], effects, np.zeros(40), 0.05)
+        rates.step(codes, x[:0], coefficients, np.zeros(40), 0.05)
         rates.step(np.ones_like(codes), x, slope, np.zeros(2), 0.05)
     inputs = np.column_stack([codes[:, None] == np.arange(1, 40), x]).astype(float)
     wanted = LogisticRegression(C=0.05, solver="newton-cholesky", tol=1e-8).fit(inputs, hit, weight)
-    np.testing.assert_allclose([*effects[1:], slope[1]], wanted.coef_[0], atol=1e-3)
+    np.testing.assert_allclose([*coefficients[1:], slope[1]], wanted.coef_[0], atol=1e-3)
     np.testing.assert_allclose(np.log(rates.rows[3]), wanted.decision_function(inputs), atol=1e-3)
 
 
@@ -91,8 +93,8 @@ def test_the_quick_exponential():
 
 def test_a_number_gets_a_slope_that_few_rows_can_settle():
     x = np.random.default_rng(1).normal(size=1500)
-    evidence, dataset = evidence_of(labelled(len(x), ctr=1 / (1 + np.exp(-x / 2)), x=x))
-    found = findings(evidence, dataset, np.full(len(x), 10))[1][0]
+    target_statistics, dataset = evidence_of(labelled(len(x), ctr=1 / (1 + np.exp(-x / 2)), x=x))
+    found = findings(target_statistics, dataset, np.full(len(x), 10))[1][0]
     assert np.corrcoef(found, x)[0, 1] > 0.98
 
 
@@ -143,9 +145,9 @@ def test_delays_are_recovered_though_long_ones_are_cut_off():
 @pytest.mark.parametrize("method", ["esmm-plus", "esmm-ns"])
 def test_a_small_log_teaches_a_lists_effects_and_none_of_a_users_luck(method):
     rng = np.random.default_rng(0)
-    tags, effects = rng.integers(0, 40, (8000, 3)), rng.normal(size=40)
+    tags, coefficients = rng.integers(0, 40, (8000, 3)), rng.normal(size=40)
     user = rng.integers(0, 400, len(tags))
-    ctr = 1 / (1 + np.exp(1 - effects[tags].mean(axis=1)))
+    ctr = 1 / (1 + np.exp(1 - coefficients[tags].mean(axis=1)))
     histories = rng.integers(0, 300, (400, 5))[user]
     log = labelled(len(tags), ctr=ctr, history=histories.tolist(), tags=tags.tolist(), user=user)
     model = fit(log, members=1, method=method)
@@ -157,6 +159,8 @@ def test_a_small_log_teaches_a_lists_effects_and_none_of_a_users_luck(method):
 
 def test_a_value_looks_no_commoner_in_scoring_than_in_training():
     """In a down-sampled log counts tell of clicks, so larger ones would raise every pCTR."""
-    evidence, _ = evidence_of(labelled(20_000, item=[f"i{n}" for n in RNG.integers(0, 50, 20_000)]))
-    counts = evidence.rates[1:, :, 2].mean(axis=0)
+    target_statistics, _ = evidence_of(
+        labelled(20_000, item=[f"i{n}" for n in RNG.integers(0, 50, 20_000)])
+    )
+    counts = target_statistics.rates[1:, :, 2].mean(axis=0)
     np.testing.assert_allclose(counts[:-1], counts[-1], atol=0.002)

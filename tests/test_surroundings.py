@@ -14,12 +14,12 @@ from helpers import fit, labelled, scores
 from rich.ansi import AnsiDecoder
 
 import esmm
-from esmm import cores, progress
 from esmm.data.database import database
-from esmm.files import Scratch
+from esmm.distributed import ProcessGroup, as_part_of
 from esmm.model import placement
+from esmm.runtime import cores, progress
+from esmm.runtime.files import Scratch
 from esmm.settings import Settings
-from esmm.team import Team, as_part_of
 
 LOG = labelled(ctr=[0.2, 0.5, 0.8], item=list("abc"), price=[0.5, 1.5, 9.25, 2.0])
 SMALL = {"method": "mmoe", "members": 1, "epochs": 1, "hidden": 8}  # scored by PyTorch
@@ -95,7 +95,7 @@ with multiprocessing.get_context("fork").Pool(1) as pool:
 
 
 def test_a_fork_after_the_import_is_noticed():
-    program = "import os, esmm.cores; os.fork() and os.wait(); print(esmm.cores.was_forked())"
+    program = "import os, esmm.runtime.cores as c; os.fork() and os.wait(); print(c.was_forked())"
     assert subprocess.check_output([sys.executable, "-c", program]).split() == [b"True", b"False"]
 
 
@@ -111,8 +111,8 @@ def device_of(monkeypatch):
     def choose(name, gpus, rank=0, workers=1):
         monkeypatch.setattr(placement, "_gpu_count", lambda: gpus)
         problems = [placement._gpu_problem(name, other) for other in range(workers)]
-        monkeypatch.setattr(Team, "gather", lambda _, of_this_worker: problems)
-        with as_part_of(Team(rank, workers, rank)):
+        monkeypatch.setattr(ProcessGroup, "gather", lambda _, of_this_worker: problems)
+        with as_part_of(ProcessGroup(rank, workers, rank)):
             return str(placement.device_of(Settings.of({"device": name})))
 
     return choose

@@ -9,10 +9,10 @@ import pytest
 from helpers import SCORES, fit, labelled, scores, serving
 
 import esmm
-from esmm.data.events import match
 from esmm.data.log import Log
-from esmm.data.roles import Role
-from esmm.files import Scratch
+from esmm.impressions.events import match
+from esmm.kinds.roles import Role
+from esmm.runtime.files import Scratch
 from esmm.settings import Settings
 
 

@@ -9,14 +9,14 @@ from helpers import fit, labelled, needs_gpu, scores
 from sklearn.metrics import roc_auc_score
 
 import esmm
-from esmm import cores
 from esmm.data.log import Log
-from esmm.files import Scratch
+from esmm.dataset import splits
+from esmm.dataset.splits import Split
+from esmm.runtime import cores
+from esmm.runtime.files import Scratch
 from esmm.settings import Settings
-from esmm.training import splits
 from esmm.training.fitting import untrained
 from esmm.training.preparation import prepare
-from esmm.training.splits import Split
 from esmm.training.statistics import fit_statistics
 from esmm.training.step import Trainer
 

@@ -9,7 +9,7 @@ from helpers import fit, labelled, scores
 
 import esmm
 from esmm.data.log import Log
-from esmm.files import Scratch
+from esmm.runtime.files import Scratch
 from esmm.training.update import prepare_update, settings_of_update
 from esmm.training.update.growth import grown_model
 
@@ -36,7 +36,7 @@ def test_making_room_for_new_ids_changes_no_score():
     log, _, day = days_of(30_000, 2, histories=True)
     log["pair"] = log.category + np.where(log.click & (log.device == "phone"), "x", "")[::-1]
     old = fit(log[day == 0], members=2, position="position")._model
-    assert old.evidence.terms.crosses
+    assert old.target_statistics.terms.crosses
     new = log[day == 1].assign(
         device=lambda d: d.device.replace("tablet", "watch"), category=lambda d: d.category + "2"
     )

@@ -11,16 +11,16 @@ import pytest
 from helpers import SCORES, fit, labelled, scores, serving
 
 import esmm
-from esmm.data.columns import Column
-from esmm.data.ids import ids as spelled_ids
-from esmm.data.ids import raw_ids
-from esmm.data.index import Index
-from esmm.data.lists import lists
-from esmm.data.numbers import numbers
-from esmm.data.roles import Role, role_of
-from esmm.data.survey import Tally
-from esmm.data.times import seconds
+from esmm.data.parsing.columns import Column
+from esmm.data.parsing.ids import ids as spelled_ids
+from esmm.data.parsing.ids import raw_ids
+from esmm.data.parsing.index import Index
+from esmm.data.parsing.lists import lists
+from esmm.data.parsing.numbers import numbers
+from esmm.data.parsing.times import seconds
+from esmm.data.profiling.profile import ColumnProfile
 from esmm.export.check import session
+from esmm.kinds.roles import Role, role_of
 
 RNG = np.random.default_rng(13)
 ROWS = 3000
@@ -32,8 +32,8 @@ def column(values):
 
 
 def role(values, name="x", kind=None):
-    (tally := Tally()).add(column(values))
-    return role_of(name, tally, kind, None)
+    (profile := ColumnProfile()).add(column(values))
+    return role_of(name, profile, kind, None)
 
 
 def with_word(values, word, count):

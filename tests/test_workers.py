@@ -15,7 +15,7 @@ import torch
 from helpers import KILLED, fit, in_new_process, scores
 
 import esmm
-from esmm.team.joining import together
+from esmm.distributed.joining import together
 
 SHOP = {"users": 1500, "items": 400, "ctr": 0.2, "cvr": 0.3, "histories": True}
 

@@ -3,16 +3,16 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from esmm.cores import keep_to_quota
 from esmm.errors import DataError, DataWarning, EsmmError, ModelFileError, SettingsError
+from esmm.runtime.cores import keep_to_quota
 
 if TYPE_CHECKING:
     from esmm.comparison import compare
-    from esmm.data.simulator import simulate
     from esmm.estimator import ESMM, load
     from esmm.nn.embeddings import Bags, Embeddings
     from esmm.nn.losses import esmm_loss
     from esmm.nn.network import ESMMNetwork, Logits, funnel
+    from esmm.simulation.simulator import simulate
 
 __all__ = [
     "ESMM",
@@ -37,7 +37,7 @@ keep_to_quota()
 # Imported on first use, so that `esmm --help` doesn't wait for PyTorch.
 _HOMES = {
     "comparison": ["compare"],
-    "data.simulator": ["simulate"],
+    "simulation.simulator": ["simulate"],
     "estimator": ["ESMM", "load"],
     "nn.embeddings": ["Bags", "Embeddings"],
     "nn.losses": ["esmm_loss"],

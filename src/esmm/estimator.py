@@ -11,25 +11,25 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 import pyarrow as pa
 
-from esmm import progress
 from esmm.data.log import Log, input_files
 from esmm.data.readers.frames import FramePart, frame_part, is_frame
 from esmm.data.readers.part import Part
 from esmm.data.writer import check_table_output, table_writer
+from esmm.distributed import current_process_group
+from esmm.distributed.joining import together
 from esmm.errors import EsmmError, SettingsError, choices, needing_extra
-from esmm.files import Scratch
+from esmm.evaluation.evaluate import evaluate_log, fitted_to
+from esmm.evaluation.targets import differing_labels
+from esmm.io.model_file import load_model, save_model
+from esmm.io.outputs import MODEL, ONNX, REPORT, check_is_no_log, check_replaceable
 from esmm.metrics.evaluation import Evaluation
 from esmm.model import scoring
-from esmm.model.file import load_model, save_model
-from esmm.model.judging import fitted_to, judge
 from esmm.model.model import SCORES, Model
-from esmm.model.outputs import MODEL, ONNX, REPORT, check_is_no_log, check_replaceable
-from esmm.model.targets import differing_labels
+from esmm.runtime import progress
+from esmm.runtime.files import Scratch
 from esmm.settings import OF_EVALUATE, OF_PREDICT, Settings
 from esmm.settings.unused import check_all_used
 from esmm.settings.values import many
-from esmm.team import current_team
-from esmm.team.joining import together
 
 if TYPE_CHECKING:  # PyTorch is imported only to train
     from esmm.nn.network import ESMMNetwork
@@ -137,7 +137,7 @@ class ESMM:
                     "--window needs each conversion's time here. Name it with --converted-at."
                 )
             usual_ctr = None if "unclicked_kept" in settings else self._model.record.ctr
-            judged = judge(self._model, log, chosen, scratch, by, other, usual_ctr)
+            judged = evaluate_log(self._model, log, chosen, scratch, by, other, usual_ctr)
             judged = judged._replace(figures=replace(judged.figures, other_labels=labels))
             if report is not None:
                 from esmm.report import write_report
@@ -221,7 +221,9 @@ def _predict(
 def _predict_to(model: Model, data: Any, out: Path, keep: Sequence[str], settings: Settings) -> int:
     with _working(settings) as scratch, ExitStack() as stack:
         log = Log.open(data, settings)
-        writer = stack.enter_context(table_writer(out)) if current_team().leads else None
+        writer = (
+            stack.enter_context(table_writer(out)) if current_process_group().is_leader else None
+        )
         for batch in scoring.predictions(model, log, keep, settings, scratch):
             if writer:
                 writer.write(batch)

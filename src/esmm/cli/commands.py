@@ -9,16 +9,16 @@ from typing import Annotated, Any
 
 from cyclopts import App, Parameter
 
-from esmm import progress
 from esmm.cli.options import FLAGS, with_settings, without_method
+from esmm.distributed import current_process_group
+from esmm.distributed.joining import start_early, under_torchrun
 from esmm.errors import SettingsError
-from esmm.files import Scratch, check_output, free_name
-from esmm.model.outputs import MODEL, check_replaceable
+from esmm.io.outputs import MODEL, check_replaceable
+from esmm.runtime import progress
+from esmm.runtime.files import Scratch, check_output, free_name
 from esmm.settings import OF_EVALUATE, OF_PREDICT, Settings
 from esmm.settings.unused import check_all_used
-from esmm.shop import Shop
-from esmm.team import current_team
-from esmm.team.joining import start_early, under_torchrun
+from esmm.simulation.config import SimulatorConfig
 
 app = App(
     name="esmm",
@@ -62,7 +62,7 @@ def simulate(
     out: Path,
     truth: Path | None = None,
     seed: int = 0,
-    shop: Annotated[Shop | None, Parameter(name="*", group="Shop")] = None,
+    shop: Annotated[SimulatorConfig | None, Parameter(name="*", group="SimulatorConfig")] = None,
 ) -> None:
     """Write a simulated log whose true rates are known.
 
@@ -72,14 +72,14 @@ def simulate(
         truth: Also write each row's true pctr, pcvr and pctcvr to this file.
         seed: Another seed gives other impressions of the same shop.
     """
-    from esmm.data.simulator import simulated_batches
     from esmm.data.writer import table_writer
+    from esmm.simulation.simulator import simulated_batches
 
     if truth and truth.resolve() == out.resolve():
         raise SettingsError("--out and --truth need a file each.")
     with progress.shown(), progress.bar("Simulating", rows) as advance, ExitStack() as stack:
         writers = [stack.enter_context(table_writer(path)) for path in (out, truth) if path]
-        for batches in simulated_batches(shop or Shop(), rows, seed):
+        for batches in simulated_batches(shop or SimulatorConfig(), rows, seed):
             for writer, batch in zip(writers, batches, strict=False):
                 writer.write(batch)
             advance(len(batches[0]))
@@ -118,7 +118,7 @@ def train(data: Data, /, *, out: Path, settings: dict[str, Any]) -> None:
         from esmm.estimator import ESMM
 
         model = ESMM(**settings).fit(data)
-        if not current_team().leads:
+        if not current_process_group().is_leader:
             return
     model.save(out)
     print(f"{model.outcome_}\n\nWrote {out} ({out.stat().st_size / 1e6:,.1f} MB).")
@@ -147,7 +147,7 @@ def predict(
         from esmm.estimator import load
 
         rows = load(model).predict_to(data, out, keep or (), **settings)
-        if current_team().leads:
+        if current_process_group().is_leader:
             print(f"Wrote {rows:,} rows of scores to {out}.")
 
 

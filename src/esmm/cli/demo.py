@@ -4,12 +4,12 @@ from pathlib import Path
 
 import numpy as np
 
-from esmm.data.simulator import simulate
 from esmm.estimator import ESMM
-from esmm.files import free_name
+from esmm.io.outputs import REPORT, check_replaceable
 from esmm.metrics.evaluation import evaluation
 from esmm.metrics.tasks import Outcomes
-from esmm.model.outputs import REPORT, check_replaceable
+from esmm.runtime.files import free_name
+from esmm.simulation.simulator import simulate
 
 
 def run_demo(rows: int, seed: int, report: Path | None) -> None:

@@ -8,7 +8,7 @@ from cyclopts import Parameter, validators
 
 from esmm.cli.commands import ModelPath, app
 from esmm.errors import SettingsError, needing_extra
-from esmm.files import check_output
+from esmm.runtime.files import check_output
 
 
 @app.command(sort_key=7)
@@ -49,6 +49,6 @@ def serve(
     if token is not None and (no_token or not token.strip()):
         raise SettingsError("The token is empty, or --no-token is given beside it.")
     with needing_extra("serve"):
-        from esmm import server
+        from esmm import serving as server
 
     server.serve(model, host, port, token and token.strip(), open_to_all=no_token)

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 from cyclopts import Group, Parameter
 
 from esmm.errors import SettingsError
-from esmm.files import check_output
+from esmm.runtime.files import check_output
 from esmm.settings import Settings
 from esmm.settings.unused import OF_COLUMN_NAMES, unused_settings
 from esmm.settings.values import Flag, many

@@ -8,18 +8,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from esmm import progress
 from esmm.comparison.results import Comparison
 from esmm.data.log import Log
+from esmm.dataset.dataset import Dataset, subset
 from esmm.errors import DataError, SettingsError
-from esmm.features.dataset import Dataset, subset
+from esmm.evaluation.overlap import warn_if_trained_on
+from esmm.evaluation.slots import at_first_slot, slot_of_rates
 from esmm.features.encoded import chunks
-from esmm.files import Scratch
 from esmm.metrics.evaluation import Evaluation, Slot, evaluation
 from esmm.metrics.tasks import Outcomes
-from esmm.model.overlap import warn_if_trained_on
 from esmm.model.scoring import encode_labelled
-from esmm.model.slots import at_first_slot, slot_of_rates
+from esmm.runtime import progress
+from esmm.runtime.files import Scratch
 from esmm.settings import STRENGTHS, Settings
 from esmm.settings.unused import check_all_used
 from esmm.training.fitting import fit, untrained

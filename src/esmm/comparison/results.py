@@ -8,14 +8,14 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
-from esmm.charts import Axis, line_chart
+from esmm.display.charts import Axis, line_chart
+from esmm.display.tables import Table, cell
 from esmm.errors import DataError, SettingsError
-from esmm.files import whole_file
+from esmm.io.outputs import PLOT, check_replaceable
 from esmm.metrics.evaluation import Evaluation
 from esmm.metrics.measures import Measure
 from esmm.metrics.tasks import TASKS
-from esmm.model.outputs import PLOT, check_replaceable
-from esmm.tables import Table, cell
+from esmm.runtime.files import whole_file
 
 _COLUMNS = {
     "CVR AUC": ("cvr", "auc"),

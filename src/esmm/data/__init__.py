@@ -1,1 +1,1 @@
-"""From files and frames to batches of columns, their kinds and their labels."""
+"""Reading files and frames as batches of raw columns."""

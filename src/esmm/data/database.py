@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import pyarrow as pa
 
-from esmm.files import Scratch, mapped
+from esmm.runtime.files import Scratch, mapped
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection

@@ -11,19 +11,19 @@ from typing import Any, TypeVar
 
 import pyarrow as pa
 
-from esmm import progress
-from esmm.data import paths
-from esmm.data.columns import Batch, Column, Names
-from esmm.data.layout import Layout, Overrides
-from esmm.data.nested import Nested, first_step, may_be_field
-from esmm.data.objects import undivided
+from esmm.data.parsing.columns import Batch, Column, Names
+from esmm.data.readers import paths
 from esmm.data.readers.frames import frame_part, is_rows
 from esmm.data.readers.jsonlines import JsonLinesPart
 from esmm.data.readers.opening import files_read, open_files
 from esmm.data.readers.part import MOST_COLUMNS, Part
+from esmm.data.records.layout import Layout, Overrides
+from esmm.data.records.nested import Nested, first_step, may_be_field
+from esmm.data.records.objects import undivided
+from esmm.distributed import SINGLE_PROCESS, ProcessGroup, current_process_group
 from esmm.errors import DataError, choices
+from esmm.runtime import progress
 from esmm.settings import Settings
-from esmm.team import ALONE, Team, current_team
 
 Result = TypeVar("Result")
 
@@ -160,19 +160,19 @@ class Log:
         return found
 
     def batches(self, columns: Sequence[str]) -> Iterator[Batch]:
-        return (batch for _, batch in self._worked(lambda batch: batch, columns, ALONE))
+        return (batch for _, batch in self._worked(lambda batch: batch, columns, SINGLE_PROCESS))
 
     def map(
         self, label: str, work: Callable[[Batch], Result], columns: Sequence[str]
     ) -> Iterator[Result]:
         """Each batch's result, in order. Of a team, each worker reads and works on its share."""
         with progress.bar(label, self.rows) as advance:
-            for rows, result in self._worked(work, columns, current_team()):
+            for rows, result in self._worked(work, columns, current_process_group()):
                 yield result
                 advance(rows)
 
     def _worked(
-        self, work: Callable[[Batch], Result], columns: Sequence[str], team: Team
+        self, work: Callable[[Batch], Result], columns: Sequence[str], process_group: ProcessGroup
     ) -> Iterator[tuple[int, Result]]:
         """The pieces are dealt out in rounds, one to each worker."""
         sources = [self._sources(part, columns) for part in self.parts]
@@ -189,21 +189,21 @@ class Log:
         def read_own() -> tuple[int, int] | None:
             nonlocal records
             own = None
-            for rank, (index, piece) in enumerate(islice(pieces, team.size)):
-                if rank == team.rank:
+            for rank, (index, piece) in enumerate(islice(pieces, process_group.size)):
+                if rank == process_group.rank:
                     own = index, len(records := piece())
             return own
 
-        while (dealt := team.results(read_own))[0]:
+        while (dealt := process_group.results(read_own))[0]:
             job: Callable[[], Any] = type(None)
             for rank, (index, rows) in enumerate(filter(None, dealt)):
-                if rank == team.rank and rows:
+                if rank == process_group.rank and rows:
                     found = self._columns(
                         self.parts[index], sources[index], records, part_rows[index]
                     )
                     job = partial(work, Batch(found, start, rows))
                 part_rows[index], start = part_rows[index] + rows, start + rows
-            results = zip(dealt, team.results(job), strict=True)
+            results = zip(dealt, process_group.results(job), strict=True)
             yield from ((own[1], result) for own, result in results if own and own[1])
         self.rows, self.part_rows = start, part_rows
 

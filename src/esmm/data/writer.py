@@ -15,10 +15,10 @@ import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet as pq
 
-from esmm.data.paths import PARQUET
-from esmm.data.types import decoded, plain
+from esmm.data.parsing.types import decoded, plain
+from esmm.data.readers.paths import PARQUET
 from esmm.errors import DataError, SettingsError
-from esmm.files import check_output, whole_file
+from esmm.runtime.files import check_output, whole_file
 
 SEPARATORS = {".csv": ",", ".tsv": "\t"}
 

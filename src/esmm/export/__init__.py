@@ -5,16 +5,16 @@ from pathlib import Path
 
 import numpy as np
 
-from esmm import progress
 from esmm.errors import EsmmError
 from esmm.export.check import largest_difference
 from esmm.export.columns import Columns, input_name, input_types
 from esmm.export.graph import Graph, Value
 from esmm.export.network import traced, traced_bytes
-from esmm.files import whole_file
 from esmm.model.model import SCORES, Model
 from esmm.model.trainable import Trainable
 from esmm.nn.defaults import pytorch_defaults
+from esmm.runtime import progress
+from esmm.runtime.files import whole_file
 
 TOLERANCE = 1e-5
 

@@ -14,21 +14,21 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from esmm.data.columns import Batch, Column
-from esmm.data.impressions import joined
-from esmm.data.lists import lists
+from esmm.data.parsing.columns import Batch, Column
+from esmm.data.parsing.lists import lists
+from esmm.data.parsing.text import as_numpy
+from esmm.data.parsing.times import DAY, seconds
 from esmm.data.readers import aliccp
-from esmm.data.roles import Role
-from esmm.data.sides import KeptSide
-from esmm.data.text import as_numpy
-from esmm.data.times import DAY, seconds
 from esmm.export.columns import NO_WHOLE_NUMBER, field_of, input_name, input_types
 from esmm.export.graph import DOUBLE, INT64, STRING
 from esmm.export.keys import key_texts, numeric_keys, without_warnings
 from esmm.features.encoded import Encoded
 from esmm.features.encoder import UNKNOWN
-from esmm.files import Scratch
+from esmm.impressions.joined import joined
+from esmm.impressions.side_tables import StoredSideTable
+from esmm.kinds.roles import Role
 from esmm.model.model import Model
+from esmm.runtime.files import Scratch
 
 ROWS = 400  # for the vocabularies, and as many again for each side table
 _NOW = 1.75e9
@@ -92,7 +92,7 @@ def _sample_tables(model: Model) -> Iterator[dict[str, _Sample]]:
         yield samples | {name: _real_keys(model, side, name, rows) for name in side.key}
 
 
-def _real_keys(model: Model, side: KeptSide, name: str, rows: NDArray[np.int64]) -> _Sample:
+def _real_keys(model: Model, side: StoredSideTable, name: str, rows: NDArray[np.int64]) -> _Sample:
     texts, kind, role = (
         key_texts(side, name).take(rows),
         input_types(model)[name],
@@ -127,7 +127,7 @@ def _with_own_records(model: Model, batch: Batch) -> Encoded:
         for role in encoder.roles
         if role.side == len(model.sides)
     }
-    records = KeptSide(pa.table(columns | {aliccp.KEY: rows}), [aliccp.KEY])
+    records = StoredSideTable(pa.table(columns | {aliccp.KEY: rows}), [aliccp.KEY])
     batch = joined(batch, model.sides, encoder.roles)
     with Scratch(None) as scratch:
         shared = encoder.encode_shared([*model.sides, records], scratch)

@@ -10,17 +10,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from esmm.data.columns import Batch
-from esmm.data.ids import KEY_SEPARATOR
-from esmm.data.roles import Role
-from esmm.data.sides import KeptSide
-from esmm.data.text import as_numpy
-from esmm.data.times import DAY, seconds
+from esmm.data.parsing.columns import Batch
+from esmm.data.parsing.ids import KEY_SEPARATOR
+from esmm.data.parsing.text import as_numpy
+from esmm.data.parsing.times import DAY, seconds
 from esmm.export.graph import DOUBLE, FLOAT, INT64, STRING, Graph, Value
 from esmm.export.keys import MICROSECONDS, comparable, numeric_keys, other_spellings
 from esmm.export.text import codes_among, entries, spelled
 from esmm.features.encoder import UNKNOWN, Field, Scale
-from esmm.features.values import Values, read_values
+from esmm.impressions.side_tables import StoredSideTable
+from esmm.kinds.roles import Role
+from esmm.kinds.values import Values, read_values
 from esmm.model.model import SCORES, Model
 
 NO_WHOLE_NUMBER = np.iinfo(np.int64).min
@@ -163,7 +163,7 @@ class Columns:
         # The codes count from 1, and 0 stands for the row past the table's end.
         return graph.Mod(graph.Add(codes_among(graph, key, side.keys), len(side)), len(side) + 1)
 
-    def _key_text(self, side: KeptSide, name: str) -> Value:
+    def _key_text(self, side: StoredSideTable, name: str) -> Value:
         """As the side table spells it. A number that is none of its keys becomes ""."""
         graph, raw, role = self.graph, self.raw[name], self.model.columns[name]
         if role is None or self.types[name] == STRING:

@@ -15,17 +15,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from esmm import progress
-from esmm.data.columns import Column
-from esmm.data.ids import ids
-from esmm.data.index import UUID, Index
-from esmm.data.numbers import in_notation, try_numbers
-from esmm.data.roles import Role
-from esmm.data.sides import KeptSide
-from esmm.data.text import as_numpy, matches
-from esmm.data.times import readings
+from esmm.data.parsing.columns import Column
+from esmm.data.parsing.ids import ids
+from esmm.data.parsing.index import UUID, Index
+from esmm.data.parsing.numbers import in_notation, try_numbers
+from esmm.data.parsing.text import as_numpy, matches
+from esmm.data.parsing.times import readings
 from esmm.errors import DataWarning, EsmmError
 from esmm.features.encoder import Field
+from esmm.impressions.side_tables import StoredSideTable
+from esmm.kinds.roles import Role
+from esmm.runtime import progress
 
 MICROSECONDS = 1e6  # times are compared to this precision, which a double's rounding doesn't reach
 
@@ -37,12 +37,12 @@ class NumericKeys(NamedTuple):
     numbers: NDArray[Any]  # int64 for whole numbers; else doubles, and times as Unix seconds
 
 
-def key_texts(side: KeptSide, name: str) -> pa.Array:
+def key_texts(side: StoredSideTable, name: str) -> pa.Array:
     """Each row's value in one of the key's columns."""
     return ids(Column(name, side.values[name].combine_chunks())).expand()
 
 
-def numeric_keys(side: KeptSide, role: Role) -> NumericKeys:
+def numeric_keys(side: StoredSideTable, role: Role) -> NumericKeys:
     texts = pc.unique(key_texts(side, role.name))
     if role.kind in ("time", "date"):
         options = readings(Column(role.name, texts), role.date_order).values()
@@ -63,7 +63,7 @@ def numeric_keys(side: KeptSide, role: Role) -> NumericKeys:
     return _with_singles(keys) if role.kind == "number" else keys
 
 
-def other_spellings(side: KeptSide, field: Field) -> tuple[pa.Array, pa.Array]:
+def other_spellings(side: StoredSideTable, field: Field) -> tuple[pa.Array, pa.Array]:
     """The log's ids that match a key in another spelling, and each one's key."""
     texts, known = pc.unique(key_texts(side, field.role.name)), field.vocabulary.drop_null()
     known = known.cast(texts.type)

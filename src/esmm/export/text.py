@@ -1,4 +1,4 @@
-"""Ids and lists from strings, as `esmm.data.ids` and `esmm.data.lists` read them."""
+"""Ids and lists from strings, as `esmm.data.parsing` reads them."""
 
 import re
 from functools import reduce
@@ -8,11 +8,11 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from esmm.data.index import BARE_UUID, UUID
-from esmm.data.lists import WEIGHT
-from esmm.data.roles import Role
-from esmm.data.text import GAPS, as_numpy, matches
+from esmm.data.parsing.index import BARE_UUID, UUID
+from esmm.data.parsing.lists import WEIGHT
+from esmm.data.parsing.text import GAPS, as_numpy, matches
 from esmm.export.graph import DOUBLE, FLOAT, Graph, Value
+from esmm.kinds.roles import Role
 
 
 class Entries(NamedTuple):

@@ -9,17 +9,17 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from esmm.data.columns import Batch
 from esmm.data.database import database, on_disk
-from esmm.data.ids import spelled
-from esmm.data.impressions import records
-from esmm.data.numbers import numbers
-from esmm.data.roles import Role
-from esmm.data.schema import Schema
-from esmm.data.text import Distinct
-from esmm.data.threads import for_each
-from esmm.features.values import Aspect, aspects, is_shared, read_values
-from esmm.files import Scratch
+from esmm.data.parsing.columns import Batch
+from esmm.data.parsing.ids import spelled
+from esmm.data.parsing.numbers import numbers
+from esmm.data.parsing.text import Distinct
+from esmm.impressions.joined import records
+from esmm.impressions.schema import Schema
+from esmm.kinds.roles import Role
+from esmm.kinds.values import Aspect, aspects, is_shared, read_values
+from esmm.runtime.files import Scratch
+from esmm.runtime.threads import for_each
 from esmm.settings import Settings
 
 SAMPLE_ROWS = 50_000
@@ -89,7 +89,7 @@ def _least(role: Role, schema: Schema, settings: Settings) -> int:
     )
 
 
-class Census:
+class ValueCounts:
     """Counts go to disk batch by batch and are summed there, since an id may never repeat."""
 
     def __init__(self, schema: Schema, settings: Settings, scratch: Scratch) -> None:

@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 
 from esmm.jit import kernel
 
+FOLDS = 10
+
 Rows = NDArray[np.int64]
 
 

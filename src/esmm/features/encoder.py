@@ -10,18 +10,18 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from esmm.data.columns import Batch
-from esmm.data.impressions import records
-from esmm.data.index import Index
-from esmm.data.numbers import numbers
-from esmm.data.roles import Role
-from esmm.data.sides import Side
-from esmm.data.threads import for_each
+from esmm.data.parsing.columns import Batch
+from esmm.data.parsing.index import Index
+from esmm.data.parsing.numbers import numbers
 from esmm.features.encoded import Encoded, Ragged
 from esmm.features.store import RaggedFile
-from esmm.features.values import CYCLIC, Aspect, Values, is_shared, read_values
-from esmm.files import Scratch
+from esmm.impressions.joined import records
+from esmm.impressions.side_tables import SideTable
 from esmm.jit import kernel
+from esmm.kinds.roles import Role
+from esmm.kinds.values import CYCLIC, Aspect, Values, is_shared, read_values
+from esmm.runtime.files import Scratch
+from esmm.runtime.threads import for_each
 
 UNKNOWN = 0  # the code of every value that is not in its field's vocabulary
 OPEN_ENDED = 200  # a field with more values than this will meet new ones
@@ -182,7 +182,7 @@ class Encoder:
             ],
         )
 
-    def encode_shared(self, sides: Sequence[Side], scratch: Scratch) -> dict[TableKey, Ragged]:
+    def encode_shared(self, sides: Sequence[SideTable], scratch: Scratch) -> dict[TableKey, Ragged]:
         """The side tables' lists, once for all the impressions that link to them."""
         shared = {}
         for key, fields in self.list_tables.items():

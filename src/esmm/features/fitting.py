@@ -5,15 +5,15 @@ from statistics import NormalDist
 
 import numpy as np
 
-from esmm.data.columns import Names
-from esmm.data.roles import Role
-from esmm.data.schema import Schema
+from esmm.data.parsing.columns import Names
 from esmm.errors import DataError
-from esmm.features.counting import NO_COUNTS, Amounts, Census, Counts
-from esmm.features.dataset import FOLDS
+from esmm.features.counting import NO_COUNTS, Amounts, Counts, ValueCounts
+from esmm.features.encoded import FOLDS
 from esmm.features.encoder import Encoder, Field, Position, Scale
-from esmm.features.values import aspects, has_amounts
-from esmm.files import Scratch
+from esmm.impressions.schema import Schema
+from esmm.kinds.roles import Role
+from esmm.kinds.values import aspects, has_amounts
+from esmm.runtime.files import Scratch
 from esmm.settings import Settings
 
 LEAST_REPEATED = 0.02  # below this share of rows, ids are taken never to repeat
@@ -27,7 +27,7 @@ def fit_encoder(
     schema: Schema, settings: Settings, scratch: Scratch
 ) -> tuple[Encoder, dict[str, str]]:
     """Also the columns that turn out to be of no use, with the reason."""
-    census = Census(schema, settings, scratch)
+    value_counts = ValueCounts(schema, settings, scratch)
     widths = Names(settings.dim)
     fields, scales, left_out = [], [], {}
     for role in schema.impressions.roles:
@@ -35,7 +35,7 @@ def fit_encoder(
             continue
         named = widths.find_holder(role.name)
         dim = settings.dim[named] if named else settings.default_dim
-        counts = {aspect: census.counts[role.name, aspect] for aspect in aspects(role)}
+        counts = {aspect: value_counts.counts[role.name, aspect] for aspect in aspects(role)}
         faults = {aspect: _fault(role, found) for aspect, found in counts.items()}
         own_fields = [
             Field(role, aspect, dim, counts[aspect].vocabulary)
@@ -44,17 +44,22 @@ def fit_encoder(
         ]
         fault = next((fault for fault in faults.values() if fault), "constant")
         is_id = role.name in schema.serial and counts["value"].repeated < LEAST_REPEATED
-        scale = _scale(role, census.amounts[role.name]) if has_amounts(role) else None
+        scale = _scale(role, value_counts.amounts[role.name]) if has_amounts(role) else None
         if scale is not None and not is_id:
             counts_up = role.kind == "whole" and _counts_up(scale, counts["value"].distinct)
             scales.append(_within_range(scale) if counts_up else scale)
         elif not own_fields:
             left_out[role.name] = fault
         fields += own_fields
-    if schema.group and census.counts.get((schema.group, "value"), NO_COUNTS).distinct < FOLDS:
+    if (
+        schema.group
+        and value_counts.counts.get((schema.group, "value"), NO_COUNTS).distinct < FOLDS
+    ):
         raise DataError(f"--group needs {FOLDS} groups or more, and {schema.group!r} has fewer.")
     position = (
-        _position(schema.position, census.amounts[schema.position]) if schema.position else None
+        _position(schema.position, value_counts.amounts[schema.position])
+        if schema.position
+        else None
     )
     fields.sort(key=lambda field: field.table)
     return Encoder(fields, scales, schema.time, position), left_out

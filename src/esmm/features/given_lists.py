@@ -1,7 +1,6 @@
 """Lists that take the place of encoded ones: a row's own, or the one in a request's context."""
 
 from collections.abc import Container, Mapping, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -9,17 +8,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from esmm.data.columns import Batch, Column
-from esmm.data.ids import ids
-from esmm.data.impressions import Impressions
-from esmm.data.lists import Lists, is_list
-from esmm.data.text import Distinct, as_numpy
-from esmm.features.dataset import Dataset
+from esmm.data.parsing.columns import Batch, Column
+from esmm.data.parsing.ids import ids
+from esmm.data.parsing.lists import Lists, is_list
+from esmm.data.parsing.text import Distinct, as_numpy
 from esmm.features.encoded import Encoded, Ragged, Rows, chunks
 from esmm.features.encoder import Encoder, Field
 from esmm.features.store import RaggedFile
-from esmm.features.values import Values, is_shared, read_values
-from esmm.files import Scratch
+from esmm.impressions.joined import Impressions
+from esmm.kinds.values import Values, is_shared, read_values
+from esmm.runtime.files import Scratch
 
 _NO_IDS = Distinct(pa.array([], pa.string()), np.empty(0, np.int32))
 
@@ -64,8 +62,8 @@ def with_given_lists(
 
 
 def with_carried_lists(
-    encoder: Encoder, dataset: Dataset, impressions: Impressions, scratch: Scratch
-) -> Dataset:
+    encoder: Encoder, features: Encoded, impressions: Impressions, scratch: Scratch
+) -> Encoded:
     """The same for a whole log. A table with a carried column gets a list for each row."""
     names = {role.name for role in impressions.carried if is_shared(role)}
     files = {
@@ -74,17 +72,15 @@ def with_carried_lists(
         if any(field.role.name in names for field in fields)
     }
     if not files:
-        return dataset
+        return features
     for batch in impressions.log.batches(sorted(names)):
-        encoded = dataset.features.take(batch.start + np.arange(len(batch)))
+        encoded = features.take(batch.start + np.arange(len(batch)))
         tables = with_given_lists(encoder, encoded, carried_lists(encoder, batch)).lists
         for at, file in files.items():
             for rows in chunks(len(batch), 1024):
                 file.append(_for_each_row(tables[at], rows))
-    lists = [
-        files[at].finish() if at in files else t for at, t in enumerate(dataset.features.lists)
-    ]
-    return replace(dataset, features=dataset.features._replace(lists=lists))
+    lists = [files[at].finish() if at in files else t for at, t in enumerate(features.lists)]
+    return features._replace(lists=lists)
 
 
 def _replaced(

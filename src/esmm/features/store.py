@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from esmm.features.encoded import Ragged
-from esmm.files import Scratch, mapped
+from esmm.runtime.files import Scratch, mapped
 
 
 class ArrayFiles:

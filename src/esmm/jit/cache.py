@@ -18,8 +18,8 @@ from typing import Any, ClassVar
 
 import numba
 
-from esmm import progress
 from esmm.jit.fingerprint import fingerprint
+from esmm.runtime import progress
 
 _CHECKSUM = "checksum"
 _DEFAULT_LOCATORS = "UserProvidedCacheLocator,InTreeCacheLocator,UserWideCacheLocator"

@@ -9,8 +9,8 @@ from typing import Any, cast
 
 import numba
 
-from esmm.cores import was_forked
 from esmm.jit import Kernel, compiled
+from esmm.runtime.cores import was_forked
 
 # Reordered sums let loops vectorise; the full fastmath set would also assume no NaN.
 _FASTMATH = {"reassoc", "contract"}

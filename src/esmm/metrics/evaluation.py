@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
-from esmm.metrics.figures import Difference, Figures, differences, figures
+from esmm.display.tables import Table, cell, ends
+from esmm.metrics.summary import Difference, TaskMetrics, differences, figures
 from esmm.metrics.tasks import TASKS, Classes, Outcomes, Rates
-from esmm.tables import Table, cell, ends
 
 LEAST_FOR_A_VERDICT = 30  # rows of each class
 TITLES = {
@@ -30,16 +30,16 @@ Slot = Literal["logged", "first"]
 class Evaluation:
     """`cvr` covers the clicked rows, where a conversion could be seen; the others cover all."""
 
-    ctr: Figures
-    cvr: Figures
-    ctcvr: Figures
+    ctr: TaskMetrics
+    cvr: TaskMetrics
+    ctcvr: TaskMetrics
     slices: dict[str, dict[str, "Evaluation"]] = field(default_factory=dict)  # by column and value
     against: dict[str, dict[str, Difference]] = field(default_factory=dict)  # by task and figure
     slot: Slot | None = None  # that of log loss and calibration, if a model has a position
     other_labels: Sequence[str] = ()  # how the other model's training labels differ
 
     @property
-    def tasks(self) -> dict[str, Figures]:
+    def tasks(self) -> dict[str, TaskMetrics]:
         return {task: getattr(self, task) for task in TASKS}
 
     def to_dict(self) -> dict[str, dict[str, Any]]:
@@ -166,12 +166,12 @@ def without_log_loss_verdicts(paired: Evaluation) -> Evaluation:
     return replace(paired, against=against)
 
 
-def _with_interval(found: Figures, name: str, digits: int = 4) -> str:
+def _with_interval(found: TaskMetrics, name: str, digits: int = 4) -> str:
     digits -= name == "calibration"
     return cell(getattr(found, name), digits) + ends(found.intervals[name], digits)
 
 
-def _verdict(name: str, gap: Difference, found: Figures) -> str:
+def _verdict(name: str, gap: Difference, found: TaskMetrics) -> str:
     fewest = min(found.positives, found.rows - found.positives)
     if gap.difference is None:
         return ""

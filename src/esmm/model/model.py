@@ -7,22 +7,22 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from esmm.data.columns import Batch, Names
-from esmm.data.impressions import joined
-from esmm.data.nested import may_be_field
-from esmm.data.roles import Role
-from esmm.data.sides import KeptSide, Side
-from esmm.data.threads import for_each
+from esmm.data.parsing.columns import Batch, Names
+from esmm.data.records.nested import may_be_field
 from esmm.features.drift.checks import DriftCheck
 from esmm.features.drift.sample import Sample, sample_of, spread_over
 from esmm.features.drift.watch import LOG_ROWS, DriftWatch
 from esmm.features.encoded import Encoded, Ragged, Rows, chunks
 from esmm.features.encoder import UNKNOWN, Encoder, TableKey
 from esmm.features.given_lists import GivenLists, carried_lists, read_others, with_given_lists
-from esmm.files import Scratch
+from esmm.impressions.joined import joined
+from esmm.impressions.side_tables import SideTable, StoredSideTable
+from esmm.kinds.roles import Role
 from esmm.model.record import Record
-from esmm.nn.evidence import Evidence
+from esmm.runtime.files import Scratch
+from esmm.runtime.threads import for_each
 from esmm.settings import Settings
+from esmm.stages.statistics import TargetStatistics
 
 SCORES = "pctr", "pcvr", "pctcvr"
 SCORING_ROWS = 1024
@@ -32,7 +32,7 @@ PLAIN_METHODS = "esmm-plus", "esmm", "likelihood", "escm2-ips", "escm2-dr"
 Floats = NDArray[np.float32]
 
 
-class Found(NamedTuple):
+class ModelInputs(NamedTuple):
     """What a network is given for some rows."""
 
     codes: NDArray[np.int32]  # [rows, fields with one id], each id's row among its embeddings
@@ -47,10 +47,15 @@ class Model:
         self,
         settings: Settings,
         encoder: Encoder,
-        sides: Sequence[KeptSide],
-        evidence: Evidence | None,
+        sides: Sequence[StoredSideTable],
+        target_statistics: TargetStatistics | None,
     ) -> None:
-        self.settings, self.encoder, self.sides, self.evidence = settings, encoder, sides, evidence
+        self.settings, self.encoder, self.sides, self.target_statistics = (
+            settings,
+            encoder,
+            sides,
+            target_statistics,
+        )
         self.usual_settings = settings.for_other_rows({})  # of a call that gives none
         self.weights: dict[str, Floats] = {}  # under PyTorch's names for them, once trained
         self.record = Record()
@@ -61,7 +66,11 @@ class Model:
 
         # A number that had no gaps in training has no flag, whose weights would never be trained.
         self.gapped = np.flatnonzero([scale.has_gaps for scale in encoder.scales])
-        self.width = len(encoder.scales) + len(self.gapped) + (evidence.width if evidence else 0)
+        self.width = (
+            len(encoder.scales)
+            + len(self.gapped)
+            + (target_statistics.width if target_statistics else 0)
+        )
         # A mean forgets how long or heavy its list was, so that goes in as a number.
         self.mean = settings.pooling == "mean"
         self.list_totals = (len(encoder.fields) - len(encoder.singles)) * self.mean
@@ -69,7 +78,7 @@ class Model:
     @property
     def embedding_rows(self) -> list[NDArray[np.int32]]:
         """For each field, each code's row among its embeddings."""
-        rows = self.evidence.embedding_rows() if self.evidence else []
+        rows = self.target_statistics.embedding_rows() if self.target_statistics else []
         return rows + [np.arange(f.size, dtype=np.int32) for f in self.encoder.fields[len(rows) :]]
 
     @property
@@ -122,12 +131,12 @@ class Model:
             return self.encoder.encode_shared(self.sides, scratch)
 
     @cached_property
-    def scorer(self) -> Callable[[Found], Floats]:
+    def scorer(self) -> Callable[[ModelInputs], Floats]:
         """It gives pCTR, pCVR and pCTCVR, [3, rows]."""
         if self.settings.method in PLAIN_METHODS:
-            from esmm.model.plain import PlainScorer
+            from esmm.model.plain import NumpyScorer
 
-            return PlainScorer(self)
+            return NumpyScorer(self)
         from esmm.model.trainable import Trainable
 
         return Trainable(self).score
@@ -150,7 +159,7 @@ class Model:
         rows: Rows,
         lanes: NDArray[np.uint8] | None = None,
         hidden: Rows | None = None,
-    ) -> Found:
+    ) -> ModelInputs:
         """In training, `lanes` are all rows' folds, and `hidden` the codes to take as unknown."""
         codes, scores = encoded.codes.take(rows, axis=0), encoded.numbers.take(rows, axis=0)
         if hidden is not None:
@@ -158,15 +167,17 @@ class Model:
         numbers, gaps = np.empty((len(rows), self.width), np.float32), np.isnan(scores)
         numbers[:, : scores.shape[1]] = np.where(gaps, 0, scores)  # a gap stands at the median
         numbers[:, scores.shape[1] :][:, : len(self.gapped)] = gaps[:, self.gapped]
-        if self.evidence is None:
+        if self.target_statistics is None:
             additive = np.zeros((2, len(rows)), np.float32)
         else:
             lanes = np.zeros(len(rows), np.uint8) if lanes is None else lanes[rows]
-            additive, codes = self.evidence.look_up(codes, scores, lanes, numbers)
+            additive, codes = self.target_statistics.look_up(codes, scores, lanes, numbers)
         taken = [table.take(rows, mean=self.mean) for table in encoded.lists]
         if self.list_totals:
             numbers = np.hstack([numbers, *(np.log1p(totals) for _, totals in taken)])
-        return Found(codes, [lists for lists, _ in taken], numbers, additive, encoded.slots[rows])
+        return ModelInputs(
+            codes, [lists for lists, _ in taken], numbers, additive, encoded.slots[rows]
+        )
 
     def score(self, encoded: Encoded) -> Floats:
         """[3, rows]."""
@@ -183,7 +194,7 @@ class Model:
 def encode_joined(
     encoder: Encoder,
     batch: Batch,
-    sides: Sequence[Side],
+    sides: Sequence[SideTable],
     shared: Mapping[TableKey, Ragged],
     sampled: Rows,
     given: Mapping[str, GivenLists] | None = None,

@@ -9,11 +9,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from esmm import progress
+from esmm.distributed import current_process_group
 from esmm.errors import SettingsError
 from esmm.features.encoded import Rows, chunks
+from esmm.runtime import progress
 from esmm.settings import Settings
-from esmm.team import current_team
 
 SHARE_OF_MEMORY = 0.5  # of what is free on a GPU, for the encoded rows
 
@@ -27,10 +27,15 @@ def device_of(settings: Settings) -> torch.device:
     """
     if settings.device == "cpu":
         return torch.device("cpu")
-    team = current_team()
-    problem = next(filter(None, team.gather(_gpu_problem(settings.device, team.local_rank))), None)
+    process_group = current_process_group()
+    problem = next(
+        filter(None, process_group.gather(_gpu_problem(settings.device, process_group.local_rank))),
+        None,
+    )
     if problem is None:
-        return torch.device("cuda", int(settings.device.partition(":")[2] or team.local_rank))
+        return torch.device(
+            "cuda", int(settings.device.partition(":")[2] or process_group.local_rank)
+        )
     if settings.device == "auto":
         return torch.device("cpu")
     raise SettingsError(problem)

@@ -10,9 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from esmm.features.encoded import Ragged
-from esmm.model.model import Floats, Found, Model
-from esmm.nn.kernels.embeddings import Codes, Places, pool
-from esmm.nn.kernels.towers import Towers
+from esmm.model.model import Floats, Model, ModelInputs
+from esmm.ops.embeddings import Codes, Places, pool
+from esmm.ops.towers import Towers
 
 
 class _Table(NamedTuple):
@@ -21,7 +21,7 @@ class _Table(NamedTuple):
     columns: slice  # of the codes, where its fields have one id each
 
 
-class PlainScorer:
+class NumpyScorer:
     def __init__(self, model: Model) -> None:
         def weights(name: str, *shape: int) -> Floats:
             found = model.weights[name]
@@ -52,7 +52,7 @@ class PlainScorer:
         blend = weights("correction.blend", 2, 3).astype(np.float64)
         self.of_towers, self.of_offsets, self.constant = blend.T[:, :, None, None]
 
-    def __call__(self, found: Found) -> Floats:
+    def __call__(self, found: ModelInputs) -> Floats:
         rows, singles = len(found.codes), len(self.tables) - len(found.lists)
         parts = [
             self._pooled(table, rows, found.codes[:, table.columns].ravel())

@@ -1,28 +1,29 @@
 """A trained model on a new log: its scores."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from esmm import progress
-from esmm.data.columns import Batch, Column, Names
-from esmm.data.impressions import Impressions, JoinedBatch
-from esmm.data.labels import Labeller
 from esmm.data.log import Log, Result
+from esmm.data.parsing.columns import Batch, Column, Names
 from esmm.data.readers.frames import FEW_ROWS, FramePart
-from esmm.data.sides import CommonRecords, KeptSide, Side
 from esmm.data.writer import as_text_cells
+from esmm.dataset.dataset import Dataset, encode_dataset
 from esmm.errors import DataError, SettingsError
-from esmm.features.dataset import Dataset, encode_dataset
 from esmm.features.drift.checks import Origin
 from esmm.features.drift.sample import FileSample, Sample
 from esmm.features.encoded import Encoded
 from esmm.features.encoder import Encoder
 from esmm.features.given_lists import with_carried_lists
-from esmm.files import Scratch
+from esmm.impressions.joined import Impressions, JoinedBatch
+from esmm.impressions.labels import Labeller
+from esmm.impressions.side_tables import CommonRecords, SideTable, StoredSideTable
 from esmm.model.model import SCORES, Model, encode_joined
+from esmm.runtime import progress
+from esmm.runtime.files import Scratch
 from esmm.settings import Settings
 
 _SCORE = pa.float32()
@@ -56,7 +57,7 @@ def predictions(
 
 def encode_labelled(
     encoder: Encoder,
-    kept: Sequence[KeptSide],
+    kept: Sequence[StoredSideTable],
     labeller: Labeller,
     scratch: Scratch,
     usual_ctr: float | None = None,
@@ -65,17 +66,18 @@ def encode_labelled(
     labeller.start(encoder.time, scratch, usual_ctr=usual_ctr)
     impressions = impressions_for(encoder, kept, labeller.log, labeller.settings)
     dataset = encode_dataset(encoder, impressions, labeller, scratch)
-    return with_carried_lists(encoder, dataset, impressions, scratch)
+    features = with_carried_lists(encoder, dataset.features, impressions, scratch)
+    return replace(dataset, features=features)
 
 
 def impressions_for(
-    encoder: Encoder, kept: Sequence[KeptSide], log: Log, settings: Settings
+    encoder: Encoder, kept: Sequence[StoredSideTable], log: Log, settings: Settings
 ) -> Impressions:
     """`log` with a model's side tables, or with the fresher ones that `settings` name."""
     roles = encoder.roles
-    sides: list[Side] = list(kept)
+    sides: list[SideTable] = list(kept)
     for table, key in settings.join:
-        fresh = Side(Log.open(table, settings, "the side table"), key)
+        fresh = SideTable(Log.open(table, settings, "the side table"), key)
         index = _replaced_side(kept, fresh)
         if sides[index] is not kept[index]:
             raise SettingsError(
@@ -83,7 +85,7 @@ def impressions_for(
                 "Give one."
             )
         own = [role for role in roles if role.side == index]
-        sides[index] = KeptSide.of(Side(fresh.table, sides[index].key), own)
+        sides[index] = StoredSideTable.of(SideTable(fresh.table, sides[index].key), own)
     if any(role.side == len(sides) for role in roles):
         if not (records := CommonRecords.beside(log)):
             raise DataError("The model was trained on Ali-CCP, and scores sample_skeleton_X.csv.")
@@ -160,7 +162,7 @@ def _tell_of_first_slot(model: Model, columns: Names) -> None:
         )
 
 
-def _replaced_side(kept: Sequence[KeptSide], fresh: Side) -> int:
+def _replaced_side(kept: Sequence[StoredSideTable], fresh: SideTable) -> int:
     """Which of the model's side tables `fresh` stands in for: by key, then by columns."""
 
     def columns_lacking(index: int) -> int:

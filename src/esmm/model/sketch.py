@@ -12,10 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, field_validator
 
-from esmm.data.funnel import Labels
-from esmm.features.duplicates import Hashes, mixed
+from esmm.dataset.duplicates import Hashes, mixed
 from esmm.features.encoded import Encoded, chunks
 from esmm.features.encoder import Encoder
+from esmm.impressions.funnel import Labels
 from esmm.jit import kernel
 
 MOST_HASHES, LARGEST_HASH = 4096, 2**32 - 1

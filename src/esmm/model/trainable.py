@@ -10,15 +10,15 @@ from torch import Tensor, nn
 
 from esmm.features.encoded import Encoded, Ragged, Rows
 from esmm.features.encoder import UNKNOWN
-from esmm.model.model import Floats, Found, Model
+from esmm.model.model import Floats, Model, ModelInputs
 from esmm.model.placement import Placement
-from esmm.nn.correction import Correction
 from esmm.nn.defaults import pytorch_defaults
 from esmm.nn.embeddings import Bags, Embeddings
-from esmm.nn.lookup import Lookup
 from esmm.nn.methods import METHODS
 from esmm.nn.network import Heads, Logits, funnel
 from esmm.nn.towers import Parts
+from esmm.stages.calibration import Correction
+from esmm.stages.lookup import Lookup
 
 
 class Inputs(NamedTuple):
@@ -35,7 +35,7 @@ class Trainable(nn.Module):
         super().__init__()
         settings, encoder = model.settings, model.encoder
         self.model, self.settings, self.method = model, settings, METHODS[settings.method]
-        self.lookup = Lookup(model.gapped, model.evidence)
+        self.lookup = Lookup(model.gapped, model.target_statistics)
         self.correction = Correction(encoder.slots, encoder.list_width)
         dims, groups = [f.dim for f in encoder.fields], [f.table for f in encoder.fields]
         copies = (settings.members or 1) * self.method.network.COPIES
@@ -60,7 +60,7 @@ class Trainable(nn.Module):
         """The model, with these weights and the statistics of all folds."""
         model = self.model
         model.weights = {name: own.cpu().numpy() for name, own in self.state_dict().items()}
-        model.evidence = model.evidence and model.evidence.last_lane()
+        model.target_statistics = model.target_statistics and model.target_statistics.of_all_folds()
         return model
 
     def inputs(
@@ -106,10 +106,10 @@ class Trainable(nn.Module):
 
     @pytorch_defaults()
     @torch.inference_mode()
-    def score(self, found: Found) -> Floats:
+    def score(self, found: ModelInputs) -> Floats:
         return self.forward(self._as_tensors(found)).numpy()
 
-    def _as_tensors(self, found: Found) -> Inputs:
+    def _as_tensors(self, found: ModelInputs) -> Inputs:
         arrays = found.codes, found.numbers, found.additive, found.slots
         codes, numbers, additive, slots = map(torch.from_numpy, arrays)
         bags = self._single_bags(codes) + list(map(self._bags, found.lists))

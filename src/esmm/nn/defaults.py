@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 
-from esmm.cores import was_forked
+from esmm.runtime.cores import was_forked
 
 
 @contextmanager

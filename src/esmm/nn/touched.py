@@ -12,7 +12,7 @@ from torch import Tensor
 
 from esmm.jit.threads import threads
 from esmm.nn.embeddings import Bags, Table
-from esmm.nn.kernels import embeddings as kernels
+from esmm.ops import embeddings as kernels
 
 INITIAL_SQUARES = 1.0  # damps the first steps, so that a rare id can't be learned by heart
 

@@ -5,23 +5,23 @@ from pathlib import Path
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from esmm import progress
-from esmm.charts import Axis, line_chart
-from esmm.data.labels import Labeller
 from esmm.data.log import Log
-from esmm.files import Scratch, whole_file
+from esmm.display.charts import Axis, line_chart
+from esmm.evaluation.evaluate import EvaluationRun
+from esmm.impressions.labels import Labeller
 from esmm.metrics.curves import Curves
 from esmm.metrics.tasks import Outcomes
-from esmm.model.judging import Judged
 from esmm.model.model import Model
 from esmm.model.record import Record
 from esmm.model.scoring import encode_labelled
 from esmm.report.importance import importance
+from esmm.runtime import progress
+from esmm.runtime.files import Scratch, whole_file
 
 MOST_COLUMNS = 20
 
 
-def write_report(path: Path, model: Model, judged: Judged, scratch: Scratch) -> None:
+def write_report(path: Path, model: Model, judged: EvaluationRun, scratch: Scratch) -> None:
     figures, outcomes, labeller = judged
 
     def curves_of(outcomes: Outcomes) -> dict[str, Curves]:

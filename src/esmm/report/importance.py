@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from esmm import progress
-from esmm.features.dataset import Dataset
+from esmm.dataset.dataset import Dataset
 from esmm.features.encoded import Encoded, Ragged, Rows, sample_of
 from esmm.features.encoder import Encoder, Field, Scale
 from esmm.metrics.measures import log_loss
 from esmm.model.model import Model
+from esmm.runtime import progress
 
 SAMPLE_ROWS, SAMPLE_IDS = 20_000, 4_000_000
 

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import torch
 
-from esmm import progress
-from esmm.data.funnel import Funnel
-from esmm.features.dataset import Dataset
+from esmm.dataset.dataset import Dataset
+from esmm.dataset.splits import Split
+from esmm.impressions.funnel import Funnel
 from esmm.jit.threads import on_pytorchs_threads
 from esmm.metrics.evaluation import Evaluation
 from esmm.model.model import Model
@@ -15,6 +15,7 @@ from esmm.model.placement import on_device
 from esmm.model.trainable import Trainable
 from esmm.nn.defaults import pytorch_defaults
 from esmm.nn.network import BaseRates
+from esmm.runtime import progress
 from esmm.settings import STRENGTHS, Settings
 from esmm.training.calibration import calibrated
 from esmm.training.checkpoints import Checkpoints
@@ -22,11 +23,10 @@ from esmm.training.held_out import HeldOut
 from esmm.training.levels import recent_shifts
 from esmm.training.loop import History, train
 from esmm.training.preparation import Prepared
-from esmm.training.splits import Split
 from esmm.training.statistics import Statistics
 from esmm.training.statistics.lists import list_gains
 from esmm.training.step import EMBEDDING_RATE
-from esmm.training.unseen import unseen_effects
+from esmm.training.unseen import unseen_coefficients
 
 MEMBERS = 5
 LARGE_ROWS, LARGE_CELLS = 150_000, 5_000_000  # past either, more members gain little
@@ -102,10 +102,10 @@ def _fit(
     trainable.correction.blend.copy_(torch.from_numpy(blend))
     unseen = None
     if settings.calibrate and settings.statistics and settings.unseen_rate:
-        unseen = unseen_effects(trainable, dataset, blend)
+        unseen = unseen_coefficients(trainable, dataset, blend)
     model = trainable.finished()
-    if model.evidence is not None and unseen is not None:
-        model.evidence.effects[model.evidence.terms.starts, 0, :2] = unseen
+    if model.target_statistics is not None and unseen is not None:
+        model.target_statistics.coefficients[model.target_statistics.terms.starts, 0, :2] = unseen
     model.record.checks, model.record.kept_epoch = history.checks, history.best.epoch
     return Fitted(model, history, figures)
 
@@ -115,7 +115,10 @@ def untrained(prepared: Prepared, statistics: Statistics | None, settings: Setti
     """It starts from the additive model where there is one, and else from the base rates."""
     settings = settings.model_copy(update=prepared.chosen)
     model = Model(
-        settings, prepared.encoder, prepared.sides, statistics.evidence if statistics else None
+        settings,
+        prepared.encoder,
+        prepared.sides,
+        statistics.target_statistics if statistics else None,
     )
     model.record.learned, model.record.ctr = prepared.learned, prepared.dataset.funnel.ctr
     model.record.own_objective = settings.objective is not None

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from esmm.dataset.splits import Split
+from esmm.distributed import current_process_group
 from esmm.features.encoded import Rows, chunks
 from esmm.metrics.evaluation import Evaluation, evaluation
 from esmm.metrics.tasks import Outcomes
 from esmm.model.trainable import Trainable
-from esmm.team import current_team
-from esmm.training.splits import Split
 
 VALIDATED_ROWS = 4096  # at a time
 
@@ -35,8 +35,8 @@ class HeldOut(NamedTuple):
     ) -> "HeldOut":
         """The ids of the fields `unseen` are taken as unknown."""
         dataset, parts = split.dataset, np.zeros((2, len(rows), 3), np.float32)
-        team, fields = current_team(), dataset.features.codes.shape[1]
-        for at in list(chunks(len(rows), VALIDATED_ROWS))[team.share]:
+        process_group, fields = current_process_group(), dataset.features.codes.shape[1]
+        for at in list(chunks(len(rows), VALIDATED_ROWS))[process_group.share]:
             folds = dataset.folds[rows[at]]
             hidden = np.add.outer(np.arange(len(folds)) * fields, np.array(unseen, int)).ravel()
             inputs = trainable.inputs(dataset.features, rows[at], dataset.folds, hidden)
@@ -44,7 +44,7 @@ class HeldOut(NamedTuple):
             shares = split.uses[:, folds] / split.uses[:, folds].sum(0)
             parts[:, at, 1] = inputs.offsets.cpu().numpy()
             parts[:, at, 0] = _ensemble_logits(logits, shares) - parts[:, at, 1]
-        team.summed(parts)[:, :, 2] = 1
+        process_group.summed(parts)[:, :, 2] = 1
         return cls(split, rows, parts, trainable.correction.slots.detach().cpu().numpy())
 
     def figures(self, blend: Floats) -> Evaluation:

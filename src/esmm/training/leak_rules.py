@@ -70,7 +70,7 @@ class _Counts:
         return weighted / (weighted + negatives * self.weights[0] + 1e-12)
 
 
-def evidence(sample: Sample, *, is_ordered: bool) -> str | None:
+def leak_reason(sample: Sample, *, is_ordered: bool) -> str | None:
     """How the column gives the label away, if it does, as the end of a sentence."""
     if min(sample.label.sum(), (~sample.label).sum()) < LEAST_ROWS:
         return None

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from esmm.data.columns import Names
-from esmm.data.roles import Role
-from esmm.data.threads import for_each
-from esmm.features.dataset import Dataset
+from esmm.data.parsing.columns import Names
+from esmm.dataset.dataset import Dataset
 from esmm.features.encoded import Encoded, Ragged, Rows, chunks, sampling_rng
 from esmm.features.encoder import Encoder
-from esmm.training.leak_rules import MISSING, Sample, evidence
+from esmm.kinds.roles import Role
+from esmm.runtime.threads import for_each
+from esmm.training.leak_rules import MISSING, Sample, leak_reason
 
 SAMPLE_ROWS = 50_000  # of each class
 STEPS_PER_DEVIATION, LARGEST_SCORE = 1024, 6  # normal scores are rounded to whole steps
@@ -23,7 +23,7 @@ MOSTLY = 0.9
 
 class Leak(NamedTuple):
     column: str
-    evidence: str
+    reason: str
     is_conversion_time: bool = False
 
 
@@ -44,7 +44,7 @@ def find_leaks(encoder: Encoder, dataset: Dataset, trusted: Names) -> list[Leak]
             Sample(values, clicked, weight, "clicks", "rows"),
         ]
         for sample in samples:
-            if reason := evidence(sample, is_ordered=column.is_ordered):
+            if reason := leak_reason(sample, is_ordered=column.is_ordered):
                 is_set = values != MISSING
                 is_conversion_time = (
                     (role.kind, role.side) == ("date", None)
@@ -66,7 +66,7 @@ def leaks_message(
     """`has_delays` says that the conversions' times are known already."""
     lines = [
         f"In {log}, these columns give a label away:",
-        *(f"  {leak.column!r} {leak.evidence}" for leak in leaks),
+        *(f"  {leak.column!r} {leak.reason}" for leak in leaks),
         "A column written after the click or the conversion won't be there when you score.",
     ]
     times = [leak.column for leak in leaks if leak.is_conversion_time and not has_delays]

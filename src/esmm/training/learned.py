@@ -4,16 +4,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from esmm.data.fingerprints import fingerprints
-from esmm.data.funnel import Labels
-from esmm.data.labels import Labeller
-from esmm.data.times import last_time
-from esmm.features.dataset import Dataset
+from esmm.data.parsing.times import last_time
+from esmm.dataset.dataset import Dataset
 from esmm.features.encoded import Rows, chunks
 from esmm.features.encoder import Encoder
 from esmm.features.store import written
-from esmm.files import Scratch
+from esmm.impressions.funnel import Labels
+from esmm.impressions.labels import Labeller
 from esmm.model.learned import Learned, Watermark
 from esmm.model.sketch import RowSketch
+from esmm.runtime.files import Scratch
 
 
 def learned_from(

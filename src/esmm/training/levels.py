@@ -6,13 +6,13 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from esmm.data.times import DAY
-from esmm.features.dataset import NO_FOLD, Dataset
+from esmm.data.parsing.times import DAY
+from esmm.dataset.dataset import NO_FOLD, Dataset
+from esmm.dataset.splits import Split
+from esmm.dataset.timeline import AgeBins, best_shape, end_and_span, steps
 from esmm.features.encoded import chunks
-from esmm.features.timeline import AgeBins, best_shape, end_and_span, steps
 from esmm.model.trainable import Trainable
 from esmm.training.held_out import HeldOut, sigmoid
-from esmm.training.splits import Split
 from esmm.training.statistics.tasks import Task, tasks_of
 
 SAMPLE_ROWS = 40_000  # predictions vary far less than labels, so these settle their mean
@@ -38,8 +38,8 @@ class Level(NamedTuple):
         """What the logits need added for that mean."""
         shift = 0.0
         for _ in range(STEPS):
-            mean, sway = self._means(shift)
-            shift += (step := min(0.5, max(-0.5, (rate - mean) / (sway + 1e-12))))
+            mean, fisher_weight = self._means(shift)
+            shift += (step := min(0.5, max(-0.5, (rate - mean) / (fisher_weight + 1e-12))))
             if abs(step) < 1e-5:
                 break
         return shift
@@ -47,8 +47,8 @@ class Level(NamedTuple):
     def _means(self, shift: float) -> tuple[float, float]:
         """Of the rates, and of their slopes."""
         rates = sigmoid(self.logits + shift)
-        mean, sway = np.average([rates, rates * (1 - rates)], axis=1, weights=self.weights)
-        return float(mean), float(sway)
+        mean, fisher_weight = np.average([rates, rates * (1 - rates)], axis=1, weights=self.weights)
+        return float(mean), float(fisher_weight)
 
 
 def levels(trainable: Trainable, dataset: Dataset, blend: Floats) -> dict[int, Level]:

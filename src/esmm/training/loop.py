@@ -8,16 +8,16 @@ from itertools import islice
 
 import numpy as np
 
-from esmm import progress
+from esmm.dataset.splits import Split
+from esmm.distributed import current_process_group
 from esmm.errors import SettingsError
 from esmm.features.encoded import Rows, chunks
 from esmm.model.record import Check
 from esmm.model.trainable import Trainable
-from esmm.team import current_team
+from esmm.runtime import progress
 from esmm.training.checkpoints import Checkpoints
 from esmm.training.checkpoints.state import TrainingState
 from esmm.training.held_out import VALIDATED_ROWS
-from esmm.training.splits import Split
 from esmm.training.step import Trainer
 from esmm.training.stopping import Stopping
 
@@ -40,7 +40,9 @@ def train(
     checkpoints: Checkpoints,
 ) -> History:
     settings = trainable.settings
-    batch_size = settings.batch_size or default_batch_size(len(training), current_team().size)
+    batch_size = settings.batch_size or default_batch_size(
+        len(training), current_process_group().size
+    )
     steps_per_epoch = math.ceil(len(training) / batch_size)
     steps_per_check = max(LEAST_STEPS, math.ceil(steps_per_epoch / 2))
     trainer = Trainer(trainable.train(), training.dataset)
@@ -91,11 +93,11 @@ def _batches(training: Split, size: int, epochs: int, seed: int) -> Iterator[Row
 def _losses(trainer: Trainer, validation: Split, rows: Rows) -> tuple[float, float]:
     """The means of the click's terms and of the conversion's."""
     sums = np.zeros(3)
-    for at in list(chunks(len(rows), VALIDATED_ROWS))[trainer.team.share]:
+    for at in list(chunks(len(rows), VALIDATED_ROWS))[trainer.process_group.share]:
         # Shuffled the same way each time, for an objective that takes a sample of the rows.
         own = np.random.default_rng(at.start).permutation(rows[at])
         sums += [float(total) for total in trainer.losses(validation, own)]
-    if not np.isfinite(trainer.team.summed(sums)).all():
+    if not np.isfinite(trainer.process_group.summed(sums)).all():
         raise SettingsError("Training diverged: the loss is not finite. Lower --learning-rate.")
     of_clicks, of_conversions, weight = sums.tolist()
     return (of_clicks / weight, of_conversions / weight) if weight else (0, 0)

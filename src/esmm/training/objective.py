@@ -10,13 +10,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from esmm.data.funnel import Funnel
+from esmm.dataset.splits import Split
 from esmm.errors import SettingsError
 from esmm.features.encoded import Rows
+from esmm.impressions.funnel import Funnel
 from esmm.model.trainable import Trainable
 from esmm.nn.losses import Targets, cross_entropy, seen_so_far
 from esmm.nn.network import Heads, Logits
-from esmm.training.splits import Split
 
 
 class Thinning(NamedTuple):

@@ -6,22 +6,22 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from esmm import progress
-from esmm.data.columns import Names
-from esmm.data.labels import Labeller
 from esmm.data.log import Log
-from esmm.data.roles import Role
-from esmm.data.schema import find_schema
-from esmm.data.sides import KeptSide
-from esmm.features.dataset import Dataset, encode_dataset
+from esmm.data.parsing.columns import Names
+from esmm.dataset.dataset import Dataset, encode_dataset
+from esmm.dataset.folds import with_folds, without_passing_ids
+from esmm.dataset.pending import with_pending_conversions
+from esmm.display.tables import Table
 from esmm.features.encoder import Encoder
 from esmm.features.fitting import fit_encoder
-from esmm.features.folds import with_folds, without_passing_ids
-from esmm.features.pending import with_pending_conversions
-from esmm.files import Scratch
+from esmm.impressions.labels import Labeller
+from esmm.impressions.schema import find_schema
+from esmm.impressions.side_tables import StoredSideTable
+from esmm.kinds.roles import Role
 from esmm.model.learned import Learned
+from esmm.runtime import progress
+from esmm.runtime.files import Scratch
 from esmm.settings import Settings
-from esmm.tables import Table
 from esmm.training.leaks import Leak, find_leaks, leaks_message
 from esmm.training.learned import learned_from
 from esmm.training.unused import check_settings_fit
@@ -33,7 +33,7 @@ LEAST_ROWS = 10
 class Prepared:
     name: str
     encoder: Encoder
-    sides: list[KeptSide]
+    sides: list[StoredSideTable]
     dataset: Dataset
     learned: Learned  # once these rows are
     left_out: dict[str, str]
@@ -115,7 +115,7 @@ def prepare(log: Log, settings: Settings, scratch: Scratch) -> Prepared:
     sides = [
         side.only([role for role in encoder.roles if role.side == index])
         for index, side in enumerate(impressions.sides)
-        if isinstance(side, KeptSide)
+        if isinstance(side, StoredSideTable)
     ]
     if (
         dataset.delays

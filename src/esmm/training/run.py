@@ -5,23 +5,23 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from esmm import progress
-from esmm.data.funnel import Funnel
-from esmm.data.labels import Labeller
 from esmm.data.log import Log
+from esmm.dataset.dataset import Dataset
 from esmm.errors import DataError
-from esmm.features.dataset import Dataset
+from esmm.evaluation.evaluate import fitted_to
+from esmm.evaluation.overlap import warn_if_trained_on
 from esmm.features.drift.profile import profiles
 from esmm.features.gaps import gap_shares, usual_gaps
-from esmm.files import Scratch
+from esmm.impressions.funnel import Funnel
+from esmm.impressions.labels import Labeller
 from esmm.metrics.evaluation import Evaluation
-from esmm.model.judging import fitted_to
 from esmm.model.model import Model
-from esmm.model.overlap import warn_if_trained_on
 from esmm.model.placement import device_of
 from esmm.model.scoring import encode_labelled
 from esmm.model.trainable import Trainable
 from esmm.nn.defaults import pytorch_defaults
+from esmm.runtime import progress
+from esmm.runtime.files import Scratch
 from esmm.settings import Settings
 from esmm.training.checkpoints import Checkpoints, stages
 from esmm.training.fitting import fit, untrained

@@ -9,18 +9,18 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from esmm.data.funnel import Funnel
-from esmm.features.dataset import Dataset
+from esmm.dataset.dataset import Dataset
+from esmm.dataset.splits import Split
+from esmm.distributed import current_process_group
 from esmm.features.encoded import Rows
+from esmm.impressions.funnel import Funnel
 from esmm.model.model import Model
 from esmm.model.placement import has_fast_bfloat16
 from esmm.model.trainable import Trainable
 from esmm.nn.touched import touched_rows
-from esmm.team import current_team
 from esmm.training.adam import AveragedAdam
 from esmm.training.exchange import exchanged
 from esmm.training.objective import Objective, Sums, Thinning
-from esmm.training.splits import Split
 from esmm.training.unseen import HeavyIds
 
 EMBEDDING_RATE = 10  # Adagrad's rate, as a multiple of Adam's
@@ -41,7 +41,7 @@ class Trainer:
         funnel = dataset.funnel
         self.trainable, self.settings, model = trainable, trainable.settings, trainable.model
         self.objective, self.device = Objective(trainable, funnel), trainable.placement.device
-        self.team, self.generator = current_team(), torch.default_generator
+        self.process_group, self.generator = current_process_group(), torch.default_generator
         if self.device.type == "cuda":
             self.generator = torch.cuda.default_generators[self.device.index]
         self.tables = [touched_rows(table) for table in trainable.network.embeddings.tables]
@@ -54,12 +54,12 @@ class Trainer:
 
     def step(self, split: Split, rows: Rows, number: int) -> None:
         """Each worker takes its share of `rows`. The step's `number` seeds what is random in it."""
-        dataset, team = split.dataset, self.team
-        rng = np.random.default_rng([self.settings.seed, number, team.rank])
+        dataset, process_group = split.dataset, self.process_group
+        rng = np.random.default_rng([self.settings.seed, number, process_group.rank])
         self.generator.manual_seed(int(rng.integers(2**63)))
-        if len(rows) < team.size:  # the last few of an epoch
+        if len(rows) < process_group.size:  # the last few of an epoch
             return
-        rows = np.array_split(rows, team.size)[team.rank]
+        rows = np.array_split(rows, process_group.size)[process_group.rank]
         rows, thinning = self._thinned(dataset.labels.click[rows], rows)
         hidden = self._hidden(dataset.features.codes, rows, rng)
         inputs = self.trainable.inputs(dataset.features, rows, dataset.folds, hidden)
@@ -77,11 +77,13 @@ class Trainer:
 
         rate, dense = self.settings.learning_rate, list(gradients[len(leaves) :])
         pairs = list(zip(lookups, gradients, strict=False))
-        if team.size == 1:
+        if process_group.size == 1:
             for (table, ids), gradient in pairs:
                 table.update(ids, gradient, EMBEDDING_RATE * rate)
         else:
-            dense, touched = exchanged(team, dense, [t.summed(ids, own) for (t, ids), own in pairs])
+            dense, touched = exchanged(
+                process_group, dense, [t.summed(ids, own) for (t, ids), own in pairs]
+            )
             for table, of_all in zip(self.tables, touched, strict=True):
                 table.update_rows(*of_all, EMBEDDING_RATE * rate)
         self.adam.step(dense, rate * self.novelty)

@@ -6,13 +6,13 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from esmm.features.dataset import Dataset
+from esmm.dataset.dataset import Dataset
+from esmm.dataset.splits import Split
 from esmm.features.encoded import Rows, sampling_rng
 from esmm.features.encoder import UNKNOWN, Encoder
 from esmm.model.trainable import Trainable
 from esmm.training.held_out import HeldOut
 from esmm.training.levels import Level
-from esmm.training.splits import Split
 from esmm.training.statistics.tasks import tasks_of
 
 SAMPLE_ROWS = 100_000
@@ -40,15 +40,20 @@ class HeavyIds(NamedTuple):
         return cls(np.cumsum(list(map(len, flags))), np.concatenate(flags))
 
 
-def unseen_effects(trainable: Trainable, dataset: Dataset, blend: Floats) -> NDArray[np.float32]:
+def unseen_coefficients(
+    trainable: Trainable, dataset: Dataset, blend: Floats
+) -> NDArray[np.float32]:
     """The two effects of each term's unknown value, such that hiding an id keeps the mean rates.
 
     Training comes near that, but few of its rows have an unknown id, and all later ones may.
     """
     model, everything = trainable.model, Split.whole(dataset, trainable.network.members)
-    assert model.evidence is not None
-    effects, starts = model.evidence.effects, model.evidence.terms.starts
-    before, nested = effects[starts], _nested_fields(model.encoder, dataset)
+    assert model.target_statistics is not None
+    coefficients, starts = (
+        model.target_statistics.coefficients,
+        model.target_statistics.terms.starts,
+    )
+    before, nested = coefficients[starts], _nested_fields(model.encoder, dataset)
     for stage, task in enumerate(tasks_of(dataset)):
         candidates = task.sample(SAMPLE_ROWS)
         _, weight, maturity = task.trials(candidates)
@@ -60,20 +65,20 @@ def unseen_effects(trainable: Trainable, dataset: Dataset, blend: Floats) -> NDA
             wanted = Level(task, scored().parts[stage] @ blend[stage], weights).predicted
             for _ in range(MOST_ROUNDS):  # the towers answer to the change too
                 hidden = Level(task, scored(nested[field]).parts[stage] @ blend[stage], weights)
-                effects[starts[field], :, stage] += (shift := hidden.shift_to(wanted))
+                coefficients[starts[field], :, stage] += (shift := hidden.shift_to(wanted))
                 if abs(shift) < SETTLED:
                     break
-    calibrated = effects[starts, -1, :2]
-    effects[starts] = before  # other runs share the table
+    calibrated = coefficients[starts, -1, :2]
+    coefficients[starts] = before  # other runs share the table
     return calibrated
 
 
 def _likeness_to_new_ids(trainable: Trainable, dataset: Dataset, field: int, rows: Rows) -> Floats:
     """Each row's weight. An id counts at most as an average one, however many rows it has."""
-    evidence = trainable.model.evidence
-    assert evidence is not None
-    start, size = evidence.terms.starts[field], evidence.terms.sizes[field]
-    log_counts = evidence.rates[
+    target_statistics = trainable.model.target_statistics
+    assert target_statistics is not None
+    start, size = target_statistics.terms.starts[field], target_statistics.terms.sizes[field]
+    log_counts = target_statistics.rates[
         start : start + size, :, 2
     ]  # [values, folds + 1], shifted and scaled
     of_all = np.expm1(3 * (log_counts[:, -1] - log_counts[UNKNOWN, -1]).astype(float))

@@ -1,6 +1,6 @@
 """Settings that turn out to have nothing to act on, once the log's features are known."""
 
-from esmm.data.columns import Names
+from esmm.data.parsing.columns import Names
 from esmm.errors import SettingsError
 from esmm.features.encoder import Encoder
 from esmm.settings import EVERY_COLUMN, Settings

@@ -17,10 +17,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from esmm.data.paths import form
+from esmm.data.parsing.text import as_numpy
 from esmm.data.readers.part import Piece
+from esmm.data.readers.paths import form
 from esmm.data.readers.textfile import TextPart, parse_csv
-from esmm.data.text import as_numpy
 from esmm.errors import DataError, excerpt
 
 SKELETON, COMMON, KEY = "sample_skeleton_", "common_features_", "common_feature_index"

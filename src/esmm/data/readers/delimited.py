@@ -14,13 +14,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from esmm import progress
+from esmm.data.parsing.text import characters
 from esmm.data.readers import quoting, reports
 from esmm.data.readers.part import Piece
 from esmm.data.readers.reports import NEIGHBOURS, filled
 from esmm.data.readers.textfile import BLOCK, HEAD, TextPart, parse_csv
-from esmm.data.text import characters
 from esmm.errors import DataError, excerpt
+from esmm.runtime import progress
 
 SEPARATORS = ",;\t|\x01"
 HEAD_LINES = 100

@@ -12,10 +12,10 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from esmm.data.layout import SAMPLE, may_nest
-from esmm.data.objects import cell_array, text_array, undivided
-from esmm.data.paths import is_path
 from esmm.data.readers.part import Part, Piece, batch_rows, one_batch
+from esmm.data.readers.paths import is_path
+from esmm.data.records.layout import SAMPLE, may_nest
+from esmm.data.records.objects import cell_array, text_array, undivided
 from esmm.errors import DataError
 
 FEW_ROWS = 1024  # go as one batch, however wide

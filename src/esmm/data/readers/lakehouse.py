@@ -9,7 +9,7 @@ from urllib.parse import unquote
 
 import pyarrow as pa
 
-from esmm.data import paths
+from esmm.data.readers import paths
 from esmm.data.readers.parquet import ParquetPart
 from esmm.data.readers.part import Part, Piece
 from esmm.errors import DataError, needing_extra

@@ -5,9 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from esmm import progress
-from esmm.data import formats, paths
-from esmm.data.readers import aliccp
+from esmm.data.readers import aliccp, formats, paths
 from esmm.data.readers.delimited import DelimitedPart
 from esmm.data.readers.jsonlines import JsonLinesPart
 from esmm.data.readers.lakehouse import DeltaPart, DeltaTable, Tables
@@ -15,6 +13,7 @@ from esmm.data.readers.parquet import ParquetPart
 from esmm.data.readers.part import Part
 from esmm.data.readers.workbook import open_workbook
 from esmm.errors import DataError
+from esmm.runtime import progress
 from esmm.settings import Settings
 
 _NOT_LIVE = "not in the latest version of the Delta table"

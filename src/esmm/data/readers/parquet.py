@@ -9,8 +9,8 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from esmm.data.layout import SAMPLE, may_nest
 from esmm.data.readers.part import Part, Piece, batch_rows, one_batch
+from esmm.data.records.layout import SAMPLE, may_nest
 from esmm.errors import DataError
 
 

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from esmm.data.columns import Names
-from esmm.data.layout import may_nest
+from esmm.data.parsing.columns import Names
+from esmm.data.records.layout import may_nest
 
 MOST_COLUMNS = 5000
 BATCH_ROWS = 1 << 17

@@ -12,7 +12,7 @@ from typing import Any, TextIO
 import pyarrow as pa
 import pyarrow.csv
 
-from esmm.data.formats import compression_of, decompressed
+from esmm.data.readers.formats import compression_of, decompressed
 from esmm.data.readers.part import Part
 from esmm.errors import DataError, SettingsError
 

@@ -10,11 +10,11 @@ from typing import Any
 
 import pyarrow as pa
 
-from esmm import progress
-from esmm.data.columns import folded
-from esmm.data.formats import check_archive
+from esmm.data.parsing.columns import folded
 from esmm.data.readers.delimited import HEAD_LINES, DelimitedPart
+from esmm.data.readers.formats import check_archive
 from esmm.errors import DataError, needing_extra
+from esmm.runtime import progress
 
 _EXACT = 2**53  # larger numbers have lost digits, and must not be spelled as if they had not
 

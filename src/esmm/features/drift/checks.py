@@ -6,12 +6,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from esmm.data.sides import Side
 from esmm.errors import excerpt
 from esmm.features.drift.numbers import LEAST_DRAWS, Change, NumberCheck
 from esmm.features.drift.profile import VARIETY_ROWS, Profile
 from esmm.features.drift.sample import Sample
 from esmm.features.encoder import OPEN_ENDED, UNKNOWN, Encoder, Field
+from esmm.impressions.side_tables import SideTable
 
 LEAST_ROWS = 100  # for a share of unseen or missing values
 LEAST_RISE, LEAST_ODDS_RATIO, SEVERE_RISE = 0.1, 3, 0.4  # of that share
@@ -35,7 +35,7 @@ class DriftCheck:
     def __init__(
         self,
         encoder: Encoder,
-        sides: Sequence[Side],
+        sides: Sequence[SideTable],
         usual_gaps: Sequence[float],
         profiles: Sequence[Profile],
         medians: Mapping[str, float],

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
-from esmm.data.times import DAY
+from esmm.data.parsing.times import DAY
 from esmm.features.encoded import Encoded
 from esmm.features.encoder import UNKNOWN, Encoder
 

@@ -11,12 +11,12 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from esmm.data.ids import spelled
-from esmm.data.text import Distinct
+from esmm.data.parsing.ids import spelled
+from esmm.data.parsing.text import Distinct
 from esmm.features.encoded import Encoded, Ragged, Rows
 from esmm.features.encoder import UNKNOWN, Encoder, Field
-from esmm.features.values import Values
 from esmm.jit import kernel
+from esmm.kinds.values import Values
 
 SAMPLE_ROWS = 4000
 LIST_IDS = 100  # of a longer list, only so many are looked at

@@ -13,10 +13,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from esmm import progress
-from esmm.files import whole_file
-from esmm.model.arrays import Arrays
-from esmm.team import current_team
+from esmm.distributed import current_process_group
+from esmm.io.arrays import Arrays
+from esmm.runtime import progress
+from esmm.runtime.files import whole_file
 
 MOST_LOST = 0.05  # of the time so far
 MOST_SAVING = 0.2  # of the time between saves
@@ -35,11 +35,14 @@ class Checkpoints:
         self, folder: Path | None = None, identity: Mapping[str, str] | None = None
     ) -> None:
         self.folder, self.started = folder, time.monotonic()
-        self._due, self.saves = self.started, folder is not None and current_team().leads
+        self._due, self.saves = (
+            self.started,
+            folder is not None and current_process_group().is_leader,
+        )
         text = json.dumps(identity, indent=2, sort_keys=True)
         self._prefix = f"esmm-{hashlib.sha256(text.encode()).hexdigest()[:16]}-"
         if folder is not None:
-            current_team().from_leader(partial(self._claim, folder, text))
+            current_process_group().from_leader(partial(self._claim, folder, text))
 
     def _claim(self, folder: Path, text: str) -> None:
         """Remove what other runs have left, and what was cut short."""
@@ -75,7 +78,7 @@ class Checkpoints:
     def load(self, name: str) -> Arrays | None:
         """Workers that don't all see the same folder start the stage afresh."""
         arrays = self._load(name)
-        return arrays if all(current_team().gather(arrays is not None)) else None
+        return arrays if all(current_process_group().gather(arrays is not None)) else None
 
     def _load(self, name: str) -> Arrays | None:
         if not (saved := self._versions(name)):

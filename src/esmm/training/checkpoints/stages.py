@@ -9,22 +9,22 @@ from typing import Any
 import numpy as np
 from pydantic import BaseModel
 
-from esmm.data import paths
 from esmm.data.fingerprints import digests
-from esmm.data.funnel import Funnel, Labels
 from esmm.data.log import input_files, input_sources
+from esmm.data.readers import paths
 from esmm.data.readers.frames import frame_part
-from esmm.features.dataset import Dataset
+from esmm.dataset.dataset import Dataset
+from esmm.distributed import current_process_group
 from esmm.features.encoded import Encoded, Ragged
-from esmm.model.arrays import Arrays, Columns, arrays_of, json_bytes
-from esmm.model.file import checksum, model_arrays
+from esmm.impressions.funnel import Funnel, Labels
+from esmm.io.arrays import Arrays, Columns, arrays_of, json_bytes
+from esmm.io.model_file import checksum, model_arrays
 from esmm.model.learned import Learned
 from esmm.model.model import Model
 from esmm.model.record import Priors
-from esmm.nn.evidence import Evidence
-from esmm.nn.terms import Cross, Terms
 from esmm.settings import Settings
-from esmm.team import current_team
+from esmm.stages.statistics import TargetStatistics
+from esmm.stages.terms import Cross, Terms
 from esmm.training.preparation import Prepared
 from esmm.training.statistics import Statistics
 
@@ -52,7 +52,7 @@ def identity(data: Any, settings: Settings, old: Model | None) -> dict[str, str]
         sha256(marshal.dumps(code, 0)).hexdigest() if code else repr(settings.objective)
     )
     return found | {
-        "the number of workers": str(current_team().size),
+        "the number of workers": str(current_process_group().size),
         "esmm's version": version("esmm"),
     }
 
@@ -137,4 +137,6 @@ def pack_statistics(statistics: Statistics | None) -> Arrays:
 def unpack_statistics(arrays: Arrays) -> Statistics | None:
     about, of_slots, sums, *tables = (np.array(arrays[str(at)]) for at in range(len(arrays)))
     layout = _Layout.model_validate_json(about.tobytes())
-    return Statistics(Evidence(Terms(*layout.terms), *tables), of_slots, sums, layout.priors)
+    return Statistics(
+        TargetStatistics(Terms(*layout.terms), *tables), of_slots, sums, layout.priors
+    )

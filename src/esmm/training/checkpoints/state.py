@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from esmm import progress
+from esmm.runtime import progress
 from esmm.training.checkpoints import Checkpoints
 from esmm.training.step import Trainer
 from esmm.training.stopping import Stopping, copy

@@ -1,4 +1,4 @@
-"""Filling the tables of `esmm.nn.evidence` from an encoded log, fold by fold."""
+"""Filling the tables of `esmm.stages.statistics` from an encoded log, fold by fold."""
 
 from functools import partial
 from typing import NamedTuple
@@ -6,25 +6,25 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from esmm.features.dataset import Dataset
+from esmm.dataset.dataset import Dataset
+from esmm.distributed import current_process_group
 from esmm.features.encoder import Encoder
 from esmm.jit.threads import on_pytorchs_threads
 from esmm.model.record import Priors
-from esmm.nn.evidence import Evidence
-from esmm.nn.terms import BINS, Terms
 from esmm.settings import Settings
-from esmm.team import current_team
+from esmm.stages.statistics import TargetStatistics
+from esmm.stages.terms import BINS, Terms
+from esmm.training.statistics.coefficients import fit_coefficients, initial_posteriors
 from esmm.training.statistics.design import FIRST_TERM, Design
-from esmm.training.statistics.effects import first_beliefs, fit_effects
 from esmm.training.statistics.priors import fit_priors
-from esmm.training.statistics.rates import fit_rates
+from esmm.training.statistics.target_encoding import fit_target_encodings
 from esmm.training.statistics.tasks import tasks_of
 
 MANY_NUMBERS, FEW_BINS = 64, (8,)  # past so many, three terms for each cost more than they give
 
 
 class Statistics(NamedTuple):
-    evidence: Evidence
+    target_statistics: TargetStatistics
     of_slots: NDArray[np.float32]  # each slot's effect on the click logit
     sums: NDArray[np.float32]  # that the rates are made from
     priors: Priors
@@ -40,12 +40,12 @@ def fit_statistics(encoder: Encoder, dataset: Dataset, settings: Settings) -> St
         Terms(sizes, numbers, bins=BINS if numbers <= MANY_NUMBERS else FEW_BINS), encoder.slots
     )
     may_trend = [FIRST_TERM + at for at, f in enumerate(encoder.singles) if f.aspect == "value"]
-    design, priors = current_team().from_leader(
+    design, priors = current_process_group().from_leader(
         partial(fit_priors, design, tasks, settings.crosses, may_trend)
     )
-    start = partial(first_beliefs, design, priors)
-    intercepts, effects, of_slots = fit_effects(design, tasks, start, settings.seed)
-    rates, embedded, sums = fit_rates(sizes, tasks)
+    start = partial(initial_posteriors, design, priors)
+    intercepts, coefficients, of_slots = fit_coefficients(design, tasks, start, settings.seed)
+    rates, embedded, sums = fit_target_encodings(sizes, tasks)
     used = Priors(
         units=(tasks[0].unit, tasks[1].unit),
         rates=(tasks[0].rate, tasks[1].rate),
@@ -53,5 +53,8 @@ def fit_statistics(encoder: Encoder, dataset: Dataset, settings: Settings) -> St
         trending=[column - FIRST_TERM for column in design.trending if column >= FIRST_TERM],
     )
     return Statistics(
-        Evidence(design.terms, intercepts, effects, rates, embedded), of_slots, sums, used
+        TargetStatistics(design.terms, intercepts, coefficients, rates, embedded),
+        of_slots,
+        sums,
+        used,
     )

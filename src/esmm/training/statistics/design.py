@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from esmm.features.encoded import Rows
-from esmm.nn.terms import FIRST_BIN, Terms
+from esmm.stages.terms import FIRST_BIN, Terms
 from esmm.training.statistics.tasks import Task
 
 INTERCEPT, SLOT, FIRST_TERM = 0, 1, 2
@@ -85,12 +85,12 @@ class Design:
             amounts = np.hstack([amounts, when.repeat(len(self.trending), axis=1)])
         return Columns(codes, np.ascontiguousarray(amounts))
 
-    def without_slopes(self, beliefs: Floats, periods: Floats | None) -> Floats:
-        """`beliefs` is [entries, mean and variance, lanes]. A lane's are as of its period."""
-        columns, moments = np.split(beliefs, self.starts[1:]), np.array([[1], [2]])
+    def without_slopes(self, posteriors: Floats, periods: Floats | None) -> Floats:
+        """`posteriors` is [entries, mean and variance, lanes]. A lane's are as of its period."""
+        columns, moments = np.split(posteriors, self.starts[1:]), np.array([[1], [2]])
         slopes = iter(columns[self.first_slope :])
         for column in self.sloped:
             columns[column] += self.bin_centres[:, None, None] ** moments * next(slopes)[1]
         for column in self.trending:
             columns[column] += periods**moments * next(slopes)
-        return beliefs[: sum(self.sizes[: self.first_slope])]
+        return posteriors[: sum(self.sizes[: self.first_slope])]

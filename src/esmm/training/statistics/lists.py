@@ -8,7 +8,7 @@ effect about as Bayes' rule would, if the gain follows how much the list's effec
 import numpy as np
 from numpy.typing import NDArray
 
-from esmm.features.dataset import Dataset
+from esmm.dataset.dataset import Dataset
 from esmm.features.encoded import Ragged
 from esmm.model.model import Model
 from esmm.training.held_out import sigmoid

@@ -28,19 +28,19 @@ class RowRates:
         self.ends = np.linspace(0, len(trials.hit), parts + 1).astype(np.int64)
 
     def step(
-        self, codes: Codes, amounts: Floats, effects: Doubles, centres: Doubles, prior: float
+        self, codes: Codes, amounts: Floats, coefficients: Doubles, centres: Doubles, prior: float
     ) -> Doubles:
-        """Move one column's `effects` and the intercept together.
+        """Move one column's `coefficients` and the intercept together.
 
         `amounts` is empty unless the column is a slope. Returns the information that the rows hold
         about each effect.
         """
         # Rows take turns at several sets of sums, where each would else wait for the one before.
-        turns = 4 if len(effects) < FEW_VALUES else 1
-        sums = np.zeros((len(self.ends) - 1, turns, len(effects) + SPACER, 4), np.float32)
+        turns = 4 if len(coefficients) < FEW_VALUES else 1
+        sums = np.zeros((len(self.ends) - 1, turns, len(coefficients) + SPACER, 4), np.float32)
         _add_up(self.ends, codes, amounts, self.rows, sums)
         information, steps, shift = _solve(
-            sums.reshape(-1, *sums.shape[2:]), effects, centres, prior
+            sums.reshape(-1, *sums.shape[2:]), coefficients, centres, prior
         )
         _move(codes, amounts, steps, shift, np.exp(steps + shift), self.rows[3])
         return information
@@ -96,25 +96,25 @@ def _add_part(
 
 @kernel
 def _solve(
-    sums: Floats, effects: Doubles, centres: Doubles, prior: float
+    sums: Floats, coefficients: Doubles, centres: Doubles, prior: float
 ) -> tuple[Doubles, Doubles, float]:
     """The information, the effects' steps, which are taken here, and the intercept's."""
-    slope, information, shared = np.zeros((3, len(effects)))
+    slope, information, shared = np.zeros((3, len(coefficients)))
     for part in sums:
-        for code in range(len(effects)):
+        for code in range(len(coefficients)):
             slope[code] += part[code, 0]
             information[code] += part[code, 1]
             shared[code] += part[code, 2]
     pull, stiffness, information[0] = slope[0], information[0] + 1e-3, 0
-    for code in range(1, len(effects)):
-        slope[code] -= (effects[code] - centres[code]) / prior
+    for code in range(1, len(coefficients)):
+        slope[code] -= (coefficients[code] - centres[code]) / prior
         share = shared[code] / (information[code] + 1 / prior)
         pull, stiffness = pull - share * slope[code], stiffness - share * shared[code]
-    shift, steps = min(1.0, max(-1.0, pull / max(stiffness, 1e-3))), np.zeros(len(effects))
-    for code in range(1, len(effects)):
+    shift, steps = min(1.0, max(-1.0, pull / max(stiffness, 1e-3))), np.zeros(len(coefficients))
+    for code in range(1, len(coefficients)):
         step = (slope[code] - shared[code] * shift) / (information[code] + 1 / prior)
         steps[code] = min(1.0, max(-1.0, step))
-        effects[code] += steps[code]
+        coefficients[code] += steps[code]
     return information, steps, shift
 
 

@@ -8,11 +8,11 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from esmm.data.threads import for_each
-from esmm.features.dispersion import dispersion
+from esmm.dataset.dispersion import dispersion
 from esmm.features.encoded import Rows, chunks
 from esmm.jit import kernel
-from esmm.nn.terms import Cross, crossed_codes
+from esmm.runtime.threads import for_each
+from esmm.stages.terms import Cross, crossed_codes
 from esmm.training.statistics.design import FIRST_TERM, INTERCEPT, SLOT, Design
 from esmm.training.statistics.newton import RowRates
 from esmm.training.statistics.tasks import Task
@@ -47,7 +47,7 @@ def fit_priors(
 
     def fits(design: Design) -> list["_Fit"]:
         of_clicks = _Fit(tasks[0], samples[0], design)
-        return [of_clicks, _Fit(tasks[1], samples[1], design, of_clicks.effects)]
+        return [of_clicks, _Fit(tasks[1], samples[1], design, of_clicks.coefficients)]
 
     fitted = fits(design)
     crosses = sorted({cross for fit in fitted for cross in fit.crosses(most_crosses)})
@@ -73,7 +73,7 @@ class _Fit:
             codes, amounts = design.columns(task, rows[at])
             self.codes[:, at], self.amounts[:, at] = codes.T, amounts.T
         self.rates = RowRates(task.trials(rows), task.rate)
-        self.effects = [np.zeros(size) for size in sizes]
+        self.coefficients = [np.zeros(size) for size in sizes]
         self.prior = Prior(np.full(len(sizes), FIRST_VARIANCE), np.zeros(len(sizes)))
         self.prior.variances[INTERCEPT] = INTERCEPT_VARIANCE
         self.explained, self.alone, self.votes = np.zeros((3, len(sizes)))
@@ -87,18 +87,18 @@ class _Fit:
 
     def _refit(self, column: int, of_clicks: Floats) -> None:
         variance, transfer = self.prior.variances[column], self.prior.transfer[column]
-        effects, centres = self.effects[column], transfer * of_clicks
+        coefficients, centres = self.coefficients[column], transfer * of_clicks
         slope = column - self.design.first_slope
         amounts = self.amounts[slope] if slope >= 0 else np.empty(0, np.float32)
-        information = self.rates.step(self.codes[column], amounts, effects, centres, variance)
-        determined, own = information / (information + 1 / variance), effects - centres
+        information = self.rates.step(self.codes[column], amounts, coefficients, centres, variance)
+        determined, own = information / (information + 1 / variance), coefficients - centres
         self.prior.variances[column] = (_dot(own, own) + self.typical[column]) / (
             determined.sum() + 1
         )
         self._refit_transfer(
             column, _dot(of_clicks, own) / variance, _dot(determined, of_clicks**2) / variance
         )
-        self.explained[column] = _dot(information, effects**2)
+        self.explained[column] = _dot(information, coefficients**2)
 
     def _refit_transfer(self, column: int, pull: float, information: float) -> None:
         """Each column's lies around one that all share, which few conversions can still settle."""

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from esmm.features.dataset import Dataset
+from esmm.dataset.dataset import Dataset
 from esmm.features.encoded import Rows, chunks, sample_of
 from esmm.jit import inlined
 

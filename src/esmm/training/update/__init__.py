@@ -9,25 +9,25 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from esmm import progress
-from esmm.data.columns import Names
-from esmm.data.impressions import Impressions
-from esmm.data.labels import Labeller
 from esmm.data.log import Log
-from esmm.data.roles import Role
-from esmm.data.schema import Schema
-from esmm.data.sides import KeptSide
+from esmm.data.parsing.columns import Names
+from esmm.dataset.dataset import encode_dataset, without_columns
+from esmm.dataset.folds import with_folds
 from esmm.errors import ModelFileError, SettingsError, excerpt
-from esmm.features.counting import Census
-from esmm.features.dataset import FOLDS, encode_dataset, without_columns
-from esmm.features.encoded import Encoded
+from esmm.features.counting import ValueCounts
+from esmm.features.encoded import FOLDS, Encoded
 from esmm.features.encoder import Field
-from esmm.features.folds import with_folds
 from esmm.features.given_lists import with_carried_lists
-from esmm.features.values import Aspect, is_shared
-from esmm.files import Scratch
+from esmm.impressions.joined import Impressions
+from esmm.impressions.labels import Labeller
+from esmm.impressions.schema import Schema
+from esmm.impressions.side_tables import StoredSideTable
+from esmm.kinds.roles import Role
+from esmm.kinds.values import Aspect, is_shared
 from esmm.model.model import Model
 from esmm.model.scoring import impressions_for
+from esmm.runtime import progress
+from esmm.runtime.files import Scratch
 from esmm.settings import Settings
 from esmm.training.learned import new_rows
 from esmm.training.preparation import LEAST_ROWS, Prepared
@@ -79,12 +79,14 @@ def prepare_update(old: Model, log: Log, settings: Settings, scratch: Scratch) -
         for field, idle in zip(old.encoder.fields, old.idle, strict=True)
     ]
     encoder = replace(old.encoder, fields=fields)
-    sides = [side for side in impressions.sides if isinstance(side, KeptSide)]
+    sides = [side for side in impressions.sides if isinstance(side, StoredSideTable)]
     of_group = [Field(role, "value", 1, ids[role.name, "value"]) for role in passing]
     reading = replace(encoder, fields=[*of_group, *fields])
     sampled = SampledImpressions(impressions, old)
     given = encode_dataset(reading, sampled, labeller, scratch)
-    given = with_carried_lists(reading, given, impressions, scratch)
+    given = replace(
+        given, features=with_carried_lists(reading, given.features, impressions, scratch)
+    )
     sample = sampled.of_new_rows(given.features, new_rows(given, labeller, learned, scratch))
     by_column = {name: values for (name, aspect), values in ids.items() if aspect == "value"}
     check_columns(old, sample, by_column, Names(settings.trust), log.name)
@@ -113,11 +115,12 @@ def _ids_in(
 ) -> dict[tuple[str, Aspect], pa.Array]:
     """Each field's ids in the new log, with those of a side table's lists that its rows carry."""
     ids = {
-        key: counts.vocabulary for key, counts in Census(schema, settings, scratch).counts.items()
+        key: counts.vocabulary
+        for key, counts in ValueCounts(schema, settings, scratch).counts.items()
     }
     carried = filter(is_shared, schema.impressions.carried)
     if roles := [role.model_copy(update={"side": None}) for role in carried]:
         of_rows = replace(schema, impressions=Impressions(schema.impressions.log, [], roles))
-        for key, counts in Census(of_rows, settings, scratch).counts.items():
+        for key, counts in ValueCounts(of_rows, settings, scratch).counts.items():
             ids[key] = pc.unique(pa.concat_arrays([ids[key], counts.vocabulary]))
     return ids

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from esmm.data.columns import Names
+from esmm.data.parsing.columns import Names
 from esmm.errors import DataError
 from esmm.model.model import Model
 from esmm.model.trainable import Trainable

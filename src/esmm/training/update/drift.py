@@ -8,17 +8,17 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from esmm import progress
-from esmm.data.columns import Batch, Names
-from esmm.data.impressions import Impressions
 from esmm.data.log import Result
+from esmm.data.parsing.columns import Batch, Names
 from esmm.errors import DataError
 from esmm.features.drift.checks import LEAST_ROWS, Origin
 from esmm.features.drift.numbers import Change
 from esmm.features.drift.sample import FileSample, Sample, unseen_shares
 from esmm.features.encoded import Encoded
 from esmm.features.encoder import Field
+from esmm.impressions.joined import Impressions
 from esmm.model.model import Model, encode_joined
+from esmm.runtime import progress
 
 SAMPLE_ROWS = 20_000  # since most of the rows may have been learned before
 

@@ -9,14 +9,14 @@ import pyarrow.compute as pc
 import torch
 from numpy.typing import NDArray
 
-from esmm.data.text import Distinct, as_numpy
-from esmm.features.dataset import Dataset
+from esmm.data.parsing.text import Distinct, as_numpy
+from esmm.dataset.dataset import Dataset
 from esmm.features.encoded import chunks
 from esmm.features.encoder import UNKNOWN, Encoder, Field
 from esmm.model.model import Model
 from esmm.model.trainable import Trainable
-from esmm.nn.evidence import Evidence
-from esmm.nn.terms import MOST_BUCKETS, Cross, Terms, crossed_codes
+from esmm.stages.statistics import TargetStatistics
+from esmm.stages.terms import MOST_BUCKETS, Cross, Terms, crossed_codes
 
 Sources = NDArray[np.int64]  # for each new code or entry, the old one that it starts from
 
@@ -64,8 +64,8 @@ def idle_after(old: Model, encoder: Encoder, dataset: Dataset) -> list[NDArray[n
 
 
 def grown_terms(old: Model, encoder: Encoder) -> tuple[Terms, Sources]:
-    assert old.evidence is not None
-    before = old.evidence.terms
+    assert old.target_statistics is not None
+    before = old.target_statistics.terms
     simple = Terms([field.size for field in encoder.singles], before.numbers, bins=before.bins)
     sources = list(map(old_codes, old.encoder.singles, encoder.singles))
     sources += map(np.arange, simple.sizes[simple.fields :])
@@ -97,13 +97,13 @@ def _cross_sources(old: Cross, new: Cross, of_terms: Sequence[Sources]) -> Sourc
 
 def grown_model(old: Model, encoder: Encoder) -> Model:
     """It scores as `old` does, with the codes of `encoder`."""
-    evidence = None
-    if old.evidence is not None:
+    target_statistics = None
+    if old.target_statistics is not None:
         terms, sources = grown_terms(old, encoder)
-        of_fields, tables = sources[: sum(terms.sizes[: terms.fields])], old.evidence
-        rows = tables.effects[sources], tables.rates[of_fields], tables.embedded[of_fields]
-        evidence = Evidence(terms, tables.intercepts, *rows)
-    grown = Trainable(Model(old.settings, encoder, old.sides, evidence))
+        of_fields, tables = sources[: sum(terms.sizes[: terms.fields])], old.target_statistics
+        rows = tables.coefficients[sources], tables.rates[of_fields], tables.embedded[of_fields]
+        target_statistics = TargetStatistics(terms, tables.intercepts, *rows)
+    grown = Trainable(Model(old.settings, encoder, old.sides, target_statistics))
     return with_weights_of(old, grown).finished()
 
 

@@ -6,16 +6,16 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from esmm import progress
-from esmm.data.labels import Labeller
-from esmm.features.dataset import Dataset, subset
-from esmm.features.delays import LEAST, Delays
+from esmm.dataset.dataset import Dataset, subset
+from esmm.dataset.delays import LEAST, Delays
+from esmm.evaluation.overlap import were_all_learned
 from esmm.features.encoded import Encoded, Rows, chunks
 from esmm.features.encoder import Encoder
 from esmm.features.store import ArrayFiles, written
-from esmm.files import Scratch
+from esmm.impressions.labels import Labeller
 from esmm.model.learned import Learned
-from esmm.model.overlap import were_all_learned
+from esmm.runtime import progress
+from esmm.runtime.files import Scratch
 from esmm.training.learned import learned_from, new_rows
 
 

@@ -1,0 +1,1 @@
+"""Reading cells as ids, numbers, times and lists."""

@@ -1,0 +1,115 @@
+"""Ragged, weighted lists of ids, from list columns or from text such as `a|b` and `a:3,b:1`."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from esmm.data.parsing.columns import Column
+from esmm.data.parsing.ids import ids
+from esmm.data.parsing.numbers import try_numbers
+from esmm.data.parsing.text import Distinct, as_numpy, characters, matches, tidy
+from esmm.data.parsing.types import as_weighted_lists
+
+LONGEST_LIST = 100_000
+BRACKETED = r"(?s)^(\[.*\]|\{.*\})$"  # as JSON, Python, NumPy and PostgreSQL print a list
+WEIGHT = r":\s*(?P<weight>[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)\s*$"
+# As JSON writes them, so that an id in a list's text keeps the marks that would else part it.
+ESCAPES = {ord(mark): f"\\u{ord(mark):04x}" for mark in ",|'\""}
+
+
+class Lists(NamedTuple):
+    lengths: NDArray[np.int64]  # [rows]
+    items: Distinct  # of all the lists, end to end
+    weights: NDArray[np.float32]
+
+    def to_arrow(self) -> pa.Array:
+        entries = pa.StructArray.from_arrays([self.items.expand(), self.weights], ["id", "weight"])
+        return pa.LargeListArray.from_arrays(np.append(0, self.lengths.cumsum()), entries)
+
+
+def lists(column: Column, *, commas: bool, weighted: bool, separator: str = "") -> Lists:
+    """A missing list is an empty one.
+
+    `|` always parts ids. So does `separator`, and a comma under `commas`. `weighted` says that `:3`
+    ends an id's text.
+    """
+    nested = split(column, commas=commas, separator=separator)
+    lengths = as_numpy(pc.list_value_length(nested).fill_null(0)).astype(np.int64)
+    column.refuse(lengths > LONGEST_LIST, f"has over {LONGEST_LIST:,} ids, the limit for a list.")
+    entries = nested.flatten()
+
+    def row_of(entry: int) -> int:
+        return int(np.searchsorted(lengths.cumsum(), entry, side="right"))
+
+    flat = Column(column.name, entries, lambda entry: column.place(row_of(entry)))
+    if pa.types.is_struct(entries.type):
+        items, weights = _from_records(flat)
+    elif weighted and flat.is_text:
+        items, weights = _from_weighted_text(flat)
+    else:
+        items, weights = ids(flat), np.ones(len(entries), np.float32)
+    flat.refuse(~np.isfinite(weights), "has a weight that is not a finite number.")
+
+    blank = as_numpy(pc.equal(items.values, ""))
+    if blank.any():
+        kept = ~blank[items.of_row]
+        lengths = np.diff(np.append(0, kept.cumsum())[np.append(0, lengths.cumsum())])
+        items, weights = items._replace(of_row=items.of_row[kept]), weights[kept]
+    return Lists(lengths, items, weights)
+
+
+def is_list(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_large_list(kind))  # `Column.values` has no other kind
+
+
+def split(column: Column, *, commas: bool, separator: str = "") -> pa.Array:
+    if is_list(column.values.type):
+        return column.values
+    if isinstance(column.values, pa.StructArray):  # as Polars makes of dicts with varying keys
+        return as_weighted_lists(column.values)
+    text = tidy(column.values if column.is_text else ids(column).expand())
+    if commas:
+        text = pc.replace_substring(text, ",", "|")
+    if pc.starts_with(text, "[").true_count or pc.starts_with(text, "{").true_count:
+        bare = pc.replace_substring_regex(text, r"""^[\[{]\s*['"]?|['"]?\s*[\]}]$""", "")
+        bare = pc.replace_substring_regex(bare, r"""['"]?\s*[,|]\s*['"]?|['"]\s+['"]""", "|")
+        spaced = matches(text, r"^\[[-\d\s.]*\]$")
+        bare = pc.if_else(spaced, pc.replace_substring_regex(bare, r"\s+", "|"), bare)
+        text = pc.if_else(matches(text, BRACKETED), bare, text)
+    if separator:
+        text = pc.replace_substring(text, separator, "|")
+    nested = pc.split_pattern(text, "|")
+    if b"\\u00" not in characters(text):
+        return nested
+    items = nested.values
+    for mark, escape in ESCAPES.items():
+        items = pc.replace_substring(items, escape, chr(mark))
+    return pa.ListArray.from_arrays(nested.offsets, items)
+
+
+def _from_records(entries: Column) -> tuple[Distinct, NDArray[np.float32]]:
+    parts = [replace(entries, original=part) for part in entries.values.flatten()]
+    if len(parts) != 2:
+        entries.refuse(
+            np.ones(len(entries), bool),
+            "is not a pair of an id and a weight. Leave the column out with --ignore.",
+        )
+        return ids(entries), np.empty(0, np.float32)
+    return ids(parts[0]), _as_weights(try_numbers(parts[1]).values)
+
+
+def _from_weighted_text(entries: Column) -> tuple[Distinct, NDArray[np.float32]]:
+    text, of_row = Distinct.of(entries.values)
+    [written] = pc.extract_regex(text, WEIGHT).flatten()
+    weights = _as_weights(as_numpy(written.fill_null("1").cast(pa.float64())))
+    names = ids(replace(entries, original=pc.replace_substring_regex(text, WEIGHT, "")))
+    return names._replace(of_row=names.of_row[of_row]), weights[of_row]
+
+
+def _as_weights(values: NDArray[np.float64]) -> NDArray[np.float32]:
+    with np.errstate(over="ignore"):  # the infinities are refused by name
+        return values.astype(np.float32)

@@ -1,0 +1,1 @@
+"""The first pass over a log, which records what each column holds."""

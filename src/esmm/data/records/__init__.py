@@ -1,0 +1,1 @@
+"""Nested values: the fields of records, and the entries of vectors."""

@@ -1,0 +1,1 @@
+"""A log as impressions: its schema, its side tables and its labels."""

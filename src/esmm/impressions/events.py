@@ -1,0 +1,165 @@
+"""Labels from a table of events, such as a warehouse's clicks or orders."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, get_args
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from esmm.data.database import database, on_disk
+from esmm.data.log import Log
+from esmm.data.parsing.columns import Batch
+from esmm.data.parsing.ids import KEY_SEPARATOR, keys, with_plain_times
+from esmm.data.parsing.times import DAY, seconds
+from esmm.data.profiling.profile import profile_columns
+from esmm.errors import DataError
+from esmm.impressions.impression_time import LEAST_FILLED
+from esmm.kinds.roles import Role, looks_like_time, role_of
+from esmm.runtime import progress
+from esmm.runtime.files import Scratch
+from esmm.settings import DateOrder, Settings
+from esmm.settings.values import KeyedTable
+
+_KEYED = pa.schema({"key": pa.string(), "time": pa.float64(), "row": pa.int64()})
+
+_REPEATED_KEY = """
+    SELECT key, count(*) FROM impressions WHERE key <> '' AND key IN (SELECT key FROM events)
+    GROUP BY key HAVING count(*) > 1 ORDER BY key LIMIT 1
+"""
+_BY_KEY = """
+    SELECT any_value(row) AS row, 0.0::DOUBLE AS time, 0.0::DOUBLE AS delay
+    FROM (SELECT DISTINCT key FROM events)
+    LEFT JOIN (FROM impressions WHERE key <> '') USING (key) GROUP BY key
+"""
+_BY_KEY_AND_TIME = """
+    SELECT shown.row, event.time, event.time - shown.time AS delay
+    FROM (SELECT DISTINCT key, time, time + $slack AS latest FROM events) AS event
+    ASOF LEFT JOIN (
+        SELECT key, time, max(row) AS row FROM impressions WHERE key <> '' GROUP BY key, time
+    ) AS shown ON event.key = shown.key AND event.latest >= shown.time
+"""
+
+
+class Matches(NamedTuple):
+    rows: NDArray[np.int64]  # of the impressions that have an event, in order
+    times: NDArray[np.float64]  # of each one's first event; NaN where it is not known
+    delays: NDArray[np.float64]  # from the impression to that event
+    time_column: str | None  # the events' own, where they were matched by time
+
+
+def match(
+    log: Log,
+    time: Role | None,
+    source: KeyedTable,
+    settings: Settings,
+    scratch: Scratch,
+    time_column: str | None = None,
+) -> Matches:
+    """`time_column` names the events' time, which is otherwise found as the log's is."""
+    table = Log.open(source.table, settings, "the event table")
+    for name in source.keys:
+        table.require(name, "It is named as the events' key. ")
+        log.require(name, f"It is the key of {table.name}. ")
+    if next(table.batches(source.keys), None) is None:  # as on a day with no orders
+        progress.notice(f"{table.name} has no events.")
+        return Matches(np.empty(0, np.int64), np.empty(0), np.empty(0), None)
+    time = time if time and log.names.find(time.name) else None
+    event_time, has_clock = _time_of(table, time, source.keys, time_column)
+    timed = time is not None and event_time is not None
+
+    # An event with no time goes to its key's last impression, and an impression with none is first.
+    events = on_disk(
+        _keyed(table, source.keys, event_time if timed else None, np.inf), _KEYED, scratch
+    )
+    impressions = on_disk(
+        _keyed(log, source.keys, time if timed else None, -np.inf), _KEYED, scratch
+    )
+    with database(scratch, events=events, impressions=impressions) as db:
+        repeated = next(iter(db.execute(_REPEATED_KEY).fetchall()), None)
+        if repeated and not timed:
+            lacking = (
+                f"{table.name} needs one time column, for when each event happened "
+                "(among several, give it the name of the log's)"
+            )
+            if time is None:
+                lacking = f"{log.name} needs a time column: name it with --time"
+            key = ", ".join(repeated[0].split(KEY_SEPARATOR))
+            raise DataError(
+                f"The key {key!r} of {table.name} matches {repeated[1]:,} impressions. To find the "
+                f"latest one before the event, {lacking}. Or use a key that names one impression."
+            )
+        if timed:
+            # A date stands for the end of its day. Where the key alone names the impression, a day
+            # is allowed for clocks and zones that differ.
+            slack = (0 if has_clock else DAY - 1e-3) + (0 if repeated else DAY)
+            found = db.sql(_BY_KEY_AND_TIME, params={"slack": slack}).to_arrow_table()
+        else:
+            found = db.sql(_BY_KEY).to_arrow_table()
+
+    lost = found["row"].null_count
+    found = found.drop_null().sort_by("time")
+    rows, first = np.unique(found["row"].to_numpy(), return_index=True)
+    if not len(rows):
+        raise DataError(
+            f"None of the {len(events):,} events in {table.name} matches an impression of "
+            f"{log.name} on {', '.join(source.keys)}. Check the key, and that the periods agree."
+        )
+    before = f" before their {event_time.name!r}" if event_time else ""
+    (progress.warn if lost else progress.notice)(
+        f"{table.name}: {len(events):,} events mark {len(rows):,} impressions; "
+        f"{len(events) - len(rows) - lost:,} are repeats and "
+        f"{lost:,} have no impression{before}."
+    )
+    times, delays = (found[name].to_numpy()[first] for name in ("time", "delay"))
+    times, delays = (np.where(np.isfinite(array), array, np.nan) for array in (times, delays))
+    return Matches(rows, times, delays, event_time.name if event_time and timed else None)
+
+
+def _time_of(
+    table: Log, time: Role | None, key: Sequence[str], named: str | None
+) -> tuple[Role | None, bool]:
+    """The events' time column, and whether it has a time of day."""
+    own_keys = {table.require(name) for name in key}
+    columns = [name for name in table.columns if name not in own_keys | table.from_folders]
+    if named:
+        columns = [table.require(named, "--converted-at names it. ")]
+    profiles = profile_columns(table, columns) if time else {}
+    namesake = table.names.find(named or time.name) if time else None
+    roles = {
+        name: role_of(name, profile, "date", table.date_order)
+        for name, profile in profiles.items()
+        if name == namesake or looks_like_time(name, profile)
+    }
+    whole = [
+        role
+        for name, role in roles.items()
+        if profiles[name].filled >= LEAST_FILLED * profiles[name].rows
+    ]
+    if named and not whole:
+        raise DataError(f"{table.name} has no time in many rows of {named!r}.")
+    # Of several, only one that has the log's name for it is sure to be the event's own.
+    whole = [role for role in whole if role.name == namesake] or whole
+    if len(whole) != 1:
+        return None, False
+    [found] = whole
+    profile = profiles[found.name]
+    # A few events' numbers may look like another kind of time than the log's.
+    if time and time.date_order not in (None, *get_args(DateOrder)) and not profile.words:
+        found = found.model_copy(update={"date_order": time.date_order})
+    return found, profile.has_clock or not looks_like_time(found.name, profile)
+
+
+def _keyed(
+    log: Log, key: Sequence[str], time: Role | None, missing_time: float
+) -> Iterator[pa.RecordBatch]:
+    def keyed(batch: Batch) -> pa.RecordBatch:
+        when = seconds(batch[time.name], time.date_order) if time else np.zeros(len(batch))
+        when = np.where(np.isnan(when), missing_time, when)
+        row = np.arange(batch.start, batch.start + len(batch))
+        return pa.record_batch(
+            [with_plain_times(keys([batch[name] for name in key]).expand()), when, row], _KEYED
+        )
+
+    columns = list(dict.fromkeys([*key, *([time.name] if time else [])]))
+    return log.map("Matching events", keyed, columns)

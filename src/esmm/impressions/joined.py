@@ -1,0 +1,95 @@
+"""A log joined with its side tables: the rows as the encoder sees them."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from operator import add
+
+import numpy as np
+
+from esmm.data.log import Log, Result
+from esmm.data.parsing.columns import Batch, Column
+from esmm.impressions.side_tables import SideTable, StoredSideTable
+from esmm.kinds.roles import Role
+from esmm.runtime import progress
+
+
+@dataclass(frozen=True)
+class JoinedBatch(Batch):
+    """`carried` are the side tables' columns that the rows had themselves, as they had them."""
+
+    carried: dict[str, Column] = field(default_factory=dict)
+
+
+@dataclass
+class Impressions:
+    log: Log
+    sides: Sequence[SideTable]
+    roles: Sequence[Role]
+    reported: bool = False  # whether a pass has told of the keys that side tables lack
+
+    @property
+    def carried(self) -> list[Role]:
+        """The kept side tables' columns that the log has too. No training log has any."""
+        return [
+            role
+            for role in self.roles
+            if role.side is not None
+            and isinstance(self.sides[role.side], StoredSideTable)
+            and self.log.names.find(role.name)
+        ]
+
+    def map(
+        self, label: str, work: Callable[[Batch], Result], also: Sequence[str] = ()
+    ) -> Iterator[Result]:
+        """As `Log.map`, on batches with each role's column and the log's columns `also`.
+
+        A side table's lists are not copied into the rows; the batch's links lead to them.
+        """
+        own = [role.name for role in self.roles if role.side is None]
+        own += [name for side in self.sides for name in side.key]
+        self.log.expect_vectors({role.name: role.vector_length for role in self.roles})
+        for name in own:
+            self.log.require(name, "The model needs it. ")
+        own += (carried := [role.name for role in self.carried])
+        self.log.optional.update(set(carried) - set(also))
+
+        def on_joined(batch: Batch) -> tuple[Result, list[int]]:
+            links = zip(
+                self.sides, (whole := joined(batch, self.sides, self.roles)).links, strict=True
+            )
+            return work(whole), [int((link == len(side)).sum()) for side, link in links]
+
+        unmatched = [0] * len(self.sides)
+        for result, counts in self.log.map(label, on_joined, list(dict.fromkeys([*own, *also]))):
+            unmatched = list(map(add, unmatched, counts))
+            yield result
+        for side, count in zip(self.sides, unmatched, strict=True):
+            if count and not self.reported:
+                progress.notice(
+                    f"{count:,} of {self.log.rows:,} impressions have no row in the side table on "
+                    f"{', '.join(side.key)}; it has no values for them."
+                )
+        self.reported = True
+
+
+def records(label: str, side: SideTable, roles: Sequence[Role]) -> Iterator[Batch]:
+    """A side table's own rows, with the columns of `roles`."""
+    batches = side.table.batches([role.source for role in roles])
+    for batch in progress.track(label, batches, len(side)):
+        yield replace(batch, columns={role.name: batch[role.source] for role in roles})
+
+
+def joined(batch: Batch, sides: Sequence[SideTable], roles: Sequence[Role]) -> Batch:
+    """A row's own value goes before its side table's. A key may have one value for all rows."""
+    if not sides:
+        return batch
+    links = [side.link(batch) for side in sides]
+    columns = {
+        role.name: side.column(role, link, batch.columns.get(role.name))
+        for index, (side, link) in enumerate(zip(sides, links, strict=True))
+        for role in roles
+        if role.side == index and role.kind != "list" and isinstance(side, StoredSideTable)
+    }
+    carried = {name: batch[name] for name in columns.keys() & batch.columns.keys()}
+    of_rows = tuple(link if len(link) > 1 else np.repeat(link, batch.rows) for link in links)
+    return JoinedBatch(batch.columns | columns, batch.start, batch.rows, of_rows, carried)

@@ -1,0 +1,81 @@
+"""What the user has said about a log's columns."""
+
+from collections.abc import Container
+
+from esmm.data.log import Log
+from esmm.data.parsing.columns import Names, folded, holders
+from esmm.errors import SettingsError, choices
+from esmm.kinds.roles import Kind
+from esmm.settings import EVERY_COLUMN, Settings
+
+_KIND_SETTINGS: dict[str, Kind] = {"categorical": "category", "numeric": "number", "list": "list"}
+
+
+class ColumnOverrides:
+    """What the settings say about columns, in the tables' own spelling of the names."""
+
+    def __init__(self, settings: Settings, log: Log, names: Names) -> None:
+        labels = {
+            log.require(name): f"the {what}"
+            for what, name in label_columns(settings).items()
+            if log.names.find(name)
+        }
+
+        def resolve(setting: str) -> list[str]:
+            wanted = [name for name in getattr(settings, setting) if name != EVERY_COLUMN]
+            return [c for name in wanted for c in _columns(name, setting, log, names, labels)]
+
+        self.time = log.require(settings.time, "--time names it. ") if settings.time else None
+        self.kinds: dict[str, Kind] = {self.time: "time"} if self.time else {}
+        self.group = log.require(settings.group, "--group names it. ") if settings.group else None
+        self.position = settings.position and log.require(
+            settings.position, "--position names it. "
+        )
+        for setting, kind in _KIND_SETTINGS.items():
+            for name in resolve(setting):
+                if self.kinds.setdefault(name, kind) != kind:
+                    raise SettingsError(
+                        f"{name!r} can't be both a {self.kinds[name]} and a {kind}."
+                    )
+        features = resolve("feature")
+        self.named = {*features, *self.kinds, *resolve("trust"), *resolve("dim")}
+        for name in filter(log.vector_length, names.exact):
+            self.kinds.setdefault(name, "number")  # also an entry that happens to be whole
+
+        for name in self.named.intersection(labels):
+            raise SettingsError(f"{name!r} is {labels[name]}, so it can't be a feature.")
+        others = [name for name in names.exact if features and name not in features]
+        self.not_features = dict.fromkeys(others, "not named by --feature")
+        self.ignored = resolve("ignore")
+        self.not_features |= dict.fromkeys(self.ignored, "named by --ignore") | labels
+        self.unwanted = [name for name in others + self.ignored if name not in labels]
+        if self.position:
+            self.not_features[self.position] = "the position, a term of its own on the click logit"
+        if self.group:  # encoded as ids, to draw the folds by
+            self.kinds[self.group] = "category"
+            self.not_features.pop(self.group, None)
+
+
+def _columns(name: str, setting: str, log: Log, names: Names, labels: Container[str]) -> list[str]:
+    """A record or a vector stands for its columns, but for any label among them."""
+    if column := names.find(name):
+        return [column]
+    inner = [column for column in names.exact if folded(name) in holders(folded(column))]
+    if not inner:
+        raise SettingsError(
+            f"--{setting} names {name!r}, and {log.name} has no such column. "
+            + choices(name, names.exact)
+        )
+    return [column for column in inner if column not in labels]
+
+
+def label_columns(settings: Settings) -> dict[str, str]:
+    """The log's columns that hold labels and weights, by what they are."""
+    wanted = {
+        "click label": None if settings.clicks else settings.click,
+        "conversion label": None if settings.conversions else settings.conversion,
+        "action label": settings.action,
+        "time of the conversion": settings.converted_at,
+        "row weight": settings.weight,
+    }
+    return {what: name for what, name in wanted.items() if name is not None}

@@ -1,0 +1,150 @@
+"""Which columns of a log and its side tables become features, and as what."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import islice
+
+from esmm.data.log import Log
+from esmm.data.parsing.columns import Names, folded
+from esmm.data.profiling.profile import ColumnProfile, profile_columns
+from esmm.errors import DataError
+from esmm.impressions.impression_time import impression_time
+from esmm.impressions.joined import Impressions
+from esmm.impressions.overrides import ColumnOverrides
+from esmm.impressions.side_tables import CommonRecords, SideTable, StoredSideTable
+from esmm.kinds.roles import Role, is_serial, looks_like_time, role_of
+from esmm.runtime import progress
+from esmm.settings import Settings
+
+
+@dataclass(frozen=True)
+class Schema:
+    impressions: Impressions
+    time: Role | None  # also where it is no feature, since events are matched by it
+    left_out: Mapping[str, str]  # with the reason
+    position: str | None
+    group: str | None
+    serial: set[str]  # whole numbers that are ids, should they turn out never to repeat
+    group_is_feature: bool = True  # False where the user has left it out
+
+
+def find_schema(log: Log, settings: Settings) -> Schema:
+    sides = [
+        SideTable(Log.open(table, settings, "the side table"), key) for table, key in settings.join
+    ]
+    sides += CommonRecords.beside(log)
+    sources = _sources(log, sides)
+    overrides = ColumnOverrides(settings, log, Names(sources))
+
+    left_out = {"(no name)": "an index column"} if log.has_unnamed else {}
+    left_out |= overrides.not_features
+    for side in sides:
+        if isinstance(side, CommonRecords):
+            left_out[side.key[0]] = "the key of the common records"
+    # A time that is no feature still says when the impression happened.
+    unused_times = {overrides.time} if overrides.time else _times_among(log, overrides.unwanted)
+    profiles = _survey(log, sides, sources, set(left_out) - unused_times)
+
+    roles = _roles(log, profiles, sources, overrides, left_out)
+    for name, role in roles.items():
+        table = log if role.side is None else sides[role.side].table
+        roles[name] = role.model_copy(update={"vector_length": table.vector_length(role.source)})
+    time = (
+        roles.get(overrides.time)
+        if overrides.time
+        else impression_time(log, roles, profiles, overrides.ignored)
+    )
+    if time is not None:
+        if time.relative:
+            progress.notice(f"{time.name!r} holds no dates, so it is read as a count of seconds.")
+        roles[time.name] = time = time.model_copy(update={"kind": "time"})
+    else:
+        dates = [name for name, role in roles.items() if role.kind == "date"]
+        left_out |= dict.fromkeys(dates, "a time, and --time names none for the impression")
+    # In order of name, so that the order of a file's columns doesn't change the model.
+    used = [roles[name] for name in sorted(roles, key=folded) if name not in left_out]
+    if time and time not in used and any(role.kind == "date" for role in used):
+        used.append(time)
+    for index, side in enumerate(sides):
+        if not isinstance(side, CommonRecords):
+            sides[index] = StoredSideTable.of(side, [role for role in used if role.side == index])
+    serial = {role.name for role in used if role.kind == "whole" and is_serial(profiles[role.name])}
+    impressions = Impressions(log, sides, used)
+    is_feature = overrides.group not in overrides.unwanted
+    return Schema(
+        impressions, time, left_out, overrides.position, overrides.group, serial, is_feature
+    )
+
+
+def _roles(
+    log: Log,
+    profiles: dict[str, ColumnProfile],
+    sources: dict[str, tuple[int | None, str]],
+    overrides: ColumnOverrides,
+    left_out: dict[str, str],
+) -> dict[str, Role]:
+    """Columns that get no role are added to `left_out`."""
+    roles = {}
+    for name, profile in profiles.items():
+        side, source = sources[name]
+        if not profile.filled:
+            left_out[name] = "always empty"
+        elif name in log.from_folders and name not in overrides.named and _is_date(name, profile):
+            left_out[name] = "a date folder"
+        elif name in left_out and not overrides.time:
+            with suppress(DataError):  # no fault in a column that was left out may stop the run
+                roles[name] = role_of(name, profile, None, log.date_order)
+        else:
+            role = role_of(source, profile, overrides.kinds.get(name), log.date_order)
+            roles[name] = role.model_copy(update={"name": name, "side": side})
+    return roles
+
+
+def _times_among(log: Log, names: Sequence[str]) -> set[str]:
+    """Those whose first rows look like times."""
+    everywhere = set(names) & set(log.columns)
+    for part in log.parts:
+        everywhere = set(filter(part.names.find_holder, everywhere))
+    found = set()
+    for batch in islice(log.batches(sorted(everywhere)), 1) if everywhere else ():
+        for name, column in batch.columns.items():
+            with suppress(DataError):
+                (profile := ColumnProfile()).add(replace(column, original=column.original[:1000]))
+                found |= {name} if looks_like_time(name, profile) else set()
+    return found
+
+
+def _is_date(name: str, profile: ColumnProfile) -> bool:
+    parts = {"year", "month", "day", "hour", "date", "dt", "ds"}
+    return folded(name) in parts or looks_like_time("date", profile)
+
+
+def _sources(log: Log, sides: list[SideTable]) -> dict[str, tuple[int | None, str]]:
+    """Each column's side table and its name there. A name already taken gets its key in front."""
+    sources: dict[str, tuple[int | None, str]] = {name: (None, name) for name in log.columns}
+    for index, side in enumerate(sides):
+        for name in side.key:
+            log.require(name, f"It is the key of {side.table.name}. ")
+        key, taken = Names(side.key), Names(sources)
+        for source in side.table.columns:
+            if not key.find(source):
+                name = source
+                while taken.find(name):
+                    name = f"{side.key[0]}.{name}"
+                sources[name] = index, source
+    return sources
+
+
+def _survey(
+    log: Log,
+    sides: list[SideTable],
+    sources: dict[str, tuple[int | None, str]],
+    skipped: set[str],
+) -> dict[str, ColumnProfile]:
+    profiles: dict[str, ColumnProfile] = {}
+    for index, table in [(None, log), *enumerate(side.table for side in sides)]:
+        own = {s: name for name, (at, s) in sources.items() if at == index and name not in skipped}
+        found = profile_columns(table, list(own))
+        profiles |= {own[source]: profile for source, profile in found.items()}
+    return profiles

@@ -1,0 +1,86 @@
+"""An encoder and its side tables as named arrays, for the model file and for checkpoints."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+from pydantic import BaseModel
+
+from esmm.features.encoder import Encoder, Field, Position, Scale
+from esmm.impressions.side_tables import StoredSideTable
+from esmm.kinds.roles import Role
+from esmm.kinds.values import Aspect
+
+Arrays = dict[str, NDArray[Any]]
+
+
+class Columns(BaseModel):
+    """All of an encoder but its arrays."""
+
+    time: Role | None
+    fields: list[tuple[Role, Aspect, int]]
+    scales: list[tuple[Role, bool]]
+    side_keys: list[tuple[str, ...]]
+    position: tuple[str, list[float]] | None
+
+    @classmethod
+    def of(cls, encoder: Encoder, sides: Sequence[StoredSideTable], **more: Any) -> Self:
+        position = encoder.position
+        return cls(
+            time=encoder.time,
+            fields=[(field.role, field.aspect, field.dim) for field in encoder.fields],
+            scales=[(scale.role, scale.has_gaps) for scale in encoder.scales],
+            side_keys=[side.key for side in sides],
+            position=(position.column, position.slots.tolist()) if position else None,
+            **more,
+        )
+
+    def encoder(self, arrays: Mapping[str, NDArray[Any]]) -> Encoder:
+        fields = [
+            Field(role, aspect, dim, table_of(arrays[f"vocabulary.{at}"])["value"].combine_chunks())
+            for at, (role, aspect, dim) in enumerate(self.fields)
+        ]
+        scales = [
+            Scale(role, arrays[f"scale.{at}"][0], arrays[f"scale.{at}"][1], has_gaps)
+            for at, (role, has_gaps) in enumerate(self.scales)
+        ]
+        if not all(len(scale.knots) for scale in scales):  # the kernel checks no index
+            raise ValueError("a scale is empty")
+        position = Position(self.position[0], np.array(self.position[1])) if self.position else None
+        return Encoder(fields, scales, self.time, position)
+
+    def sides(self, arrays: Mapping[str, NDArray[Any]]) -> list[StoredSideTable]:
+        return [
+            StoredSideTable(table_of(arrays[f"side.{at}"]), key)
+            for at, key in enumerate(self.side_keys)
+        ]
+
+
+def arrays_of(encoder: Encoder, sides: Sequence[StoredSideTable]) -> Arrays:
+    arrays: Arrays = {}
+    for index, field in enumerate(encoder.fields):
+        arrays[f"vocabulary.{index}"] = _table_bytes(pa.table({"value": field.vocabulary}))
+    for index, scale in enumerate(encoder.scales):
+        arrays[f"scale.{index}"] = np.stack([scale.knots, scale.scores])
+    for index, side in enumerate(sides):
+        arrays[f"side.{index}"] = _table_bytes(side.values)
+    return arrays
+
+
+def json_bytes(description: BaseModel) -> NDArray[np.uint8]:
+    return np.frombuffer(description.model_dump_json().encode(), np.uint8)
+
+
+def table_of(data: NDArray[np.uint8]) -> pa.Table:
+    table = pa.ipc.open_stream(pa.py_buffer(data)).read_all()
+    table.validate(full=True)  # a stranger's offsets could point anywhere
+    return table
+
+
+def _table_bytes(table: pa.Table) -> NDArray[np.uint8]:
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, table.schema) as writer:
+        writer.write_table(table)
+    return np.frombuffer(sink.getvalue(), np.uint8)

@@ -1,0 +1,120 @@
+"""The model file: named arrays in the safetensors format, so that opening one runs no code.
+
+`docs/model-file.md` lists what it holds.
+"""
+
+import hashlib
+import json
+from pathlib import Path
+
+import safetensors
+import safetensors.numpy
+
+from esmm.errors import ModelFileError
+from esmm.io.arrays import Arrays, Columns, arrays_of, json_bytes
+from esmm.io.upgrade import upgrade
+from esmm.model.model import Model
+from esmm.model.record import Record
+from esmm.runtime.files import whole_file
+from esmm.settings import Settings
+from esmm.stages.statistics import TABLES, TargetStatistics
+from esmm.stages.terms import EDGES, Cross, Terms
+
+FORMAT = 4
+
+
+class _Description(Columns):
+    settings: Settings
+    crosses: list[Cross]
+    bins: tuple[int, ...]
+    record: Record
+
+
+def save_model(model: Model, path: Path) -> None:
+    arrays = model_arrays(model)
+    header = json.dumps({"format": FORMAT, "sha256": checksum(arrays)})
+    with whole_file(path) as file:
+        file.write(safetensors.numpy.save(arrays, {"esmm": header}))
+
+
+def model_arrays(model: Model) -> Arrays:
+    terms = model.target_statistics.terms if model.target_statistics else Terms([], 0)
+    more = {"settings": model.settings, "crosses": terms.crosses, "bins": terms.bins}
+    description = _Description.of(model.encoder, model.sides, record=model.record, **more)
+    arrays = arrays_of(model.encoder, model.sides) | {"description": json_bytes(description)}
+    if model.target_statistics is not None:
+        arrays |= {f"statistics.{n}": getattr(model.target_statistics, n) for n in TABLES}
+    if model.record.learned:
+        arrays |= {f"idle.{index}": idle for index, idle in enumerate(model.idle)}
+        arrays["sums"] = model.sums
+    return arrays | model.weights
+
+
+def load_model(source: Path, shown_as: Path | None = None) -> Model:
+    path = shown_as or source
+    if not source.is_file():
+        raise ModelFileError(f"There is no model file at {path}.")
+    try:
+        with safetensors.safe_open(source, "numpy") as file:
+            header = json.loads(file.metadata()["esmm"])
+            if header["format"] > FORMAT:
+                raise ModelFileError(
+                    f"{path} has format {header['format']}, from a newer release; this one reads "
+                    f"up to format {FORMAT}. Upgrade esmm."
+                )
+            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        if checksum(arrays) != header["sha256"]:
+            raise ValueError("its checksum is wrong")
+        description = json.loads(arrays["description"].tobytes())
+        upgrade(header["format"], description, arrays)
+        return _model_of(_Description.model_validate(description), arrays)
+    except ModelFileError:
+        raise
+    except (safetensors.SafetensorError, LookupError, TypeError, ValueError, RuntimeError) as error:
+        raise ModelFileError(
+            f"{path} is damaged, or is not an esmm model. Copy it again, or train again."
+        ) from error
+
+
+def _model_of(stored: _Description, arrays: Arrays) -> Model:
+    encoder, target_statistics = stored.encoder(arrays), None
+    if stored.settings.statistics:
+        sizes = [field.size for field in encoder.singles]
+        terms = Terms(sizes, len(encoder.scales), stored.crosses, stored.bins)
+        target_statistics = TargetStatistics._make(
+            [terms, *(arrays[f"statistics.{name}"] for name in TABLES)]
+        )
+        _check_layout(target_statistics)
+    settings = Settings.of(stored.settings.model_dump())
+    model = Model(settings, encoder, stored.sides(arrays), target_statistics)
+    model.weights = {
+        n: own for n, own in arrays.items() if n.startswith(("network.", "correction."))
+    }
+    if not (model.weights and callable(model.scorer)):  # making the scorer checks their shapes
+        raise ValueError("it has no weights")
+    model.record = stored.record
+    if stored.record.learned:
+        model.idle = [arrays[f"idle.{index}"] for index in range(len(encoder.fields))]
+        model.sums = arrays["sums"]
+    return model
+
+
+def _check_layout(target_statistics: TargetStatistics) -> None:
+    """The kernels check no index, and a stranger's file can have a right checksum."""
+    terms = target_statistics.terms
+    simple, of_fields = len(terms.sizes) - len(terms.crosses), sum(terms.sizes[: terms.fields])
+    shapes = [(1, 2), (sum(terms.sizes), 1, 4), (of_fields, 1, 3), (of_fields, 1)]
+    fits = [getattr(target_statistics, name).shape for name in TABLES] == shapes
+    fits &= all(0 < count <= len(EDGES) for count in terms.bins)
+    for first, second, buckets, stride in terms.crosses:
+        fits &= 0 <= first < second < simple and buckets > 0 and 0 < stride < 2**31
+    if not fits or (target_statistics.embedded < 0).any():
+        raise ValueError("its tables don't fit its columns")
+
+
+def checksum(arrays: Arrays) -> str:
+    digest = hashlib.sha256()
+    for name, array in sorted(arrays.items()):
+        digest.update(f"{name} {array.dtype.name} {array.shape}".encode())
+        digest.update(array.ravel().data)
+    return digest.hexdigest()

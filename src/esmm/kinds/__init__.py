@@ -1,0 +1,1 @@
+"""The feature kinds, each of which says how one sort of column becomes features."""

@@ -1,0 +1,59 @@
+"""Scores over HTTP."""
+
+import gc
+import ipaddress
+import logging
+import secrets
+import socket
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import pyarrow as pa
+import uvicorn
+
+from esmm.errors import SettingsError
+from esmm.serving.app import create_app
+from esmm.serving.protocol import ImpatientProtocol
+from esmm.serving.served import Watched, logger
+
+SHUTDOWN_SECONDS = 20  # for the requests under way; Kubernetes kills after 30
+
+
+def serve(
+    model: Path, host: str, port: int, token: str | None, *, open_to_all: bool = False
+) -> None:
+    """Off loopback, a token is made where none is given, unless `open_to_all`."""
+    try:
+        family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+    except (OSError, OverflowError, UnicodeError) as error:
+        raise SettingsError(f"Can't listen on {host!r}: {error}.") from None
+    logger.addHandler(logging.StreamHandler(sys.stderr))
+    logger.setLevel(logging.INFO)
+    pa.set_cpu_count(1)  # a request is too small to gain from more
+    app_token = token
+    if token is None and not open_to_all and not ipaddress.ip_address(address[0]).is_loopback:
+        app_token = secrets.token_urlsafe(32)
+    app = create_app(Watched(model), app_token)
+    gc.freeze()  # or a collection would walk every module in the middle of a request
+
+    # Only now, so that nothing connects to a model that isn't warm.
+    try:
+        listener = socket.create_server(address, family=family, backlog=2048)
+    except OSError as error:
+        raise SettingsError(f"Can't listen on {host}, port {port}: {error.strerror}.") from None
+    # Or each answer's body would wait 40 ms for its headers to be acknowledged.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    if app_token != token:
+        logger.info("Off loopback, requests need a token. This run's is %s", app_token)
+    shown = f"[{address[0]}]" if family == socket.AF_INET6 else address[0]
+    logger.info("Serving %s on http://%s:%d", model, shown, listener.getsockname()[1])
+    config = uvicorn.Config(
+        app,
+        http=ImpatientProtocol,
+        timeout_graceful_shutdown=SHUTDOWN_SECONDS,
+        log_level="warning",
+        access_log=False,
+    )
+    with suppress(KeyboardInterrupt):  # raised again by Uvicorn, once the last answer has gone
+        uvicorn.Server(config).run([listener])

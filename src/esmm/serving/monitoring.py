@@ -1,0 +1,49 @@
+"""The server's Prometheus metrics."""
+
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from esmm.serving.served import Watched
+
+_SECONDS = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 5)
+
+
+class Monitoring(Collector):
+    def __init__(self, watched: Watched) -> None:
+        self.watched, self.registry = watched, (registry := CollectorRegistry())
+        self.requests = Counter(
+            "esmm_requests", "Requests to /predict.", ["status"], registry=registry
+        )
+        self.rows = Counter("esmm_rows", "Rows scored.", registry=registry)
+        self.seconds = Histogram(
+            "esmm_request_seconds", "Time to answer /predict.", buckets=_SECONDS, registry=registry
+        )
+        ProcessCollector(registry=registry)
+        registry.register(self)
+
+    def collect(self) -> Iterator[Metric]:
+        reloads = CounterMetricFamily(
+            "esmm_reloads", "Changes of the model file.", labels=["result"]
+        )
+        for result, count in self.watched.reloads.items():
+            reloads.add_metric([result], count)
+        yield reloads
+        gauges = [
+            GaugeMetricFamily(name, meaning, labels=["column"])
+            for name, meaning in {
+                "esmm_unseen_or_missing_share": "Of a column's recent values.",
+                "esmm_unseen_or_missing_usual_share": "As validation showed it.",
+                "esmm_drift": "1 where a column's recent values differ from training's.",
+            }.items()
+        ]
+        served = self.watched.current
+        alarms = served.alarms()
+        for column, shares in served.model.drift.shares().items():
+            for gauge, value in zip(gauges, (*shares, column in alarms), strict=True):
+                gauge.add_metric([column], value)
+        for key in alarms.keys() - served.model.drift.check.names:  # of a side table
+            gauges[-1].add_metric([key], 1)
+        yield from gauges

@@ -1,0 +1,1 @@
+"""The stages of the forward pass, from encoded rows to probabilities."""
