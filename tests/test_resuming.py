@@ -1,18 +1,19 @@
 """A killed run goes on, and ends with the model of an unbroken one."""
 
+import itertools
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from helpers import KILLED, fit, in_new_process, scores
 
 import esmm
-from esmm.training import checkpoints
-from esmm.training.step import Trainer
 
 
 def test_kills_while_encoding_training_and_saving():
@@ -25,7 +26,7 @@ def test_kills_while_encoding_training_and_saving():
     for where, reused in [
         ("esmm.features.encoder:Encoder encode 1", []),
         ("numpy save 5", []),  # in the middle of a checkpoint
-        ("esmm.training.step:Trainer step 90", []),
+        ("torch.autograd grad 90", []),  # in the middle of the 90th step
         ("numpy save 9", ["encoding", "statistics", "Resuming"]),
         ("safetensors.numpy save 1", ["encoding", "statistics", "Resuming"]),
     ]:
@@ -51,16 +52,18 @@ def test_any_step_can_be_resumed_from(kind, shop, monkeypatch):
             "join": [(shop.groupby("item_id").agg(ages=("age", list)).reset_index(), "item_id")],
         },
     }[kind]
-    unbroken, step, steps = fit(shop, **settings), Trainer.step, []
+    unbroken, backward_pass, steps = fit(shop, **settings), torch.autograd.grad, []
 
-    def stopping(*arguments):
+    def interrupted(*arguments, **options):
+        """Ctrl-C comes in the middle of every 37th step."""
         steps.append(None)
         if len(steps) % 37 == 0:
             raise KeyboardInterrupt
-        step(*arguments)
+        return backward_pass(*arguments, **options)
 
-    monkeypatch.setattr(Trainer, "step", stopping)
-    monkeypatch.setattr(checkpoints.Checkpoints, "is_due", lambda _: len(steps) % 37 == 30)
+    monkeypatch.setattr(torch.autograd, "grad", interrupted)
+    # Checkpoints are due by the clock. This one makes them fall on the same steps in every run.
+    monkeypatch.setattr(time, "monotonic", itertools.count(step=0.01).__next__)
     monkeypatch.setattr(os, "fsync", lambda _: None)
     for _ in range(20):
         try:
@@ -68,6 +71,8 @@ def test_any_step_can_be_resumed_from(kind, shop, monkeypatch):
             break
         except KeyboardInterrupt:
             continue
+    else:
+        pytest.fail("Twenty runs did not reach the end, so they did not resume.")
     assert len(steps) > 37
     np.testing.assert_array_equal(scores(resumed, shop), scores(unbroken, shop))
 

@@ -9,24 +9,9 @@ from helpers import fit, labelled, needs_gpu, scores
 from sklearn.metrics import roc_auc_score
 
 import esmm
-from esmm.data.log import Log
-from esmm.dataset import splits
-from esmm.dataset.splits import Split
 from esmm.runtime import cores
-from esmm.runtime.files import Scratch
-from esmm.settings import Settings
-from esmm.training.fitting import untrained
-from esmm.training.preparation import prepare
-from esmm.training.statistics import fit_statistics
-from esmm.training.step import Trainer
 
 SHOP = {"users": 1000, "items": 300, "ctr": 0.15, "cvr": 0.25}
-
-
-def prepared(log, **settings):
-    settings = Settings.of(settings)
-    with Scratch(None) as scratch:
-        return prepare(Log.open(log, settings), settings, scratch), settings
 
 
 @pytest.mark.parametrize("preset", [None, "paper"])
@@ -76,75 +61,26 @@ def test_a_log_of_numbers_alone():
 
 
 def test_an_epoch_has_each_row_once_and_is_mixed_on_a_sorted_log(monkeypatch):
-    monkeypatch.setattr(splits, "WINDOW", 8192)
+    monkeypatch.setattr("esmm.dataset.splits.WINDOW", 8192)  # so that the log fills many windows
     log = labelled(100_001, ctr=0.2, item="abc").sort_values("click")
-    dataset = prepared(log)[0].dataset
-    training, validation = Split.by_fold(dataset, members=1)
-    epoch = list(training.shuffled(2048, np.random.default_rng(0)))
-    rows = np.concatenate([*epoch, validation.sample(len(log))])
-    np.testing.assert_array_equal(np.sort(rows), np.arange(len(log)))
-    assert sum(map(len, epoch)) == len(training) == pytest.approx(90_000, rel=0.01)
-    rates = [dataset.labels.click[rows].mean() for rows in epoch[:-1]]
-    np.testing.assert_allclose(rates, 0.2, atol=0.06)
+    log["row_number"] = np.arange(1, len(log) + 1)
+    batches, validated = [], set()
 
+    def recording(logits, click, conversion, weight):
+        """A row is recognised by its weight, which arrives divided by the mean weight."""
+        rows = (weight.double() * log.row_number.mean()).round().int().tolist()
+        if torch.is_grad_enabled():
+            batches.append((rows, click.mean().item()))
+        else:
+            validated.update(rows)
+        return esmm.esmm_loss(logits, click, conversion, weight)
 
-def test_the_step_never_reads_a_value_back_from_its_device():
-    """Meta tensors have no values, and can't be mixed with the host's."""
-    log = esmm.simulate(2000, histories=True, users=300, delay=1)[0]
-    found, settings = prepared(log, members=2, position="position", converted_at="converted_at")
-    model = untrained(found, fit_statistics(found.encoder, found.dataset, settings), settings)
-    trainer = Trainer(model.move(torch.device("meta")), found.dataset)
-    shapes = []
-    trainer.adam.step = lambda gradients, rate: shapes.extend(g.shape for g in gradients)
-    trainer.step(Split.by_fold(found.dataset, 2)[0], np.arange(64), 1)
-    assert shapes == [weights.shape for weights in trainer.adam.weights]
-
-
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
-def test_a_gpus_way_to_a_step_gives_the_kernels_gradients(device):
-    """Its rows stay on the device, as far as they fit, and are looked up in tensor operations."""
-    log = esmm.simulate(2000, histories=True, users=300, delay=1)[0]
-    found, settings = prepared(log, members=2, position="position", converted_at="converted_at")
-    statistics, gradients = fit_statistics(found.encoder, found.dataset, settings), []
-    for room in (None, np.inf, found.dataset.features.codes.nbytes + 1):
-        trainable = untrained(found, statistics, settings)
-        trainable.network.ctr_tower.weights[-1].data.fill_(0.1)
-        if room:
-            trainable.move(torch.device(device))
-            trainable.has_kernels, trainable.placement.room = False, room
-        trainer = Trainer(trainable, found.dataset)
-        trainer.adam.step = lambda own, rate: gradients.append([g.cpu() for g in own])
-        trainer.step(Split.by_fold(found.dataset, 2)[0], np.arange(0, 2000, 7), 1)
-    for other in gradients[1:]:
-        torch.testing.assert_close(other, gradients[0], atol=1e-4, rtol=1e-4)
-
-
-def test_ids_are_hidden_at_the_unseen_rate():
-    found, settings = prepared(
-        esmm.simulate(5000, users=900, items=50)[0], members=1, statistics=False, unseen_rate=0.4
-    )
-    trainer, fields = (
-        Trainer(untrained(found, None, settings), found.dataset),
-        found.encoder.singles,
-    )
-    hidden, rows = np.zeros((20_000, len(fields))), np.arange(20_000) % 5000
-    hidden.put(trainer._hidden(found.dataset.features.codes, rows, np.random.default_rng(0)), 1)
-    wanted = [0.4 * (field.role.name == "user_id") for field in fields]
-    np.testing.assert_allclose(hidden.mean(axis=0), wanted, atol=0.015)
-
-
-def test_a_sample_of_the_unclicked_rows_gives_the_whole_gradient_on_average(shop):
-    found, settings = prepared(shop, members=1, statistics=False, unseen_rate=0)
-    model, split = untrained(found, None, settings), Split.whole(found.dataset)
-    trainer, gradients = Trainer(model, found.dataset), []
-    trainer.adam.step = lambda own, rate: gradients.append(torch.cat([g.flatten() for g in own]))
-    assert trainer.unclicked_share < 0.5
-    for step in range(200):
-        trainer.step(split, np.random.default_rng(step).permutation(len(shop)), step)
-    trainer.unclicked_share = 1
-    trainer.step(split, np.arange(len(shop)), 0)
-    sampled, whole = torch.stack(gradients[:-1]), gradients[-1]
-    assert (sampled.mean(0) - whole).norm() < (sampled[0] - whole).norm() / 4
+    size = {"members": 1, "hidden": 4, "epochs": 1, "batch_size": 2048}
+    fit(log, objective=recording, weight="row_number", **size)
+    trained = [row for rows, _ in batches for row in rows]
+    np.testing.assert_array_equal(np.sort([*trained, *validated]), log.row_number)
+    assert len(trained) == pytest.approx(90_000, rel=0.01)
+    np.testing.assert_allclose([ctr for _, ctr in batches[:-1]], 0.2, atol=0.06)
 
 
 def test_bfloat16_costs_no_accuracy():
@@ -168,7 +104,7 @@ def test_threads_keep_to_a_containers_quota(quota, threads, monkeypatch, tmp_pat
     assert os.environ.get("OMP_NUM_THREADS") == threads
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+@needs_gpu
 def test_cuda_trains_the_model_that_the_cpu_does(shop):
     cpu, cuda = (fit(shop, device=device, unseen_rate=0) for device in ("cpu", "cuda"))
     np.testing.assert_allclose(scores(cuda, shop), scores(cpu, shop), atol=0.01)

@@ -123,7 +123,7 @@ def test_two_torchrun_nodes_resume_once_one_is_killed(own_network):
         )
         return done.stdout.split()[-2:], Path("first.txt").read_text()
 
-    statuses, said = run(second=(KILLED, "esmm.training.step:Trainer", "step", "150"))
+    statuses, said = run(second=(KILLED, "torch.autograd", "grad", "150"))
     assert (statuses, Path("m.esmm").exists()) == (["1", "1"], False), said
     assert "esmm: Another worker has stopped" in said
     statuses, said = run()
