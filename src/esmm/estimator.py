@@ -23,8 +23,9 @@ from esmm.evaluation.targets import differing_labels
 from esmm.io.model_file import load_model, save_model
 from esmm.io.outputs import MODEL, ONNX, REPORT, check_is_no_log, check_replaceable
 from esmm.metrics.evaluation import Evaluation
-from esmm.model import scoring
-from esmm.model.model import SCORES, Model
+from esmm.model.model import Model
+from esmm.model.pipeline import Pipeline
+from esmm.model.predictions import prediction_batches, single_batch
 from esmm.runtime import progress
 from esmm.runtime.files import Scratch
 from esmm.settings import OF_EVALUATE, OF_PREDICT, Settings
@@ -59,6 +60,7 @@ class ESMM:
         self._given = settings
         self._stored: dict[str, Any] = {}  # all the settings of a loaded model
         self._fitted: Model | None = None
+        self._last_pipeline: Pipeline | None = None
         self._inputs: list[Path] = []
 
     def fit(self, data: Any, **settings: Any) -> Self:
@@ -86,23 +88,25 @@ class ESMM:
         chosen, keep = self._settings_for(settings, OF_PREDICT), _names(keep)
         if isinstance(data, list) and not data:
             return []
+        pipeline = self._pipeline
+        names = pipeline.output_names
         if not keep and settings.keys() <= {"quiet"} and is_frame(data):
             data = frame_part(data, "the table")
             with progress.shown(not chosen.quiet):
-                if (scores := scoring.few_scores(self._model, data)) is not None:
-                    return data.like(None, SCORES, scores)
-        table, first = together(chosen.workers, partial(_predict, self._model, data, keep, chosen))
+                if (batch := single_batch(pipeline.model, data)) is not None:
+                    return data.like(None, names, pipeline.score(batch))
+        table, first = together(chosen.workers, partial(_predict, pipeline, data, keep, chosen))
         if not isinstance(first, FramePart):
             return table
-        scores = np.array([table[name].to_numpy() for name in SCORES])
-        return first.like(table.drop_columns(list(SCORES)), SCORES, scores)
+        scores = np.array([table[name].to_numpy() for name in names])
+        return first.like(table.drop_columns(list(names)), names, scores)
 
     def predict_to(self, data: Any, out: PathLike, keep: Columns = (), **settings: Any) -> int:
         """As `predict`, streamed to a CSV or Parquet file. Returns the number of rows."""
         chosen = self._settings_for(settings, OF_PREDICT)
         check_table_output(Path(out), [*input_files(data, chosen), *self._inputs])
-        check_is_no_log(Path(out), self._model.columns)
-        job = partial(_predict_to, self._model, data, Path(out), _names(keep), chosen)
+        check_is_no_log(Path(out), self._model.columns, self._pipeline.output_names)
+        job = partial(_predict_to, self._pipeline, data, Path(out), _names(keep), chosen)
         return together(chosen.workers, job)
 
     def evaluate(
@@ -183,6 +187,12 @@ class ESMM:
             raise EsmmError("This model is not trained. Call fit, or open one with esmm.load.")
         return self._fitted
 
+    @property
+    def _pipeline(self) -> Pipeline:
+        if self._last_pipeline is None or self._last_pipeline.model is not self._model:
+            self._last_pipeline = Pipeline(self._model)
+        return self._last_pipeline
+
     def _settings_for(self, given: Mapping[str, Any], allowed: Collection[str]) -> Settings:
         for name in given:
             if name not in allowed:
@@ -210,21 +220,23 @@ def _train(data: Any, settings: Settings, old: Model | None) -> tuple[Model, "Su
 
 
 def _predict(
-    model: Model, data: Any, keep: Sequence[str], settings: Settings
+    pipeline: Pipeline, data: Any, keep: Sequence[str], settings: Settings
 ) -> tuple[pa.Table, Part]:
     with _working(settings) as scratch:
         log = Log.open(data, settings)
-        batches = scoring.predictions(model, log, keep, settings, scratch)
+        batches = prediction_batches(pipeline, log, keep, settings, scratch)
         return pa.Table.from_batches(batches), log.parts[0]
 
 
-def _predict_to(model: Model, data: Any, out: Path, keep: Sequence[str], settings: Settings) -> int:
+def _predict_to(
+    pipeline: Pipeline, data: Any, out: Path, keep: Sequence[str], settings: Settings
+) -> int:
     with _working(settings) as scratch, ExitStack() as stack:
         log = Log.open(data, settings)
         writer = (
             stack.enter_context(table_writer(out)) if current_process_group().is_leader else None
         )
-        for batch in scoring.predictions(model, log, keep, settings, scratch):
+        for batch in prediction_batches(pipeline, log, keep, settings, scratch):
             if writer:
                 writer.write(batch)
     return log.rows or 0

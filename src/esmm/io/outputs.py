@@ -40,10 +40,9 @@ def check_replaceable(path: Path, kind: Kind, inputs: Iterable[Path] = ()) -> No
         _refuse(path, kind.name)
 
 
-def check_is_no_log(path: Path, input_columns: Iterable[str]) -> None:
+def check_is_no_log(path: Path, input_columns: Iterable[str], score_columns: Iterable[str]) -> None:
     """Scores must not replace a table that has a model's input columns and no scores."""
     from esmm.data.log import Log  # `train` checks its output before the heavy imports
-    from esmm.model.model import SCORES
 
     if not path.is_file():
         return
@@ -52,7 +51,7 @@ def check_is_no_log(path: Path, input_columns: Iterable[str]) -> None:
             names = Log.open(path, Settings.of({})).names
     except DataError:  # empty or damaged
         return
-    if any(map(names.find, input_columns)) and not all(map(names.find, SCORES)):
+    if any(map(names.find, input_columns)) and not all(map(names.find, score_columns)):
         _refuse(path, "a table of scores")
 
 

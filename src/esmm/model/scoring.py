@@ -3,14 +3,9 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-import numpy as np
-import pyarrow as pa
-from numpy.typing import NDArray
-
 from esmm.data.log import Log, Result
-from esmm.data.parsing.columns import Batch, Column, Names
-from esmm.data.readers.frames import FEW_ROWS, FramePart
-from esmm.data.writer import as_text_cells
+from esmm.data.parsing.columns import Batch
+from esmm.data.readers.frames import FEW_ROWS
 from esmm.dataset.dataset import Dataset, encode_dataset
 from esmm.errors import DataError, SettingsError
 from esmm.features.drift.checks import Origin
@@ -18,41 +13,13 @@ from esmm.features.drift.sample import FileSample, Sample
 from esmm.features.encoded import Encoded
 from esmm.features.encoder import Encoder
 from esmm.features.given_lists import with_carried_lists
-from esmm.impressions.joined import Impressions, JoinedBatch
+from esmm.impressions.joined import Impressions
 from esmm.impressions.labels import Labeller
 from esmm.impressions.side_tables import CommonRecords, SideTable, StoredSideTable
-from esmm.model.model import SCORES, Model, encode_joined
+from esmm.model.model import Model, encode_joined
 from esmm.runtime import progress
 from esmm.runtime.files import Scratch
 from esmm.settings import Settings
-
-_SCORE = pa.float32()
-
-
-def predictions(
-    model: Model, log: Log, keep: Sequence[str], settings: Settings, scratch: Scratch
-) -> Iterator[pa.RecordBatch]:
-    """The columns `keep` as they were, then the scores, in the log's order."""
-    keep = log.kept_columns(keep)
-    for name in set(keep).intersection(SCORES):
-        raise SettingsError(f"Can't keep {name!r}: a score has that name. Rename the column.")
-    types = _kept_types(log, keep)
-    schema = pa.schema(types | dict.fromkeys(SCORES, _SCORE))
-
-    def table_of(batch: Batch, encoded: Encoded) -> pa.RecordBatch:
-        scores = model.score(encoded)
-        columns = batch.columns | batch.carried if isinstance(batch, JoinedBatch) else batch.columns
-        originals = [columns[name].original for name in keep]
-        kept = [
-            array if array.type == kind else as_text_cells(array).cast(pa.string())
-            for array, kind in zip(originals, types.values(), strict=True)
-        ]
-        return pa.record_batch([*kept, *(pa.array(own, _SCORE) for own in scores)], schema)
-
-    _tell_of_first_slot(model, log.names)
-    yield from map_encoded(model, log, keep, settings, scratch, table_of)
-    if not log.rows:
-        yield pa.record_batch([pa.nulls(0, kind) for kind in schema.types], schema)
 
 
 def encode_labelled(
@@ -123,43 +90,10 @@ def map_encoded(
         _watch(model, sample.finish())
 
 
-def few_scores(model: Model, frame: FramePart) -> NDArray[np.float32] | None:
-    """A short way for the few rows of one request. None where the frame needs the long one."""
-    labels = frame.labels
-    is_plain = len(labels) == len(frame.columns) and model.columns.keys() <= labels.keys()
-    if not (is_plain and 0 < frame.rows <= FEW_ROWS) or model.needs_records:
-        return None
-    names = {name: name for name in model.columns}
-    if len(labels) > len(names):
-        names |= {name: own for name in model.optional_columns if (own := frame.names.find(name))}
-        if any(
-            frame.names.find_holder(name) for name in model.nested_columns.keys() - names.keys()
-        ):
-            return None
-    columns = {name: Column(own, frame.array(own), frame.place) for name, own in names.items()}
-    encoded, sample = model.encode_and_sample(Batch(columns, 0, frame.rows))
-    _tell_of_first_slot(model, frame.names)
-    _watch(model, sample)
-    return model.score(encoded)
-
-
 def _watch(model: Model, sample: Sample) -> None:
     """A loop of small calls is told of each change once."""
     for message in model.drift.add(sample):
         progress.warn(message)
-
-
-def _tell_of_first_slot(model: Model, columns: Names) -> None:
-    position = model.encoder.position
-    if position is None or model.told_of_first_slot or not progress.is_shown():
-        return
-    if not columns.find(position.column):
-        model.told_of_first_slot = True
-        progress.notice(
-            f"The rows have no column {position.column!r}, so these are first-slot rates: each "
-            "row is scored as if it were shown first. They suit ranking, and differ from the "
-            "log's average rates. Give the column for each row's own slot."
-        )
 
 
 def _replaced_side(kept: Sequence[StoredSideTable], fresh: SideTable) -> int:
@@ -176,15 +110,3 @@ def _replaced_side(kept: Sequence[StoredSideTable], fresh: SideTable) -> int:
             f"The model has no side table on {','.join(fresh.key)}. The keys of its own: {keys}."
         )
     return min(matching, key=columns_lacking)
-
-
-def _kept_types(log: Log, keep: Sequence[str]) -> dict[str, pa.DataType]:
-    """A column's own type or, where the log's parts disagree, text, which loses nothing."""
-    types: dict[str, pa.DataType] = {}
-    for part in log.parts if keep else ():
-        for batch in Log([part]).batches(keep):
-            for name in keep:
-                kind = batch[name].original.type
-                types[name] = kind if types.get(name, kind) == kind else pa.string()
-            break
-    return {name: types.get(name, pa.string()) for name in keep}

@@ -14,7 +14,6 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.requests import ClientDisconnect
 
 from esmm.errors import DataError
-from esmm.model.model import SCORES
 from esmm.runtime import progress
 from esmm.serving import description
 from esmm.serving.data_warnings import DataWarnings
@@ -108,7 +107,8 @@ class _Routes:
         with progress.warnings_to(self.warnings.add):
             scores = served.score(*parse(body))
         self.monitoring.rows.inc(scores.shape[1])
-        answer = pydantic_core.to_json(dict(zip(SCORES, scores.tolist(), strict=True)))
+        names = served.pipeline.output_names
+        answer = pydantic_core.to_json(dict(zip(names, scores.tolist(), strict=True)))
         return Response(answer, media_type="application/json")
 
     def _is_trusted(self, request: Request) -> bool:

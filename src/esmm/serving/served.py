@@ -5,15 +5,14 @@ import hashlib
 import logging
 import shutil
 import tempfile
-import threading
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
 
 from esmm.errors import EsmmError, ModelFileError
 from esmm.features.drift.watch import LEAST_CALL_ROWS
 from esmm.io.model_file import load_model
+from esmm.model.pipeline import Pipeline, Scores
 from esmm.serving.requests import Row, batch_of
 
 SECONDS_BETWEEN_LOOKS = 0.25
@@ -35,24 +34,19 @@ class Served:
                 self.sha256 = hashlib.file_digest(file, "sha256").hexdigest()
         if model.needs_records:
             raise EsmmError("A model of Ali-CCP needs its common file. Use predict, or export.")
-        self.lock = threading.Lock()
-        blank = dict.fromkeys(model.columns)
-        self.score([blank] * LEAST_CALL_ROWS, {})
-        del model.drift  # it has compiled its kernels, and starts afresh
+        self.pipeline = Pipeline(model, on_drift=logger.warning)
+        # One request compiles the kernels. Its blank rows must not count towards drift.
+        self.score([dict.fromkeys(model.columns)] * LEAST_CALL_ROWS, {})
+        del model.drift
 
-    def score(self, rows: list[Row], context: Row) -> NDArray[np.float32]:
+    def score(self, rows: list[Row], context: Row) -> Scores:
         if not rows:
-            return np.empty((3, 0), np.float32)
-        encoded, sample = self.model.encode_and_sample(*batch_of(rows, context, self.model))
-        with self.lock:
-            for message in self.model.drift.add(sample, is_request=True):
-                logger.warning(message)
-        return self.model.score(encoded)
+            return np.empty((len(self.pipeline.output_names), 0), np.float32)
+        return self.pipeline.score(*batch_of(rows, context, self.model), is_request=True)
 
     def alarms(self) -> dict[str, str]:
-        """Of the columns that have drifted lately."""
-        with self.lock:
-            return dict(self.model.drift.alarms)
+        """Return a message for each column that has drifted lately."""
+        return self.model.drift.alarms.copy()
 
 
 class Watched:

@@ -1,0 +1,132 @@
+"""The one way from raw columns to scores, for files, frames, HTTP requests and evaluation.
+
+Each batch takes the same steps: it is joined with the side tables, encoded, sampled for the drift
+check, and scored by the model. Callers only build the batches and present the results.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from esmm.data.log import Log, Result
+from esmm.data.parsing.columns import Batch
+from esmm.data.readers.frames import FEW_ROWS
+from esmm.features.drift.checks import Origin
+from esmm.features.drift.sample import FileSample, Sample, spread_over
+from esmm.features.drift.watch import LOG_ROWS
+from esmm.features.encoded import Encoded
+from esmm.features.given_lists import GivenLists
+from esmm.goals import FUNNEL, outputs
+from esmm.impressions.joined import joined
+from esmm.model.model import Model, encode_joined
+from esmm.model.scoring import impressions_for
+from esmm.runtime import progress
+from esmm.runtime.files import Scratch
+from esmm.settings import Settings
+
+Scores = NDArray[np.float32]  # [outputs, rows]
+
+
+class ScoredBatch(NamedTuple):
+    batch: Batch  # with the side tables' columns
+    encoded: Encoded
+    scores: Scores
+
+
+class Pipeline:
+    """A model in use. It remembers recent rows, for the drift check, and the notices it gave.
+
+    Threads may share a pipeline. `on_drift` is given each new drift warning about small batches.
+    """
+
+    def __init__(self, model: Model, on_drift: Callable[[str], None] = progress.warn) -> None:
+        self.model, self._on_drift = model, on_drift
+        self._has_noted_first_slot = False
+
+    @cached_property
+    def output_names(self) -> tuple[str, ...]:
+        return tuple(output.name for output in outputs(FUNNEL))
+
+    def score(
+        self,
+        batch: Batch,
+        given_lists: Mapping[str, GivenLists] | None = None,
+        *,
+        is_request: bool = False,
+    ) -> Scores:
+        """Score one batch that has the model's columns, with the model's own side tables.
+
+        Args:
+            given_lists: lists that take the place of the batch's, such as a request's context has.
+            is_request: whether the rows are one request, whose columns may well be constant.
+        """
+        model = self.model
+        batch = joined(batch, model.sides, model.encoder.roles)
+        sampled = spread_over(batch.rows, LOG_ROWS, 0)
+        encoded, sample = encode_joined(
+            model.encoder, batch, model.sides, model.shared_lists, sampled, given_lists
+        )
+        self._note_first_slot(batch.columns.__contains__)
+        self._watch_drift(sample, is_request=is_request)
+        return model.score(encoded)
+
+    def score_log(
+        self,
+        log: Log,
+        settings: Settings,
+        scratch: Scratch,
+        present: Callable[[ScoredBatch], Result],
+        extra_columns: Sequence[str] = (),
+        *,
+        note_first_slot: bool = True,
+    ) -> Iterator[Result]:
+        """Score a log of any size, and yield what `present` makes of each batch, in order.
+
+        Args:
+            settings: their `join` tables take the place of the model's own side tables.
+            present: it runs in the thread or worker process that scored the batch.
+            extra_columns: the log's columns that `present` needs, beside the model's.
+            note_first_slot: whether to tell the user if the log lacks the position column.
+        """
+        model, encoder = self.model, self.model.encoder
+        if note_first_slot:
+            self._note_first_slot(log.names.find)
+        impressions = impressions_for(encoder, model.sides, log, settings)
+        sides, log_sample = impressions.sides, FileSample()
+        has_stored_sides = sides == list(model.sides)
+        lists = model.shared_lists if has_stored_sides else encoder.encode_shared(sides, scratch)
+
+        def score_batch(batch: Batch) -> tuple[Result, Sample, int]:
+            sampled = log_sample.rows_to_take(batch.start, len(batch))
+            encoded, sample = encode_joined(encoder, batch, sides, lists, sampled)
+            return present(ScoredBatch(batch, encoded, model.score(encoded))), sample, len(batch)
+
+        columns = [*extra_columns, *filter(log.names.find, encoder.optional_columns)]
+        for result, sample, rows in impressions.map("Scoring", score_batch, columns):
+            log_sample.add(sample, rows)
+            yield result
+        if log_sample.rows > FEW_ROWS:
+            for change in model.drift.changes(log_sample.finish(), Origin(is_log=True)).values():
+                progress.warn(change.message)
+        elif log_sample.rows:
+            self._watch_drift(log_sample.finish())
+
+    def _watch_drift(self, sample: Sample, *, is_request: bool = False) -> None:
+        """Small batches are pooled, and a loop over them is warned of each change once."""
+        for message in self.model.drift.add(sample, is_request=is_request):
+            self._on_drift(message)
+
+    def _note_first_slot(self, has_column: Callable[[str], object]) -> None:
+        position = self.model.encoder.position
+        if position is None or self._has_noted_first_slot or not progress.is_shown():
+            return
+        if not has_column(position.column):
+            self._has_noted_first_slot = True
+            progress.notice(
+                f"The rows have no column {position.column!r}, so these are first-slot rates: each "
+                "row is scored as if it were shown first. They suit ranking, and differ from the "
+                "log's average rates. Give the column for each row's own slot."
+            )
