@@ -8,9 +8,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.metrics import log_loss, roc_auc_score
 
-from esmm.metrics import tasks
+from esmm.goals import FUNNEL
+from esmm.metrics import outcomes
 from esmm.metrics.evaluation import evaluation
-from esmm.metrics.tasks import Classes, Outcomes
+from esmm.metrics.outcomes import Classes, Outcomes
+
+
+def two_goals(click, conversion, weight, pctr, pcvr, **more):
+    return Outcomes(
+        FUNNEL, np.stack([click, conversion], 1), weight, np.stack([pctr, pcvr]), **more
+    )
 
 
 @given(seed=st.integers(0, 1000), levels=st.sampled_from([3, 50, 10**6]), weighted=st.booleans())
@@ -21,8 +28,8 @@ def test_figures_agree_with_scikit_learn(seed, levels, weighted):
     conversion = click & (rng.random(500) < pcvr)
     weight = (rng.integers(0, 5, 500) if weighted else np.ones(500)).astype(np.float32)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tasks, "CHUNK", 64)
-        found = evaluation(Outcomes(click, conversion, weight, pctr, pcvr))
+        patch.setattr(outcomes, "CHUNK", 64)
+        found = evaluation(two_goals(click, conversion, weight, pctr, pcvr))
     for figures, label, score, weights in [
         (found.ctr, click, pctr, weight),
         (found.cvr, conversion[click], pcvr[click], weight[click]),
@@ -38,7 +45,7 @@ def test_figures_agree_with_scikit_learn(seed, levels, weighted):
 def test_cvr_auc_is_taken_on_clicked_rows():
     click, conversion = np.array([[1, 1, 1, 1, 0, 0], [1, 0, 1, 0, 0, 0]], bool)
     pcvr = np.array([0.8, 0.3, 0.6, 0.7, 0.9, 0.95])
-    found = evaluation(Outcomes(click, conversion, np.ones(6), np.full(6, 0.5), pcvr))
+    found = evaluation(two_goals(click, conversion, np.ones(6), np.full(6, 0.5), pcvr))
     assert found.cvr.auc == 0.75
     lines = [line.split()[:3] for line in str(found).splitlines()[1:4]]
     assert lines == [["CTR", "all", "6"], ["CVR", "clicked", "4"], ["CTCVR", "all", "6"]]
@@ -55,7 +62,7 @@ def test_cvr_auc_is_taken_on_clicked_rows():
 def test_an_undefined_auc_has_its_reason(click, conversion, reason):
     half = np.full(2, 0.5)
     found = evaluation(
-        Outcomes(np.array(click, bool), np.array(conversion, bool), half, half, half)
+        two_goals(np.array(click, bool), np.array(conversion, bool), half, half, half)
     )
     assert found["cvr"]["auc"] is None
     assert f"CVR AUC is undefined: {reason}." in str(found)
@@ -72,13 +79,15 @@ def drawn(rng, groups, size, mood=0.0):
     )
     weight = rng.integers(1, 4, len(group)).astype(np.float32)
     classes = Classes(group, range(groups)) if mood else None
-    return Outcomes(click, click & converts, weight, *ours, groups=classes), tuple(theirs)
+    return two_goals(click, click & converts, weight, *ours, groups=classes), tuple(theirs)
 
 
 def test_auc_within_groups_agrees_with_scikit_learn():
     found, _ = drawn(np.random.default_rng(0), 200, 4, mood=1)
-    found = replace(found, pctr=found.pctr.round(1))
-    label, score, weight = (a.reshape(-1, 4) for a in (found.click, found.pctr, found.weight))
+    found = replace(found, rates=found.rates.round(1))
+    label, score, weight = (
+        a.reshape(-1, 4) for a in (found.positive[:, 0], found.rates[0], found.weight)
+    )
     both = label.any(axis=1) & ~label.all(axis=1)
     aucs = [
         roc_auc_score(y, s, sample_weight=w)
@@ -90,13 +99,10 @@ def test_auc_within_groups_agrees_with_scikit_learn():
 
 def test_a_slice_has_the_figures_of_its_rows_alone():
     found, _ = drawn(np.random.default_rng(0), 300, 1)
-    of_row = np.where(found.click, np.arange(300) % 2, np.arange(300) % 3).astype(np.int32)
+    of_row = np.where(found.positive[:, 0], np.arange(300) % 2, np.arange(300) % 3).astype(np.int32)
     slices = evaluation(found, {"c": Classes(of_row, "abz")}).slices["c"]
-    own = (
-        getattr(found, name)[of_row == 1]
-        for name in ["click", "conversion", "weight", "pctr", "pcvr"]
-    )
-    assert slices["b"] == evaluation(Outcomes(*own))
+    own = (array[of_row == 1] for array in (*found.positive.T, found.weight, *found.rates))
+    assert slices["b"] == evaluation(two_goals(*own))
     assert (slices["z"].ctr.auc, slices["z"].ctr.undefined) == (None, "there are no clicks")
 
 

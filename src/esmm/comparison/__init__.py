@@ -171,7 +171,13 @@ def _runs(
             pctr, pcvr = (own if of_base is None else of_base)[:, 0], own[:, 1]
             first_slot = (pctr[1], pcvr[1]) if slot == "logged" else None
             outcomes = Outcomes(
-                *tested.labels[:3], pctr[0], pcvr[0], tested.maturity, first_slot=first_slot
+                tested.labels.click,
+                tested.labels.conversion,
+                tested.labels.weight,
+                pctr[0],
+                pcvr[0],
+                tested.maturity,
+                first_slot=first_slot,
             )
             runs[name].append(evaluation(outcomes, slot=slot))
     return runs

@@ -14,7 +14,6 @@ from esmm.errors import DataError, SettingsError
 from esmm.io.outputs import PLOT, check_replaceable
 from esmm.metrics.evaluation import Evaluation
 from esmm.metrics.measures import Measure
-from esmm.metrics.tasks import TASKS
 from esmm.runtime.files import whole_file
 
 _COLUMNS = {
@@ -96,7 +95,7 @@ def check_plot(path: Path, inputs: Iterable[Path] = ()) -> None:
 
 def _means(runs: list[Evaluation]) -> dict[str, Any]:
     found: dict[str, Any] = {}
-    for task in TASKS:
+    for task in runs[0].tasks:
         first = runs[0].tasks[task]
         values = {name: [getattr(run.tasks[task], name) for run in runs] for name in Measure.NAMES}
         means = {name: None if None in own else fmean(own) for name, own in values.items()}

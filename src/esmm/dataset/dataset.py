@@ -13,6 +13,7 @@ from esmm.dataset.delays import Delays, delays_of, maturity
 from esmm.features.encoded import FOLDS, Encoded, Ragged, Rows, chunks
 from esmm.features.encoder import Encoder, TableKey
 from esmm.features.store import ArrayFiles, RaggedFile, written
+from esmm.goals import Goal, depends_on_delay
 from esmm.impressions.funnel import Funnel, Labels
 from esmm.impressions.joined import Impressions
 from esmm.impressions.labels import Labeller
@@ -39,12 +40,26 @@ class Dataset:
     def __len__(self) -> int:
         return self.features.rows
 
+    @property
+    def goals(self) -> tuple[Goal, ...]:
+        return self.funnel.goals
+
     @cached_property
     def has_pending_conversions(self) -> bool:
         return bool(self.maturity.min(initial=1) < 1)
 
     def first_seen(self, rows: Rows) -> Rows:
         return rows if self.revisited is None else rows[~self.revisited[rows]]
+
+    def eligible(self, goal: int, rows: Rows) -> Rows:
+        """Those of `rows` that are trials of a goal, because its parent is positive in them.
+
+        A row that an update revisits is a new trial only of the delayed goal and its descendants.
+        """
+        if not depends_on_delay(self.goals, goal):
+            rows = self.first_seen(rows)
+        parent = self.goals[goal].parent
+        return rows if parent is None else rows[self.labels.positive[:, parent][rows]]
 
 
 def encode_dataset(
@@ -83,7 +98,7 @@ def subset(
     revisited: NDArray[np.bool_] | None = None,
 ) -> Dataset:
     """A copy of some rows."""
-    files, funnel = _Files(len(dataset.features.lists), scratch), Funnel()
+    files, funnel = _Files(len(dataset.features.lists), scratch), Funnel(dataset.goals)
     more = ArrayFiles(scratch, 2)
     for rows in pieces:
         done, labels = more.lengths[0], Labels._make(array[rows] for array in dataset.labels)

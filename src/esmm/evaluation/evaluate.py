@@ -16,7 +16,7 @@ from esmm.impressions.funnel import Labels
 from esmm.impressions.labels import Labeller
 from esmm.kinds.roles import Role
 from esmm.metrics.evaluation import Evaluation, evaluation, without_log_loss_verdicts
-from esmm.metrics.tasks import Outcomes, Rates
+from esmm.metrics.outcomes import Outcomes, Rates
 from esmm.model.model import Model
 from esmm.model.scoring import map_encoded
 from esmm.runtime import progress
@@ -73,7 +73,15 @@ def evaluate_log(
     labeller.report(labels)
     row_maturity = maturity(labels, delays_of(labels, labeller), labeller.end, scratch)
     rates, first_slot = scores.finish("The model", labels)
-    outcomes = Outcomes(*labels[:3], *rates, row_maturity, groups, first_slot=first_slot)
+    outcomes = Outcomes(
+        labeller.funnel.goals,
+        labels.positive,
+        labels.weight,
+        rates,
+        row_maturity,
+        groups,
+        first_slot=first_slot,
+    )
     slices = {name: slicer.classes() for name, slicer in slicers.items()}
     slot = slot_of_rates(position, log)
     if other is None:
@@ -108,9 +116,7 @@ class _Scores:
         self.rates.append(rates)
         self.overlap.add(batch, encoded)
 
-    def finish(
-        self, model_name: str, labels: Labels
-    ) -> tuple[tuple[Rates, Rates], tuple[Rates, Rates] | None]:
+    def finish(self, model_name: str, labels: Labels) -> tuple[Rates, Rates | None]:
         """It warns if the model was trained on these rows."""
         self.overlap.warn(model_name, labels.click)
         pctr, pcvr, *first = self.rates.finish()

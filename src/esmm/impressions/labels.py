@@ -1,7 +1,6 @@
 """Each row's click, conversion and weight, checked and counted."""
 
 from contextlib import suppress
-from dataclasses import astuple
 
 import numpy as np
 import pyarrow as pa
@@ -141,15 +140,18 @@ class Labeller:
             converted = converted & ~late
         acted, _ = self._label(batch, "action", click)
         weight = self._weight(batch, click)
-        funnel.add(labels := Labels(click, converted & click, weight, time, delay, acted & click))
-        funnel.conversions_without_click += int((converted & ~click).sum())
+        funnel.add(
+            labels := Labels(
+                np.stack([click, converted & click], 1), weight, time, delay, acted & click
+            )
+        )
+        funnel.without_parent[1] += int((converted & ~click).sum())
         funnel.actions_without_click += int((acted & ~click).sum())
         return labels
 
     def finish(self) -> None:
         """Once every row has been read: add up all workers' counts."""
-        funnels = current_process_group().gather(astuple(self.funnel))
-        self.funnel = Funnel(*map(sum, zip(*funnels, strict=True)))
+        self.funnel = sum(current_process_group().gather(self.funnel), Funnel(self.funnel.goals))
         if not self.funnel.rows:
             raise DataError(f"{self.log.name} has a header and no rows.")
 

@@ -1,12 +1,13 @@
-"""A model's figures on a log: overall, by slice, and against another model."""
+"""A model's metrics on a log: overall, by slice, and against another model."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
 from esmm.display.tables import Table, cell, ends
-from esmm.metrics.summary import Difference, TaskMetrics, differences, figures
-from esmm.metrics.tasks import TASKS, Classes, Outcomes, Rates
+from esmm.goals import CLICK, Goal, Output, outputs
+from esmm.metrics.outcomes import Classes, Outcomes, Rates
+from esmm.metrics.summary import Difference, TaskMetrics, differences, task_metrics
 
 LEAST_FOR_A_VERDICT = 30  # rows of each class
 TITLES = {
@@ -19,7 +20,7 @@ RANKING_METRICS = "auc", "group_auc"
 _SLOT_NOTES = {
     "logged": "AUCs use the first slot for every row, as a ranking does. Log loss and "
     "predicted/observed use each row's logged slot.",
-    "first": "The log has no position column, so all figures use the first slot for every row. "
+    "first": "The log has no position column, so all metrics use the first slot for every row. "
     "Its rates are not those of the slots that were shown.",
 }
 
@@ -28,37 +29,50 @@ Slot = Literal["logged", "first"]
 
 @dataclass(frozen=True)
 class Evaluation:
-    """`cvr` covers the clicked rows, where a conversion could be seen; the others cover all."""
+    """The metrics of each of a model's outputs. A task is named by its rate, such as "ctr".
 
-    ctr: TaskMetrics
-    cvr: TaskMetrics
-    ctcvr: TaskMetrics
+    A conditional rate such as `cvr` covers the rows where the goal's parent is positive. The rates
+    per impression cover all rows.
+    """
+
+    goals: tuple[Goal, ...] = field(repr=False)
+    tasks: dict[str, TaskMetrics]
     slices: dict[str, dict[str, "Evaluation"]] = field(default_factory=dict)  # by column and value
-    against: dict[str, dict[str, Difference]] = field(default_factory=dict)  # by task and figure
-    slot: Slot | None = None  # that of log loss and calibration, if a model has a position
+    against: dict[str, dict[str, Difference]] = field(default_factory=dict)  # by task and metric
+    slot: Slot | None = None  # the slot of log loss and calibration, if a model has a position
     other_labels: Sequence[str] = ()  # how the other model's training labels differ
 
     @property
-    def tasks(self) -> dict[str, TaskMetrics]:
-        return {task: getattr(self, task) for task in TASKS}
+    def ctr(self) -> TaskMetrics:
+        return self.tasks["ctr"]
+
+    @property
+    def cvr(self) -> TaskMetrics:
+        return self.tasks["cvr"]
+
+    @property
+    def ctcvr(self) -> TaskMetrics:
+        return self.tasks["ctcvr"]
 
     def to_dict(self) -> dict[str, dict[str, Any]]:
-        return {task: self[task] for task in TASKS}
+        return {task: self[task] for task in self.tasks}
 
     def __getitem__(self, task: str) -> dict[str, Any]:
-        found = asdict(self.tasks[task])
+        entries = asdict(self.tasks[task])
         if self.slot:
-            found["slots"] = {name: self.slot_of(name) for name in found["intervals"]}
+            entries["slots"] = {metric: self.slot_of(metric) for metric in entries["intervals"]}
         if self.other_labels:
-            found["other_labels"] = list(self.other_labels)
+            entries["other_labels"] = list(self.other_labels)
         if self.slices:
-            found["slices"] = {
-                column: {value: own[task] for value, own in slices.items()}
+            entries["slices"] = {
+                column: {value: of_slice[task] for value, of_slice in slices.items()}
                 for column, slices in self.slices.items()
             }
         if self.against:
-            found["against"] = {name: asdict(gap) for name, gap in self.against[task].items()}
-        return found
+            entries["against"] = {
+                metric: asdict(difference) for metric, difference in self.against[task].items()
+            }
+        return entries
 
     def slot_of(self, metric: str) -> Slot | None:
         """The slot in which rows were scored for `metric`, if a model has a position."""
@@ -73,26 +87,33 @@ class Evaluation:
 
     def table(self) -> Table:
         names = [name for name in TITLES if name in self.ctr.intervals]
-        over = "all", "clicked", "mature" if self.ctcvr.rows < self.ctr.rows else "all"
-        rows = [
-            [task.upper(), these, f"{found.rows:,}", f"{found.positives:,}"]
-            + [_with_interval(found, name) for name in names]
-            for (task, found), these in zip(self.tasks.items(), over, strict=True)
-        ]
+        rows = []
+        for output in outputs(self.goals):
+            metrics = self.tasks[output.rate]
+            counts = f"{metrics.rows:,}", f"{metrics.positives:,}"
+            cells = (_with_interval(metrics, name) for name in names)
+            rows.append([output.rate.upper(), self._coverage(output), *counts, *cells])
         return Table(["", "over", "rows", "positives", *(TITLES[name] for name in names)], rows, 2)
+
+    def _coverage(self, output: Output) -> str:
+        """A word for the rows that an output was evaluated on."""
+        if (condition := output.condition(self.goals)) is not None:
+            return "clicked" if self.goals[condition] == CLICK else self.goals[condition].plural
+        return "mature" if self.tasks[output.rate].rows < self.ctr.rows else "all"
 
     def notes(self) -> list[str]:
         notes = [_SLOT_NOTES[self.slot]] if self.slot else []
-        if fresh := self.ctr.rows - self.ctcvr.rows:
-            notes.append(
-                f"CVR and CTCVR leave out {fresh:,} rows that are younger than the window."
-            )
-        reasons = ((task.upper(), found.undefined) for task, found in self.tasks.items())
+        per_impression = (self.tasks[goal.joint_rate].rows for goal in self.goals)
+        if immature := self.ctr.rows - min(per_impression):
+            delayed = (output for output in outputs(self.goals) if output.is_delayed(self.goals))
+            names = " and ".join(output.rate.upper() for output in delayed)
+            notes.append(f"{names} leave out {immature:,} rows that are younger than the window.")
+        reasons = ((task.upper(), metrics.undefined) for task, metrics in self.tasks.items())
         return notes + [f"{task} AUC is undefined: {reason}." for task, reason in reasons if reason]
 
     def against_notes(self) -> list[str]:
         notes = list(self.other_labels)
-        if not all(gaps["logloss"].comparable for gaps in self.against.values()):
+        if not all(by_metric["logloss"].comparable for by_metric in self.against.values()):
             notes.append(
                 "The models' pCTRs are not for the same slots, so their log losses don't say which "
                 "ranks better."
@@ -104,83 +125,97 @@ class Evaluation:
             [
                 f"{task.upper()} {title}" + (f", {self.slot_of(name)} slot" if self.slot else ""),
                 cell(getattr(self.tasks[task], name), 4),
-                cell(gaps[name].other, 4),
-                f"{cell(gaps[name].difference, 4, '+')}{ends(gaps[name].interval, 4, '+')}",
-                _verdict(name, gaps[name], self.tasks[task]),
+                cell(paired.other, 4),
+                f"{cell(paired.difference, 4, '+')}{ends(paired.interval, 4, '+')}",
+                _verdict(name, paired, self.tasks[task]),
             ]
-            for task, gaps in self.against.items()
+            for task, by_metric in self.against.items()
             for name, title in TITLES.items()
-            if name in gaps
+            if (paired := by_metric.get(name))
         ]
         return Table(["", "this model", "the other", "difference", "this model is"], rows)
 
     def slice_table(self, column: str) -> Table:
         rows = [
-            [value, f"{own.ctr.rows:,}", f"{own.ctr.positives:,}", f"{own.ctcvr.positives:,}"]
-            + [_with_interval(found, "auc", 3) for found in own.tasks.values()]
-            + [cell(found.calibration, 2) for found in (own.ctr, own.cvr)]
-            for value, own in self.slices[column].items()
+            [value, f"{of_slice.ctr.rows:,}"]
+            + [f"{of_slice.tasks[goal.joint_rate].positives:,}" for goal in self.goals]
+            + [_with_interval(metrics, "auc", 3) for metrics in of_slice.tasks.values()]
+            + [cell(of_slice.tasks[goal.rate].calibration, 2) for goal in self.goals]
+            for value, of_slice in self.slices[column].items()
         ]
-        aucs = (f"{task.upper()} AUC" for task in TASKS)
-        ratios = "CTR pred./obs.", "CVR pred./obs."
-        return Table([column, "rows", "clicks", "conversions", *aucs, *ratios], rows)
+        counts = (goal.plural for goal in self.goals)
+        aucs = (f"{task.upper()} AUC" for task in self.tasks)
+        ratios = (f"{goal.rate.upper()} pred./obs." for goal in self.goals)
+        return Table([column, "rows", *counts, *aucs, *ratios], rows)
 
 
 def evaluation(
     outcomes: Outcomes,
     slices: Mapping[str, Classes] | None = None,
-    other: tuple[Rates, Rates] | None = None,
-    other_first_slot: tuple[Rates, Rates] | None = None,
+    other: Rates | None = None,
+    other_first_slot: Rates | None = None,
     slot: Slot | None = None,
 ) -> Evaluation:
-    """`other` is another model's pCTR and pCVR for the same rows.
+    """Compute the metrics of every output. `other` holds another model's rates for the same rows.
 
-    `slot` is "first" where a model has a position and the log doesn't say the slots.
+    Pass `slot="first"` where a model has a position and the log doesn't give the slots.
     """
-    slot = slot or ("logged" if outcomes.first_slot or other_first_slot else None)
-    groups, old = outcomes.group_count, "mature " * outcomes.has_fresh_rows
-    words = ("rows", "clicks"), (f"{old}clicks", "conversions"), (f"{old}rows", "conversions")
-    ctr, cvr, ctcvr = (
-        figures(outcomes.of(task), groups, *own) for task, own in zip(TASKS, words, strict=True)
-    )
-    sliced = {
+    if slot is None and (outcomes.first_slot is not None or other_first_slot is not None):
+        slot = "logged"
+    goals, groups = tuple(outcomes.goals), outcomes.group_count
+    has_immature_rows, tasks = outcomes.has_immature_rows, {}
+    for output in outputs(goals):
+        condition = output.condition(goals)
+        row_noun = "rows" if condition is None else goals[condition].plural
+        if has_immature_rows and output.is_delayed(goals):
+            row_noun = f"mature {row_noun}"
+        positive_noun = goals[output.goal].plural
+        tasks[output.rate] = task_metrics(outcomes.of(output), groups, row_noun, positive_noun)
+    by_slice = {
         column: {
-            name: evaluation(replace(outcomes, only=(of_row, code)), slot=slot)
+            name: evaluation(replace(outcomes, only=(slice_of_row, code)), slot=slot)
             for code, name in enumerate(names)
         }
-        for column, (of_row, names) in (slices or {}).items()
+        for column, (slice_of_row, names) in (slices or {}).items()
     }
     against = {}
-    if other:
-        theirs = replace(outcomes, pctr=other[0], pcvr=other[1], first_slot=other_first_slot)
-        against = {task: differences(outcomes.of(task), theirs.of(task), groups) for task in TASKS}
-    return Evaluation(ctr, cvr, ctcvr, sliced, against, slot)
+    if other is not None:
+        theirs = replace(outcomes, rates=other, first_slot=other_first_slot)
+        against = {
+            output.rate: differences(outcomes.of(output), theirs.of(output), groups)
+            for output in outputs(goals)
+        }
+    return Evaluation(goals, tasks, by_slice, against, slot)
 
 
 def without_log_loss_verdicts(paired: Evaluation) -> Evaluation:
-    """For two models whose pCTRs are for different slots. pCVR doesn't depend on the slot."""
-    against = {
-        task: gaps | {"logloss": replace(gaps["logloss"], comparable=task == "cvr")}
-        for task, gaps in paired.against.items()
-    }
+    """Mark log losses as not comparable, for two models whose pCTRs are for different slots.
+
+    The slot affects only the click, so the outputs that don't include pCTR stay comparable.
+    """
+    click, against = paired.goals.index(CLICK), {}
+    for output in outputs(paired.goals):
+        by_metric = paired.against[output.rate]
+        log_loss = replace(by_metric["logloss"], comparable=click not in output.factors)
+        against[output.rate] = by_metric | {"logloss": log_loss}
     return replace(paired, against=against)
 
 
-def _with_interval(found: TaskMetrics, name: str, digits: int = 4) -> str:
+def _with_interval(metrics: TaskMetrics, name: str, digits: int = 4) -> str:
     digits -= name == "calibration"
-    return cell(getattr(found, name), digits) + ends(found.intervals[name], digits)
+    return cell(getattr(metrics, name), digits) + ends(metrics.intervals[name], digits)
 
 
-def _verdict(name: str, gap: Difference, found: TaskMetrics) -> str:
-    fewest = min(found.positives, found.rows - found.positives)
-    if gap.difference is None:
+def _verdict(name: str, paired: Difference, metrics: TaskMetrics) -> str:
+    rarer_class = min(metrics.positives, metrics.rows - metrics.positives)
+    if paired.difference is None:
         return ""
-    if not gap.comparable:
+    if not paired.comparable:
         return "not comparable"
-    if gap.interval is None or fewest < LEAST_FOR_A_VERDICT:
+    if paired.interval is None or rarer_class < LEAST_FOR_A_VERDICT:
         return "too few to tell"
-    if not gap.is_clear:
+    if not paired.is_clear:
         return "not clearly different"
     if name == "calibration":
-        return "higher" if gap.difference > 0 else "lower"
-    return "better" if (gap.difference > 0) == (name != "logloss") else "worse"
+        return "higher" if paired.difference > 0 else "lower"
+    return "better" if (paired.difference > 0) == (name != "logloss") else "worse"

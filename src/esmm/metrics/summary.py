@@ -41,7 +41,7 @@ class Difference:
         )
 
 
-def figures(chunks: Chunks, groups: int, rows_are: str, positives_are: str) -> TaskMetrics:
+def task_metrics(chunks: Chunks, groups: int, rows_are: str, positives_are: str) -> TaskMetrics:
     """The words go into the reason for an undefined AUC."""
     measure, spread = Measure(chunks), Spread(len(Measure.NAMES), groups)
     for chunk in chunks():

@@ -8,9 +8,10 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from esmm.data.log import Log
 from esmm.display.charts import Axis, line_chart
 from esmm.evaluation.evaluate import EvaluationRun
+from esmm.goals import outputs
 from esmm.impressions.labels import Labeller
 from esmm.metrics.curves import Curves
-from esmm.metrics.tasks import Outcomes
+from esmm.metrics.outcomes import Outcomes
 from esmm.model.model import Model
 from esmm.model.record import Record
 from esmm.model.scoring import encode_labelled
@@ -25,11 +26,11 @@ def write_report(path: Path, model: Model, judged: EvaluationRun, scratch: Scrat
     figures, outcomes, labeller = judged
 
     def curves_of(outcomes: Outcomes) -> dict[str, Curves]:
-        defined = (task for task, metrics in figures.tasks.items() if not metrics.undefined)
-        return {task.upper(): Curves(outcomes.of(task)) for task in defined}
+        defined = (o for o in outputs(outcomes.goals) if not figures.tasks[o.rate].undefined)
+        return {o.rate.upper(): Curves(outcomes.of(o)) for o in defined}
 
     curves = curves_of(outcomes)
-    ranked = curves_of(outcomes.as_ranked()) if outcomes.first_slot else curves
+    ranked = curves_of(outcomes.as_ranked()) if outcomes.first_slot is not None else curves
     again = Labeller(labeller.log, labeller.settings)
     with progress.shown(False):  # its notices have been given
         dataset = encode_labelled(model.encoder, model.sides, again, scratch)

@@ -23,9 +23,11 @@ class RowRates:
     """Each row's hit, weight and maturity, and the odds that the effects so far give it."""
 
     def __init__(self, trials: Trials, rate: float) -> None:
-        self.rows = np.array([*trials, np.full_like(trials.hit, rate / (1 - rate))], np.float32)
-        parts = min(threads(), len(trials.hit) // WORTH_A_THREAD + 1)
-        self.ends = np.linspace(0, len(trials.hit), parts + 1).astype(np.int64)
+        self.rows = np.array(
+            [*trials, np.full_like(trials.positive, rate / (1 - rate))], np.float32
+        )
+        parts = min(threads(), len(trials.positive) // WORTH_A_THREAD + 1)
+        self.ends = np.linspace(0, len(trials.positive), parts + 1).astype(np.int64)
 
     def step(
         self, codes: Codes, amounts: Floats, coefficients: Doubles, centres: Doubles, prior: float

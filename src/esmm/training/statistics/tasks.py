@@ -1,4 +1,4 @@
-"""The two labels in one form: clicks over all rows, and conversions over the clicked ones."""
+"""Each goal as a binary task on its eligible rows, which are those where its parent is positive."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -8,77 +8,109 @@ from numpy.typing import NDArray
 
 from esmm.dataset.dataset import Dataset
 from esmm.features.encoded import Rows, chunks, sample_of
+from esmm.goals import Goal
 from esmm.jit import inlined
 
 
 class Trials(NamedTuple):
-    hit: NDArray[np.float64]
-    weight: NDArray[np.float64]
-    maturity: NDArray[np.float64]  # the chance that a hit would have been seen
+    """One Bernoulli trial for each of some eligible rows."""
+
+    positive: NDArray[np.float64]
+    weight: NDArray[np.float64]  # in units of `Task.unit_weight`
+    maturity: NDArray[np.float64]  # the chance that a positive would have been seen by now
 
 
 @dataclass(frozen=True)
 class Task:
     dataset: Dataset
-    is_click: bool
-    unit: float  # the weight that counts as one row, so that the weights' scale doesn't matter
-    rate: float
-    tries: float = 0  # in units
-    miss_unit: float = 1  # how many units a typical miss weighs, as in a down-sampled log
+    index: int  # of the goal
+    unit_weight: float  # the weight that counts as one row, so that the weights' scale is ignored
+    base_rate: float
+    total_trials: float = 0  # in units of `unit_weight`
+    negative_weight: float = 1  # of a typical negative, in the same units; above 1 if down-sampled
 
-    def own(self, rows: Rows) -> Rows:
-        return (
-            self.dataset.first_seen(rows)
-            if self.is_click
-            else rows[self.dataset.labels.click[rows]]
-        )
+    @property
+    def goal(self) -> Goal:
+        return self.dataset.goals[self.index]
+
+    def eligible(self, rows: Rows) -> Rows:
+        """Those of `rows` that are trials of this goal."""
+        return self.dataset.eligible(self.index, rows)
 
     def sample(self, most: int) -> Rows:
-        funnel = self.dataset.funnel
-        share = most / max(funnel.rows if self.is_click else funnel.clicks, 1)
-        return sample_of(len(self.dataset), self.own, share)
+        """About `most` of the eligible rows, from all over the log, in order."""
+        share = most / max(self.dataset.funnel.eligible(self.index), 1)
+        return sample_of(len(self.dataset), self.eligible, share)
 
     def trials(self, rows: Rows) -> Trials:
         labels = self.dataset.labels
-        hit = (labels.click if self.is_click else labels.conversion)[rows]
-        maturity = np.ones(len(rows)) if self.is_click else self.dataset.maturity[rows]
-        weight = labels.weight[rows].astype(float) / self.unit
-        return Trials(hit.astype(float), weight, maturity.astype(float))
+        positive = labels.positive[:, self.index][rows]
+        maturity = self.dataset.maturity[rows] if self.goal.delayed else np.ones(len(rows))
+        weight = labels.weight[rows].astype(float) / self.unit_weight
+        return Trials(positive.astype(float), weight, maturity.astype(float))
+
+    # OLD NAMES, to be removed once their callers have switched.
+    own = eligible
+
+    @property
+    def is_click(self) -> bool:
+        return not self.index
+
+    @property
+    def unit(self) -> float:
+        return self.unit_weight
+
+    @property
+    def rate(self) -> float:
+        return self.base_rate
+
+    @property
+    def tries(self) -> float:
+        return self.total_trials
+
+    @property
+    def miss_unit(self) -> float:
+        return self.negative_weight
+
+
+def tasks_of(dataset: Dataset) -> list[Task]:
+    """A task for each goal, with its base rate and its weights' scale measured on all rows."""
+    return [_measured_task(dataset, index) for index in range(len(dataset.goals))]
+
+
+def _measured_task(dataset: Dataset, index: int) -> Task:
+    unscaled, sums = Task(dataset, index, unit_weight=1, base_rate=0), np.zeros(4)
+    for chunk in chunks(len(dataset)):
+        rows = unscaled.eligible(np.arange(chunk.start, chunk.stop))
+        positive, weight, maturity = unscaled.trials(rows)
+        terms = positive * weight, positive * weight**2, maturity * weight, maturity * weight**2
+        sums += [term.sum() for term in terms]
+    positives, positive_squares, trials, trial_squares = sums
+    base_rate = float(np.clip(positives / (trials or 1), 1e-9, 0.999))
+    mean_weight = (dataset.funnel.row_weight or 1) / max(dataset.funnel.rows, 1)
+    unit = positive_squares / positives if positives else mean_weight
+    negative_weight = 1.0
+    if trials > 1.01 * positives:
+        negative_weight = max((trial_squares - positive_squares) / (trials - positives) / unit, 0)
+    return Task(dataset, index, unit, base_rate, trials / unit, negative_weight)
 
 
 @inlined
-def slope_and_information(rate: Any, hit: Any, weight: Any, maturity: Any) -> tuple[Any, Any]:
-    """Of the log-likelihood in the logit of `rate`, for numbers or arrays."""
+def slope_and_information(rate: Any, positive: Any, weight: Any, maturity: Any) -> tuple[Any, Any]:
+    """The log-likelihood's gradient and Fisher information with respect to the logit of `rate`.
+
+    It takes numbers or arrays.
+    """
     seen = rate * maturity
     scale = weight * (1 - rate) / (1 - seen + 1e-12)
-    return scale * (hit - seen), scale * seen * (1 - rate)
+    return scale * (positive - seen), scale * seen * (1 - rate)
 
 
 @inlined
 def quick_exp(x: Any) -> Any:
-    """In arithmetic alone, so that it vectorises. Within 0.01% from -20 to 20."""
+    """exp(x) to within 0.01% from -20 to 20. It uses only arithmetic, so that it vectorises."""
     small = x * (1 / 256)
     result = 1 + small * (1 + small * (1 / 2 + small * (1 / 6 + small * (1 / 24))))
     for _ in range(8):
         result = result * result
     return result
-
-
-def tasks_of(dataset: Dataset) -> list[Task]:
-    tasks = []
-    for is_click in (True, False):
-        plain, sums = Task(dataset, is_click, 1, 0), np.zeros(4)
-        for at in chunks(len(dataset)):
-            hit, weight, maturity = plain.trials(plain.own(np.arange(at.start, at.stop)))
-            terms = hit * weight, hit * weight**2, maturity * weight, maturity * weight**2
-            sums += [term.sum() for term in terms]
-        hits, squares, tries, all_squares = sums
-        rate = float(np.clip(hits / (tries or 1), 1e-9, 0.999))
-        unit = (
-            squares / hits
-            if hits
-            else (dataset.funnel.row_weight or 1) / max(dataset.funnel.rows, 1)
-        )
-        miss_unit = (all_squares - squares) / (tries - hits) / unit if tries > 1.01 * hits else 1
-        tasks.append(Task(dataset, is_click, unit, rate, tries / unit, max(miss_unit, 0)))
-    return tasks

@@ -61,7 +61,7 @@ def continue_statistics(
             posteriors[first:, 0] += unknown[:, None] * (of_clicks[first:] - coefficients[:, :1])
         return posteriors
 
-    tasks = [Task(dataset, not index, priors.units[index], priors.rates[index]) for index in (0, 1)]
+    tasks = [Task(dataset, index, priors.units[index], priors.rates[index]) for index in (0, 1)]
     intercepts, learned, _ = fit_coefficients(design, tasks, start, seed)
     sizes = terms.sizes[: terms.fields]
     rates, embedded, sums = fit_target_encodings(sizes, tasks, old.sums[sources[: sum(sizes)]])
