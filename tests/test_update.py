@@ -176,7 +176,7 @@ def test_a_day_without_conversions_and_what_an_update_refuses(shop):
             fit(shop, init=first, **settings)
     with pytest.raises(esmm.DataError, match="no column 'age'"):
         fit(shop.drop(columns="age"), init=first)
-    with pytest.raises(esmm.ModelFileError, match="format 1"):
+    with pytest.raises(esmm.ModelFileError, match="does not record which rows"):
         fit(shop, init=Path(__file__).parent / "stored" / "format-1.esmm")
 
 

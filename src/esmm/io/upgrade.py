@@ -1,8 +1,15 @@
-"""Bringing a model file of an earlier format up to the current one. No other code knows of them."""
+"""Converts a model file of an earlier format to the current one. No other code knows of formats.
 
+Each step works on the stored JSON description and arrays, and writes out the values that the
+older format implied. Where an old model lacks something for good, such as a sketch of its training
+rows, the field stays empty.
+"""
+
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from esmm.io.arrays import Arrays, table_of
 from esmm.stages.terms import Terms
@@ -32,7 +39,12 @@ def _from_format_2(description: Description, arrays: Arrays) -> None:
 
 
 def _from_format_3(description: Description, arrays: Arrays) -> None:
-    """Format 3 had other names for some arrays."""
+    """Format 3 read durations and relative times differently, and had other names for arrays."""
+    for role in _roles(description):
+        role["durations_in_seconds"] = False  # they were read as microseconds
+        if role.get("relative"):  # 45000 is then a count of seconds, and never an Excel date
+            role["date_order"] = "seconds"
+    _guess_drift_baseline(description, arrays)
     names = {
         "evidence.intercepts": "statistics.intercepts",
         "evidence.effects": "statistics.coefficients",
@@ -40,3 +52,32 @@ def _from_format_3(description: Description, arrays: Arrays) -> None:
         "evidence.embedded": "statistics.embedded",
     }
     arrays.update({new: arrays.pop(old) for old, new in names.items() if old in arrays})
+
+
+def _roles(description: Description) -> Iterator[dict[str, Any]]:
+    yield from (role for role, *_ in (*description["fields"], *description["scales"]))
+    if description["time"]:
+        yield description["time"]
+
+
+def _guess_drift_baseline(description: Description, arrays: Arrays) -> None:
+    """Guess each column's profile from the size of its vocabulary or its number of quantiles.
+
+    The guessed numbers of distinct values are on the low side, which avoids false alarms.
+    """
+    sizes = [
+        0 if role["kind"] == "list" else _vocabulary_size(arrays[f"vocabulary.{index}"])
+        for index, (role, _, _) in enumerate(description["fields"])
+    ]
+    sizes += [len(arrays[f"scale.{index}"][0]) for index in range(len(description["scales"]))]
+    record = description["record"]
+    record["profiles"] = [
+        {"variety": 20 if size > 40 else min(size, 3), "is_measured": False} for size in sizes
+    ]
+    # Format 1 did not measure the missing or unseen shares. No share can rise above 1.
+    record["usual_gaps"] = record.get("usual_gaps") or [1.0] * len(sizes)
+
+
+def _vocabulary_size(stored: NDArray[np.uint8]) -> int:
+    values = table_of(stored)["value"]
+    return int(len(values) - values.null_count)  # a null is an id that an update dropped

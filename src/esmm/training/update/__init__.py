@@ -39,8 +39,8 @@ from esmm.training.update.unlearned import NothingNewError, unlearned
 def settings_of_update(old: Model, given: Mapping[str, Any]) -> Settings:
     if old.record.learned is None:
         raise ModelFileError(
-            "That model is of format 1, which doesn't say which rows it has learned. Train once "
-            "without --init; the new model can be updated."
+            "That model does not record which rows it was trained on, so it can't be updated. "
+            "Train once without --init; the new model can be updated."
         )
     settings, used = old.settings.for_update(given), Names(r.name for r in old.encoder.roles)
     if old.record.own_objective and settings.objective is None:
