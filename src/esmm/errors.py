@@ -1,12 +1,16 @@
-"""The faults that a user can mend. The command line shows them without a traceback."""
+"""The errors that a user can fix. The command line shows them without a traceback."""
 
+import errno
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
 
+# PyTorch raises a RuntimeError, and scoring must not import it to test for a subclass.
+_TORCH_OUT_OF_MEMORY = "DefaultCPUAllocator:", "out of memory", "std::bad_alloc"
+
 
 class EsmmError(ValueError):
-    """A fault in the input. The message says where it is and what to do."""
+    """The input is at fault. The message says where the fault is and how to fix it."""
 
 
 class DataError(EsmmError):
@@ -14,23 +18,24 @@ class DataError(EsmmError):
 
 
 class SettingsError(EsmmError):
-    """A setting is unknown, out of range or at odds with another."""
+    """A setting is unknown, is out of range or conflicts with another."""
 
 
 class ModelFileError(EsmmError):
-    """A model file is damaged, or from a newer release."""
+    """A model file is damaged, or was written by a newer release."""
 
 
 class WorkerError(EsmmError):
-    """Another process of the same run has gone."""
+    """Another process of the same run has stopped or can't be reached."""
 
 
 class DataWarning(UserWarning):
-    """The run goes on, but its data may make the result wrong. `quiet` does not hide it."""
+    """The run continues, but its data may make the result wrong. `quiet` does not hide this."""
 
 
 @contextmanager
 def needing_extra(name: str) -> Iterator[None]:
+    """Turn a failed import into an error that names the optional extra to install."""
     try:
         yield
     except ModuleNotFoundError as error:
@@ -39,15 +44,33 @@ def needing_extra(name: str) -> Iterator[None]:
         ) from None
 
 
-def choices(wanted: str, known: Iterable[str], most: int = 40) -> str:
-    """The end of a message about an unknown name: the nearest one, and the ones there are."""
-    names = list(known)
-    nearest = "".join(f"Did you mean {name!r}? " for name in get_close_matches(wanted, names, 1))
-    more = f" and {len(names) - most:,} more" if len(names) > most else ""
-    return f"{nearest}There are: {', '.join(map(repr, names[:most]))}{more}."
+def choices(unknown_name: str, valid_names: Iterable[str], limit: int = 40) -> str:
+    """Return the end of a message about an unknown name: the closest match and the valid names."""
+    names = list(valid_names)
+    nearest = "".join(
+        f"Did you mean {name!r}? " for name in get_close_matches(unknown_name, names, 1)
+    )
+    overflow = f" and {len(names) - limit:,} more" if len(names) > limit else ""
+    return f"{nearest}There are: {', '.join(map(repr, names[:limit]))}{overflow}."
 
 
-def excerpt(value: object, most: int = 60) -> str:
-    """A user's value, quoted and short enough for a message."""
+def excerpt(value: object, max_length: int = 60) -> str:
+    """Quote a user's value, and shorten it to fit in a message."""
     text = repr(value)
-    return text if len(text) <= most else f"{text[:most]}…"
+    return text if len(text) <= max_length else f"{text[:max_length]}…"
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """Whether `error`, or an error that led to it, says that memory ran out."""
+    while error is not None:
+        if (
+            isinstance(error, MemoryError)  # Python, NumPy and Arrow raise this.
+            or (isinstance(error, OSError) and error.errno == errno.ENOMEM)
+            or (
+                isinstance(error, RuntimeError)
+                and any(phrase in str(error) for phrase in _TORCH_OUT_OF_MEMORY)
+            )
+        ):
+            return True
+        error = error.__context__
+    return False

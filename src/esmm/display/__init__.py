@@ -1,1 +1,1 @@
-"""Results as text tables and as charts."""
+"""Text tables and SVG charts for showing results."""

@@ -1,4 +1,4 @@
-"""Line charts as SVG that holds no script and refers to nothing outside it."""
+"""Line charts as self-contained SVG, with no scripts and no external references."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -8,15 +8,16 @@ from xml.etree import ElementTree
 
 import leather
 
-COLOURS = "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#222222"  # Okabe-Ito
-GUIDE = "#999999"
+# The Okabe-Ito palette is readable with colour blindness.
+COLOURS = "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#222222"
+GUIDE_COLOUR = "#999999"
 
-Line = tuple[Iterable[float], Iterable[float]]
+Line = tuple[Iterable[float], Iterable[float]]  # the x values and the y values
 
 
 class Axis(NamedTuple):
     name: str
-    label: Callable[[float], str] = "{:.4g}".format
+    label: Callable[[float], str] = "{:.4g}".format  # formats a tick's value
     ticks: Sequence[float] | None = None
 
 
@@ -28,18 +29,20 @@ def line_chart(
     guide: tuple[str, Line] | None = None,
     size: tuple[int, int] = (460, 360),
 ) -> str:
-    """`title` is for screen readers. `guide` is a dashed line to judge the others by."""
-    chart, points = leather.Chart(), []
-    drawn = [(*guide, GUIDE, True)] if guide else []
+    """Draw `lines`. `title` is for screen readers, and `guide` is a dashed reference line."""
+    chart, all_points = leather.Chart(), []
+    series = [(*guide, GUIDE_COLOUR, True)] if guide else []
     for index, (name, colour) in enumerate(zip(lines, cycle(COLOURS))):
-        drawn.append((name, lines[name], colour, index >= len(COLOURS)))
-    for name, line, colour, dashed in drawn:
-        points += (own := [(float(a), float(b)) for a, b in zip(*line, strict=True)])
-        if len(own) == 1:
-            chart.add_dots(own, name=name, fill_color=colour)
+        series.append((name, lines[name], colour, index >= len(COLOURS)))
+    for name, line, colour, dashed in series:
+        all_points += (line_points := [(float(a), float(b)) for a, b in zip(*line, strict=True)])
+        if len(line_points) == 1:
+            chart.add_dots(line_points, name=name, fill_color=colour)
         else:
-            chart.add_line(own, name=name, stroke_color=colour, stroke_dasharray="5,4" * dashed)
-    for axis, values, side in zip((x, y), zip(*points, strict=True), "xy", strict=True):
+            chart.add_line(
+                line_points, name=name, stroke_color=colour, stroke_dasharray="5,4" * dashed
+            )
+    for axis, values, side in zip((x, y), zip(*all_points, strict=True), "xy", strict=True):
         getattr(chart, f"set_{side}_scale")(_Scale(axis, min(values), max(values)))
         getattr(chart, f"add_{side}_axis")(name=axis.name)
 
@@ -53,11 +56,11 @@ def line_chart(
 
 
 class _Scale(leather.Linear):  # type: ignore[misc]
-    """It ends at its ticks or values. Leather's own adds a margin with no ticks."""
+    """A linear scale that ends at its outermost tick or value. Leather's own adds a margin."""
 
     def __init__(self, axis: Axis, low: float, high: float) -> None:
-        self.label, self.marks = axis.label, axis.ticks or _round_ticks(low, high)
-        self.low, self.high = min(low, *self.marks), max(high, *self.marks)
+        self.label, self.tick_values = axis.label, axis.ticks or _round_ticks(low, high)
+        self.low, self.high = min(low, *self.tick_values), max(high, *self.tick_values)
 
     def contains(self, value: float) -> bool:
         return self.low <= value <= self.high
@@ -66,15 +69,16 @@ class _Scale(leather.Linear):  # type: ignore[misc]
         return round(start + (float(value) - self.low) / (self.high - self.low) * (end - start), 2)
 
     def ticks(self) -> Sequence[float]:
-        return self.marks
+        return self.tick_values
 
     def format_tick(self, value: float, *_: int) -> str:
         return self.label(value)
 
 
 def _round_ticks(low: float, high: float) -> list[float]:
+    """Return about five ticks that cover the range, spaced by 1, 2 or 5 times a power of ten."""
     span = high - low if high - low > 1e-6 * abs(high) else abs(high) / 10 or 1
     unit = 10 ** math.floor(math.log10(span / 5))
-    step = next(unit * times for times in (1, 2, 5, 10) if unit * times >= span / 5)
+    step = next(unit * multiple for multiple in (1, 2, 5, 10) if unit * multiple >= span / 5)
     first = math.floor(low / step)
-    return [step * at for at in range(first, max(first + 1, math.ceil(high / step)) + 1)]
+    return [step * index for index in range(first, max(first + 1, math.ceil(high / step)) + 1)]

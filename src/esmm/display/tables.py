@@ -7,14 +7,16 @@ from rich.cells import cell_len
 
 
 class Table(NamedTuple):
+    """A table of formatted cells, which prints as aligned text."""
+
     header: Sequence[str]  # may be empty
     rows: Sequence[Sequence[str]]
-    labels: int = 1  # the first columns, which hold words and stand to the left
+    labels: int = 1  # This many leading columns hold labels, and are left-aligned.
 
     def __str__(self) -> str:
-        # A user's value must not move the cursor or start a line.
+        # Control characters in a user's value must not move the cursor or start a line.
         lines = [
-            [t if t.isprintable() else repr(t) for t in row]
+            [text if text.isprintable() else repr(text) for text in row]
             for row in (self.header, *self.rows)
             if row
         ]
@@ -27,9 +29,11 @@ class Table(NamedTuple):
         return "\n".join("  ".join(map(padded, range(len(line)), line)).rstrip() for line in lines)
 
 
-def cell(figure: float | None, digits: int, sign: str = "") -> str:
-    return "undefined" if figure is None else f"{figure:{sign}.{digits}f}"
+def cell(value: float | None, digits: int, sign: str = "") -> str:
+    """Format a metric to `digits` decimal places. Pass "+" as `sign` to always show the sign."""
+    return "undefined" if value is None else f"{value:{sign}.{digits}f}"
 
 
 def ends(interval: tuple[float, float] | None, digits: int, sign: str = "") -> str:
+    """Format a confidence interval as " [low, high]", or as nothing if there is none."""
     return f" [{', '.join(cell(end, digits, sign) for end in interval)}]" if interval else ""

@@ -1,14 +1,16 @@
-"""The processes that share one run, over `torch.distributed`. Most runs have a team of one.
+"""The group of processes that share one run, built on `torch.distributed`.
 
-Every worker runs the same code and ends with the same results; only the first one writes them.
+Every worker runs the same code and ends with the same results, but only the leader (rank 0) writes
+them. Most runs have a group of one process, which never imports PyTorch here.
 """
 
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from esmm.errors import EsmmError, WorkerError
+from esmm.errors import DataWarning, EsmmError, WorkerError
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -19,9 +21,11 @@ Array = TypeVar("Array", bound="NDArray[Any]")
 
 
 class ProcessGroup(NamedTuple):
+    """This worker's place in the group, and the collectives that all workers must call alike."""
+
     rank: int = 0
     size: int = 1
-    local_rank: int = 0  # among the workers of this machine
+    local_rank: int = 0  # the rank among the workers on this machine
 
     @property
     def is_leader(self) -> bool:
@@ -29,40 +33,43 @@ class ProcessGroup(NamedTuple):
 
     @property
     def share(self) -> slice:
-        """Of a list of equal jobs."""
+        """The slice that selects this worker's items from a list of equally large jobs."""
         return slice(self.rank, None, self.size)
 
-    def gather(self, own: Value) -> list[Value]:
-        """Every worker's value, in the order of their ranks."""
+    def gather(self, value: Value) -> list[Value]:
+        """Return every worker's value, in the order of their ranks."""
         if self.size == 1:
-            return [own]
-        found: list[Any] = [None] * self.size
+            return [value]
+        values: list[Any] = [None] * self.size
         with _collective() as distributed:
-            distributed.all_gather_object(found, own)
-        return found
+            distributed.all_gather_object(values, value)
+        return values
 
     def results(self, work: Callable[[], Value]) -> list[Value]:
-        """Every worker's result. A fault in the input that one of them meets stops them all."""
+        """Run `work` on every worker, and gather the results.
+
+        If one worker meets bad input or runs out of a resource, all workers raise its error.
+        """
         if self.size == 1:
             return [work()]
         try:
-            own: Value | Exception = work()
+            local_result: Value | Exception = work()
         except (EsmmError, OSError, MemoryError) as error:
-            own = error
+            local_result = error
         results = []
-        for result in self.gather(own):
+        for result in self.gather(local_result):
             if isinstance(result, Exception):
                 raise result
             results.append(result)
         return results
 
     def from_leader(self, work: Callable[[], Value]) -> Value:
-        """For work whose last digits might differ between machines."""
+        """Run `work` on the leader and broadcast its result, which could differ by machine."""
         results: list[Any] = self.results(work if self.is_leader else lambda: None)
         return results[0]  # type: ignore[no-any-return]
 
     def summed(self, array: Array) -> Array:
-        """In place."""
+        """Sum `array` over all workers in place, and return it."""
         if self.size > 1:
             import torch
 
@@ -70,19 +77,23 @@ class ProcessGroup(NamedTuple):
         return array
 
     def sum_tensor(self, tensor: "Tensor") -> None:
+        """Sum `tensor` over all workers in place."""
         with _collective() as distributed:
             distributed.all_reduce(tensor)
 
-    def gather_tensor(self, own: "Tensor") -> "Tensor":
-        """Tensors of one shape, end to end."""
-        found = own.new_empty(self.size * len(own), *own.shape[1:])
+    def gather_tensor(self, tensor: "Tensor") -> "Tensor":
+        """Concatenate every worker's tensor along the first axis. All must have the same shape."""
+        gathered = tensor.new_empty(self.size * len(tensor), *tensor.shape[1:])
         with _collective() as distributed:
-            distributed.all_gather(list(found.chunk(self.size)), own)
-        return found
+            distributed.all_gather(list(gathered.chunk(self.size)), tensor)
+        return gathered
 
 
 SINGLE_PROCESS = ProcessGroup()
-_current = ContextVar("team", default=SINGLE_PROCESS)
+_current = ContextVar("process_group", default=SINGLE_PROCESS)
+# The warnings of each run in progress. The threads that read columns would not see a context
+# variable, so this is a global.
+_runs: list[tuple[ProcessGroup, list[str]]] = []
 
 
 def current_process_group() -> ProcessGroup:
@@ -91,6 +102,7 @@ def current_process_group() -> ProcessGroup:
 
 @contextmanager
 def as_part_of(process_group: ProcessGroup) -> Iterator[None]:
+    """Make `process_group` the current one for the duration of the block."""
     token = _current.set(process_group)
     try:
         yield
@@ -98,8 +110,39 @@ def as_part_of(process_group: ProcessGroup) -> Iterator[None]:
         _current.reset(token)
 
 
+def held_for_leader(message: str) -> bool:
+    """Record a warning, and return whether this process must leave it to the leader to emit."""
+    for process_group, messages in _runs:
+        messages.append(message)
+        if not process_group.is_leader:
+            return True
+    return False
+
+
+@contextmanager
+def pooled_warnings(process_group: ProcessGroup) -> Iterator[None]:
+    """When the block ends, have the leader emit the data warnings that only other workers raised.
+
+    Most warnings are raised by every worker, but a warning about a single file or row is raised
+    only by the worker that reads it.
+    """
+    messages: list[str] = []
+    _runs.append((process_group, messages))
+    try:
+        yield
+    finally:
+        _runs.pop()
+    emitted, *other_workers = process_group.gather(list(dict.fromkeys(messages)))
+    if process_group.is_leader:
+        for message in dict.fromkeys(
+            text for texts in other_workers for text in texts if text not in emitted
+        ):
+            warnings.warn(message, DataWarning, stacklevel=2)
+
+
 @contextmanager
 def _collective() -> Iterator[Any]:
+    """Yield `torch.distributed`, and turn a failed collective into a `WorkerError`."""
     import torch.distributed
 
     try:

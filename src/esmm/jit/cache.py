@@ -1,8 +1,8 @@
-"""Keeping compiled kernels between runs.
+"""An on-disk cache of compiled kernels.
 
-Numba writes and reads the files, and this module chooses where. Each kernel and signature has a
-folder named by its fingerprint, so no entry can be stale. A checksum guards it, since Numba would
-run damaged machine code. An entry is used wherever it is intact, in a read-only folder too.
+Numba writes and reads the files, and this module chooses their folder. Each kernel and signature
+has a folder named by its fingerprint, so no entry can be stale. A checksum guards each entry,
+because Numba would run damaged machine code. An intact entry is used even in a read-only folder.
 """
 
 import hashlib
@@ -24,19 +24,22 @@ from esmm.runtime import progress
 _CHECKSUM = "checksum"
 _DEFAULT_LOCATORS = "UserProvidedCacheLocator,InTreeCacheLocator,UserWideCacheLocator"
 
-_lock = threading.RLock()  # compiling one kernel may compile another
+# The lock is re-entrant because compiling one kernel may compile another.
+_lock = threading.RLock()
 
 
-def keep_between_runs(dispatcher: Any) -> None:
-    """The cache is first touched when the kernel is called with new types of arguments."""
+def enable_disk_cache(dispatcher: Any) -> None:
+    """Make a kernel consult the cache whenever it is called with new argument types."""
     function, compile_or_load = dispatcher.py_func, dispatcher.compile
 
     def compile_with_cache(signature: Any) -> Any:
         with _lock:
             if signature not in dispatcher.signatures:
-                entry = _entry(f"{function.__qualname__}-{fingerprint(function, signature)}")
+                entry = _find_or_create_entry(
+                    f"{function.__qualname__}-{fingerprint(function, signature)}"
+                )
                 Locator.attach(dispatcher, entry)
-                # Where the result can't be saved it still runs, and the next run compiles again.
+                # If the code can't be saved, it still runs, and the next run compiles it again.
                 with suppress(OSError):
                     compile_or_load(signature)
                     if dispatcher.stats.cache_misses[signature]:
@@ -48,21 +51,21 @@ def keep_between_runs(dispatcher: Any) -> None:
 
 @dataclass
 class Locator:
-    """What Numba asks of a class that NUMBA_CACHE_LOCATOR_CLASSES names."""
+    """A cache locator, with the interface that Numba's NUMBA_CACHE_LOCATOR_CLASSES requires."""
 
     entry: Path
     _pending: ClassVar[dict[object, Path]] = {}
 
     @classmethod
     def attach(cls, dispatcher: Any, entry: Path) -> None:
-        """Other code's functions go on to the locators that they would have had."""
+        """Cache this kernel in `entry`. Other packages' functions keep their usual locators."""
         cls._pending[dispatcher.py_func] = entry
-        before = numba.config.CACHE_LOCATOR_CLASSES
-        numba.config.CACHE_LOCATOR_CLASSES = f"{__name__}.Locator,{before or _DEFAULT_LOCATORS}"
+        previous = numba.config.CACHE_LOCATOR_CLASSES
+        numba.config.CACHE_LOCATOR_CLASSES = f"{__name__}.Locator,{previous or _DEFAULT_LOCATORS}"
         try:
             dispatcher.enable_caching()
         finally:
-            numba.config.CACHE_LOCATOR_CLASSES = before
+            numba.config.CACHE_LOCATOR_CLASSES = previous
 
     @classmethod
     def from_function(cls, function: object, _file: str) -> "Locator | None":
@@ -81,8 +84,8 @@ class Locator:
         return "0"
 
 
-def _entry(name: str) -> Path:
-    """The first intact entry of this name, or else an empty folder for it."""
+def _find_or_create_entry(name: str) -> Path:
+    """Return the first intact cache entry with this name, or else a new empty folder for it."""
     entries = [folder / name for folder in _folders()]
     for entry in entries:
         with suppress(OSError):
@@ -95,20 +98,21 @@ def _entry(name: str) -> Path:
         with suppress(OSError):
             entry.mkdir(parents=True)
             return entry
-    return entries[0].with_name(secrets.token_hex(8)) / name  # no such folder: nothing is cached
+    # No folder is writable. This path does not exist, so nothing is cached.
+    return entries[0].with_name(secrets.token_hex(8)) / name
 
 
 def _folders() -> list[Path]:
-    """In Numba's own order: the user's choice, beside the package, the user's cache folder."""
+    """List the cache folders in Numba's order: the configured one, the package's, the user's."""
     folders = [Path(numba.config.CACHE_DIR, "esmm")] if numba.config.CACHE_DIR else []
     folders.append(Path(__file__).with_name("__pycache__") / "kernels")
-    with suppress(RuntimeError):  # no home folder
+    with suppress(RuntimeError):  # The user may have no home folder.
         folders.append(Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "esmm"))
     return folders
 
 
 def _checksum(entry: Path) -> bytes:
-    """Of Numba's index and data files."""
+    """Hash the index and data files that Numba wrote for an entry."""
     contents = (path.read_bytes() for path in sorted(entry.glob("*.nb[ic]")))
     return hashlib.sha256(b"".join(contents)).digest()
 

@@ -1,4 +1,4 @@
-"""Kernels whose `numba.prange` loops run on PyTorch's threads in training, and else on one."""
+"""Parallel kernels, which use PyTorch's threads during training and one thread otherwise."""
 
 import threading
 from collections.abc import Iterator
@@ -12,47 +12,51 @@ import numba
 from esmm.jit import Kernel, compiled
 from esmm.runtime.cores import was_forked
 
-# Reordered sums let loops vectorise; the full fastmath set would also assume no NaN.
+# Reordering sums lets loops vectorise. The full fastmath set would also assume there is no NaN.
 _FASTMATH = {"reassoc", "contract"}
 
 
-class _Caller(threading.local):
+class _ThreadState(threading.local):
     threads = 1
 
 
-_caller = _Caller()
+_state = _ThreadState()
 
 
 def threads() -> int:
-    """How many the caller's kernels run on."""
-    return _caller.threads
+    """Return the number of threads that kernels use when this thread calls them."""
+    return _state.threads
 
 
 @contextmanager
 def on_pytorchs_threads() -> Iterator[None]:
+    """Within the block, run `numba.prange` loops on as many threads as PyTorch uses."""
     import torch
 
-    before, wanted = _caller.threads, torch.get_num_threads()
-    _caller.threads = 1 if was_forked() else min(wanted, numba.config.NUMBA_NUM_THREADS)
-    if _caller.threads > 1:
-        numba.set_num_threads(_caller.threads)
-        # The two share one OpenMP pool, and Numba resets its size when it first starts.
-        torch.set_num_threads(wanted)
+    previous, torch_threads = _state.threads, torch.get_num_threads()
+    _state.threads = 1 if was_forked() else min(torch_threads, numba.config.NUMBA_NUM_THREADS)
+    if _state.threads > 1:
+        numba.set_num_threads(_state.threads)
+        # Numba and PyTorch share one OpenMP pool, and Numba resets its size when it first starts.
+        torch.set_num_threads(torch_threads)
     try:
         yield
     finally:
-        _caller.threads = before
+        _state.threads = previous
 
 
 def parallel_kernel(function: Kernel) -> Kernel:
-    """Scoring takes the version for one thread, which is safe on any thread and after a fork."""
-    twin = FunctionType(function.__code__, function.__globals__)
-    twin.__qualname__ = f"{function.__qualname__}_on_threads"  # Numba's cache goes by the name
-    alone = compiled(function, fastmath=_FASTMATH)
-    together = compiled(twin, fastmath=_FASTMATH, parallel=True)
+    """Compile a serial and a parallel version of a kernel, and choose between them on each call.
+
+    Scoring uses the serial version, which is safe on any thread and after a fork.
+    """
+    copy = FunctionType(function.__code__, function.__globals__)
+    copy.__qualname__ = f"{function.__qualname__}_on_threads"  # Numba caches by name.
+    serial = compiled(function, fastmath=_FASTMATH)
+    parallel = compiled(copy, fastmath=_FASTMATH, parallel=True)
 
     @wraps(function)
     def launch(*arguments: Any) -> object:
-        return (alone if _caller.threads == 1 else together)(*arguments)
+        return (serial if _state.threads == 1 else parallel)(*arguments)
 
     return cast(Kernel, launch)

@@ -1,1 +1,1 @@
-"""What every layer needs of the machine: files, threads and the terminal."""
+"""Services that every layer uses: output files, scratch space, threads and progress reports."""

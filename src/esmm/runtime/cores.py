@@ -1,4 +1,7 @@
-"""How many threads the libraries start."""
+"""Limits on the number of threads that PyTorch, Arrow and Numba start.
+
+This module runs before those libraries are imported, so it must not import them.
+"""
 
 import math
 import os
@@ -12,20 +15,20 @@ _IMPORTING_PROCESS = os.getpid()
 
 
 def keep_to_quota() -> None:
-    """PyTorch and Arrow see a process's affinity, but not a container's share of the CPUs.
+    """Limit the thread count to the container's CPU quota, which PyTorch and Arrow don't see.
 
-    Both read OMP_NUM_THREADS as they are imported, and the kernels follow PyTorch.
+    Both libraries read OMP_NUM_THREADS when they are imported, and the kernels follow PyTorch.
     """
-    if sys.platform != "linux":  # only Linux has control groups and `sched_getaffinity`
+    if sys.platform != "linux":  # Only Linux has control groups and `sched_getaffinity`.
         return
-    with suppress(OSError, ValueError):  # no control group, or a quota of "max"
+    with suppress(OSError, ValueError):  # There is no control group, or the quota is "max".
         quota, period = map(int, QUOTA.read_text().split())
         if (cores := math.ceil(quota / period)) < len(os.sched_getaffinity(0)):
             os.environ.setdefault("OMP_NUM_THREADS", str(cores))
 
 
 def was_forked() -> bool:
-    """Whether this process must keep OpenMP to one thread.
+    """Whether this process was forked, and so must limit OpenMP to one thread.
 
     A fork copies GNU OpenMP's record of its threads but not the threads, so a parallel loop in the
     child would wait for them forever.

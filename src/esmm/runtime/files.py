@@ -1,4 +1,4 @@
-"""Files that the product writes: outputs that appear whole or not at all, and scratch space."""
+"""Files that the product writes: atomic outputs and temporary scratch space."""
 
 import errno
 import itertools
@@ -20,7 +20,7 @@ if sys.platform != "win32":
 
 
 def check_output(path: Path, inputs: Iterable[Path] = ()) -> None:
-    """Refuse, before any work is done, an output that can't be written or is one of `inputs`."""
+    """Refuse an output that can't be written or is one of `inputs`, before any work is done."""
     if not path.parent.is_dir():
         raise SettingsError(f"Can't write {path}: there is no folder {path.parent}.")
     if not os.access(path.resolve().parent, os.W_OK):
@@ -34,84 +34,97 @@ def check_output(path: Path, inputs: Iterable[Path] = ()) -> None:
 
 
 def free_name(path: Path) -> Path:
-    """For a file that the user didn't name: `path`, numbered if need be, so nothing is replaced."""
+    """Return `path`, with a number added if it exists, so that a default name replaces nothing.
+
+    If the folder is read-only, the result lies in a new temporary folder instead.
+    """
     folder = path.parent if os.access(path.parent, os.W_OK) else Path(tempfile.mkdtemp())
-    names = (f"{path.stem}{f'-{n}' * (n > 1)}{path.suffix}" for n in itertools.count(1))
+    names = (
+        f"{path.stem}{f'-{number}' * (number > 1)}{path.suffix}" for number in itertools.count(1)
+    )
     return next(folder / name for name in names if not os.path.lexists(folder / name))
 
 
 @contextmanager
 def whole_file(path: Path) -> Iterator[BinaryIO]:
-    """Write beside `path`, and take its place only once everything is on disk."""
+    """Write a file atomically: it replaces `path` only once everything is on disk."""
     check_output(path)
     target = path.resolve()
     _remove_abandoned(target.parent)
-    with _blamed_on(path), _partial_file(target.parent) as partial:
-        with partial.open("wb") as file:
+    with _naming_full_disk(path), _locked_temporary_file(target.parent) as temporary:
+        with temporary.open("wb") as file:
             if target.exists():
-                partial.chmod(target.stat().st_mode)
+                temporary.chmod(target.stat().st_mode)
             yield file
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(target)
+        temporary.replace(target)
 
 
 @contextmanager
-def _partial_file(folder: Path) -> Iterator[Path]:
-    """A new hidden file. Its lock shows that the writer lives: not even a kill leaves one held."""
+def _locked_temporary_file(folder: Path) -> Iterator[Path]:
+    """Create a hidden file and hold a lock on it, which shows that its writer is still running.
+
+    The system releases the lock however the process ends, so an unlocked file is abandoned.
+    """
     while True:
-        partial = folder / f".esmm-{secrets.token_hex(6)}.part"
+        temporary = folder / f".esmm-{secrets.token_hex(6)}.part"
         try:
-            with partial.open("xb") as file:
-                if sys.platform == "win32":  # where an open file can't be removed, nor renamed
+            with temporary.open("xb") as file:
+                if sys.platform == "win32":  # Windows can't remove or rename an open file.
                     file.close()
                 else:
-                    with suppress(OSError):  # without locks, no run removes it either
+                    # Where locks don't work, no other run removes the file either.
+                    with suppress(OSError):
                         fcntl.flock(file, fcntl.LOCK_EX)
-                if partial.exists():  # or another run removed it just before it was locked
-                    yield partial
+                # Another run may have removed the file just before it was locked.
+                if temporary.exists():
+                    yield temporary
                     return
         finally:
-            partial.unlink(missing_ok=True)
+            temporary.unlink(missing_ok=True)
 
 
 def _remove_abandoned(folder: Path) -> None:
-    for partial in folder.glob(f".esmm-{'[0-9a-f]' * 12}.part"):
+    """Remove the temporary files that killed runs have left in `folder`."""
+    for temporary in folder.glob(f".esmm-{'[0-9a-f]' * 12}.part"):
         with suppress(OSError), ExitStack() as stack:
             if sys.platform != "win32":
-                fcntl.flock(stack.enter_context(partial.open("rb")), fcntl.LOCK_SH | fcntl.LOCK_NB)
-            partial.unlink()
+                fcntl.flock(
+                    stack.enter_context(temporary.open("rb")), fcntl.LOCK_SH | fcntl.LOCK_NB
+                )
+            temporary.unlink()
 
 
 class Scratch(ExitStack):
-    """Disk space for one run. Its files have no names, so not even a kill leaves them behind."""
+    """Temporary disk space for one run. Its files are unnamed, so even a kill leaves none."""
 
     def __init__(self, parent: Path | None) -> None:
         super().__init__()
         self.parent = parent or Path(tempfile.gettempdir())
         if parent:
             parent.mkdir(parents=True, exist_ok=True)
-        self.enter_context(_blamed_on(self.parent))
+        self.enter_context(_naming_full_disk(self.parent))
 
     def file(self) -> BinaryIO:
         return self.enter_context(tempfile.TemporaryFile(dir=self.parent))
 
     def unused_name(self) -> Path:
-        """For a library that makes its own folder, if it needs one."""
+        """Return a path at which a library may create a folder. It is removed on exit."""
         folder = self.parent / f"esmm-{secrets.token_hex(6)}"
         self.callback(shutil.rmtree, folder, ignore_errors=True)
         return folder
 
 
 def mapped(file: BinaryIO) -> mmap.mmap | bytes:
-    """What was written to `file`, without loading it. The map outlives the file."""
+    """Memory-map what has been written to `file`. The map stays valid after the file is closed."""
     file.flush()
     return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if file.tell() else b""
 
 
 @contextmanager
-def _blamed_on(path: Path) -> Iterator[None]:
-    """A failed write carries no path, and the user must know which disk is full."""
+def _naming_full_disk(path: Path) -> Iterator[None]:
+    """Add `path` to a failed write's error, so that the user knows which disk is full."""
     try:
         yield
     except OSError as error:

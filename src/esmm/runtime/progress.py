@@ -1,4 +1,4 @@
-"""Progress, notices and warnings. Only warnings are shown outside `shown()`."""
+"""Progress bars, notices and warnings. Outside `shown()`, only warnings appear."""
 
 import sys
 import time
@@ -13,12 +13,11 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, ProgressColumn, Task, TextColumn
 from rich.text import Text
 
-from esmm.distributed import current_process_group
-from esmm.distributed.warnings import held_for_leader
+from esmm.distributed import current_process_group, held_for_leader
 from esmm.errors import DataWarning
 
-SECONDS_BETWEEN_LINES = 15  # where there is no terminal to animate
-WORTH_A_BAR = 5000  # rows
+SECONDS_BETWEEN_LINES = 15  # Without a terminal, progress is printed as lines.
+MIN_ROWS_FOR_BAR = 5000
 
 Rows = TypeVar("Rows", bound=Sized)
 _shown = ContextVar("shown", default=False)
@@ -26,7 +25,7 @@ _handler = ContextVar[Callable[[str], None] | None]("handler", default=None)
 
 
 def plain_console(*, stderr: bool = False) -> Console:
-    """A console that shows users' text as it is, whatever brackets or colons it holds."""
+    """Return a console that prints the user's text literally, without markup or emoji codes."""
     console = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
     if not console.is_terminal:
         console.width = 120
@@ -35,6 +34,7 @@ def plain_console(*, stderr: bool = False) -> Console:
 
 @contextmanager
 def shown(enabled: bool = True) -> Iterator[None]:
+    """Show progress and notices within the block. In a process group, only the leader does."""
     token = _shown.set(enabled and current_process_group().is_leader)
     try:
         yield
@@ -47,13 +47,14 @@ def is_shown() -> bool:
 
 
 def notice(message: str) -> None:
+    """Print information that `quiet` hides. Use `warn` for problems with the data."""
     if is_shown():
-        sys.stderr.write(f"{message}\n")  # a progress bar puts this above itself
+        sys.stderr.write(f"{message}\n")  # A running progress bar prints this above itself.
 
 
 @contextmanager
 def warnings_to(handler: Callable[[str], None]) -> Iterator[None]:
-    """Give the messages of `warn` to `handler`, and not to Python's warnings."""
+    """Send the messages of `warn` to `handler` instead of Python's warnings."""
     token = _handler.set(handler)
     try:
         yield
@@ -69,7 +70,7 @@ def warn(message: str) -> None:
         warnings.warn(message, DataWarning, stacklevel=2)
 
 
-class _Pace(ProgressColumn):
+class _ThroughputColumn(ProgressColumn):
     def render(self, task: Task) -> Text:
         text = f"{task.completed:,.0f} rows"
         if task.elapsed and task.completed:
@@ -82,13 +83,13 @@ class _Pace(ProgressColumn):
 
 @contextmanager
 def bar(label: str, total: int | None) -> Iterator[Callable[[int], None]]:
-    """Yield a function that counts rows as done."""
-    if not is_shown() or (total is not None and total < WORTH_A_BAR):
+    """Show a progress bar, and yield a function that advances it by a number of rows."""
+    if not is_shown() or (total is not None and total < MIN_ROWS_FOR_BAR):
         yield lambda rows: None
         return
     console = plain_console(stderr=True)
     animated = console.is_interactive or console.is_jupyter
-    columns = TextColumn(label, markup=False), BarColumn(), _Pace()
+    columns = TextColumn(label, markup=False), BarColumn(), _ThroughputColumn()
     progress = Progress(*columns, console=console, transient=True, redirect_stdout=False)
     task = progress.add_task(label, total=total)
     last_line = time.monotonic()
@@ -97,7 +98,7 @@ def bar(label: str, total: int | None) -> Iterator[Callable[[int], None]]:
         nonlocal last_line
         progress.advance(task, rows)
         if not animated and time.monotonic() - last_line > SECONDS_BETWEEN_LINES:
-            notice(f"{label}: {_Pace().render(progress.tasks[0])}")
+            notice(f"{label}: {_ThroughputColumn().render(progress.tasks[0])}")
             last_line = time.monotonic()
 
     if animated:
@@ -108,6 +109,7 @@ def bar(label: str, total: int | None) -> Iterator[Callable[[int], None]]:
 
 
 def track(label: str, batches: Iterable[Rows], total: int | None) -> Iterator[Rows]:
+    """Yield `batches` while a progress bar counts their rows."""
     with bar(label, total) as advance:
         for batch in batches:
             yield batch

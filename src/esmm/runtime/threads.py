@@ -1,4 +1,4 @@
-"""Work on several columns at once. Arrow and NumPy release the interpreter's lock."""
+"""A thread pool for working on several columns at once. Arrow and NumPy release the GIL."""
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -6,15 +6,18 @@ from typing import TypeVar
 
 import pyarrow as pa
 
-WORTH_THREADS = 2000  # rows
+MIN_ROWS_FOR_THREADS = 2000
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
 def for_each(work: Callable[[Item], Result], items: Sequence[Item], rows: int) -> list[Result]:
-    """Results, and the first error, come in the order of `items`."""
-    if rows < WORTH_THREADS or min(len(items), pa.cpu_count()) < 2:
+    """Apply `work` to each item, on threads if there are enough `rows` to pay for them.
+
+    The results are in the order of `items`. If several items fail, the first one's error is raised.
+    """
+    if rows < MIN_ROWS_FOR_THREADS or min(len(items), pa.cpu_count()) < 2:
         return [work(item) for item in items]
     with ThreadPoolExecutor(pa.cpu_count()) as pool:
         return list(pool.map(work, items))

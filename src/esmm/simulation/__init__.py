@@ -1,1 +1,1 @@
-"""A simulated shop whose true rates are known."""
+"""A simulated shop whose true click and conversion rates are known."""

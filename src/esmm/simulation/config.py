@@ -1,4 +1,4 @@
-"""The simulator's settings."""
+"""The simulator's settings. The command line imports them without loading NumPy or Arrow."""
 
 from dataclasses import dataclass
 
