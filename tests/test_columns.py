@@ -10,6 +10,7 @@ import pytest
 from helpers import fit, labelled, scores
 from hypothesis import given
 from hypothesis import strategies as st
+from numpy.random import default_rng
 
 import esmm
 from esmm.data.parsing.columns import Column
@@ -18,7 +19,6 @@ from esmm.data.parsing.lists import lists
 from esmm.data.parsing.numbers import numbers
 from esmm.data.parsing.times import seconds
 
-RNG = np.random.default_rng(5)
 NEVER_REPEATS = "left out: a row number, or ids that never repeat"
 
 
@@ -36,14 +36,14 @@ NEVER_REPEATS = "left out: a row number, or ids that never repeat"
         (["999", "1,200", "15,000"], "number and category, 3 values"),
         ([0.5, float("inf"), 1e300], "number"),
         (["$1,200.50", "$3.20"], "number"),
-        (RNG.choice(10**6, 400, replace=False), "number"),
+        (default_rng(0).choice(10**6, 400, replace=False), "number"),
         (["a|b", "c", ""], "list, 3 values"),
         (["39,68", "12", "20,40", "unknown"], "list, 6 values"),
         (["a:3|b:1", "b:0.5"], "weighted list, 2 values"),
         ([[1, 2], [], None], "list, 2 values"),
         (range(400), NEVER_REPEATS),
-        (RNG.permutation(400), NEVER_REPEATS),
-        (RNG.integers(10**12, 10**13, 400), NEVER_REPEATS),
+        (default_rng(0).permutation(400), NEVER_REPEATS),
+        (default_rng(0).integers(10**12, 10**13, 400), NEVER_REPEATS),
         ([f"request-{n}" for n in range(400)], NEVER_REPEATS),
         (["web"], "left out: constant"),
         ([2.5], "left out: constant"),
@@ -57,7 +57,7 @@ def test_kinds(values, taken_as):
 
 
 def test_times_give_hours_weekdays_and_ages_and_never_their_value():
-    rng = np.random.default_rng(1)
+    rng = default_rng(1)
     shown = pd.Timestamp("2024-01-01") + pd.to_timedelta(rng.integers(0, 24 * 70, 6000), "h")
     age = rng.integers(0, 100, 6000)
     ctr = 0.1 + 0.2 * (shown.hour > 17) + 0.2 * (shown.day_of_week > 4) + 0.3 * (age < 30)
@@ -126,8 +126,9 @@ def test_list_spellings(array):
 
 
 def test_leaks_are_all_named_with_their_evidence():
+    rng = default_rng(5)
     log = esmm.simulate(20_000, carts=True, delay=0.1, ctr=0.2, cvr=0.3)[0].to_pandas()
-    log["dwell time"] = RNG.normal(size=len(log)) + 5 * log.click
+    log["dwell time"] = rng.normal(size=len(log)) + 5 * log.click
     log["status"] = np.where(log.conversion, "paid", "none")
     log["basket"] = np.where(log.conversion, "a|b", "")
     with pytest.raises(esmm.DataError) as caught:
@@ -144,8 +145,9 @@ def test_leaks_are_all_named_with_their_evidence():
 
 @pytest.mark.filterwarnings("ignore:.* was trained on")
 def test_a_strong_honest_column_is_no_leak():
-    x = RNG.normal(size=20_000)
-    log = labelled(20_000, ctr=1 / (1 + np.exp(4 - 2 * x)), x=x, rare=RNG.integers(0, 9000, 20_000))
+    rng = default_rng(5)
+    x = rng.normal(size=20_000)
+    log = labelled(20_000, ctr=1 / (1 + np.exp(4 - 2 * x)), x=x, rare=rng.integers(0, 9000, 20_000))
     assert fit(log).evaluate(log).ctr.auc > 0.88
 
 

@@ -16,8 +16,6 @@ from esmm.training.statistics import fit_statistics
 from esmm.training.statistics.newton import RowRates
 from esmm.training.statistics.tasks import Trials, quick_exp
 
-RNG = np.random.default_rng(0)
-
 
 def evidence_of(log, **settings):
     settings = Settings(**settings)
@@ -37,9 +35,10 @@ def findings(target_statistics, dataset, lanes):
 
 
 def test_a_row_never_sees_its_own_label():
+    rng = np.random.default_rng(0)
     # Users differ a lot, so each label weighs much, and is still noise beside the true rate.
-    user = RNG.integers(0, 4000, 20_000)
-    ctr = RNG.beta(2, 2, 4000)[user]
+    user = rng.integers(0, 4000, 20_000)
+    ctr = rng.beta(2, 2, 4000)[user]
     log = labelled(20_000, ctr=ctr, user=[f"u{n}" for n in user])
     target_statistics, dataset = evidence_of(log)
 
@@ -52,9 +51,10 @@ def test_a_row_never_sees_its_own_label():
 
 
 def test_effects_agree_with_logistic_regression():
-    a = RNG.integers(0, 20, 40_000)
-    b = (a + RNG.integers(0, 8, len(a))) % 20
-    logit = RNG.normal(size=20)[a] / 2 + RNG.normal(size=20)[b] / 2 - 1
+    rng = np.random.default_rng(0)
+    a = rng.integers(0, 20, 40_000)
+    b = (a + rng.integers(0, 8, len(a))) % 20
+    logit = rng.normal(size=20)[a] / 2 + rng.normal(size=20)[b] / 2 - 1
     names = np.array([f"v{n}" for n in range(20)])
     log = labelled(len(a), ctr=1 / (1 + np.exp(-logit)), a=names[a], b=names[b])
     ones = pd.get_dummies(log[["a", "b"]])
@@ -66,12 +66,13 @@ def test_effects_agree_with_logistic_regression():
 
 
 def test_newton_steps_reach_the_penalised_regression():
+    rng = np.random.default_rng(0)
     codes, x = (
-        RNG.integers(1, 40, 30_000).astype(np.int32),
-        RNG.normal(size=30_000).astype(np.float32),
+        rng.integers(1, 40, 30_000).astype(np.int32),
+        rng.normal(size=30_000).astype(np.float32),
     )
-    hit = RNG.random(len(x)) < 1 / (1 + np.exp(1 - x / 2 - RNG.normal(size=40)[codes] / 2))
-    weight = RNG.integers(1, 3, len(x)).astype(float)
+    hit = rng.random(len(x)) < 1 / (1 + np.exp(1 - x / 2 - rng.normal(size=40)[codes] / 2))
+    weight = rng.integers(1, 3, len(x)).astype(float)
     rates, coefficients, slope = (
         RowRates(Trials(hit * 1.0, weight, np.ones(len(x))), 0.5),
         np.zeros(40),
@@ -116,7 +117,8 @@ def test_groups_that_last_all_through_the_log_make_no_periods(shop):
 
 
 def test_the_pair_that_interacts_is_crossed():
-    a, b, c = RNG.integers(0, 12, (3, 20_000))
+    rng = np.random.default_rng(0)
+    a, b, c = rng.integers(0, 12, (3, 20_000))
     ctr = np.where((a + c) % 2, 0.45, 0.15)
     log = labelled(
         len(a),
@@ -128,7 +130,8 @@ def test_the_pair_that_interacts_is_crossed():
 
 
 def test_dispersion_is_its_sum_over_pairs():
-    codes, residual, variance = RNG.integers(0, 9, 60), RNG.normal(size=60), RNG.random(60)
+    rng = np.random.default_rng(0)
+    codes, residual, variance = rng.integers(0, 9, 60), rng.normal(size=60), rng.random(60)
     same = (codes[:, None] == codes) & ~np.eye(60, dtype=bool) & (codes > 0)
     weight = same / (1 + np.bincount(codes, variance)[codes] / 10) ** 2
     plain = residual @ weight @ residual / np.sqrt(2 * variance @ weight**2 @ variance)
@@ -136,7 +139,8 @@ def test_dispersion_is_its_sum_over_pairs():
 
 
 def test_delays_are_recovered_though_long_ones_are_cut_off():
-    delays, ages = RNG.exponential(3, 100_000), RNG.uniform(0, 10, 100_000)
+    rng = np.random.default_rng(0)
+    delays, ages = rng.exponential(3, 100_000), rng.uniform(0, 10, 100_000)
     seen = delays < np.minimum(ages, 7)
     times, shares = delay_distribution(delays[seen], ages[seen], np.ones(seen.sum()), window=7)
     np.testing.assert_allclose(shares, np.expm1(-times / 3) / np.expm1(-7 / 3), atol=0.015)
@@ -159,8 +163,9 @@ def test_a_small_log_teaches_a_lists_effects_and_none_of_a_users_luck(method):
 
 def test_a_value_looks_no_commoner_in_scoring_than_in_training():
     """In a down-sampled log counts tell of clicks, so larger ones would raise every pCTR."""
+    rng = np.random.default_rng(0)
     target_statistics, _ = evidence_of(
-        labelled(20_000, item=[f"i{n}" for n in RNG.integers(0, 50, 20_000)])
+        labelled(20_000, item=[f"i{n}" for n in rng.integers(0, 50, 20_000)])
     )
     counts = target_statistics.rates[1:, :, 2].mean(axis=0)
     np.testing.assert_allclose(counts[:-1], counts[-1], atol=0.002)

@@ -9,6 +9,7 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 from helpers import SCORES, fit, labelled, scores, serving
+from numpy.random import default_rng
 
 import esmm
 from esmm.data.parsing.columns import Column
@@ -22,7 +23,6 @@ from esmm.data.profiling.profile import ColumnProfile
 from esmm.export.check import session
 from esmm.kinds.roles import Role, role_of
 
-RNG = np.random.default_rng(13)
 ROWS = 3000
 QUICK = {"members": 1, "epochs": 1}
 
@@ -44,11 +44,11 @@ def with_word(values, word, count):
 @pytest.mark.parametrize(
     ("name", "values"),
     [
-        ("x", RNG.integers(0, 2000, ROWS)),
-        ("x", RNG.permutation(5000)[RNG.zipf(1.3, ROWS) % 5000]),
-        ("x", 9_790_000 - RNG.lognormal(9, 1.5, ROWS).astype(int)),
+        ("x", default_rng(0).integers(0, 2000, ROWS)),
+        ("x", default_rng(0).permutation(5000)[default_rng(1).zipf(1.3, ROWS) % 5000]),
+        ("x", 9_790_000 - default_rng(0).lognormal(9, 1.5, ROWS).astype(int)),
         ("x", np.arange(30_000) // 3),
-        ("shopId", RNG.integers(1, 40, ROWS)),
+        ("shopId", default_rng(0).integers(1, 40, ROWS)),
     ],
 )
 def test_numbered_ids_with_a_word_are_a_category(name, values, count):
@@ -72,11 +72,11 @@ def test_versions_are_a_category(others, count):
 @pytest.mark.parametrize(
     ("name", "values"),
     [
-        ("x", RNG.lognormal(3, 1, ROWS).round(2)),
-        ("x", RNG.lognormal(7, 1, ROWS).astype(int)),
-        ("x", RNG.integers(18, 80, ROWS)),
-        ("x", [f"${n}" for n in RNG.integers(1, 900, ROWS)]),
-        ("price", RNG.integers(1, 900, ROWS)),
+        ("x", default_rng(0).lognormal(3, 1, ROWS).round(2)),
+        ("x", default_rng(0).lognormal(7, 1, ROWS).astype(int)),
+        ("x", default_rng(0).integers(18, 80, ROWS)),
+        ("x", [f"${n}" for n in default_rng(0).integers(1, 900, ROWS)]),
+        ("price", default_rng(0).integers(1, 900, ROWS)),
     ],
 )
 def test_an_amount_with_a_stray_word_stops(name, values, word):
@@ -121,7 +121,7 @@ def serial(moments):
     ],
 )
 def test_stamps_are_times_by_their_values_alone(moments, form, typed):
-    moments = moments[RNG.permutation(len(moments))]
+    moments = moments[default_rng(0).permutation(len(moments))]
     values = list(map(typed, moments.strftime(form)))
     taken = role(values)
     assert (taken.kind, taken.relative) == ("date", False)
@@ -134,11 +134,11 @@ def test_stamps_are_times_by_their_values_alone(moments, form, typed):
     ("name", "values"),
     [
         ("x", [110101, 110102, 110105, 110106, 110107, 120101, 130102, 130104]),
-        ("x", RNG.integers(241001, 241029, 200)),
-        ("x", RNG.integers(24_000_000, 25_000_000, 200)),
+        ("x", default_rng(0).integers(241001, 241029, 200)),
+        ("x", default_rng(0).integers(24_000_000, 25_000_000, 200)),
         ("x", np.arange(45_000, 45_100)),
         ("batch_id", hours("2024-10-21", 240).strftime("%y%m%d%H").astype(int)),
-        ("dwell_time", RNG.integers(0, 60_000, 200)),
+        ("dwell_time", default_rng(0).integers(0, 60_000, 200)),
     ],
 )
 def test_other_numbers_are_no_times(name, values):
@@ -170,7 +170,8 @@ def test_a_count_of_seconds_is_never_an_excel_serial():
 
 
 def histories(mark, ids, lengths=(1, 2, 3, 4, 6)):
-    return [mark.join(map(str, RNG.choice(ids, RNG.choice(lengths)))) for _ in range(400)]
+    rng = default_rng(0)
+    return [mark.join(map(str, rng.choice(ids, rng.choice(lengths)))) for _ in range(400)]
 
 
 @pytest.mark.parametrize("kind", [None, "list"])
@@ -246,7 +247,7 @@ def test_durations_are_seconds_typed_or_as_text():
     waits = pd.Series(pd.to_timedelta([62, -90, 200_000.5, 86_400], "s"))
     for text in waits.astype(str), waits.map(pd.Timedelta.isoformat):
         assert numbers(column(list(text))).tolist() == [62, -90, 200_000.5, 86_400]
-    log = labelled(wait=pd.to_timedelta(RNG.permutation(400), "s"))
+    log = labelled(wait=pd.to_timedelta(default_rng(0).permutation(400), "s"))
     log.to_csv("log.csv", index=False)
     typed, text = fit(log, **QUICK), fit("log.csv", **QUICK)
     assert typed.summary_.columns["wait"] == text.summary_.columns["wait"] == "number"
@@ -255,7 +256,8 @@ def test_durations_are_seconds_typed_or_as_text():
 
 def base62(count, length):
     signs = list("0123456789abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ")
-    return list(dict.fromkeys("".join(row) for row in RNG.choice(signs, (count, length))))
+    drawn = default_rng(0).choice(signs, (count, length))
+    return list(dict.fromkeys("".join(row) for row in drawn))
 
 
 def matched(known, asked):
