@@ -1,20 +1,22 @@
 """One suite over every method, and each loss against its formula written out plainly."""
 
-import copy
+import json
 
 import numpy as np
 import pytest
+import safetensors.numpy
 import torch
 from helpers import fit, scores
+from reference import FEATURES, reference_scores
 from sklearn.metrics import roc_auc_score
 from torch.nn.functional import binary_cross_entropy, binary_cross_entropy_with_logits
 
 import esmm
-from esmm.model.trainable import Trainable
+from esmm.io.model_file import FORMAT, checksum
 from esmm.nn.losses import Targets, seen_so_far
 from esmm.nn.methods import METHODS
 from esmm.nn.network import BaseRates, Heads, Logits
-from esmm.settings import METHOD_NAMES
+from esmm.settings import METHOD_NAMES, STRENGTHS
 
 SHOP = {"users": 100, "items": 40, "ctr": 0.3, "cvr": 0.3, "carts": True, "histories": True}
 
@@ -47,17 +49,37 @@ def test_it_learns_scores_evaluates_and_is_stored(method, preset, log, unseen):
     assert np.corrcoef(found[:, 1], truth.pcvr)[0, 1] > 0.4
     np.testing.assert_allclose(scores(model, test[7:8]), found[7:8], atol=1e-6)
 
-    in_pytorch = copy.copy(model)
-    in_pytorch._fitted = copy.copy(model._model)
-    in_pytorch._model.scorer = Trainable(model._model).score
-    np.testing.assert_allclose(scores(in_pytorch, test), found, atol=1e-6)
-
     figures = model.evaluate(test)
     assert figures.ctcvr.auc == pytest.approx(roc_auc_score(test.conversion, found[:, 2]), abs=1e-5)
     if not preset:
         assert figures.cvr.calibration == pytest.approx(1, abs=0.2)
     model.save("m.esmm")
     np.testing.assert_array_equal(scores(esmm.load("m.esmm"), test), found)
+
+
+@pytest.mark.parametrize("preset", [None, "paper"])
+@pytest.mark.parametrize("method", METHODS)
+def test_scores_are_the_formulas_of_the_stored_weights(method, preset, log, unseen):
+    """The weights are random, since trained ones may leave a part of the network with no say."""
+    settings = {"method": method, "preset": preset, "hidden": [6, 4], "members": 2, "epochs": 1}
+    settings |= {"action": "cart"} if method == "esm2" else {}
+    settings |= {"strength": 0.5 + (method == "oversampling")} if method in STRENGTHS else {}
+    settings |= {} if preset else {"crosses": 0}
+    fit(log[:1000], feature=FEATURES, position="position", **settings).save("m.esmm")
+    arrays, rng = safetensors.numpy.load_file("m.esmm"), np.random.default_rng(0)
+    for name, array in sorted(arrays.items()):
+        if name.startswith(("network.", "correction.")):
+            mean = 0.7 if name == "correction.blend" else 0
+            arrays[name] = rng.normal(mean, 0.25, array.shape).astype(array.dtype)
+    header = json.dumps({"format": FORMAT, "sha256": checksum(arrays)})
+    safetensors.numpy.save_file(arrays, "m.esmm", {"esmm": header})
+
+    model, rows = esmm.load("m.esmm"), unseen[0][::20].reset_index(drop=True)
+    rows["price"] *= rng.uniform(0.9, 1.1, len(rows))  # so that none lies on the edge of a bin
+    rows.loc[:2, "user_id"] = "new"
+    expected = reference_scores(arrays, model.settings_, rows)
+    assert expected.std(axis=0).min() > 0.003
+    np.testing.assert_allclose(scores(model, rows), expected, atol=1e-6)
 
 
 def ce(probability, label):

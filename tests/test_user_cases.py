@@ -9,21 +9,16 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-import torch
 from helpers import SCORES, fit, in_new_process, labelled, scores
+from made_up import logit
 
 import esmm
-from esmm.data.log import Log
-from esmm.model.trainable import Trainable
 
 
-def pooled(model, frame):
-    """Each row's concatenated embeddings."""
-    inner = model._model
-    [batch] = Log.open(frame, inner.settings).batches(list(frame))
-    rows, lanes = np.arange(len(frame)), np.zeros(len(frame), np.uint8)
-    bags = Trainable(inner).inputs(inner.encode(batch), rows, lanes).bags
-    return torch.cat(model.network_.embeddings(bags), dim=2)[0].detach().numpy()
+def linear_logits(log, rows, **settings):
+    """The two logits of a model with no hidden layer, which are linear in a row's embeddings."""
+    model = fit(log, preset="paper", hidden=[], learning_rate=0.02, **settings)
+    return logit(scores(model, pd.DataFrame(rows))[:, :2].astype(float))
 
 
 def test_missing_values_give_finite_scores_and_change_no_other_row():
@@ -40,11 +35,11 @@ def test_missing_values_give_finite_scores_and_change_no_other_row():
 
 
 def test_unseen_ids_share_the_unknown_entry():
-    model = fit(labelled(item="abc"))
-    a, b, c, y, z = map(tuple, pooled(model, pd.DataFrame({"item": list("abcyz")})))
-    assert y == z
-    assert len({a, b, c, y}) == 4
-    assert len(scores(model, pd.DataFrame({"item": list("ayz")}))) == 3
+    log, rows = labelled(ctr=[0.2, 0.5, 0.8], item="abc"), {"item": list("abcyz")}
+    for outputs in linear_logits(log, rows), scores(fit(log), pd.DataFrame(rows)):
+        a, b, c, y, z = map(tuple, outputs)
+        assert y == z
+        assert len({a, b, c, y}) == 4
 
 
 @pytest.mark.parametrize("name", ["log.csv", "log.parquet", "log.jsonl"])
@@ -73,12 +68,15 @@ def test_lists_of_unequal_length():
 @pytest.mark.parametrize(("pooling", "total"), [("mean", 4), ("sum", 1)])
 def test_weighted_lists(pooling, total):
     tags = ["a:3|b:1", "a:1|b:3", "a:0|b:0"]
-    model = fit(labelled(tags=tags), pooling=pooling)
-    first, second, third, a, b = pooled(model, pd.DataFrame({"tags": [*tags, "a", "b"]}))
-    np.testing.assert_allclose(first, (3 * a + b) / total, atol=1e-6)
-    np.testing.assert_allclose(second, (a + 3 * b) / total, atol=1e-6)
-    assert not third.any()
-    assert not np.allclose(a, b)
+    log = labelled(ctr=[0.8, 0.2, 0.5], tags=tags)
+    rows = {"tags": [*tags, "a", "b", "a:4", "b:4", ""]}
+    first, second, third, a, b, a4, b4, empty = linear_logits(log, rows, pooling=pooling)
+    # The total weight is an input too, so lists are compared with others of the same total.
+    np.testing.assert_allclose(first, (3 * a4 + b4) / 4, atol=1e-6)
+    np.testing.assert_allclose(second, (a4 + 3 * b4) / 4, atol=1e-6)
+    np.testing.assert_allclose(first - second, 2 * (a - b) / total, atol=1e-6)
+    np.testing.assert_array_equal(third, empty)
+    assert abs(a - b)[0] > 0.1
 
 
 def test_a_batch_of_one_row(shop):
