@@ -122,7 +122,7 @@ def test_any_damage_to_a_model_file_is_noticed(trained):
         ({"bins": [4, 16, 128]}, None),
         ({}, "network.embeddings.0.weight"),
         ({}, "network.cvr_tower.weights.1"),
-        ({}, "correction.slots"),
+        ({}, "position_terms"),
         ({}, "statistics.coefficients"),
     ],
 )

@@ -11,12 +11,12 @@ from esmm.features.encoded import Ragged
 from esmm.features.encoder import _interpolated
 from esmm.jit.threads import on_pytorchs_threads
 from esmm.nn.embeddings import Bags, Table
-from esmm.nn.touched import INITIAL_SQUARES, TouchedRows, TouchedRowsOnCPU
+from esmm.nn.sparse_adagrad import INITIAL_SQUARES, KernelAdagrad, SparseAdagrad
 from esmm.nn.towers import Tower
 from esmm.ops.towers import Towers
-from esmm.stages.lookup import Lookup
 from esmm.stages.statistics import TargetStatistics
 from esmm.stages.terms import EDGES, Cross, Terms
+from esmm.stages.torch_backend import TensorStatistics
 
 
 @pytest.fixture(params=[1, 2], scope="module", autouse=True)
@@ -30,9 +30,9 @@ def _threads(request):
 
 
 PATHS = [
-    (TouchedRowsOnCPU, "cpu"),
-    (TouchedRows, "cpu"),
-    pytest.param(TouchedRows, "cuda", marks=needs_gpu),
+    (KernelAdagrad, "cpu"),
+    (SparseAdagrad, "cpu"),
+    pytest.param(SparseAdagrad, "cuda", marks=needs_gpu),
 ]
 
 
@@ -88,13 +88,14 @@ def test_gather_and_update_match_dense_adagrad(path, device, sizes, dim, rows, r
     sizes=st.lists(st.integers(1, 30), max_size=3),
     numbers=st.integers(1, 3),
     rows=st.integers(1, 20),
+    goals=st.integers(1, 4),
 )
-def test_looking_up_evidence_matches_tensor_operations(sizes, numbers, rows):
+def test_looking_up_statistics_matches_tensor_operations(sizes, numbers, rows, goals):
     torch.manual_seed(rows)
     terms = Terms(sizes, numbers, [Cross(0, 2, 7, 66), Cross(1, 2, 131_071, 66)])
-    entries, lanes = sum(terms.sizes), 3
-    shapes = (lanes, 2), (entries, lanes, 4), (sum(sizes), lanes, 3)
-    embedded = torch.randint(9, (sum(sizes), lanes), dtype=torch.int32)
+    entries, folds = sum(terms.sizes), 3
+    shapes = (folds, goals), (entries, folds, 2 * goals), (sum(sizes), folds, goals + 1)
+    embedded = torch.randint(9, (sum(sizes), folds), dtype=torch.int32)
     target_statistics = TargetStatistics(
         terms, *(torch.rand(shape).numpy() for shape in shapes), embedded.numpy()
     )
@@ -103,12 +104,10 @@ def test_looking_up_evidence_matches_tensor_operations(sizes, numbers, rows):
         torch.randn(rows, numbers),
     )
     scores[scores > 1], scores[0, 0] = torch.nan, float(EDGES[rows])
-    inputs = codes, scores, torch.randint(lanes, (rows,), dtype=torch.uint8)
-    wanted, *rest = Lookup(np.empty(0, np.int64), target_statistics)(*inputs)
-    found = torch.zeros_like(wanted)
-    others = target_statistics.look_up(*(own.numpy() for own in inputs), found.numpy())
-    torch.testing.assert_close(found[:, numbers:], wanted[:, numbers:])
-    torch.testing.assert_close(list(map(torch.from_numpy, others)), rest)
+    inputs = codes, scores, torch.randint(folds, (rows,), dtype=torch.uint8)
+    expected = TensorStatistics(target_statistics)(*inputs)
+    actual = target_statistics.look_up(*(tensor.numpy() for tensor in inputs))
+    torch.testing.assert_close(tuple(map(torch.from_numpy, actual)), expected)
 
 
 def test_the_bins_edges_are_the_normal_distributions():
@@ -153,7 +152,7 @@ def test_with_one_column_the_update_is_pytorchs_adagrad():
     table = Table([6, 3], 1)
     plain = table.weight.detach().clone().requires_grad_()
     optimizer = torch.optim.Adagrad([plain], 0.1, initial_accumulator_value=INITIAL_SQUARES)
-    touched = TouchedRowsOnCPU(table)
+    touched = KernelAdagrad(table)
     for _ in range(5):
         bags, dense = random_bags([6, 3], 10, ragged=True)
         incoming = torch.randn(len(dense), 1)

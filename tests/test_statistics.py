@@ -27,9 +27,8 @@ def evidence_of(log, **settings):
 
 def findings(target_statistics, dataset, lanes):
     codes, numbers, _, _ = dataset.features
-    inputs = np.empty((len(codes), target_statistics.width), np.float32)
-    logits, _ = target_statistics.look_up(
-        codes.copy(), numbers.copy(), lanes.astype(np.uint8), inputs
+    inputs, logits, _ = target_statistics.look_up(
+        codes.copy(), numbers.copy(), lanes.astype(np.uint8)
     )
     return inputs, logits
 
@@ -156,7 +155,7 @@ def test_a_small_log_teaches_a_lists_effects_and_none_of_a_users_luck(method):
     log = labelled(len(tags), ctr=ctr, history=histories.tolist(), tags=tags.tolist(), user=user)
     model = fit(log, members=1, method=method)
     assert np.corrcoef(scores(model, log)[:, 0], ctr)[0, 1] > 0.9
-    of_history, of_tags = model._model.weights["correction.of_lists"][::8, 0]
+    of_history, of_tags = model._model.weights["list_gains"][::8, 0]
     assert of_history < of_tags / 3
     assert model.export("m.onnx") < 1e-5
 

@@ -62,7 +62,7 @@ def test_ids_are_hidden_at_the_unseen_rate():
         found.encoder.singles,
     )
     hidden, rows = np.zeros((20_000, len(fields))), np.arange(20_000) % 5000
-    hidden.put(trainer._hidden(found.dataset.features.codes, rows, np.random.default_rng(0)), 1)
+    hidden.put(trainer.hidden_ids(found.dataset.features.codes, rows, np.random.default_rng(0)), 1)
     wanted = [0.4 * (field.role.name == "user_id") for field in fields]
     np.testing.assert_allclose(hidden.mean(axis=0), wanted, atol=0.015)
 
@@ -74,10 +74,10 @@ def test_a_sample_of_the_unclicked_rows_gives_the_whole_gradient_on_average(shop
     trainer.adam.step = lambda dense, rate: gradients.append(
         torch.cat([g.flatten() for g in dense])
     )
-    assert trainer.unclicked_share < 0.5
+    assert trainer.objective.unclicked_share < 0.5
     for step in range(200):
         trainer.step(split, np.random.default_rng(step).permutation(len(shop)), step)
-    trainer.unclicked_share = 1
+    trainer.objective.unclicked_share = 1
     trainer.step(split, np.arange(len(shop)), 0)
     sampled, whole = torch.stack(gradients[:-1]), gradients[-1]
     assert (sampled.mean(0) - whole).norm() < (sampled[0] - whole).norm() / 4

@@ -16,10 +16,10 @@ from rich.ansi import AnsiDecoder
 import esmm
 from esmm.data.database import database
 from esmm.distributed import ProcessGroup, as_part_of
-from esmm.model import placement
 from esmm.runtime import cores, progress
 from esmm.runtime.files import Scratch
 from esmm.settings import Settings
+from esmm.training import devices as placement
 
 LOG = labelled(ctr=[0.2, 0.5, 0.8], item=list("abc"), price=[0.5, 1.5, 9.25, 2.0])
 SMALL = {"method": "mmoe", "members": 1, "epochs": 1, "hidden": 8}  # scored by PyTorch

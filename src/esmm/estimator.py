@@ -168,9 +168,9 @@ class ESMM:
     @property
     def network_(self) -> "ESMMNetwork":
         """A copy, in PyTorch."""
-        from esmm.model.trainable import Trainable
+        from esmm.stages.torch_backend import TorchBackend
 
-        return Trainable(self._model).network
+        return TorchBackend(self._model.architecture, self._model.weights).network
 
     @property
     def columns_(self) -> list[str]:

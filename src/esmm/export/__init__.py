@@ -10,11 +10,11 @@ from esmm.export.check import largest_difference
 from esmm.export.columns import Columns, input_name, input_types
 from esmm.export.graph import Graph, Value
 from esmm.export.network import traced, traced_bytes
-from esmm.model.model import SCORES, Model
-from esmm.model.trainable import Trainable
+from esmm.model.model import Model
 from esmm.nn.defaults import pytorch_defaults
 from esmm.runtime import progress
 from esmm.runtime.files import whole_file
+from esmm.stages.torch_backend import TorchBackend
 
 TOLERANCE = 1e-5
 
@@ -47,19 +47,19 @@ def _graph(model: Model) -> Graph:
     def as_column(value: Value) -> Value:
         return graph.Unsqueeze(value, [1])
 
-    whole = [*map(columns.codes, encoder.singles), columns.slots()]
-    real = [as_column(columns.scores(scale)) for scale in encoder.scales]
-    trainable = Trainable(model)
-    for fields, table in zip(encoder.list_tables.values(), trainable.list_tables, strict=True):
+    integers = [*map(columns.codes, encoder.singles), columns.slots()]
+    floats = [as_column(columns.scores(scale)) for scale in encoder.scales]
+    backend = TorchBackend(model.architecture, model.weights)
+    for fields, table in zip(encoder.list_tables.values(), backend.list_tables, strict=True):
         embeddings = np.split(table.weight.detach().numpy(), table.starts.tolist()[1:])
         pooled, totals = zip(*map(columns.pooled, fields, embeddings), strict=True)
-        real += [*pooled, *totals]
-    real.append(as_column(graph.Expand(np.float32(0), columns.shape)))
+        floats += [*pooled, *totals]
+    floats.append(as_column(graph.Expand(np.float32(0), columns.shape)))
 
-    inputs = [graph.Concat(*map(as_column, whole), axis=1), graph.Concat(*real, axis=1)]
-    graph.reserve(traced_bytes(trainable))
-    with_extra_row = graph.splice(traced(trainable), inputs)
+    inputs = [graph.Concat(*map(as_column, integers), axis=1), graph.Concat(*floats, axis=1)]
+    graph.reserve(traced_bytes(backend))
+    with_extra_row = graph.splice(traced(backend), inputs)
     scores = graph.Slice(with_extra_row, [0], [-1], [1])
-    for index, name in enumerate(SCORES):
-        graph.output(name, graph.Gather(scores, index))
+    for index, output in enumerate(backend.architecture.outputs):
+        graph.output(output.name, graph.Gather(scores, index))
     return graph

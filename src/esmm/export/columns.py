@@ -148,7 +148,7 @@ class Columns:
             np.add.at(table, np.arange(len(lengths)).repeat(lengths), parts)
             sums = self._from_side(role, table)
         pooled, total = graph.node("Split", [sums, [embeddings.shape[1], 1]], 2, axis=1)
-        if self.model.mean:
+        if self.model.architecture.pools_by_mean:
             pooled = graph.Div(
                 pooled, graph.Where(graph.Greater(total, np.float32(0)), total, np.float32(1))
             )

@@ -1,4 +1,4 @@
-"""The second step of encoding and the network, traced from the model's own tensor operations."""
+"""The forward pass as an ONNX graph, traced from its run on the PyTorch backend."""
 
 import logging
 import warnings
@@ -12,56 +12,52 @@ from onnxscript import opset20 as op
 from torch import Tensor, nn
 
 from esmm.export.graph import OPSETS
-from esmm.model.trainable import Trainable
-from esmm.nn.embeddings import Bags
+from esmm.stages.forward import LOOK_UP, SCORE, Blocks, run
+from esmm.stages.torch_backend import TorchBackend
 
 
-class _Tail(nn.Module):
-    def __init__(self, trainable: Trainable) -> None:
+class _ForwardPass(nn.Module):
+    """The graph's earlier nodes encode the raw columns and pool the lists."""
+
+    def __init__(self, backend: TorchBackend) -> None:
         super().__init__()
-        self.trainable = trainable
+        self.backend = backend
 
-    def forward(self, whole: Tensor, real: Tensor) -> Tensor:
-        """`whole` is the codes and the slot. `real` is as `real_widths` says, and one spare."""
-        model, (*widths, _) = self.trainable, real_widths(self.trainable)
-        scores, *lists = real[:, :-1].split_with_sizes(widths, dim=1)
-        slot = whole[:, -1]
-        inputs = model.looked_up(whole[:, :-1], scores, slot, lists[1::2], torch.zeros_like(slot))
-        tables, singles = (
-            model.network.embeddings.tables,
-            zip(model.single_tables, inputs.bags, strict=True),
-        )
-        pooled = [*(table.forward(bags) for table, bags in singles), *lists[::2]]
-        no_bags = Bags(whole)
-        parts = [
-            t.concatenate(own.contiguous(), no_bags) for t, own in zip(tables, pooled, strict=True)
-        ]
-        return model.forward(inputs, parts)
+    def forward(self, integers: Tensor, floats: Tensor) -> Tensor:
+        """`integers` holds the codes and then the slot. `float_widths` describes `floats`."""
+        *widths, _ = float_widths(self.backend)
+        normal_scores, *lists = floats[:, :-1].split_with_sizes(widths, dim=1)
+        codes, slots, pooled, totals = integers[:, :-1], integers[:, -1], lists[::2], lists[1::2]
+        blocks = Blocks(codes, normal_scores, slots, torch.zeros_like(slots), [], list(totals))
+        tables = zip(self.backend.list_tables, pooled, strict=True)
+        blocks.list_embeddings = [table.concatenate(part.contiguous()) for table, part in tables]
+        probabilities: Tensor = run([*LOOK_UP, *SCORE], self.backend, blocks).probabilities
+        return probabilities
 
 
-def real_widths(trainable: Trainable) -> list[int]:
-    """Of the normal scores, then of each list table's pooled vectors and total weights.
+def float_widths(backend: TorchBackend) -> list[int]:
+    """The widths of the normal scores, then of each list table's embeddings and total weights.
 
-    The spare column keeps the tensor from being empty.
+    A spare column comes last, and keeps the tensor from being empty.
     """
-    tables = trainable.list_tables
+    tables = backend.list_tables
     of_lists = (width for t in tables for width in (t.fields * t.weight.shape[1], t.fields))
-    return [len(trainable.model.encoder.scales), *of_lists, 1]
+    return [len(backend.architecture.encoder.scales), *of_lists, 1]
 
 
-def traced_bytes(trainable: Trainable) -> int:
-    """The size of the tensors that `traced` takes in. Lists are pooled outside its graph."""
-    tensors = [*trainable.parameters(), *trainable.buffers()]
-    return sum(t.nbytes for t in tensors) - sum(t.weight.nbytes for t in trainable.list_tables)
+def traced_bytes(backend: TorchBackend) -> int:
+    """The size of the weights in the traced graph, which doesn't hold the lists' embeddings."""
+    tensors = [*backend.parameters(), *backend.buffers()]
+    return sum(t.nbytes for t in tensors) - sum(t.weight.nbytes for t in backend.list_tables)
 
 
-def traced(trainable: Trainable) -> onnx.GraphProto:
-    whole = torch.zeros(3, len(trainable.model.encoder.singles) + 1, dtype=torch.int64)
+def traced(backend: TorchBackend) -> onnx.GraphProto:
+    integers = torch.zeros(3, len(backend.architecture.encoder.singles) + 1, dtype=torch.int64)
     rows = {0: torch.export.Dim.DYNAMIC}
     with _quiet(), torch.no_grad():
         program = torch.onnx.export(
-            _Tail(trainable).eval(),
-            (whole, torch.zeros(3, sum(real_widths(trainable)))),
+            _ForwardPass(backend).eval(),
+            (integers, torch.zeros(3, sum(float_widths(backend)))),
             dynamic_shapes=(rows, rows),
             opset_version=OPSETS[""],
             custom_translation_table={torch.ops.aten.log_sigmoid.default: _log_sigmoid},
@@ -75,13 +71,13 @@ def traced(trainable: Trainable) -> onnx.GraphProto:
 
 
 def _log_sigmoid(x: Any) -> Any:
-    """The exporter's own is the logarithm of a sigmoid, which loses the digits of a small rate."""
+    """The exporter's version takes the logarithm of a sigmoid, and loses a small rate's digits."""
     return op.Neg(op.Softplus(op.Neg(x)))
 
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """The exporter remarks on packages that it has no use for here."""
+    """Silence the exporter's remarks about packages that it doesn't need here."""
     before = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:

@@ -11,6 +11,7 @@ import safetensors
 import safetensors.numpy
 
 from esmm.errors import ModelFileError
+from esmm.goals import FUNNEL
 from esmm.io.arrays import Arrays, Columns, arrays_of, json_bytes
 from esmm.io.upgrade import upgrade
 from esmm.model.model import Model
@@ -84,13 +85,15 @@ def _model_of(stored: _Description, arrays: Arrays) -> Model:
         target_statistics = TargetStatistics._make(
             [terms, *(arrays[f"statistics.{name}"] for name in TABLES)]
         )
-        _check_layout(target_statistics)
+        _check_layout(target_statistics, len(FUNNEL))
     settings = Settings.of(stored.settings.model_dump())
     model = Model(settings, encoder, stored.sides(arrays), target_statistics)
     model.weights = {
-        n: own for n, own in arrays.items() if n.startswith(("network.", "correction."))
+        name: array
+        for name, array in arrays.items()
+        if name.startswith(("network.", "position_terms", "list_gains", "calibration"))
     }
-    if not (model.weights and callable(model.scorer)):  # making the scorer checks their shapes
+    if not (model.weights and model.backend):  # making the backend checks their shapes
         raise ValueError("it has no weights")
     model.record = stored.record
     if stored.record.learned:
@@ -99,11 +102,16 @@ def _model_of(stored: _Description, arrays: Arrays) -> Model:
     return model
 
 
-def _check_layout(target_statistics: TargetStatistics) -> None:
+def _check_layout(target_statistics: TargetStatistics, goals: int) -> None:
     """The kernels check no index, and a stranger's file can have a right checksum."""
     terms = target_statistics.terms
     simple, of_fields = len(terms.sizes) - len(terms.crosses), sum(terms.sizes[: terms.fields])
-    shapes = [(1, 2), (sum(terms.sizes), 1, 4), (of_fields, 1, 3), (of_fields, 1)]
+    shapes = [
+        (1, goals),
+        (sum(terms.sizes), 1, 2 * goals),
+        (of_fields, 1, goals + 1),
+        (of_fields, 1),
+    ]
     fits = [getattr(target_statistics, name).shape for name in TABLES] == shapes
     fits &= all(0 < count <= len(EDGES) for count in terms.bins)
     for first, second, buckets, stride in terms.crosses:

@@ -50,6 +50,9 @@ def _from_format_3(description: Description, arrays: Arrays) -> None:
         "evidence.effects": "statistics.coefficients",
         "evidence.rates": "statistics.rates",
         "evidence.embedded": "statistics.embedded",
+        "correction.slots": "position_terms",
+        "correction.of_lists": "list_gains",
+        "correction.blend": "calibration",
     }
     arrays.update({new: arrays.pop(old) for old, new in names.items() if old in arrays})
 

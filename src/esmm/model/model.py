@@ -1,8 +1,8 @@
 """An encoder with its statistics and weights: all that scoring needs. It imports no PyTorch."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,8 +13,9 @@ from esmm.features.drift.checks import DriftCheck
 from esmm.features.drift.sample import Sample, sample_of, spread_over
 from esmm.features.drift.watch import LOG_ROWS, DriftWatch
 from esmm.features.encoded import Encoded, Ragged, Rows, chunks
-from esmm.features.encoder import UNKNOWN, Encoder, TableKey
+from esmm.features.encoder import Encoder, TableKey
 from esmm.features.given_lists import GivenLists, carried_lists, read_others, with_given_lists
+from esmm.goals import FUNNEL, Goal
 from esmm.impressions.joined import joined
 from esmm.impressions.side_tables import SideTable, StoredSideTable
 from esmm.kinds.roles import Role
@@ -22,24 +23,19 @@ from esmm.model.record import Record
 from esmm.runtime.files import Scratch
 from esmm.runtime.threads import for_each
 from esmm.settings import Settings
+from esmm.stages import numpy_backend
+from esmm.stages.architecture import Architecture
+from esmm.stages.forward import LOOK_UP, Blocks, run
+from esmm.stages.numpy_backend import NumpyBackend
 from esmm.stages.statistics import TargetStatistics
+
+if TYPE_CHECKING:
+    from esmm.stages.torch_backend import TorchBackend
 
 SCORES = "pctr", "pcvr", "pctcvr"
 SCORING_ROWS = 1024
-# Those that score with the paper's network.
-PLAIN_METHODS = "esmm-plus", "esmm", "likelihood", "escm2-ips", "escm2-dr"
 
 Floats = NDArray[np.float32]
-
-
-class ModelInputs(NamedTuple):
-    """What a network is given for some rows."""
-
-    codes: NDArray[np.int32]  # [rows, fields with one id], each id's row among its embeddings
-    lists: list[Ragged]
-    numbers: Floats  # [rows, width]
-    additive: Floats  # [2, rows], the additive model's logits
-    slots: NDArray[np.uint8]
 
 
 class Model:
@@ -49,7 +45,9 @@ class Model:
         encoder: Encoder,
         sides: Sequence[StoredSideTable],
         target_statistics: TargetStatistics | None,
+        goals: Sequence[Goal] = FUNNEL,
     ) -> None:
+        self.goals = tuple(goals)
         self.settings, self.encoder, self.sides, self.target_statistics = (
             settings,
             encoder,
@@ -61,29 +59,18 @@ class Model:
         self.record = Record()
         # For updates: each id's updates since it was last seen, and what its rates are made from.
         self.idle = [np.zeros(field.size, np.uint16) for field in encoder.fields]
-        self.sums = np.empty((0, 2, 3), np.float32)
+        self.sums = np.empty((0, len(goals), 3), np.float32)
         self.told_of_first_slot = False
 
-        # A number that had no gaps in training has no flag, whose weights would never be trained.
-        self.gapped = np.flatnonzero([scale.has_gaps for scale in encoder.scales])
-        self.width = (
-            len(encoder.scales)
-            + len(self.gapped)
-            + (target_statistics.width if target_statistics else 0)
-        )
-        # A mean forgets how long or heavy its list was, so that goes in as a number.
-        self.mean = settings.pooling == "mean"
-        self.list_totals = (len(encoder.fields) - len(encoder.singles)) * self.mean
+    def set_weights(self, weights: dict[str, Floats], statistics: TargetStatistics | None) -> None:
+        """Take the result of training."""
+        self.weights, self.target_statistics = weights, statistics
+        for name in ("_numpy_backend", "backend"):  # they are made again when they are next used
+            vars(self).pop(name, None)
 
     @property
-    def embedding_rows(self) -> list[NDArray[np.int32]]:
-        """For each field, each code's row among its embeddings."""
-        rows = self.target_statistics.embedding_rows() if self.target_statistics else []
-        return rows + [np.arange(f.size, dtype=np.int32) for f in self.encoder.fields[len(rows) :]]
-
-    @property
-    def embedding_sizes(self) -> list[int]:
-        return [int(rows.max()) + 1 for rows in self.embedding_rows]
+    def architecture(self) -> Architecture:
+        return Architecture(self.goals, self.settings, self.encoder, self.target_statistics)
 
     @cached_property
     def columns(self) -> dict[str, Role | None]:
@@ -131,15 +118,18 @@ class Model:
             return self.encoder.encode_shared(self.sides, scratch)
 
     @cached_property
-    def scorer(self) -> Callable[[ModelInputs], Floats]:
-        """It gives pCTR, pCVR and pCTCVR, [3, rows]."""
-        if self.settings.method in PLAIN_METHODS:
-            from esmm.model.plain import NumpyScorer
+    def _numpy_backend(self) -> NumpyBackend:
+        return NumpyBackend(self.architecture, self.weights)
 
-            return NumpyScorer(self)
-        from esmm.model.trainable import Trainable
+    @cached_property
+    def backend(self) -> "NumpyBackend | TorchBackend":
+        """What runs the network when rows are scored. Making it checks the weights' shapes."""
+        if self.settings.method in numpy_backend.METHODS:
+            self._numpy_backend.check_weights()
+            return self._numpy_backend
+        from esmm.stages.torch_backend import TorchBackend
 
-        return Trainable(self).score
+        return TorchBackend(self.architecture, self.weights)
 
     def encode(self, batch: Batch) -> Encoded:
         """Rows that have `columns`, with the model's own side tables."""
@@ -154,40 +144,25 @@ class Model:
         return encode_joined(self.encoder, batch, self.sides, self.shared_lists, rows, given)
 
     def look_up(
-        self,
-        encoded: Encoded,
-        rows: Rows,
-        lanes: NDArray[np.uint8] | None = None,
-        hidden: Rows | None = None,
-    ) -> ModelInputs:
-        """In training, `lanes` are all rows' folds, and `hidden` the codes to take as unknown."""
-        codes, scores = encoded.codes.take(rows, axis=0), encoded.numbers.take(rows, axis=0)
-        if hidden is not None:
-            codes.put(hidden, UNKNOWN)
-        numbers, gaps = np.empty((len(rows), self.width), np.float32), np.isnan(scores)
-        numbers[:, : scores.shape[1]] = np.where(gaps, 0, scores)  # a gap stands at the median
-        numbers[:, scores.shape[1] :][:, : len(self.gapped)] = gaps[:, self.gapped]
-        if self.target_statistics is None:
-            additive = np.zeros((2, len(rows)), np.float32)
-        else:
-            lanes = np.zeros(len(rows), np.uint8) if lanes is None else lanes[rows]
-            additive, codes = self.target_statistics.look_up(codes, scores, lanes, numbers)
-        taken = [table.take(rows, mean=self.mean) for table in encoded.lists]
-        if self.list_totals:
-            numbers = np.hstack([numbers, *(np.log1p(totals) for _, totals in taken)])
-        return ModelInputs(
-            codes, [lists for lists, _ in taken], numbers, additive, encoded.slots[rows]
-        )
+        self, encoded: Encoded, rows: Rows, folds: NDArray[np.uint8] | None = None
+    ) -> Blocks:
+        """Run the stages that need no trained weights. Only training gives the rows' `folds`."""
+        kernels = self._numpy_backend
+        blocks = Blocks.of(encoded, rows, folds, mean=kernels.architecture.pools_by_mean)
+        return run(LOOK_UP, kernels, blocks)
 
     def score(self, encoded: Encoded) -> Floats:
-        """[3, rows]."""
-        scores, scorer = np.empty((len(SCORES), encoded.rows), np.float32), self.scorer
+        """Run the forward pass. Returns the probabilities, [outputs, rows]."""
+        kernels, backend = self._numpy_backend, self.backend
+        scores = np.empty((len(kernels.architecture.outputs), encoded.rows), np.float32)
 
-        def fill(at: slice) -> None:
-            scores[:, at] = scorer(self.look_up(encoded, np.arange(at.start, at.stop)))
+        def score_chunk(chunk: slice) -> None:
+            blocks = self.look_up(encoded, np.arange(chunk.start, chunk.stop))
+            scores[:, chunk] = backend.score(blocks)
 
-        in_kernels = self.settings.method in PLAIN_METHODS  # PyTorch has threads of its own
-        for_each(fill, list(chunks(encoded.rows, SCORING_ROWS)), encoded.rows * in_kernels)
+        # PyTorch has threads of its own, so only the kernels' chunks are spread over threads.
+        threaded_rows = encoded.rows if backend is kernels else 0
+        for_each(score_chunk, list(chunks(encoded.rows, SCORING_ROWS)), threaded_rows)
         return scores
 
 

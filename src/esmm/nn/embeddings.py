@@ -1,4 +1,4 @@
-"""Embedding tables, in plain differentiable PyTorch. `touched.py` is their fast training path."""
+"""Embedding tables, in plain differentiable PyTorch. `sparse_adagrad.py` trains them."""
 
 from collections.abc import Sequence
 from itertools import accumulate, groupby
@@ -59,6 +59,10 @@ class Table(nn.Module):
             include_last_offset=True,
         )
 
+    def embed(self, bags: Bags) -> Tensor:
+        """Look up and pool `bags`. Returns [members, impressions, fields * dim]."""
+        return self.concatenate(self.forward(bags), bags.owners)
+
     def locate(self, bags: Bags) -> tuple[Tensor, Tensor | None]:
         """Each code's row of the matrix and, for lists, its bag."""
         if bags.offsets is None:
@@ -66,13 +70,13 @@ class Table(nn.Module):
         bag = torch.repeat_interleave(bags.offsets.diff(), output_size=len(bags.codes))
         return bags.codes + self.starts[bag % self.fields], bag
 
-    def concatenate(self, pooled: Tensor, bags: Bags) -> Tensor:
+    def concatenate(self, pooled: Tensor, owners: Tensor | None = None) -> Tensor:
         """[bags, members * dim] to [members, impressions, fields * dim]."""
         pooled = pooled.view(-1, self.fields, self.members, self.dim)
-        if bags.owners is not None and bags.owners.dim() == 2:
-            pooled = pooled[bags.owners, torch.arange(self.fields)]
-        elif bags.owners is not None:
-            pooled = _take_rows(pooled, bags.owners)
+        if owners is not None and owners.dim() == 2:
+            pooled = pooled[owners, torch.arange(self.fields)]
+        elif owners is not None:
+            pooled = _take_rows(pooled, owners)
         return pooled.permute(2, 0, 1, 3).flatten(2)
 
 
@@ -113,4 +117,4 @@ class Embeddings(nn.Module):
                 raise IndexError(f"Each field's codes go from 0 to below its size, {self.sizes}.")
             ids = [Bags(codes) for codes in ids.split([table.fields for table in self.tables], 1)]
         pairs = zip(self.tables, ids, strict=True)
-        return [table.concatenate(table.forward(bags), bags) for table, bags in pairs]
+        return [table.embed(bags) for table, bags in pairs]

@@ -19,7 +19,7 @@ AHEAD = 16  # entries
 
 Floats = NDArray[np.float32]
 Codes = NDArray[np.int32]
-Places = NDArray[np.int64]
+Offsets = NDArray[np.int64]
 
 
 @inlined
@@ -62,9 +62,9 @@ def _sum_of_squares(source: Floats, row: int, span: range) -> Any:
 @parallel_kernel
 def pool(
     table: Floats,
-    starts: Places,
+    starts: Offsets,
     codes: Codes,
-    offsets: Places | None,
+    offsets: Offsets | None,
     weights: Floats | None,
     pooled: Floats,
 ) -> None:
@@ -87,12 +87,12 @@ def pool(
 def _summed_field(
     field: int,
     slots: Codes,
-    starts: Places,
+    starts: Offsets,
     codes: Codes,
-    offsets: Places | None,
+    offsets: Offsets | None,
     weights: Floats | None,
     gradient: Floats,
-) -> tuple[Places, Floats]:
+) -> tuple[Offsets, Floats]:
     """The rows that one field's bags touch, and each one's gradient, given `pool`'s.
 
     `slots`, -1 between calls, says meanwhile where among the sums each touched row is.
@@ -121,12 +121,12 @@ def _summed_field(
 @kernel
 def summed(
     slots: Codes,
-    starts: Places,
+    starts: Offsets,
     codes: Codes,
-    offsets: Places | None,
+    offsets: Offsets | None,
     weights: Floats | None,
     gradient: Floats,
-) -> list[tuple[Places, Floats]]:
+) -> list[tuple[Offsets, Floats]]:
     return [
         _summed_field(field, slots, starts, codes, offsets, weights, gradient)
         for field in range(len(starts))
@@ -138,9 +138,9 @@ def adagrad(
     table: Floats,
     squares: Floats,
     slots: Codes,
-    starts: Places,
+    starts: Offsets,
     codes: Codes,
-    offsets: Places | None,
+    offsets: Offsets | None,
     weights: Floats | None,
     gradient: Floats,
     rate: float,

@@ -1,7 +1,8 @@
-"""What the training labels say about a row's values, looked up as inputs for the towers.
+"""Target statistics: what the training labels say about each value of each column.
 
-Each table is [entries, lanes, ...]. In training, lane f holds what the folds other than f say, so
-that a row never sees its own label. The last lane has all folds, and is the only one that is kept.
+They are the additive model's coefficients and each value's target encodings. In training there is
+one table for each fold, made from the other folds, so that a row never sees its own label. One more
+table is made from all folds. It comes last, and is the only one that a trained model keeps.
 """
 
 from typing import NamedTuple
@@ -15,82 +16,92 @@ from esmm.jit.vectors import prefetch
 from esmm.stages.terms import Terms
 
 TABLES = "intercepts", "coefficients", "rates", "embedded"
-AHEAD = 2  # rows. The tables are far larger than the cache.
+PREFETCHED_ROWS = 2  # the tables are far larger than the processor's cache
 
 Floats = NDArray[np.float32]
 Codes = NDArray[np.int32]
 
 
 class TargetStatistics(NamedTuple):
+    """An entry is one value of one term. The terms of the id fields come first."""
+
     terms: Terms
-    intercepts: Floats  # [lanes, 2], for click and conversion
-    coefficients: Floats  # [terms' entries, lanes, 4]: the two effects' means, then their variances
-    rates: Floats  # [fields' entries, lanes, 3]: the value's own two rates, and its count
-    embedded: Codes  # [fields' entries, lanes]: its embedding, or 0 where it is too rare for one
+    intercepts: Floats  # [folds, goals]
+    coefficients: Floats  # [entries, folds, 2 * goals]: each goal's mean, then each one's variance
+    rates: Floats  # [fields' entries, folds, goals + 1]: the target encodings, then the count
+    embedded: (
+        Codes  # [fields' entries, folds]: the value's embedding, or 0 if it is too rare for one
+    )
 
     @property
     def width(self) -> int:
-        return 2 * len(self.terms.sizes) + 3 * self.terms.fields + 2
+        """How many inputs the statistics give the towers."""
+        goals = self.intercepts.shape[1]
+        return int(goals * len(self.terms.sizes) + (goals + 1) * self.terms.fields + goals)
 
     def embedding_rows(self) -> list[Codes]:
-        """For each field, each code's row among its embeddings."""
+        """For each field, the embedding that each code uses."""
         fields = zip(self.terms.starts, self.terms.sizes[: self.terms.fields], strict=False)
         return [self.embedded[start : start + size, -1] for start, size in fields]
 
     def of_all_folds(self) -> "TargetStatistics":
+        """A copy with only the table that is made from all folds."""
         tables = (table[:, -1:].copy() for table in (self.coefficients, self.rates, self.embedded))
         return TargetStatistics._make([self.terms, self.intercepts[-1:].copy(), *tables])
 
     def look_up(
-        self, codes: Codes, scores: Floats, lanes: NDArray[np.uint8], inputs: Floats
-    ) -> tuple[Floats, Codes]:
-        """Fill the last `width` columns of `inputs`.
+        self, codes: Codes, scores: Floats, folds: NDArray[np.uint8]
+    ) -> tuple[Floats, Floats, Codes]:
+        """Look up rows by their codes and normal scores, each in the table of its fold.
 
-        Returns the additive model's logits, [2, rows], and each id's row among its embeddings.
+        Returns the towers' inputs, [rows, width]; the additive model's logits, [goals, rows]; and
+        the embedding that each id uses, [rows, fields].
         """
-        found = np.empty((2, len(codes)), np.float32), np.empty_like(codes)
-        _look_up(
-            self.terms.codes(codes, scores), self.terms.starts, lanes, *self[1:], inputs, *found
+        results = (
+            np.empty((len(codes), self.width), np.float32),
+            np.empty((self.intercepts.shape[1], len(codes)), np.float32),
+            np.empty_like(codes),
         )
-        return found
+        _look_up(self.terms.codes(codes, scores), self.terms.starts, folds, *self[1:], *results)
+        return results
 
 
 @parallel_kernel
 def _look_up(
     terms: Codes,
     starts: NDArray[np.int64],
-    lanes: NDArray[np.uint8],
+    folds: NDArray[np.uint8],
     intercepts: Floats,
     coefficients: Floats,
     rates: Floats,
     embedded: Codes,
     inputs: Floats,
     logits: Floats,
-    rows_embedded: Codes,
+    embedding_rows: Codes,
 ) -> None:
-    fields, of_logits = rows_embedded.shape[1], inputs.shape[1] - 2
-    of_rates = of_logits - 3 * fields
-    of_effects = of_rates - 2 * len(starts)
+    # A row of `inputs` holds the coefficients, then the target encodings, then the logits.
+    goals, fields = len(logits), embedding_rows.shape[1]
+    first_encoding, first_logit = goals * len(starts), inputs.shape[1] - goals
     for row in prange(len(terms)):
-        lane, later = lanes[row], min(int(np.int64(row)) + AHEAD, len(terms) - 1)
-        click = conversion = click_variance = conversion_variance = np.float32(0)
+        fold, later = folds[row], min(int(np.int64(row)) + PREFETCHED_ROWS, len(terms) - 1)
         for term in range(len(starts)):
-            prefetch(coefficients, starts[term] + terms[later, term], lanes[later], 0)
-            entry, at = np.uint64(starts[term] + terms[row, term]), of_effects + 2 * term
-            one, other = coefficients[entry, lane, 0], coefficients[entry, lane, 1]
-            inputs[row, np.uint64(at)], inputs[row, np.uint64(at + 1)] = one, other
-            click, conversion = click + one, conversion + other
-            click_variance += coefficients[entry, lane, 2]
-            conversion_variance += coefficients[entry, lane, 3]
-        for task in range(2):
-            mean, variance = (conversion, conversion_variance) if task else (click, click_variance)
-            # The mean probability over what is still unknown, and not the probability at its mean.
-            logits[task, row] = (intercepts[lane, task] + mean) / np.sqrt(1 + np.pi / 8 * variance)
-            inputs[row, of_logits + task] = logits[task, row] - intercepts[lane, task]
+            prefetch(coefficients, starts[term] + terms[later, term], folds[later], 0)
+        for goal in range(goals):
+            mean = variance = np.float32(0)
+            for term in range(len(starts)):
+                entry = np.uint64(starts[term] + terms[row, term])
+                coefficient = coefficients[entry, fold, np.uint64(goal)]
+                inputs[row, np.uint64(goals * term + goal)] = coefficient
+                mean += coefficient
+                variance += coefficients[entry, fold, np.uint64(goals + goal)]
+            # The probit approximation of the mean probability over the coefficients' uncertainty.
+            logits[goal, row] = (intercepts[fold, goal] + mean) / np.sqrt(1 + np.pi / 8 * variance)
+            inputs[row, first_logit + goal] = logits[goal, row] - intercepts[fold, goal]
         for field in range(fields):
-            prefetch(rates, starts[field] + terms[later, field], lanes[later], 0)
-            prefetch(embedded, starts[field] + terms[later, field], lanes[later])
+            prefetch(rates, starts[field] + terms[later, field], folds[later], 0)
+            prefetch(embedded, starts[field] + terms[later, field], folds[later])
             entry = np.uint64(starts[field] + terms[row, field])
-            rows_embedded[row, field] = embedded[entry, lane]
-            for rate in range(3):
-                inputs[row, np.uint64(of_rates + 3 * field + rate)] = rates[entry, lane, rate]
+            embedding_rows[row, field] = embedded[entry, fold]
+            for index in range(goals + 1):
+                column = np.uint64(first_encoding + (goals + 1) * field + index)
+                inputs[row, column] = rates[entry, fold, np.uint64(index)]

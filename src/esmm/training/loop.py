@@ -1,4 +1,4 @@
-"""The one training loop."""
+"""The training loop, which every method and every update uses."""
 
 import math
 import time
@@ -13,20 +13,24 @@ from esmm.distributed import current_process_group
 from esmm.errors import SettingsError
 from esmm.features.encoded import Rows, chunks
 from esmm.model.record import Check
-from esmm.model.trainable import Trainable
 from esmm.runtime import progress
 from esmm.training.checkpoints import Checkpoints
 from esmm.training.checkpoints.state import TrainingState
 from esmm.training.held_out import VALIDATED_ROWS
 from esmm.training.step import Trainer
 from esmm.training.stopping import Stopping
+from esmm.training.trainable import Trainable
 
 LEAST_STEPS = 25  # between validations
-LISTS_START = 300  # steps. Lists have no statistics, and their embeddings are slow to start.
+# Lists have no target statistics, and their embeddings need this many steps before they show a
+# gain.
+LEAST_STEPS_WITH_LISTS = 300
 
 
 @dataclass(frozen=True)
 class History:
+    """The validation losses, and the validation whose weights were kept."""
+
     checks: list[Check]
     best: Check
     rows_per_second: float
@@ -45,24 +49,27 @@ def train(
     )
     steps_per_epoch = math.ceil(len(training) / batch_size)
     steps_per_check = max(LEAST_STEPS, math.ceil(steps_per_epoch / 2))
-    trainer = Trainer(trainable.train(), training.dataset)
+    trainer = Trainer(trainable, training.dataset)
+    trainable.backend.train()
     stopping = Stopping(trainable, steps_per_check * batch_size)
-    # Training on everything would go over an update's rows no more often than over the old ones.
-    epochs = min(settings.epochs, max(2, int(trainer.novelty * settings.epochs)))
+    # An update gets fewer epochs, so that its few rows don't outweigh all the earlier ones.
+    epochs = min(settings.epochs, max(2, int(trainer.new_share * settings.epochs)))
     last_step = epochs * steps_per_epoch
     state = TrainingState(trainer, stopping, checkpoints)
     first = step = state.resume()
     started = time.perf_counter()
 
     def is_done() -> bool:
-        return step >= LISTS_START * bool(trainable.list_tables) and stopping.done
+        return (
+            step >= LEAST_STEPS_WITH_LISTS * bool(trainable.backend.list_tables) and stopping.done
+        )
 
     def validate() -> None:
-        with trainer.as_it_would_be_kept():
-            stopping.add(step / steps_per_epoch, *_losses(trainer, validation, validation_rows))
+        with trainer.evaluating():
+            stopping.add(step / steps_per_epoch, _losses(trainer, validation, validation_rows))
         progress.notice("Epoch {:.1f}: validation loss {:.5f}".format(*stopping.checks[-1]))
 
-    if settings.init and not step:  # the weights as they are may be the best
+    if settings.init and not step:  # an update may do best to keep the old weights
         validate()
     batches = _batches(training, batch_size, epochs, settings.seed)
     for rows in islice(batches, step, step if is_done() else None):
@@ -75,7 +82,7 @@ def train(
             break
 
     pace = (step - first) / steps_per_epoch * len(training) / (time.perf_counter() - started)
-    trainable.eval()
+    trainable.backend.eval()
     return History(stopping.checks, stopping.restore(), pace)
 
 
@@ -90,14 +97,14 @@ def _batches(training: Split, size: int, epochs: int, seed: int) -> Iterator[Row
         yield from progress.track(f"Epoch {epoch}", training.shuffled(size, rng), len(training))
 
 
-def _losses(trainer: Trainer, validation: Split, rows: Rows) -> tuple[float, float]:
-    """The means of the click's terms and of the conversion's."""
-    sums = np.zeros(3)
-    for at in list(chunks(len(rows), VALIDATED_ROWS))[trainer.process_group.share]:
-        # Shuffled the same way each time, for an objective that takes a sample of the rows.
-        own = np.random.default_rng(at.start).permutation(rows[at])
-        sums += [float(total) for total in trainer.losses(validation, own)]
+def _losses(trainer: Trainer, validation: Split, rows: Rows) -> list[float]:
+    """Each goal's mean loss."""
+    sums = np.zeros(len(validation.dataset.goals) + 1)
+    for chunk in list(chunks(len(rows), VALIDATED_ROWS))[trainer.process_group.share]:
+        # A loss that samples rows needs them shuffled, and in the same way at every validation.
+        shuffled = np.random.default_rng(chunk.start).permutation(rows[chunk])
+        of_goals, weight = trainer.losses(validation, shuffled)
+        sums += [float(total) for total in (*of_goals, weight)]
     if not np.isfinite(trainer.process_group.summed(sums)).all():
         raise SettingsError("Training diverged: the loss is not finite. Lower --learning-rate.")
-    of_clicks, of_conversions, weight = sums.tolist()
-    return (of_clicks / weight, of_conversions / weight) if weight else (0, 0)
+    return list(map(float, sums[:-1] / (sums[-1] or 1)))

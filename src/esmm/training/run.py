@@ -16,18 +16,18 @@ from esmm.impressions.funnel import Funnel
 from esmm.impressions.labels import Labeller
 from esmm.metrics.evaluation import Evaluation
 from esmm.model.model import Model
-from esmm.model.placement import device_of
 from esmm.model.scoring import encode_labelled
-from esmm.model.trainable import Trainable
 from esmm.nn.defaults import pytorch_defaults
 from esmm.runtime import progress
 from esmm.runtime.files import Scratch
 from esmm.settings import Settings
 from esmm.training.checkpoints import Checkpoints, stages
+from esmm.training.devices import device_of
 from esmm.training.fitting import fit, untrained
 from esmm.training.loop import History
 from esmm.training.preparation import Prepared, prepare
 from esmm.training.statistics import fit_statistics
+from esmm.training.trainable import Trainable
 from esmm.training.update import prepare_update
 from esmm.training.update.checks import expected_rates
 from esmm.training.update.growth import idle_after, with_weights_of

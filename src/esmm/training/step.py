@@ -1,7 +1,7 @@
-"""One training step, the same on every device: gather rows, run the towers, update touched rows."""
+"""One training step: gather embeddings, run the forward pass, and update the weights."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 
 import numpy as np
@@ -11,108 +11,124 @@ from torch import Tensor
 
 from esmm.dataset.dataset import Dataset
 from esmm.dataset.splits import Split
-from esmm.distributed import current_process_group
+from esmm.distributed import ProcessGroup, current_process_group
 from esmm.features.encoded import Rows
 from esmm.impressions.funnel import Funnel
 from esmm.model.model import Model
-from esmm.model.placement import has_fast_bfloat16
-from esmm.model.trainable import Trainable
-from esmm.nn.touched import touched_rows
+from esmm.nn.sparse_adagrad import sparse_adagrad
 from esmm.training.adam import AveragedAdam
-from esmm.training.exchange import exchanged
-from esmm.training.objective import Objective, Sums, Thinning
+from esmm.training.devices import has_fast_bfloat16
+from esmm.training.objective import LossSums, Objective
+from esmm.training.trainable import Trainable
 from esmm.training.unseen import HeavyIds
 
-EMBEDDING_RATE = 10  # Adagrad's rate, as a multiple of Adam's
-ADDED_NOISE, LARGEST_THINNING = 0.05, 8
-LEAST_NOVELTY = 0.05
+EMBEDDING_RATE = 10  # Adagrad's learning rate, as a multiple of Adam's
+LEAST_NEW_SHARE = 0.05
 WORTH_BFLOAT16 = 128  # a narrower layer's products are too small a share of the step
 
+SparseGradient = tuple[Tensor, Tensor]  # a table's touched rows, and their gradients
 
-def novelty(model: Model, funnel: Funnel) -> float:
-    """These rows' share of all that a model has learned from. One day must not undo a month."""
+
+def share_of_new_rows(model: Model, funnel: Funnel) -> float:
+    """An update's share of all the rows learned, by which it is damped. It is 1 in a first fit."""
     if not (model.settings.init and model.record.learned):
         return 1
-    return max(LEAST_NOVELTY, funnel.rows / model.record.learned.rows)
+    return max(LEAST_NEW_SHARE, funnel.rows / model.record.learned.rows)
 
 
 class Trainer:
+    """Holds the optimisers: Adam for the dense weights, and sparse Adagrad for each table."""
+
     def __init__(self, trainable: Trainable, dataset: Dataset) -> None:
-        funnel = dataset.funnel
         self.trainable, self.settings, model = trainable, trainable.settings, trainable.model
-        self.objective, self.device = Objective(trainable, funnel), trainable.placement.device
+        self.objective, self.device = (
+            Objective(trainable, dataset.funnel),
+            trainable.placement.device,
+        )
         self.process_group, self.generator = current_process_group(), torch.default_generator
         if self.device.type == "cuda":
             self.generator = torch.cuda.default_generators[self.device.index]
-        self.tables = [touched_rows(table) for table in trainable.network.embeddings.tables]
-        dense = (w for name, w in trainable.named_parameters() if ".embeddings." not in name)
-        weights = [w for w in dense if w.requires_grad]
-        self.adam = AveragedAdam(weights, averaging=self.settings.averaging)
+        self.adagrads = [sparse_adagrad(table) for table in trainable.network.embeddings.tables]
+        dense = [
+            weight
+            for name, weight in trainable.backend.named_parameters()
+            if weight.requires_grad and ".embeddings." not in name
+        ]
+        self.adam = AveragedAdam(dense, averaging=self.settings.averaging)
         self.open_ended, self.heavy = model.encoder.open_ended, HeavyIds.of(model.encoder, dataset)
-        self.unclicked_share = self._unclicked_share(funnel)
-        self.bfloat16, self.novelty = self._uses_bfloat16(), novelty(model, funnel)
+        self.bfloat16, self.new_share = (
+            self._uses_bfloat16(),
+            share_of_new_rows(model, dataset.funnel),
+        )
 
     def step(self, split: Split, rows: Rows, number: int) -> None:
         """Each worker takes its share of `rows`. The step's `number` seeds what is random in it."""
         dataset, process_group = split.dataset, self.process_group
         rng = np.random.default_rng([self.settings.seed, number, process_group.rank])
         self.generator.manual_seed(int(rng.integers(2**63)))
-        if len(rows) < process_group.size:  # the last few of an epoch
+        if len(rows) < process_group.size:  # the last few rows of an epoch
             return
         rows = np.array_split(rows, process_group.size)[process_group.rank]
-        rows, thinning = self._thinned(dataset.labels.click[rows], rows)
-        hidden = self._hidden(dataset.features.codes, rows, rng)
-        inputs = self.trainable.inputs(dataset.features, rows, dataset.folds, hidden)
-        lookups = list(zip(self.tables, inputs.bags, strict=True))
+        rows, subsample = self.objective.subsample(split, rows)
+        hidden = self.hidden_ids(dataset.features.codes, rows, rng)
+        blocks = self.trainable.look_up(dataset.features, rows, dataset.folds, hidden)
+        blocks.leading_rows = subsample and subsample.leading
 
-        leaves = [table.gather(ids).requires_grad_() for table, ids in lookups]
-        pooled = [t.table.concatenate(v, ids) for (t, ids), v in zip(lookups, leaves, strict=True)]
+        # The gathered embeddings are the graph's leaves, so that no gradient is a table's size.
+        bags = self.trainable.backend.id_bags(blocks.codes) + blocks.lists
+        lookups = list(zip(self.adagrads, bags, strict=True))
+        leaves = [adagrad.gather(ids).requires_grad_() for adagrad, ids in lookups]
+        pooled = [
+            adagrad.table.concatenate(leaf, ids.owners)
+            for (adagrad, ids), leaf in zip(lookups, leaves, strict=True)
+        ]
+        id_tables = self.trainable.architecture.id_tables
+        blocks.id_embeddings, blocks.list_embeddings = pooled[:id_tables], pooled[id_tables:]
         with torch.autocast(self.device.type, torch.bfloat16) if self.bfloat16 else nullcontext():
-            heads = self.trainable.heads(inputs, pooled, thinning and thinning.leading)
-        # Summed over rows, so that an id's step doesn't depend on the batch's size.
-        of_clicks, of_conversions, _ = self.objective(heads, split, rows, thinning)
+            self.trainable.logits(blocks)
+        # The loss is a sum over rows, so that an id's step doesn't depend on the batch's size.
+        losses = self.objective(blocks, split, rows, subsample).of_goals
         gradients = torch.autograd.grad(
-            of_clicks + of_conversions, [*leaves, *self.adam.weights], materialize_grads=True
+            losses, [*leaves, *self.adam.weights], materialize_grads=True
         )
 
         rate, dense = self.settings.learning_rate, list(gradients[len(leaves) :])
-        pairs = list(zip(lookups, gradients, strict=False))
+        of_tables = list(zip(lookups, gradients, strict=False))
         if process_group.size == 1:
-            for (table, ids), gradient in pairs:
-                table.update(ids, gradient, EMBEDDING_RATE * rate)
+            for (adagrad, ids), gradient in of_tables:
+                adagrad.update(ids, gradient, EMBEDDING_RATE * rate)
         else:
-            dense, touched = exchanged(
-                process_group, dense, [t.summed(ids, own) for (t, ids), own in pairs]
-            )
-            for table, of_all in zip(self.tables, touched, strict=True):
-                table.update_rows(*of_all, EMBEDDING_RATE * rate)
-        self.adam.step(dense, rate * self.novelty)
+            sparse = [adagrad.summed(ids, gradient) for (adagrad, ids), gradient in of_tables]
+            dense, sparse = _exchange_gradients(process_group, dense, sparse)
+            for adagrad, (touched, gradient) in zip(self.adagrads, sparse, strict=True):
+                adagrad.update_rows(touched, gradient, EMBEDDING_RATE * rate)
+        self.adam.step(dense, rate * self.new_share)
 
-    def losses(self, split: Split, rows: Rows) -> Sums:
-        """With no id hidden, and nothing learned."""
-        dataset, trainable = split.dataset, self.trainable
-        rows, thinning = self._thinned(dataset.labels.click[rows], rows)
-        inputs = trainable.inputs(dataset.features, rows, dataset.folds)
-        heads = trainable.heads(inputs, leading=thinning and thinning.leading)
-        return self.objective(heads, split, rows, thinning)
+    def losses(self, split: Split, rows: Rows) -> LossSums:
+        """The loss of a validation batch, with no id hidden."""
+        rows, subsample = self.objective.subsample(split, rows)
+        blocks = self.trainable.look_up(split.dataset.features, rows, split.dataset.folds)
+        blocks.leading_rows = subsample and subsample.leading
+        self.trainable.logits(blocks)
+        return self.objective(blocks, split, rows, subsample)
 
     @contextmanager
-    def as_it_would_be_kept(self) -> Iterator[None]:
-        """The model with its averaged towers and no dropout."""
+    def evaluating(self) -> Iterator[None]:
+        """Switch to the model as it would be kept: with averaged weights, and no dropout."""
         self.adam.swap_average()
-        self.trainable.eval()
+        self.trainable.backend.eval()
         with torch.no_grad():
             yield
-        self.trainable.train()
+        self.trainable.backend.train()
         self.adam.swap_average()
 
     def state(self) -> list[Tensor]:
-        """All that a step changes."""
-        tables = (table.squares for table in self.tables)
-        return [*self.trainable.parameters(), *tables, *self.adam.state()]
+        """Every tensor that a step changes."""
+        accumulators = (adagrad.squares for adagrad in self.adagrads)
+        return [*self.trainable.backend.parameters(), *accumulators, *self.adam.state()]
 
-    def _hidden(self, codes: NDArray[np.int32], rows: Rows, rng: np.random.Generator) -> Rows:
-        """Places in a batch's codes. Hiding ids trains the unknown code for those to come."""
+    def hidden_ids(self, codes: NDArray[np.int32], rows: Rows, rng: np.random.Generator) -> Rows:
+        """Draw places in the batch's flattened codes. Hiding those ids trains the unknown one."""
         cells = len(rows) * len(self.open_ended)
         # More are drawn than the rate says, since some places come up twice.
         draws = rng.poisson(-math.log1p(-self.settings.unseen_rate) * cells)
@@ -121,32 +137,30 @@ class Trainer:
         is_heavy = self.heavy.is_heavy[self.heavy.starts[field] + codes[rows[row], column]]
         return np.compress(~is_heavy, row * codes.shape[1] + column)
 
-    def _unclicked_share(self, funnel: Funnel) -> float:
-        """Of the unclicked rows, those that the conversion's terms are taken on.
-
-        There the terms are small, so a weighted sample gives their gradient without bias. One row
-        in k adds about (k - 1) * CTR * CVR² to the variance of the click's gradient.
-        """
-        needs = "all" if self.settings.objective else self.trainable.method.unclicked
-        if needs != "a sample":
-            return float(needs == "all")
-        clicked = funnel.clicks / max(funnel.rows, 1)
-        return 1 / min(LARGEST_THINNING, 1 + ADDED_NOISE / max(clicked * funnel.cvr**2, 1e-9))
-
-    def _thinned(self, click: NDArray[np.bool_], rows: Rows) -> tuple[Rows, Thinning | None]:
-        """Clicked rows go first, and then the others in their shuffled order."""
-        if self.unclicked_share == 1:
-            return rows, None
-        clicked, others = rows[click], rows[~click]
-        sampled = math.ceil(self.unclicked_share * len(others))
-        counts = np.repeat(
-            np.array([1, len(others) / max(sampled, 1), 0], np.float32),
-            [len(clicked), sampled, len(others) - sampled],
-        )
-        return np.append(clicked, others), Thinning(len(clicked) + sampled, counts)
-
     def _uses_bfloat16(self) -> bool:
         if self.settings.precision != "auto":
             return self.settings.precision == "bfloat16"
-        has_it = has_fast_bfloat16(self.device)
-        return has_it and max(self.settings.hidden, default=0) >= WORTH_BFLOAT16
+        is_wide = max(self.settings.hidden, default=0) >= WORTH_BFLOAT16
+        return is_wide and has_fast_bfloat16(self.device)
+
+
+def _exchange_gradients(
+    process_group: ProcessGroup, dense: Sequence[Tensor], sparse: Sequence[SparseGradient]
+) -> tuple[list[Tensor], list[SparseGradient]]:
+    """All-reduce the dense gradients, and all-gather each table's touched rows."""
+    # The workers' row counts travel with the dense gradients, which saves a round trip. A float32
+    # holds up to 2^24 rows exactly.
+    counts = torch.zeros(len(sparse), process_group.size)
+    counts[:, process_group.rank] = torch.tensor([len(rows) for rows, _ in sparse])
+    flat = torch.cat([*(part.flatten() for part in dense), counts.flatten().to(dense[0].device)])
+    process_group.sum_tensor(flat)
+    *sums, counts = flat.split_with_sizes([*(part.numel() for part in dense), counts.numel()])
+
+    tables, longest = [], counts.view(-1, process_group.size).amax(1).tolist()
+    for (rows, gradient), length in zip(sparse, longest, strict=True):
+        # The padding is row 0 with a gradient of 0, which changes nothing.
+        packed = gradient.new_zeros(max(1, int(length)), 1 + gradient.shape[1])
+        packed[: len(rows), 0], packed[: len(rows), 1:] = rows.int().view(torch.float32), gradient
+        gathered = process_group.gather_tensor(packed)
+        tables.append((gathered[:, 0].contiguous().view(torch.int32), gathered[:, 1:]))
+    return [total.view_as(part) for total, part in zip(sums, dense, strict=True)], tables

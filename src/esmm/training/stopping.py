@@ -1,4 +1,4 @@
-"""Early stopping, with the best weights kept."""
+"""Early stopping, which keeps the weights with the lowest validation loss."""
 
 from collections.abc import Iterable, Sequence
 
@@ -6,52 +6,55 @@ import torch
 from torch import Tensor
 
 from esmm.model.record import Check
-from esmm.model.trainable import Trainable
 from esmm.nn.methods.competitors import SeparateNetworks
+from esmm.training.trainable import Trainable
 
 PATIENCE = 2  # validations in a row without a gain
-LEAST_GAIN = 0.0005  # of the conversion's loss. A smaller one is kept, and earns no more time.
-MANY_ROWS = 1_000_000  # between validations. Past them time is dear, and the least gain grows.
+# A gain below this share of the last goal's loss is kept, but doesn't reset the patience.
+LEAST_GAIN = 0.0005
+MANY_ROWS = 1_000_000  # between validations. Beyond them, the least gain grows with the time spent.
 
 
 class Stopping:
-    """Networks that are trained apart are each a part, with a best state of its own."""
+    """Where a method trains a separate network for each goal, each has its own best weights."""
 
     def __init__(self, trainable: Trainable, rows_per_check: int) -> None:
         self.least_gain = LEAST_GAIN * max(1, rows_per_check / MANY_ROWS) ** 0.5
-        self.parts: list[list[Tensor]] = [list(trainable.parameters())]
+        self.parts: list[list[Tensor]] = [list(trainable.backend.parameters())]
         if trainable.method.apart and not trainable.settings.objective:
             assert isinstance(trainable.network, SeparateNetworks)
-            self.parts = trainable.network.halves()
-            self.parts[0].append(trainable.correction.slots)
+            self.parts = trainable.network.weights_by_task()
+            self.parts[0].append(trainable.backend.position_terms)
         self.best = [[weights.detach().clone() for weights in part] for part in self.parts]
-        self.history: list[tuple[float, float, float]] = []  # the epoch, and the two losses
+        self.history: list[tuple[float, ...]] = []  # the epoch, then each goal's loss
 
-    def add(self, epoch: float, of_clicks: float, of_conversions: float) -> None:
-        self.history.append((epoch, of_clicks, of_conversions))
-        for losses, part, best in zip(self._losses(), self.parts, self.best, strict=True):
-            if losses.index(min(losses)) == len(losses) - 1:
+    def add(self, epoch: float, losses: Sequence[float]) -> None:
+        self.history.append((epoch, *losses))
+        for curve, part, best in zip(self._curves(), self.parts, self.best, strict=True):
+            if curve.index(min(curve)) == len(curve) - 1:
                 copy(part, best)
 
     @property
     def done(self) -> bool:
-        least = self.least_gain * abs(self.history[-1][2]) if self.history else 0
-        return len(self.history) > PATIENCE and all(
-            min(losses[-PATIENCE:]) >= min(losses[:-PATIENCE]) - least for losses in self._losses()
-        )
+        if len(self.history) <= PATIENCE:
+            return False
+        least = self.least_gain * abs(self.history[-1][-1])
+        curves = self._curves()
+        return all(min(curve[-PATIENCE:]) >= min(curve[:-PATIENCE]) - least for curve in curves)
 
     @property
     def checks(self) -> list[Check]:
-        return [Check(epoch, one + other) for epoch, one, other in self.history]
+        return [Check(epoch, sum(losses)) for epoch, *losses in self.history]
 
     def restore(self) -> Check:
-        """Put the best weights back. Returns the check that the conversion's are from."""
+        """Put the best weights back. Returns the validation that the last part's come from."""
         for best, part in zip(self.best, self.parts, strict=True):
             copy(best, part)
-        losses = self._losses()[-1]
-        return self.checks[losses.index(min(losses))]
+        curve = self._curves()[-1]
+        return self.checks[curve.index(min(curve))]
 
-    def _losses(self) -> Sequence[Sequence[float]]:
+    def _curves(self) -> Sequence[Sequence[float]]:
+        """Each part's validation losses so far."""
         if len(self.parts) == 1:
             return [[check.loss for check in self.checks]]
         return list(zip(*self.history, strict=True))[1:]

@@ -1,4 +1,4 @@
-"""How an id that training never saw is scored."""
+"""How out-of-vocabulary ids are scored. They all share their field's unknown id."""
 
 from functools import partial
 from typing import NamedTuple
@@ -10,10 +10,11 @@ from esmm.dataset.dataset import Dataset
 from esmm.dataset.splits import Split
 from esmm.features.encoded import Rows, sampling_rng
 from esmm.features.encoder import UNKNOWN, Encoder
-from esmm.model.trainable import Trainable
+from esmm.stages.statistics import TargetStatistics
 from esmm.training.held_out import HeldOut
-from esmm.training.levels import Level
+from esmm.training.mean_rates import MeanRate
 from esmm.training.statistics.tasks import tasks_of
+from esmm.training.trainable import Trainable
 
 SAMPLE_ROWS = 100_000
 PAIRED_ROWS = 3000  # that are scored both with their id and without it
@@ -26,7 +27,7 @@ Floats = NDArray[np.float64]
 
 
 class HeavyIds(NamedTuple):
-    """Those with far more rows than the others, such as bots. No new id is like them."""
+    """The ids with far more rows than the others, such as bots. No new id is like them."""
 
     starts: NDArray[np.int64]  # of each open-ended field in `is_heavy`
     is_heavy: NDArray[np.bool_]
@@ -41,55 +42,55 @@ class HeavyIds(NamedTuple):
 
 
 def unseen_coefficients(
-    trainable: Trainable, dataset: Dataset, blend: Floats
+    trainable: Trainable, dataset: Dataset, calibration: Floats
 ) -> NDArray[np.float32]:
-    """The two effects of each term's unknown value, such that hiding an id keeps the mean rates.
+    """The coefficients of each term's unknown value, such that hiding an id keeps the mean rates.
 
-    Training comes near that, but few of its rows have an unknown id, and all later ones may.
+    Training comes close to that, but few of its rows have an unknown id, and all later rows may.
+    Returns [terms, goals].
     """
-    model, everything = trainable.model, Split.whole(dataset, trainable.network.members)
-    assert model.target_statistics is not None
-    coefficients, starts = (
-        model.target_statistics.coefficients,
-        model.target_statistics.terms.starts,
+    statistics, everything = (
+        trainable.architecture.statistics,
+        Split.whole(dataset, trainable.network.members),
     )
-    before, nested = coefficients[starts], _nested_fields(model.encoder, dataset)
-    for stage, task in enumerate(tasks_of(dataset)):
-        candidates = task.sample(SAMPLE_ROWS)
+    assert statistics is not None
+    coefficients, starts = statistics.coefficients, statistics.terms.starts
+    before, nested = coefficients[starts], _nested_fields(trainable.model.encoder, dataset)
+    for task in tasks_of(dataset):
+        candidates, goal = task.sample(SAMPLE_ROWS), task.index
         _, weight, maturity = task.trials(candidates)
         # A field goes after those within it, which are unknown whenever it is.
         for field in sorted(nested, key=lambda field: len(nested[field])) if weight.any() else ():
-            likeness = _likeness_to_new_ids(trainable, dataset, field, candidates)
-            rows, weights = _thinned(candidates, weight * maturity * likeness)
+            likeness = _likeness_to_new_ids(statistics, dataset, field, candidates)
+            rows, weights = _importance_sample(candidates, weight * maturity * likeness)
             scored = partial(HeldOut.of, trainable, everything, rows)
-            wanted = Level(task, scored().parts[stage] @ blend[stage], weights).predicted
-            for _ in range(MOST_ROUNDS):  # the towers answer to the change too
-                hidden = Level(task, scored(nested[field]).parts[stage] @ blend[stage], weights)
-                coefficients[starts[field], :, stage] += (shift := hidden.shift_to(wanted))
+            wanted = MeanRate(task, scored().logits(goal, calibration), weights).predicted
+            for _ in range(MOST_ROUNDS):  # the towers take the coefficient as an input, and react
+                hidden = MeanRate(task, scored(nested[field]).logits(goal, calibration), weights)
+                coefficients[starts[field], :, goal] += (shift := hidden.shift_to(wanted))
                 if abs(shift) < SETTLED:
                     break
-    calibrated = coefficients[starts, -1, :2]
-    coefficients[starts] = before  # other runs share the table
+    calibrated = coefficients[starts, -1, : len(dataset.goals)]
+    coefficients[starts] = before  # the runs of a comparison share this table
     return calibrated
 
 
-def _likeness_to_new_ids(trainable: Trainable, dataset: Dataset, field: int, rows: Rows) -> Floats:
+def _likeness_to_new_ids(
+    statistics: TargetStatistics, dataset: Dataset, field: int, rows: Rows
+) -> Floats:
     """Each row's weight. An id counts at most as an average one, however many rows it has."""
-    target_statistics = trainable.model.target_statistics
-    assert target_statistics is not None
-    start, size = target_statistics.terms.starts[field], target_statistics.terms.sizes[field]
-    log_counts = target_statistics.rates[
-        start : start + size, :, 2
-    ]  # [values, folds + 1], shifted and scaled
-    of_all = np.expm1(3 * (log_counts[:, -1] - log_counts[UNKNOWN, -1]).astype(float))
+    start, size = statistics.terms.starts[field], statistics.terms.sizes[field]
+    # The table holds (log1p(count) - a constant) / 3, for each value and fold.
+    log_counts = statistics.rates[start : start + size, :, -1]
+    counts = np.expm1(3 * (log_counts[:, -1] - log_counts[UNKNOWN, -1]).astype(float))
     codes, folds = dataset.features.codes[rows, field], dataset.folds[rows]
     # To a row, a value that no other fold has is unseen: it has a count of none.
     is_unseen = log_counts[codes, folds] == log_counts[UNKNOWN, folds]
-    mean = of_all.sum() / max(np.count_nonzero(of_all), 1)
-    return np.where(is_unseen, 1, HIDDEN_WEIGHT * mean / np.maximum(of_all[codes], mean + 1e-9))
+    mean = counts.sum() / max(np.count_nonzero(counts), 1)
+    return np.where(is_unseen, 1, HIDDEN_WEIGHT * mean / np.maximum(counts[codes], mean + 1e-9))
 
 
-def _thinned(rows: Rows, weights: Floats) -> tuple[Rows, Floats]:
+def _importance_sample(rows: Rows, weights: Floats) -> tuple[Rows, Floats]:
     """About `PAIRED_ROWS` of the rows, drawn by their weights, which are adjusted to match."""
     chances = np.minimum(1, weights * PAIRED_ROWS / weights.sum())
     drawn = sampling_rng().random(len(rows)) < chances

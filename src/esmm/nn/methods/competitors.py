@@ -28,7 +28,7 @@ class SeparateNetworks(ESMMNetwork):
         conversion = on_leading(self.cvr_tower, of_conversion, leading)
         return Heads(Logits(self.ctr_tower(of_click) + offsets[0], conversion + offsets[1]))
 
-    def halves(self) -> list[list[Tensor]]:
+    def weights_by_task(self) -> list[list[Tensor]]:
         """The weights of the click's network, and of the conversion's."""
         tables = [table.weight.detach().chunk(2, dim=1) for table in self.embeddings.tables]
         return [

@@ -25,12 +25,14 @@ def list_gains(model: Model, dataset: Dataset, rate: float) -> NDArray[np.float3
     """[the lists' embeddings side by side, 2], for embeddings that learn at `rate`."""
     features, gains = dataset.features, np.zeros((model.encoder.list_width, 2), np.float32)
     most = min(
-        SAMPLE_ROWS, SAMPLE_IDS / (features.ids_per_row + 1), SAMPLE_INPUTS / (model.width + 1)
+        SAMPLE_ROWS,
+        SAMPLE_IDS / (features.ids_per_row + 1),
+        SAMPLE_INPUTS / (model.architecture.numeric_width + 1),
     )
     for stage, task in enumerate(tasks_of(dataset) if features.lists else ()):
         rows = task.sample(int(most))
         found, start = model.look_up(features, rows, dataset.folds), 0
-        residuals = slope_and_information(sigmoid(found.additive[stage]), *task.trials(rows))
+        residuals = slope_and_information(sigmoid(found.offsets[stage]), *task.trials(rows))
         for key, lists in zip(model.encoder.list_tables, found.lists, strict=True):
             for field in range(lists.fields):
                 variance = _variance(lists, field, *residuals)

@@ -14,9 +14,9 @@ from esmm.dataset.dataset import Dataset
 from esmm.features.encoded import chunks
 from esmm.features.encoder import UNKNOWN, Encoder, Field
 from esmm.model.model import Model
-from esmm.model.trainable import Trainable
 from esmm.stages.statistics import TargetStatistics
 from esmm.stages.terms import MOST_BUCKETS, Cross, Terms, crossed_codes
+from esmm.training.trainable import Trainable
 
 Sources = NDArray[np.int64]  # for each new code or entry, the old one that it starts from
 
@@ -103,15 +103,15 @@ def grown_model(old: Model, encoder: Encoder) -> Model:
         of_fields, tables = sources[: sum(terms.sizes[: terms.fields])], old.target_statistics
         rows = tables.coefficients[sources], tables.rates[of_fields], tables.embedded[of_fields]
         target_statistics = TargetStatistics(terms, tables.intercepts, *rows)
-    grown = Trainable(Model(old.settings, encoder, old.sides, target_statistics))
+    grown = Trainable(Model(old.settings, encoder, old.sides, target_statistics, old.goals))
     return with_weights_of(old, grown).finished()
 
 
 @torch.no_grad()
 def with_weights_of(old: Model, new: Trainable) -> Trainable:
     """An id that had no embedding starts from the unknown id's."""
-    learned, weights = Trainable(old), new.state_dict()
-    for name, own in learned.state_dict().items():
+    learned, weights = Trainable(old), new.backend.state_dict()
+    for name, own in learned.backend.state_dict().items():
         if ".embeddings." not in name:
             weights[name].copy_(own)
     codes = map(old_codes, old.encoder.fields, new.model.encoder.fields)
@@ -124,5 +124,5 @@ def with_weights_of(old: Model, new: Trainable) -> Trainable:
 def _embeddings(trainable: Trainable) -> list[tuple[torch.Tensor, torch.Tensor]]:
     """For each field, its table and each code's row there."""
     starts = [(t.weight, start) for t in trainable.network.embeddings.tables for start in t.starts]
-    fields = zip(starts, trainable.model.embedding_rows, strict=True)
+    fields = zip(starts, trainable.architecture.embedding_rows, strict=True)
     return [(weight, start + torch.from_numpy(rows).long()) for (weight, start), rows in fields]

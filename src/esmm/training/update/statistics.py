@@ -32,7 +32,7 @@ def continue_statistics(
     terms, sources = grown_terms(old, encoder)
     coefficients, slots = (
         target_statistics.coefficients[sources, 0],
-        old.weights["correction.slots"],
+        old.weights["position_terms"],
     )
     design = Design(terms, len(slots), has_slopes=False)
     first, kept = int(design.starts[FIRST_TERM]), np.full(len(terms.sizes), KEPT, np.float32)

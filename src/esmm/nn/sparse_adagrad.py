@@ -17,7 +17,7 @@ from esmm.ops import embeddings as kernels
 INITIAL_SQUARES = 1.0  # damps the first steps, so that a rare id can't be learned by heart
 
 
-class TouchedRows:
+class SparseAdagrad:
     """The step in tensor operations of fixed shape, so that a GPU never waits for the host."""
 
     def __init__(self, table: Table) -> None:
@@ -61,7 +61,7 @@ class TouchedRows:
         self.weight[rows] -= (rate * summed * squares.rsqrt()[:, :, None]).flatten(1)
 
 
-class TouchedRowsOnCPU(TouchedRows):
+class KernelAdagrad(SparseAdagrad):
     """The same step in Numba kernels."""
 
     def _workspace(self) -> Tensor:
@@ -100,5 +100,5 @@ class TouchedRowsOnCPU(TouchedRows):
         )
 
 
-def touched_rows(table: Table) -> TouchedRows:
-    return (TouchedRowsOnCPU if table.weight.is_cpu else TouchedRows)(table)
+def sparse_adagrad(table: Table) -> SparseAdagrad:
+    return (KernelAdagrad if table.weight.is_cpu else SparseAdagrad)(table)

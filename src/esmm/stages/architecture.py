@@ -1,0 +1,83 @@
+"""The shapes of a model, which follow from its columns, its settings and its target statistics."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import groupby
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from esmm.features.encoder import Encoder
+from esmm.goals import Goal, Output, outputs
+from esmm.settings import Settings
+from esmm.stages.statistics import TargetStatistics
+
+
+class TableShape(NamedTuple):
+    """One embedding table, which holds neighbouring fields of the same width."""
+
+    fields: slice  # of the encoder's fields
+    sizes: list[int]  # each field's number of embeddings
+    dim: int
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """All that a backend needs to run the forward pass, besides the trained weights."""
+
+    goals: Sequence[Goal]
+    settings: Settings
+    encoder: Encoder
+    statistics: TargetStatistics | None
+
+    @cached_property
+    def outputs(self) -> list[Output]:
+        return outputs(self.goals)
+
+    @property
+    def members(self) -> int:
+        return self.settings.members or 1
+
+    @property
+    def pools_by_mean(self) -> bool:
+        return self.settings.pooling == "mean"
+
+    @cached_property
+    def flagged_numbers(self) -> list[int]:
+        """The numbers that get a missing-value flag as a further input.
+
+        A number that was never missing in training has none, since its weights would be untrained.
+        """
+        return [index for index, scale in enumerate(self.encoder.scales) if scale.has_gaps]
+
+    @cached_property
+    def numeric_width(self) -> int:
+        """How many inputs the towers take besides the embeddings."""
+        encoder = self.encoder
+        list_totals = len(encoder.fields) - len(encoder.singles) if self.pools_by_mean else 0
+        statistics = self.statistics.width if self.statistics else 0
+        return len(encoder.scales) + len(self.flagged_numbers) + statistics + list_totals
+
+    @property
+    def embedding_rows(self) -> list[NDArray[np.int32]]:
+        """For each field, the embedding that each code uses. Rare ids share the unknown id's."""
+        rows = self.statistics.embedding_rows() if self.statistics else []
+        others = self.encoder.fields[len(rows) :]
+        return rows + [np.arange(field.size, dtype=np.int32) for field in others]
+
+    @cached_property
+    def tables(self) -> list[TableShape]:
+        """The tables of single ids come first, and then those of lists."""
+        sizes = [int(rows.max()) + 1 for rows in self.embedding_rows]
+        tables, start = [], 0
+        for key, run in groupby(field.table for field in self.encoder.fields):
+            fields = slice(start, start := start + len(list(run)))
+            tables.append(TableShape(fields, sizes[fields], key.dim))
+        return tables
+
+    @cached_property
+    def id_tables(self) -> int:
+        """How many of the tables hold single ids."""
+        return len(self.tables) - len(self.encoder.list_tables)

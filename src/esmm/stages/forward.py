@@ -1,0 +1,180 @@
+"""The forward pass, from encoded rows to probabilities. Training, scoring and ONNX all run it.
+
+It is a sequence of stages. Each reads some named blocks of a batch, and adds others. Stages use
+only array functions that NumPy and PyTorch share, and leave five operations to a `Backend`: NumPy
+has Numba kernels for them, and PyTorch has differentiable tensor operations.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import reduce
+from operator import mul
+from types import ModuleType
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from esmm.features.encoded import Encoded, Rows
+from esmm.stages.architecture import Architecture
+
+Array = Any  # a NumPy array or a PyTorch tensor, as the backend has them
+LOWEST_LOGIT = -700  # so that exp stays finite in double precision
+
+
+@dataclass(slots=True)
+class Blocks:
+    """A batch on its way through the stages. Embeddings are [members, rows, width]."""
+
+    # The encoder gives these.
+    codes: Array  # [rows, fields with one id]
+    normal_scores: Array  # [rows, numbers], NaN where missing
+    slots: Array  # [rows]
+    folds: Array  # [rows], each row's table of target statistics
+    lists: list[Any]  # for each table of lists, its ids and their weights
+    list_totals: list[Array]  # for each table of lists, each list's total weight, [rows, fields]
+
+    # The stages add these.
+    statistics: list[Array] = field(default_factory=list)  # each [rows, width]
+    offsets: Array = None  # [goals, rows], the logits that the network adds to
+    numeric_inputs: Array = None  # [rows, width]
+    id_embeddings: list[Array] | None = None
+    list_embeddings: list[Array] | None = None
+    logits: Sequence[Array] = ()  # for each goal, [members, rows]
+    extra_head: Array = None  # what some methods' networks give their loss besides the logits
+    probabilities: Array = None  # [outputs, rows]
+
+    # In training, only so many of the first rows may need the logits of the later goals.
+    leading_rows: int | None = None
+
+    @property
+    def embeddings(self) -> list[Array]:
+        return [*(self.id_embeddings or ()), *(self.list_embeddings or ())]
+
+    @classmethod
+    def of(
+        cls,
+        encoded: Encoded,
+        rows: Rows,
+        folds: NDArray[np.uint8] | None = None,
+        *,
+        mean: bool,
+        take: Callable[[NDArray[Any]], Array] | None = None,
+    ) -> "Blocks":
+        """Select `rows`, with `take` if it is given. Only training gives all rows' `folds`."""
+        take = take or (lambda array: array.take(rows, axis=0))
+        taken = [table.take(rows, mean=mean) for table in encoded.lists]
+        return cls(
+            take(encoded.codes),
+            take(encoded.numbers),
+            take(encoded.slots),
+            np.zeros(len(rows), np.uint8) if folds is None else take(folds),
+            [lists for lists, _ in taken],
+            [totals for _, totals in taken],
+        )
+
+
+class Backend(Protocol):
+    """An array library, with a model's weights in it."""
+
+    xp: ModuleType  # numpy or torch
+    architecture: Architecture
+
+    @property
+    def position_terms(self) -> Array:
+        """[slots]: what each slot adds to the click's logit."""
+
+    @property
+    def calibration(self) -> Array:
+        """[goals, 3]: the weights of the network's logit and of the offset, and a bias."""
+
+    def look_up_statistics(self, blocks: Blocks) -> tuple[Array, Array, Array]:
+        """See `TargetStatistics.look_up`."""
+
+    def embed_ids(self, codes: Array) -> list[Array]: ...
+
+    def embed_lists(self, lists: list[Any]) -> list[Array]: ...
+
+    def list_terms(self, embeddings: Array) -> Array:
+        """The lists' linear term in each logit, [goals, members, rows]."""
+
+    def towers(self, blocks: Blocks, offsets: Array) -> tuple[Sequence[Array], Array]:
+        """The network's logits with `offsets` added, and its extra head if it has one."""
+
+
+Stage = Callable[[Backend, Blocks], None]
+
+
+def additive_model(backend: Backend, blocks: Blocks) -> None:
+    """Look up each value's coefficients and target encodings, and add the coefficients up."""
+    architecture, codes = backend.architecture, blocks.codes
+    if architecture.statistics is None:
+        shape = len(architecture.goals), codes.shape[0]
+        blocks.offsets = backend.xp.zeros(shape, dtype=backend.xp.float32, device=codes.device)
+        return
+    # From here on, a code is the id's row among its field's embeddings.
+    inputs, blocks.offsets, blocks.codes = backend.look_up_statistics(blocks)
+    blocks.statistics.append(inputs)
+
+
+def numeric_inputs(backend: Backend, blocks: Blocks) -> None:
+    """Put the towers' numeric inputs side by side."""
+    xp, architecture = backend.xp, backend.architecture
+    is_missing = xp.isnan(blocks.normal_scores)
+    parts = [xp.where(is_missing, 0, blocks.normal_scores)]  # a missing number is at the median
+    if architecture.flagged_numbers:
+        parts.append(xp.asarray(is_missing[:, architecture.flagged_numbers], dtype=xp.float32))
+    parts += blocks.statistics
+    if architecture.pools_by_mean:  # a mean loses the list's length, so that is an input too
+        parts += [xp.log1p(totals) for totals in blocks.list_totals]
+    blocks.numeric_inputs = xp.concatenate(parts, axis=1)
+
+
+def position(backend: Backend, blocks: Blocks) -> None:
+    """Add the slot's term to the click's offset."""
+    if backend.architecture.encoder.slots > 1:
+        xp, offsets = backend.xp, blocks.offsets
+        terms = backend.position_terms[xp.asarray(blocks.slots, dtype=xp.int64)]
+        blocks.offsets = xp.concatenate([offsets[:1] + terms, offsets[1:]])
+
+
+def embeddings(backend: Backend, blocks: Blocks) -> None:
+    """Look up and pool the embeddings, unless the caller has done that itself."""
+    if blocks.id_embeddings is None:
+        blocks.id_embeddings = backend.embed_ids(blocks.codes)
+    if blocks.list_embeddings is None:
+        blocks.list_embeddings = backend.embed_lists(blocks.lists)
+
+
+def network(backend: Backend, blocks: Blocks) -> None:
+    """Run the towers, which learn what the offsets and the lists' linear term miss."""
+    offsets = blocks.offsets[:, None]  # [goals, 1, rows], the same for all members
+    if blocks.list_embeddings:
+        pooled = backend.xp.concatenate(blocks.list_embeddings, axis=2)
+        offsets = offsets + backend.list_terms(pooled)
+    blocks.logits, blocks.extra_head = backend.towers(blocks, offsets)
+
+
+def probabilities(backend: Backend, blocks: Blocks) -> None:
+    """Calibrate the logits, average the members, and multiply the rates along the funnel."""
+    xp, architecture = backend.xp, backend.architecture
+    # In double precision, equal logits give equal scores wherever in a batch they stand.
+    logits = xp.asarray(xp.stack(blocks.logits), dtype=xp.float64)  # [goals, members, rows]
+    offsets, weights = blocks.offsets[:, None], backend.calibration[:, :, None, None]
+    logits = weights[:, 0] * (logits - offsets) + weights[:, 1] * offsets + weights[:, 2]
+    rates = (1 / (1 + xp.exp(-logits.clip(LOWEST_LOGIT)))).sum(axis=1) / architecture.members
+    products = [reduce(mul, (rates[goal] for goal in out.factors)) for out in architecture.outputs]
+    blocks.probabilities = xp.asarray(xp.stack(products), dtype=xp.float32)
+
+
+# These stages have no trained weights, so a CPU runs them in NumPy even while it trains.
+LOOK_UP: tuple[Stage, ...] = (additive_model, numeric_inputs)
+# The loss is taken after these.
+LOGITS: tuple[Stage, ...] = (position, embeddings, network)
+SCORE: tuple[Stage, ...] = (*LOGITS, probabilities)
+
+
+def run(stages: Iterable[Stage], backend: Backend, blocks: Blocks) -> Blocks:
+    for stage in stages:
+        stage(backend, blocks)
+    return blocks

@@ -1,0 +1,65 @@
+"""A model while it is being trained: its weights in PyTorch, on the device that trains them."""
+
+from collections.abc import Sequence
+from typing import Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from esmm.features.encoded import Encoded, Rows
+from esmm.features.encoder import UNKNOWN
+from esmm.model.model import Model
+from esmm.nn.methods import METHODS
+from esmm.stages.forward import LOGITS, LOOK_UP, Blocks, run
+from esmm.stages.numpy_backend import NumpyBackend
+from esmm.stages.torch_backend import TorchBackend, as_bags, as_tensors
+from esmm.training.devices import Placement
+
+
+class Trainable:
+    """It works on a copy of the model's weights, until `finished` hands them back."""
+
+    def __init__(self, model: Model) -> None:
+        self.model, self.settings = model, model.settings
+        self.method, self.architecture = METHODS[model.settings.method], model.architecture
+        self.backend = TorchBackend(self.architecture, model.weights)
+        self.network = self.backend.network
+        self._kernels = NumpyBackend(self.architecture, {})
+        self.move(torch.device("cpu"))
+
+    def move(self, device: torch.device) -> Self:
+        self.backend.to(device)
+        self.placement, self.has_kernels = Placement(device), device.type == "cpu"
+        return self
+
+    def finished(self) -> Model:
+        """Give the model these weights, and keep only the target statistics of all folds."""
+        weights = {name: tensor.cpu().numpy() for name, tensor in self.backend.state_dict().items()}
+        model, statistics = self.model, self.architecture.statistics
+        model.set_weights(weights, statistics and statistics.of_all_folds())
+        return model
+
+    def look_up(
+        self, encoded: Encoded, rows: Rows, folds: NDArray[np.uint8], hidden: Rows | None = None
+    ) -> Blocks:
+        """Run the stages that have no trained weights, and return the blocks as tensors.
+
+        `hidden` are places in the batch's flattened codes whose ids are taken as unknown.
+        """
+        mean, to_tensor = self.architecture.pools_by_mean, self.placement.tensor
+        if self.has_kernels:
+            blocks = Blocks.of(encoded, rows, folds, mean=mean)
+            if hidden is not None:
+                blocks.codes.put(hidden, UNKNOWN)
+            return as_tensors(run(LOOK_UP, self._kernels, blocks))
+        blocks = Blocks.of(encoded, rows, folds, mean=mean, take=self.placement.taker(rows))
+        blocks.lists = [as_bags(lists, to_tensor) for lists in blocks.lists]
+        blocks.list_totals = list(map(to_tensor, blocks.list_totals))
+        if hidden is not None:
+            blocks.codes.view(-1).index_fill_(0, to_tensor(hidden), UNKNOWN)
+        return run(LOOK_UP, self.backend, blocks)
+
+    def logits(self, blocks: Blocks) -> Sequence[torch.Tensor]:
+        """Run the trained stages. Returns each goal's logits, [members, rows], uncalibrated."""
+        return run(LOGITS, self.backend, blocks).logits
