@@ -32,7 +32,7 @@ def reference_scores(arrays, settings, rows):
             [field[ids] for field, ids in zip(places, singles.T, strict=True)]
         )
         sizes = [field.max() + 1 for field in places]
-    offsets[0] += arrays["correction.slots"][rows.position - 1]
+    offsets[0] += arrays["position_terms"][rows.position - 1]
 
     embedded = arrays["network.embeddings.0.weight"][singles + np.cumsum([0, *sizes[:-1]])]
     pooled = np.array([arrays["network.embeddings.1.weight"][ids].sum(0) for ids in histories])
@@ -51,9 +51,9 @@ def reference_scores(arrays, settings, rows):
         for task, copy in enumerate([member, copies - members + member]):
             fields = embedded[copy].reshape(len(rows), -1)
             inputs.append(np.column_stack([fields, pooled[copy], *numbers]))
-            starts.append(offsets[task] + pooled[copy] @ arrays["correction.of_lists"][:, task])
+            starts.append(offsets[task] + pooled[copy] @ arrays["list_gains"][:, task])
         logits = network_logits(Member(arrays, member), settings.method, inputs, starts)
-        network_weight, offset_weight, intercept = arrays["correction.blend"].T[:, :, None]
+        network_weight, offset_weight, intercept = arrays["calibration"].T[:, :, None]
         calibrated = network_weight * (logits - offsets) + offset_weight * offsets + intercept
         rates.append(sigmoid(calibrated))
     pctr, pcvr = np.mean(rates, axis=0)

@@ -69,7 +69,7 @@ def test_scores_are_the_formulas_of_the_stored_weights(method, preset, log, unse
     arrays, rng = safetensors.numpy.load_file("m.esmm"), np.random.default_rng(0)
     for name, array in sorted(arrays.items()):
         if name.startswith(("network.", "correction.")):
-            mean = 0.7 if name == "correction.blend" else 0
+            mean = 0.7 if name == "calibration" else 0
             arrays[name] = rng.normal(mean, 0.25, array.shape).astype(array.dtype)
     header = json.dumps({"format": FORMAT, "sha256": checksum(arrays)})
     safetensors.numpy.save_file(arrays, "m.esmm", {"esmm": header})
