@@ -1,1 +1,1 @@
-"""Reading files and frames as batches of raw columns."""
+"""Reading files and in-memory tables as batches of raw columns, and writing results."""

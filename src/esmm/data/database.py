@@ -1,4 +1,4 @@
-"""DuckDB, for counting and joining beyond memory."""
+"""DuckDB connections, for counts and joins that don't fit in memory."""
 
 import errno
 from collections.abc import Iterable, Iterator
@@ -12,11 +12,11 @@ from esmm.runtime.files import Scratch, mapped
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
 
-MOST_THREADS = 4  # each needs memory of its own
+MAX_THREADS = 4  # Each thread adds to the memory limit.
 
 
 def on_disk(batches: Iterable[pa.RecordBatch], schema: pa.Schema, scratch: Scratch) -> pa.Table:
-    """A table that DuckDB can scan, and that takes no memory."""
+    """Write `batches` to scratch space, and return a memory-mapped table that DuckDB can scan."""
     file = scratch.file()
     with pa.ipc.new_stream(file, schema) as writer:
         for batch in batches:
@@ -26,10 +26,10 @@ def on_disk(batches: Iterable[pa.RecordBatch], schema: pa.Schema, scratch: Scrat
 
 @contextmanager
 def database(scratch: Scratch, **tables: pa.Table) -> Iterator["DuckDBPyConnection"]:
-    """A connection that sees `tables`, downloads nothing and spills to `scratch`."""
-    import duckdb  # scoring never needs it
+    """Open a connection that can query `tables`, downloads nothing and spills to `scratch`."""
+    import duckdb  # It is imported here because scoring never needs it.
 
-    threads = min(MOST_THREADS, pa.cpu_count())
+    threads = min(MAX_THREADS, pa.cpu_count())
     with duckdb.connect(
         config={
             "autoinstall_known_extensions": False,
@@ -49,6 +49,6 @@ def database(scratch: Scratch, **tables: pa.Table) -> Iterator["DuckDBPyConnecti
         except duckdb.IOException as error:
             raise OSError(errno.EIO, str(error)) from None
         except RuntimeError as error:
-            if "interrupted" in str(error):  # DuckDB's word for Ctrl-C
+            if "interrupted" in str(error):  # This is how DuckDB reports Ctrl-C.
                 raise KeyboardInterrupt from None
             raise

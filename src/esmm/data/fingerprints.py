@@ -1,4 +1,4 @@
-"""Knowing a file or frame again, also once rows have been added to the file's end."""
+"""Content hashes that recognise a file or frame, even after rows have been appended to it."""
 
 import hashlib
 from collections.abc import Collection, Iterator, Sequence
@@ -12,38 +12,43 @@ from esmm.data.readers.workbook import SheetPart
 
 
 class Fingerprint(NamedTuple):
+    """The size, hash and row count of one part of a log."""
+
     size: int  # bytes
     sha256: str
     rows: int
 
 
 def fingerprints(log: Log, known: Sequence[Fingerprint] = ()) -> list[tuple[Fingerprint, int]]:
-    """Each part's, and how many of its first rows are `known`. The log must have been read."""
-    rows_of = {(size, digest): rows for size, digest, rows in known}
-    found = []
+    """Return each part's fingerprint, and how many of its leading rows a `known` one covers.
+
+    The log must already have been read, so that its row counts are exact.
+    """
+    known_rows = {(size, digest): rows for size, digest, rows in known}
+    results = []
     for part, rows in zip(log.parts, log.part_rows, strict=True):
-        beginnings = list(digests(part, {size for size, _ in rows_of}))
-        seen = max(rows_of.get(beginning, 0) for beginning in beginnings)
-        found.append((Fingerprint(*beginnings[-1], rows), min(seen, rows)))
-    return found
+        prefixes = list(digests(part, {size for size, _ in known_rows}))
+        seen_rows = max(known_rows.get(prefix, 0) for prefix in prefixes)
+        results.append((Fingerprint(*prefixes[-1], rows), min(seen_rows, rows)))
+    return results
 
 
 def digests(part: Part, sizes: Collection[int] = ()) -> Iterator[tuple[int, str]]:
-    """Of the first so many bytes, for each of `sizes`, and last of them all."""
-    digest, done, cuts = hashlib.sha256(), 0, sorted(sizes, reverse=True)
+    """Yield the size and SHA-256 of each prefix that `sizes` names, then of the whole part."""
+    digest, offset, pending_sizes = hashlib.sha256(), 0, sorted(sizes, reverse=True)
     for block in _blocks(part):
-        while cuts and cuts[-1] <= done + len(block):
-            (beginning := digest.copy()).update(block[: cuts[-1] - done])
-            yield cuts.pop(), beginning.hexdigest()
+        while pending_sizes and pending_sizes[-1] <= offset + len(block):
+            (prefix := digest.copy()).update(block[: pending_sizes[-1] - offset])
+            yield pending_sizes.pop(), prefix.hexdigest()
         digest.update(block)
-        done += len(block)
-    yield done, digest.hexdigest()
+        offset += len(block)
+    yield offset, digest.hexdigest()
 
 
 def _blocks(part: Part) -> Iterator[bytes]:
     if isinstance(part, FramePart):
         yield from (batch.serialize().to_pybytes() for batch in part.read(part.columns))
         return
-    # The sheets of one workbook share a file.
+    # The sheets of a workbook share a file, so each is hashed by its own text.
     with part.open_bytes() if isinstance(part, SheetPart) else part.path.open("rb") as file:
         yield from iter(partial(file.read, 1 << 22), b"")

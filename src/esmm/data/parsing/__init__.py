@@ -1,1 +1,1 @@
-"""Reading cells as ids, numbers, times and lists."""
+"""Parsers that turn a column's raw cells into ids, numbers, times and lists."""

@@ -1,4 +1,4 @@
-"""A batch of raw columns, each able to say where a bad value came from."""
+"""Batches of raw columns, which can say where a bad value came from, and column name lookup."""
 
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator
@@ -17,12 +17,16 @@ from esmm.settings import DateOrder
 
 @dataclass
 class Column:
+    """One batch's cells of a column, with what the parsers need to know about their source."""
+
     name: str
-    original: pa.Array  # as the source holds it; all text from a text file
-    place: Callable[[int], str] = "row {}".format  # may read the file again: call it to fail only
-    decimal_comma: bool | None = False
-    date_order: DateOrder | None = None  # where the user has said it
-    unrelated: bool = False  # whether one row says nothing of how another is written
+    original: pa.Array  # The cells in the source's own type. A text file gives only strings.
+    # This gives a row's location for an error message. It may read the file again, so it is slow.
+    place: Callable[[int], str] = "row {}".format
+    decimal_comma: bool | None = False  # None if the format allows either notation
+    date_order: DateOrder | None = None  # the user's --date-order
+    # If true, each row may use its own notation, as the rows of an HTTP request do.
+    unrelated: bool = False
     _values: pa.Array | None = field(default=None, init=False)
 
     def __len__(self) -> int:
@@ -30,7 +34,7 @@ class Column:
 
     @property
     def values(self) -> pa.Array:
-        """With Arrow's many types narrowed to the few that the parsers know."""
+        """The cells, with Arrow's many types reduced to the few that the parsers handle."""
         try:
             if self._values is None:
                 self._values = plain(self.original)
@@ -49,20 +53,22 @@ class Column:
         return is_duration(self.original)
 
     def in_seconds(self) -> "Column":
-        """A column of durations as seconds, where `values` has microseconds. Any other as it is."""
+        """Convert a column of durations to seconds. Any other column is returned unchanged."""
         return replace(self, original=duration_seconds(self.original)) if self.is_duration else self
 
     def cell(self, row: int) -> "Cell":
         return Cell(self.name, self.values[row].as_py(), row, self.place)
 
     def refuse(self, bad: NDArray[np.bool_], problem: str) -> None:
-        """Fail at the first bad row, if there is one."""
-        if np.count_nonzero(bad):  # quicker than `any` on a few rows
+        """Raise an error about the first row where `bad` is true, if there is one."""
+        if np.count_nonzero(bad):  # This is faster than `any` on a few rows.
             self.cell(int(bad.argmax())).fail(problem)
 
 
 @dataclass(frozen=True)
 class Cell:
+    """One value with its location, kept so that an error can be raised about it later."""
+
     column: str
     value: object
     row: int
@@ -75,10 +81,12 @@ class Cell:
 
 @dataclass(frozen=True)
 class Batch:
+    """Consecutive rows of a log, as raw columns by name."""
+
     columns: dict[str, Column]
-    start: int  # the first row's number in the whole log, from 0
+    start: int  # the index of the first row in the whole log
     rows: int
-    links: tuple[NDArray[np.int64], ...] = ()  # each row's row in each side table
+    links: tuple[NDArray[np.int64], ...] = ()  # for each side table, the row that each row joins
 
     def __len__(self) -> int:
         return self.rows
@@ -88,12 +96,12 @@ class Batch:
 
 
 def folded(name: str) -> str:
-    """A column's name without what differs between saves of one table."""
+    """Normalise a column name's letter case, Unicode form and padding, for loose matching."""
     return unicodedata.normalize("NFKC", name).strip().casefold()
 
 
 def holders(name: str) -> Iterator[str]:
-    """`name`, then the records and vectors that it may lie in: a.b[0], a.b and a."""
+    """Yield `name` and then the columns that could contain it. For a.b[0], those are a.b and a."""
     end = len(name)
     while end > 0:
         yield name[:end]
@@ -101,18 +109,19 @@ def holders(name: str) -> Iterator[str]:
 
 
 class Names:
-    """Column names, found by their exact spelling or else in any letter case."""
+    """A set of column names, which matches the exact spelling first and then any letter case."""
 
     def __init__(self, names: Iterable[str]) -> None:
         self.exact = dict.fromkeys(names)
 
     @cached_property
-    def _loose(self) -> dict[str, str]:
+    def _by_normalized(self) -> dict[str, str]:
         return {folded(name): name for name in reversed(self.exact)}
 
     def find(self, name: str) -> str | None:
-        return name if name in self.exact else self._loose.get(folded(name))
+        """Return this set's spelling of `name`, or None if it has no such name."""
+        return name if name in self.exact else self._by_normalized.get(folded(name))
 
     def find_holder(self, name: str) -> str | None:
-        """As `find`, or else the record or vector that `name` lies in."""
+        """Find `name`, or else the nested column that contains it."""
         return next(filter(None, map(self.find, holders(name))), None)

@@ -1,4 +1,4 @@
-"""A hash table over Arrow strings, which finds ids without making a Python object of each."""
+"""A hash table over Arrow strings, which looks ids up without making Python objects of them."""
 
 import secrets
 from functools import cached_property
@@ -13,12 +13,13 @@ from esmm.data.parsing.ids import TEXT, spelled
 from esmm.data.parsing.text import Distinct, as_numpy, matches
 from esmm.jit import inlined, kernel
 
-SPARSEST = 4  # a table by number may be so many times as large as the hash table
+# A direct table for integer ids may be this many times as large as the hash table.
+MAX_DIRECT_TABLE_RATIO = 4
 
 UUID = r"^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$"
 BARE_UUID = r"^[0-9a-f]{32}$"
-_WHOLE = pa.int64()
-_LARGEST = pa.scalar(2**63 - 1, pa.decimal128(19))
+_INT64 = pa.int64()
+_INT64_MAX = pa.scalar(2**63 - 1, pa.decimal128(19))
 
 Bytes = NDArray[np.uint8]
 Offsets = NDArray[np.int64]
@@ -26,20 +27,24 @@ Codes = NDArray[np.int32]
 
 
 class Index:
-    """Gives each of the distinct, spelled `ids` its place counted from 1, and any other id 0.
+    """Maps each of the distinct canonical `ids` to its position from 1, and any other id to 0.
 
-    An id that is plainly a known one in a damaged spelling is found too. Warnings name `column`.
+    A known id with a damaged spelling is found too, where that is safe. Warnings name `column`.
     """
 
     def __init__(self, ids: pa.Array, column: str = "") -> None:
         self._column = column
-        self._salt = secrets.randbits(62)  # so that no log can be made whose ids all collide
+        # A random salt keeps anyone from crafting a log whose ids all collide.
+        self._salt = secrets.randbits(62)
         self._ids, self._strings = ids, _buffers(ids)
         self._slots = np.zeros(1 << (2 * len(ids)).bit_length(), np.int32)
         _insert(self._slots, *self._strings, as_numpy(ids.is_valid()), self._salt)
 
     def codes(self, ids: pa.Array | Distinct) -> Codes:
-        """A `Distinct` is spelled already. Most raw ids are too, so they are tried as they are."""
+        """Look up raw ids, or a `Distinct` of canonical ones.
+
+        Most raw ids are canonical already, so only those that are not found get converted.
+        """
         if isinstance(ids, Distinct):
             codes = self._find(ids.values)
             if np.count_nonzero(codes) < len(codes) and self._has_bare_uuids:
@@ -48,8 +53,8 @@ class Index:
             retry_unknown(ids.values, codes, self._damaged.codes)
             return codes[ids.of_row]
         if isinstance(ids, pa.IntegerArray):
-            if ids.type == _WHOLE and not ids.null_count and self._by_number is not None:
-                codes = _find_numbers(ids.to_numpy(), *self._by_number)
+            if ids.type == _INT64 and not ids.null_count and self._direct_table is not None:
+                codes = _find_numbers(ids.to_numpy(), *self._direct_table)
             else:
                 codes = self._find(ids.cast(pa.large_string()))
             is_final = not self._damaged.may_be_whole_numbers or codes.all()
@@ -61,17 +66,17 @@ class Index:
         return codes
 
     def numbers(self) -> tuple[NDArray[np.int64], Codes]:
-        """The ids that an int64 can spell, and their codes."""
-        places = np.flatnonzero(matches(self._ids, r"^(0|-?[1-9][0-9]{0,18})$"))
-        digits = self._ids.take(places).cast(pa.decimal128(19))
-        fits = as_numpy(pc.less_equal(pc.abs(digits), _LARGEST))
-        return as_numpy(digits.filter(fits).cast(_WHOLE)), (places[fits] + 1).astype(np.int32)
+        """Return the known ids that fit in an int64, and their codes."""
+        positions = np.flatnonzero(matches(self._ids, r"^(0|-?[1-9][0-9]{0,18})$"))
+        digits = self._ids.take(positions).cast(pa.decimal128(19))
+        fits = as_numpy(pc.less_equal(pc.abs(digits), _INT64_MAX))
+        return as_numpy(digits.filter(fits).cast(_INT64)), (positions[fits] + 1).astype(np.int32)
 
     @cached_property
     def _damaged(self) -> DamagedIds:
-        return DamagedIds(self._ids, self._column, self._find, self._finder)
+        return DamagedIds(self._ids, self._column, self._find, self._make_find)
 
-    def _finder(self, ids: pa.Array) -> Find:
+    def _make_find(self, ids: pa.Array) -> Find:
         return self._find if ids.equals(self._ids) else Index(ids)._find
 
     @cached_property
@@ -80,11 +85,11 @@ class Index:
         return bool(matches(self._ids, BARE_UUID).any())
 
     @cached_property
-    def _by_number(self) -> tuple[int, Codes] | None:
-        """The lowest id and each one's code from there on, where they lie close together."""
+    def _direct_table(self) -> tuple[int, Codes] | None:
+        """The lowest integer id and a table of codes indexed from it, if the ids are dense."""
         numbers, codes = self.numbers()
         lowest, highest = (int(numbers.min()), int(numbers.max())) if len(numbers) else (0, 0)
-        if highest - lowest > SPARSEST * len(self._slots):
+        if highest - lowest > MAX_DIRECT_TABLE_RATIO * len(self._slots):
             return None
         table = np.zeros(highest - lowest + 1, np.int32)
         table[numbers - lowest] = codes
@@ -95,34 +100,37 @@ class Index:
 
 
 def _buffers(text: pa.Array) -> tuple[Offsets, Bytes]:
-    """Always of the same types, so that the kernels are compiled once."""
+    """Return a string array's offsets and bytes in fixed types, so the kernels compile once."""
     if not len(text):
         return np.zeros(1, np.int64), np.frombuffer(b"", np.uint8)
     text = text.fill_null("") if text.null_count else text
     (_, offsets, characters), width = text.buffers(), 4 if isinstance(text, pa.StringArray) else 8
-    ends = np.frombuffer(offsets, f"i{width}", len(text) + 1, text.offset * width)
-    return ends.astype(np.int64), np.frombuffer(
+    bounds = np.frombuffer(offsets, f"i{width}", len(text) + 1, text.offset * width)
+    return bounds.astype(np.int64), np.frombuffer(
         memoryview(characters or b"").toreadonly(), np.uint8
     )
 
 
 @inlined
 def _hash(data: Bytes, start: int, end: int, salt: int) -> int:
-    """FNV-1a, with the well-mixed high bits brought down."""
+    """Hash with FNV-1a, and return the high bits, which are the best mixed."""
     state = salt
-    for at in range(start, end):
-        state = (state ^ data[at]) * 0x100000001B3
+    for position in range(start, end):
+        state = (state ^ data[position]) * 0x100000001B3
     return ((state ^ (state >> 29)) * 0x2545F4914F6CDD1D) >> 32
 
 
 @kernel
-def _insert(slots: Codes, ends: Offsets, data: Bytes, valid: NDArray[np.bool_], salt: int) -> None:
-    last = len(slots) - 1
+def _insert(
+    slots: Codes, offsets: Offsets, data: Bytes, valid: NDArray[np.bool_], salt: int
+) -> None:
+    """Fill `slots` by linear probing. A slot holds an id's code, or 0 if it is empty."""
+    mask = len(slots) - 1
     for index in range(len(valid)):
         if valid[index]:
-            slot = _hash(data, ends[index], ends[index + 1], salt) & last
+            slot = _hash(data, offsets[index], offsets[index + 1], salt) & mask
             while slots[slot]:
-                slot = (slot + 1) & last
+                slot = (slot + 1) & mask
             slots[slot] = index + 1
 
 
@@ -137,19 +145,20 @@ def _find_numbers(numbers: NDArray[np.int64], lowest: int, table: Codes) -> Code
 
 @kernel
 def _find(
-    slots: Codes, known_ends: Offsets, known: Bytes, ends: Offsets, data: Bytes, salt: int
+    slots: Codes, known_offsets: Offsets, known: Bytes, offsets: Offsets, data: Bytes, salt: int
 ) -> Codes:
-    codes, last = np.empty(len(ends) - 1, np.int32), len(slots) - 1
+    """Probe the hash table for each string in `data`, comparing bytes with the known ids."""
+    codes, mask = np.empty(len(offsets) - 1, np.int32), len(slots) - 1
     for row in range(len(codes)):
-        start, length = ends[row], ends[row + 1] - ends[row]
-        slot = _hash(data, start, start + length, salt) & last
+        start, length = offsets[row], offsets[row + 1] - offsets[row]
+        slot = _hash(data, start, start + length, salt) & mask
         while slots[slot]:
-            other, same = known_ends[slots[slot] - 1], 0
-            if known_ends[slots[slot]] - other == length:
-                while same < length and known[other + same] == data[start + same]:
-                    same += 1
-                if same == length:
+            known_start, matched = known_offsets[slots[slot] - 1], 0
+            if known_offsets[slots[slot]] - known_start == length:
+                while matched < length and known[known_start + matched] == data[start + matched]:
+                    matched += 1
+                if matched == length:
                     break
-            slot = (slot + 1) & last
+            slot = (slot + 1) & mask
         codes[row] = slots[slot]
     return codes

@@ -1,4 +1,4 @@
-"""Ragged, weighted lists of ids, from list columns or from text such as `a|b` and `a:3,b:1`."""
+"""Weighted lists of ids, parsed from list columns or from text such as `a|b` and `a:3,b:1`."""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -15,15 +15,17 @@ from esmm.data.parsing.text import Distinct, as_numpy, characters, matches, tidy
 from esmm.data.parsing.types import as_weighted_lists
 
 LONGEST_LIST = 100_000
-BRACKETED = r"(?s)^(\[.*\]|\{.*\})$"  # as JSON, Python, NumPy and PostgreSQL print a list
+BRACKETED = r"(?s)^(\[.*\]|\{.*\})$"  # This is how JSON, Python, NumPy and PostgreSQL print a list.
 WEIGHT = r":\s*(?P<weight>[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)\s*$"
-# As JSON writes them, so that an id in a list's text keeps the marks that would else part it.
-ESCAPES = {ord(mark): f"\\u{ord(mark):04x}" for mark in ",|'\""}
+# JSON-style escapes let an id in a list's text contain characters that would otherwise split it.
+ESCAPES = {ord(character): f"\\u{ord(character):04x}" for character in ",|'\""}
 
 
 class Lists(NamedTuple):
+    """A ragged array of ids, with a weight for each."""
+
     lengths: NDArray[np.int64]  # [rows]
-    items: Distinct  # of all the lists, end to end
+    items: Distinct  # the ids of all the lists, concatenated
     weights: NDArray[np.float32]
 
     def to_arrow(self) -> pa.Array:
@@ -32,10 +34,10 @@ class Lists(NamedTuple):
 
 
 def lists(column: Column, *, commas: bool, weighted: bool, separator: str = "") -> Lists:
-    """A missing list is an empty one.
+    """Parse a column as lists of ids. A missing list is an empty one.
 
-    `|` always parts ids. So does `separator`, and a comma under `commas`. `weighted` says that `:3`
-    ends an id's text.
+    `|` always separates ids. So does `separator`, and so does a comma if `commas` is set.
+    `weighted` says that an id's text may end in a weight, such as `:3`.
     """
     nested = split(column, commas=commas, separator=separator)
     lengths = as_numpy(pc.list_value_length(nested).fill_null(0)).astype(np.int64)
@@ -54,40 +56,46 @@ def lists(column: Column, *, commas: bool, weighted: bool, separator: str = "") 
         items, weights = ids(flat), np.ones(len(entries), np.float32)
     flat.refuse(~np.isfinite(weights), "has a weight that is not a finite number.")
 
-    blank = as_numpy(pc.equal(items.values, ""))
-    if blank.any():
-        kept = ~blank[items.of_row]
+    is_blank = as_numpy(pc.equal(items.values, ""))
+    if is_blank.any():
+        kept = ~is_blank[items.of_row]
         lengths = np.diff(np.append(0, kept.cumsum())[np.append(0, lengths.cumsum())])
         items, weights = items._replace(of_row=items.of_row[kept]), weights[kept]
     return Lists(lengths, items, weights)
 
 
-def is_list(kind: pa.DataType) -> bool:
-    return bool(pa.types.is_large_list(kind))  # `Column.values` has no other kind
+def is_list(dtype: pa.DataType) -> bool:
+    return bool(pa.types.is_large_list(dtype))  # `Column.values` has no other list type.
 
 
 def split(column: Column, *, commas: bool, separator: str = "") -> pa.Array:
+    """Return the column as an Arrow list array, splitting its text if it is not one already."""
     if is_list(column.values.type):
         return column.values
-    if isinstance(column.values, pa.StructArray):  # as Polars makes of dicts with varying keys
+    # Polars makes structs of dicts with varying keys.
+    if isinstance(column.values, pa.StructArray):
         return as_weighted_lists(column.values)
     text = tidy(column.values if column.is_text else ids(column).expand())
     if commas:
         text = pc.replace_substring(text, ",", "|")
     if pc.starts_with(text, "[").true_count or pc.starts_with(text, "{").true_count:
-        bare = pc.replace_substring_regex(text, r"""^[\[{]\s*['"]?|['"]?\s*[\]}]$""", "")
-        bare = pc.replace_substring_regex(bare, r"""['"]?\s*[,|]\s*['"]?|['"]\s+['"]""", "|")
-        spaced = matches(text, r"^\[[-\d\s.]*\]$")
-        bare = pc.if_else(spaced, pc.replace_substring_regex(bare, r"\s+", "|"), bare)
-        text = pc.if_else(matches(text, BRACKETED), bare, text)
+        unbracketed = pc.replace_substring_regex(text, r"""^[\[{]\s*['"]?|['"]?\s*[\]}]$""", "")
+        unbracketed = pc.replace_substring_regex(
+            unbracketed, r"""['"]?\s*[,|]\s*['"]?|['"]\s+['"]""", "|"
+        )
+        is_space_separated = matches(text, r"^\[[-\d\s.]*\]$")
+        unbracketed = pc.if_else(
+            is_space_separated, pc.replace_substring_regex(unbracketed, r"\s+", "|"), unbracketed
+        )
+        text = pc.if_else(matches(text, BRACKETED), unbracketed, text)
     if separator:
         text = pc.replace_substring(text, separator, "|")
     nested = pc.split_pattern(text, "|")
     if b"\\u00" not in characters(text):
         return nested
     items = nested.values
-    for mark, escape in ESCAPES.items():
-        items = pc.replace_substring(items, escape, chr(mark))
+    for character, escape in ESCAPES.items():
+        items = pc.replace_substring(items, escape, chr(character))
     return pa.ListArray.from_arrays(nested.offsets, items)
 
 
@@ -103,11 +111,11 @@ def _from_records(entries: Column) -> tuple[Distinct, NDArray[np.float32]]:
 
 
 def _from_weighted_text(entries: Column) -> tuple[Distinct, NDArray[np.float32]]:
-    text, of_row = Distinct.of(entries.values)
-    [written] = pc.extract_regex(text, WEIGHT).flatten()
-    weights = _as_weights(as_numpy(written.fill_null("1").cast(pa.float64())))
-    names = ids(replace(entries, original=pc.replace_substring_regex(text, WEIGHT, "")))
-    return names._replace(of_row=names.of_row[of_row]), weights[of_row]
+    text, indices = Distinct.of(entries.values)
+    [weight_text] = pc.extract_regex(text, WEIGHT).flatten()
+    weights = _as_weights(as_numpy(weight_text.fill_null("1").cast(pa.float64())))
+    items = ids(replace(entries, original=pc.replace_substring_regex(text, WEIGHT, "")))
+    return items._replace(of_row=items.of_row[indices]), weights[indices]
 
 
 def _as_weights(values: NDArray[np.float64]) -> NDArray[np.float32]:

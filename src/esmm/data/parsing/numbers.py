@@ -1,4 +1,4 @@
-"""Numbers, from numeric columns or from text in either decimal notation."""
+"""Numbers, parsed from numeric columns or from text with a decimal point or a decimal comma."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -13,19 +13,21 @@ from esmm.data.parsing.columns import Column
 from esmm.data.parsing.text import (
     Distinct,
     as_numpy,
-    cast_warily,
+    cast_failing_fast,
     characters,
     matches,
+    null_out,
     tidy,
-    without,
 )
 
-LARGEST_EXACT = 2**53  # from here on, a float can't tell neighbouring whole numbers apart
-_USUAL_GAPS = pa.array(["", "NULL"])
+LARGEST_EXACT = 2**53  # From this size on, a float64 can't tell adjacent integers apart.
+_COMMON_MISSING = pa.array(["", "NULL"])
 _UNIT = r"^([-+]?)[$€£¥￥] ?|[ \x{a0}]?[$€£¥%]$"
 _BOUND = r"^[<>] ?([\d.,]+[ \x{a0}]?%)$"
-_PAST_BOUND = 0.01  # percentage points: Google Ads' API gives "< 10%" as 0.0999
-_DURATION = (  # as pandas writes a timedelta to CSV and to JSON
+# The offset is in percentage points. The Google Ads API gives "< 10%" as 0.0999.
+_BOUND_OFFSET = 0.01
+# This is how pandas writes a timedelta to CSV and to JSON.
+_DURATION = (
     r"^P?(?P<days>-?\d+)(?: days?,?|D)(?:[ T]\+?(?P<hours>\d+)[:H](?P<minutes>\d+)[:M]"
     r"(?P<seconds>\d+(?:\.\d+)?)S?)?$"
 )
@@ -33,15 +35,19 @@ _SPACES = r" '\x{a0}\x{202f}"
 
 
 class Numbers(NamedTuple):
+    """A column's parsed numbers, and which of its cells could not be parsed."""
+
     values: NDArray[np.float64]  # NaN where missing or bad
     bad: NDArray[np.bool_]
-    unexpected_comma: bool = False  # read with decimal commas, which the file gave no sign of
+    # Decimal commas were used, though the file gave no sign of them.
+    unexpected_comma: bool = False
 
 
 def numbers(column: Column, decimal_comma: bool = False) -> NDArray[np.float64]:
-    """NaN where missing; anything else that is no number is an error.
+    """Parse a column as floats, with NaN where missing. Any other non-number is an error.
 
-    `decimal_comma` is what training saw. It settles 1,125 and 1.250 where the file doesn't.
+    `decimal_comma` is the notation seen in training. It decides how to read 1,125 and 1.250 where
+    the file itself does not.
     """
     if isinstance(column.original, pa.FloatingPointArray | pa.IntegerArray):
         return as_numpy(column.original).astype(np.float64, copy=False)
@@ -51,7 +57,7 @@ def numbers(column: Column, decimal_comma: bool = False) -> NDArray[np.float64]:
 
 
 def in_notation(column: Column, decimal_comma: bool) -> Column:
-    """With the decimal commas that training saw, unless the column shows that it has none."""
+    """Apply training's decimal commas to a column, unless it shows that it doesn't use them."""
     has_commas = decimal_comma and column.is_text and matches(column.values, ",").any()
     if has_commas or (decimal_comma and column.decimal_comma is None):
         return replace(column, decimal_comma=True)
@@ -59,43 +65,59 @@ def in_notation(column: Column, decimal_comma: bool) -> Column:
 
 
 def try_numbers(column: Column) -> Numbers:
+    """Parse a column as floats, and flag the cells that are not numbers instead of failing.
+
+    Text may have thousands separators, a currency or percent sign, a bound ("< 10%") or a duration.
+    """
     if not column.is_text:
         return _from_typed(column.values)
     if not column.decimal_comma:
         with suppress(pa.ArrowInvalid):
-            values = as_numpy(cast_warily(without(column.values, _USUAL_GAPS), pa.float64()))
+            values = as_numpy(
+                cast_failing_fast(null_out(column.values, _COMMON_MISSING), pa.float64())
+            )
             return Numbers(values, np.zeros(len(column), bool))
     distinct = Distinct.of(column.values)
     text = tidy(distinct.values, amounts=True)
-    if not pc.is_in(text.drop_null(), pa.array(["t", "f"])).false_count:  # PostgreSQL's booleans
+    # PostgreSQL writes booleans as t and f.
+    if not pc.is_in(text.drop_null(), pa.array(["t", "f"])).false_count:
         text = pc.if_else(pc.equal(text, "t"), "1", "0")
-    units = np.where(matches(text, "%$"), 100, 1)
-    marks, past_bound = characters(text), np.zeros(len(text))
-    if b"<" in marks or b">" in marks:
-        past_bound = _PAST_BOUND * matches(text, _BOUND) * np.where(matches(text, "^<"), -1, 1)
+    divisors = np.where(matches(text, "%$"), 100, 1)
+    all_bytes, bound_offsets = characters(text), np.zeros(len(text))
+    if b"<" in all_bytes or b">" in all_bytes:
+        bound_offsets = _BOUND_OFFSET * matches(text, _BOUND) * np.where(matches(text, "^<"), -1, 1)
         text = pc.replace_substring_regex(text, _BOUND, r"\1")
     text = pc.replace_substring_regex(text, _UNIT, r"\1")
     text = pc.replace_substring(text, "\N{MINUS SIGN}", "-")
     values, bad, _ = _from_notation(text, bool(column.decimal_comma))
     unexpected_comma = False
     if column.unrelated:
-        other = _from_notation(text, not column.decimal_comma)
-        only_points = bool(column.decimal_comma) & ~matches(text, ",") & ~other.bad
-        values, bad = np.where(bad | only_points, other.values, values), bad & other.bad
+        other_notation = _from_notation(text, not column.decimal_comma)
+        only_points = bool(column.decimal_comma) & ~matches(text, ",") & ~other_notation.bad
+        values, bad = (
+            np.where(bad | only_points, other_notation.values, values),
+            bad & other_notation.bad,
+        )
     elif (
         bad.any()
-        and (other := _from_notation(text, not column.decimal_comma)).bad.sum() < bad.sum()
+        and (other_notation := _from_notation(text, not column.decimal_comma)).bad.sum() < bad.sum()
     ):
-        values, bad, unexpected_comma = other.values, other.bad, not column.decimal_comma
-    values = (values + past_bound) / units
-    if (b" day" in marks or b"DT" in marks) and (is_duration := matches(text, _DURATION)).any():
+        values, bad, unexpected_comma = (
+            other_notation.values,
+            other_notation.bad,
+            not column.decimal_comma,
+        )
+    values = (values + bound_offsets) / divisors
+    if (b" day" in all_bytes or b"DT" in all_bytes) and (
+        is_duration := matches(text, _DURATION)
+    ).any():
         values, bad = np.where(is_duration, _duration_seconds(text), values), bad & ~is_duration
     return Numbers(values[distinct.of_row], bad[distinct.of_row], unexpected_comma)
 
 
 def _duration_seconds(text: pa.Array) -> NDArray[np.float64]:
     parts = pc.extract_regex(text, _DURATION).flatten()
-    counts = [as_numpy(without(part, _USUAL_GAPS).cast(pa.float64())) for part in parts]
+    counts = [as_numpy(null_out(part, _COMMON_MISSING).cast(pa.float64())) for part in parts]
     return np.asarray(np.nan_to_num(counts).T @ [86_400, 3600, 60, 1])
 
 
@@ -105,7 +127,7 @@ def any_written_as_duration(text: pa.Array) -> bool:
 
 def _from_typed(array: pa.Array) -> Numbers:
     if pa.types.is_decimal(array.type):
-        array = array.cast(pa.string())  # rounds as the same digits in a text file do
+        array = array.cast(pa.string())  # This rounds as the same digits in a text file would.
     if pa.types.is_integer(array.type) or pa.types.is_floating(array.type):
         return Numbers(as_numpy(array).astype(np.float64, copy=False), np.zeros(len(array), bool))
     try:
@@ -116,15 +138,17 @@ def _from_typed(array: pa.Array) -> Numbers:
 
 def _from_notation(text: pa.Array, decimal_comma: bool) -> Numbers:
     point, thousands = (",", f"[.{_SPACES}]") if decimal_comma else (r"\.", f"[,{_SPACES}]")
-    whole = rf"(\d+|[1-9]\d{{0,2}}({thousands}\d{{3}})+)"
-    good = matches(text, rf"(?i)^[-+]?(({whole}({point}\d*)?|{point}\d+)(e[-+]?\d+)?|inf(inity)?)$")
-    plain = pc.replace_substring_regex(pc.if_else(good, text, None), thousands, "")
-    values = as_numpy(pc.replace_substring(plain, ",", ".").cast(pa.float64()))
-    return Numbers(values, ~good & as_numpy(text.is_valid()))
+    integer_part = rf"(\d+|[1-9]\d{{0,2}}({thousands}\d{{3}})+)"
+    is_number = matches(
+        text, rf"(?i)^[-+]?(({integer_part}({point}\d*)?|{point}\d+)(e[-+]?\d+)?|inf(inity)?)$"
+    )
+    ungrouped = pc.replace_substring_regex(pc.if_else(is_number, text, None), thousands, "")
+    values = as_numpy(pc.replace_substring(ungrouped, ",", ".").cast(pa.float64()))
+    return Numbers(values, ~is_number & as_numpy(text.is_valid()))
 
 
 def is_zero_padded(column: Column) -> bool:
-    """Whether a value is written as a code is, like 007."""
+    """Whether any value has a leading zero, like 007, which suggests a code and not a quantity."""
     if not column.is_text:
         return False
     text = pc.utf8_ltrim_whitespace(column.values)

@@ -1,4 +1,4 @@
-"""What text means before its kind is known: blanks, missing values and booleans."""
+"""Text handling that all parsers share: trimming, missing values and booleans."""
 
 from functools import cache
 from typing import Any, NamedTuple
@@ -9,20 +9,21 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 GAPS = ("", "null", "nan", "nat", "\\n", "<na>", "n/a", "#n/a", "(null)")
-GAPS_IN_AMOUNTS = (  # these can be a category's own values: Namibia, no discount
+# These mean missing only among numbers and times. As a category, "na" may be Namibia.
+MISSING_IF_NUMERIC = (
     *("na", "n.a.", "none", "undefined", "(none)", "(not set)"),
     *("-", "--", "---", "'-", "'--", "\N{EN DASH}", "\N{EM DASH}", "\N{MINUS SIGN}"),
     *("#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!", "#spill!", "#calc!", "#error!"),
 )
-FIRST_FEW = 64
-NOTHING = pa.scalar("")
+TRIAL_CAST_ROWS = 64
+EMPTY_STRING = pa.scalar("")
 
 
 class Distinct(NamedTuple):
-    """A column as its distinct values, so that the work on text is done once for each."""
+    """A dictionary-encoded column, so that work on text is done once for each distinct value."""
 
     values: pa.Array
-    of_row: NDArray[np.int32]
+    of_row: NDArray[np.int32]  # each row's index into `values`
 
     @classmethod
     def of(cls, array: pa.Array) -> "Distinct":
@@ -34,48 +35,52 @@ class Distinct(NamedTuple):
 
 
 def tidy(text: pa.Array, *, amounts: bool = False) -> pa.Array:
-    """Trim, write booleans as 1 and 0, and turn every spelling of a gap into null."""
+    """Trim whitespace, write booleans as 1 and 0, and turn every missing value into null."""
     text = pc.utf8_trim_whitespace(text)
-    words, meanings = _words(amounts)
-    word = pc.index_in(pc.ascii_lower(text), words)
-    if word.null_count == len(text):
+    words, meanings = _special_words(amounts)
+    word_index = pc.index_in(pc.ascii_lower(text), words)
+    if word_index.null_count == len(text):
         return text
-    return pc.if_else(word.is_null(), text, meanings.take(word))
+    return pc.if_else(word_index.is_null(), text, meanings.take(word_index))
 
 
 @cache
-def _words(amounts: bool) -> tuple[pa.Array, pa.Array]:
-    meanings = {"true": "1", "false": "0"} | dict.fromkeys(GAPS + GAPS_IN_AMOUNTS * amounts)
+def _special_words(numeric: bool) -> tuple[pa.Array, pa.Array]:
+    meanings = {"true": "1", "false": "0"} | dict.fromkeys(GAPS + MISSING_IF_NUMERIC * numeric)
     return pa.array(meanings), pa.array(meanings.values())
 
 
-def without(text: pa.Array, gaps: pa.Array) -> pa.Array:
-    """With nulls for the values `gaps`."""
-    is_gap = pc.is_in(text, gaps)
-    return pc.if_else(is_gap, None, text) if is_gap.true_count else text
+def null_out(text: pa.Array, missing_values: pa.Array) -> pa.Array:
+    """Replace `missing_values` with null."""
+    is_missing = pc.is_in(text, missing_values)
+    return pc.if_else(is_missing, None, text) if is_missing.true_count else text
 
 
-def cast_warily(text: pa.Array, kind: pa.DataType) -> pa.Array:
-    """A cast that fails is slow, so a few values go first."""
-    if len(text) > FIRST_FEW:
-        text[:FIRST_FEW].cast(kind)
-    return text.cast(kind)
+def cast_failing_fast(text: pa.Array, dtype: pa.DataType) -> pa.Array:
+    """Cast `text`, trying a few values first, because a failed cast of a whole array is slow."""
+    if len(text) > TRIAL_CAST_ROWS:
+        text[:TRIAL_CAST_ROWS].cast(dtype)
+    return text.cast(dtype)
 
 
 def characters(text: pa.Array) -> bytes:
-    """All the cells' bytes, and maybe more: what isn't in there is in no cell."""
+    """Return the bytes of all the cells, to rule out a substring quickly.
+
+    A match is no proof, since it may span two cells or lie under a null.
+    """
     _, offsets, data = text.buffers()
     if not (len(text) and data):
         return b""
     width = 4 if isinstance(text, pa.StringArray) else 8
-    ends = np.frombuffer(offsets, f"i{width}", len(text) + 1, text.offset * width)
-    return bytes(memoryview(data)[ends[0] : ends[-1]])
+    bounds = np.frombuffer(offsets, f"i{width}", len(text) + 1, text.offset * width)
+    return bytes(memoryview(data)[bounds[0] : bounds[-1]])
 
 
 def matches(text: pa.Array, pattern: str) -> NDArray[np.bool_]:
+    """Flag the cells in which the regular expression `pattern` is found."""
     return as_numpy(pc.match_substring_regex(text, pattern).fill_null(False))
 
 
 def as_numpy(array: pa.Array) -> NDArray[Any]:
-    """Nulls in an array of floats become NaN."""
+    """Convert an array, copying it if necessary. Nulls among floats become NaN."""
     return np.asarray(array.to_numpy(zero_copy_only=False))

@@ -1,1 +1,1 @@
-"""One reader for each form that a log comes in."""
+"""One reader for each format of log. Each implements `Part`, and `opening` chooses among them."""

@@ -1,4 +1,8 @@
-"""CSV and its relatives. Every cell is read as text, since no reader's guess at types is safe."""
+"""A reader for CSV and other delimited text.
+
+Every cell is read as text, because type inference would damage ids such as 007. Titles, totals and
+footnotes around the table are recognised by `reports`, and irregular quotes by `quoting`.
+"""
 
 import csv
 import re
@@ -17,17 +21,19 @@ import pyarrow.compute as pc
 from esmm.data.parsing.text import characters
 from esmm.data.readers import quoting, reports
 from esmm.data.readers.part import Piece
-from esmm.data.readers.reports import NEIGHBOURS, filled
+from esmm.data.readers.reports import NEIGHBOURS, count_filled
 from esmm.data.readers.textfile import BLOCK, HEAD, TextPart, parse_csv
 from esmm.errors import DataError, excerpt
 from esmm.runtime import progress
 
 SEPARATORS = ",;\t|\x01"
 HEAD_LINES = 100
-_HIVE_LISTS = bytes.maketrans(b"\x02\x03", b"|:")  # between an array's items, and after a map's key
+# Hive puts byte 2 between an array's items, and byte 3 after a map's key.
+_HIVE_LISTS = bytes.maketrans(b"\x02\x03", b"|:")
 _TOTALS, _FOOTNOTE, _CUT = "a totals row", "a footnote", "the last line, which is cut short"
 
-csv.field_size_limit(max(csv.field_size_limit(), 4 * BLOCK))  # a quote may never close
+# An unclosed quote makes a very long field.
+csv.field_size_limit(max(csv.field_size_limit(), 4 * BLOCK))
 
 
 class _Record(NamedTuple):
@@ -37,15 +43,20 @@ class _Record(NamedTuple):
 
 
 class _Footer(NamedTuple):
+    """The totals, footnotes or truncated line at the end of a file."""
+
     size: int  # in bytes
-    rows: list[tuple[str, _Record]]  # what each is, with its lines counted from the footer's start
+    # Each row comes with a description. Its lines are counted from the start of the footer.
+    rows: list[tuple[str, _Record]]
 
 
 class DelimitedPart(TextPart):
+    """A delimited text file, whose separator and header are detected from its first lines."""
+
     def __init__(self, path: Path, encoding: str | None, name: str | None = None) -> None:
         super().__init__(path, encoding, name)
         head = _head(self.lines())
-        self.separator = self._separator_of(head)
+        self.separator = self._detect_separator(head)
         records = _head_records(head, self.separator)
         if not records:
             raise DataError(f"{self.name} is empty.")
@@ -53,12 +64,14 @@ class DelimitedPart(TextPart):
         self.columns, self._lines_above = header.cells, header.last_line
         if self.separator == ";":
             cells = (cell for record in records for cell in record.cells)
-            self.decimal_comma = any(re.fullmatch(r"\W*[\d.]+,\d+\W*", c) for c in cells) or None
+            self.decimal_comma = (
+                any(re.fullmatch(r"\W*[\d.]+,\d+\W*", cell) for cell in cells) or None
+            )
         self._footer: _Footer | None = None
         self._has_totals = self._reported = False
         if reports.is_data(self.columns, [record.cells for record in body]):
             raise DataError(
-                f"{self._line(header.first_line)} holds values, not the names of columns: "
+                f"{self._locate(header.first_line)} holds values, not the names of columns: "
                 f"{excerpt(self.separator.join(self.columns))}. Add a header above it."
             )
         self._skip_to_first_row(body)
@@ -66,7 +79,7 @@ class DelimitedPart(TextPart):
     def pieces(self, columns: Sequence[str]) -> Iterator[Piece]:
         empty_rows = 0
 
-        def parsed(block: bytes) -> pa.RecordBatch:
+        def parse_block(block: bytes) -> pa.RecordBatch:
             nonlocal empty_rows
             try:
                 batch = self._parse(block)
@@ -77,40 +90,44 @@ class DelimitedPart(TextPart):
             empty_rows += len(batch) - len(kept)
             return kept.rename_columns(self.columns)
 
-        yield from (partial(parsed, block) for block in self._body())
+        yield from (partial(parse_block, block) for block in self._body())
         if self._reported:
             return
         if self._has_totals:
             self._refuse_subtotals()
         if self._footer and self._footer.rows:
-            above = self._lines_above + sum(len(block.splitlines()) for block in self._body())
+            lines_above = self._lines_above + sum(len(block.splitlines()) for block in self._body())
             for kind, record in self._footer.rows:
-                self._warn_left_out(above + record.first_line, kind, record.cells)
+                self._warn_left_out(lines_above + record.first_line, kind, record.cells)
         if empty_rows:
             progress.notice(f"{self.name}: passed over {empty_rows:,} rows with every cell empty.")
         self._reported = True
 
     def place(self, row: int) -> str:
         line, _ = next(islice(self._rows(), row, None))
-        return self._line(line)
+        return self._locate(line)
 
-    def _line(self, line: int) -> str:
+    def _locate(self, line: int) -> str:
         return f"{self.name}, line {line:,}"
 
-    def _separator_of(self, head: bytes) -> str:
-        # Bars below a first line without any are lists, not separators.
-        barred = b"|" in head.partition(b"\n")[0].partition(b"\r")[0]
-        marks = [mark for mark in SEPARATORS if mark.encode() in head and (barred or mark != "|")]
-        return max(dict.fromkeys([",", *marks]), key=partial(_regularity, head))
+    def _detect_separator(self, head: bytes) -> str:
+        # If the first line has no bar, then bars on later lines separate list items and not cells.
+        header_has_bar = b"|" in head.partition(b"\n")[0].partition(b"\r")[0]
+        candidates = [
+            candidate
+            for candidate in SEPARATORS
+            if candidate.encode() in head and (header_has_bar or candidate != "|")
+        ]
+        return max(dict.fromkeys([",", *candidates]), key=partial(_regularity, head))
 
     def _skip_to_first_row(self, body: list[_Record]) -> None:
-        """Some reports put their totals right under the header."""
+        """Skip a line of dashes or a totals row directly under the header."""
         rows = [record.cells for record in body]
         for index, (first_line, last_line, cells) in enumerate(body):
             if self._is_totals(cells, rows[index + 1 :]):
                 self._warn_left_out(first_line, _TOTALS, cells)
                 self._has_totals = True
-            elif index or not reports.is_rule(cells):
+            elif index or not reports.is_dashed_line(cells):
                 return
             self._lines_above = last_line
 
@@ -122,54 +139,59 @@ class DelimitedPart(TextPart):
 
     def _warn_left_out(self, line: int, kind: str, cells: list[str]) -> None:
         progress.warn(
-            f"{self._line(line)} is left out as {kind}: {excerpt(self.separator.join(cells))}."
+            f"{self._locate(line)} is left out as {kind}: {excerpt(self.separator.join(cells))}."
         )
 
     def _body(self) -> Iterator[bytes]:
-        """The blocks of the file, without what stands above and below the table's rows."""
+        """Yield the file's blocks, without the lines above and below the table's rows."""
         blocks = self.blocks()
-        above = rb"\A(?:[^\r\n]*+(?:\r\n?+|\n)?+){%d}" % self._lines_above
-        held = re.split(above, next(blocks, b""), maxsplit=1)[1]
+        preamble = rb"\A(?:[^\r\n]*+(?:\r\n?+|\n)?+){%d}" % self._lines_above
+        pending = re.split(preamble, next(blocks, b""), maxsplit=1)[1]
         for block in blocks:
-            # A footer must come with the rows above it.
-            if len(block) < len(held) // 8 or not block.endswith((b"\n", b"\r")):
-                held += block
+            # A footer must be in the same block as the rows that it is compared with.
+            if len(block) < len(pending) // 8 or not block.endswith((b"\n", b"\r")):
+                pending += block
                 continue
-            yield held
-            held = block
+            yield pending
+            pending = block
         if self._footer is None:
-            self._footer = self._find_footer(held)
+            self._footer = self._find_footer(pending)
             self._has_totals |= any(kind == _TOTALS for kind, _ in self._footer.rows)
-        yield held[: len(held) - self._footer.size]
+        yield pending[: len(pending) - self._footer.size]
 
     def _end_of_last_row(self, block: bytes) -> int:
-        if quoting.uses_backslashes(block, self.separator):  # an escaped quote opens no cell
+        # An escaped quote does not open a cell.
+        if quoting.uses_backslashes(block, self.separator):
             block = block.replace(b"\\\\", b"__").replace(b'\\"', b"__")
         return super()._end_of_last_row(block)
 
     def _find_footer(self, block: bytes) -> _Footer:
+        """Walk up from the end of the last block until a row looks like ordinary data."""
         width = len(self.columns)
         if width == 1 or self._ends_in_ordinary_row(block):
             return _Footer(0, [])
         standard = quoting.with_standard_quotes(block, self.separator, width, strict=False)
         records = _last_records(standard, self.separator, width)
         lines, rows = block.splitlines(keepends=True), []
-        unended_line = None if block.endswith((b"\n", b"\r")) else len(lines)
-        for index, (record, is_set_apart) in enumerate(records):
+        unterminated_line = None if block.endswith((b"\n", b"\r")) else len(lines)
+        for index, (record, follows_empty_row) in enumerate(records):
             neighbours = [above.cells for above, _ in records[index + 1 : index + 1 + NEIGHBOURS]]
             if record.first_line < record.last_line:
                 break
             if self._is_totals(record.cells, neighbours):
                 rows.append((_TOTALS, record))
-            elif reports.is_footnote(record.cells, width, is_set_apart):
+            elif reports.is_footnote(record.cells, width, follows_empty_row):
                 rows.append((_FOOTNOTE, record))
-            elif record.first_line == unended_line and len(record.cells) < width:
+            elif record.first_line == unterminated_line and len(record.cells) < width:
                 rows.append((_CUT, record))
             else:
                 break
-        kept = rows[-1][1].first_line - 1 if rows else len(lines)
-        rows = [(kind, r._replace(first_line=r.first_line - kept)) for kind, r in reversed(rows)]
-        return _Footer(sum(map(len, lines[kept:])), rows)
+        kept_lines = rows[-1][1].first_line - 1 if rows else len(lines)
+        rows = [
+            (kind, record._replace(first_line=record.first_line - kept_lines))
+            for kind, record in reversed(rows)
+        ]
+        return _Footer(sum(map(len, lines[kept_lines:])), rows)
 
     def _ends_in_ordinary_row(self, block: bytes) -> bool:
         lines = block[-HEAD // 4 :].splitlines()
@@ -181,6 +203,7 @@ class DelimitedPart(TextPart):
         return bool(cells[0].strip()) and not reports.has_total_label(cells)
 
     def _parse(self, block: bytes) -> pa.RecordBatch:
+        """Parse a block directly if its quotes look standard, and otherwise repair them first."""
         if quoting.looks_standard(block, self.separator):
             with suppress(pa.ArrowInvalid):
                 batch = self._parse_standard(block)
@@ -198,7 +221,8 @@ class DelimitedPart(TextPart):
         if self.separator == "\x01":
             block = block.translate(_HIVE_LISTS)
         dialect = {"delimiter": self.separator, "newlines_in_values": b'"' in block}
-        dialect["ignore_empty_lines"] = len(self.columns) > 1  # else each is a missing value
+        # In a table of one column, an empty line is a missing value.
+        dialect["ignore_empty_lines"] = len(self.columns) > 1
         try:
             return parse_csv(block, types, **dialect)
         except pa.ArrowInvalid:
@@ -207,20 +231,20 @@ class DelimitedPart(TextPart):
             return parse_csv(re.sub(blank, b"", block), types, **dialect)
 
     def _rows(self) -> Iterator[tuple[int, list[str]]]:
-        """Each row with the line that it starts on. Slow, and used only to locate a fault."""
-        above, width = self._lines_above, len(self.columns)
+        """Yield each row with its first line. This is slow, and serves only to locate problems."""
+        lines_above, width = self._lines_above, len(self.columns)
         for block in self._body():
             try:
                 standard = quoting.with_standard_quotes(block, self.separator, width)
             except quoting.QuoteError as error:
-                raise self._refusal_of_quote(error, above) from None
+                raise self._quote_error(error, lines_above) from None
             for record in _records(standard, self.separator):
-                if filled(record.cells) or width == 1:
-                    yield above + record.first_line, record.cells or [""]
-            above += len(block.splitlines())
+                if count_filled(record.cells) or width == 1:
+                    yield lines_above + record.first_line, record.cells or [""]
+            lines_above += len(block.splitlines())
 
-    def _refusal_of_quote(self, error: quoting.QuoteError, lines_above: int) -> DataError:
-        opening = f"{self._line(lines_above + error.first_line)}: a quote opens here"
+    def _quote_error(self, error: quoting.QuoteError, lines_above: int) -> DataError:
+        opening = f"{self._locate(lines_above + error.first_line)}: a quote opens here"
         if error.last_line is None:
             return DataError(
                 f"{opening} and does not close where its cell ends. Write a quote inside a quoted "
@@ -233,7 +257,8 @@ class DelimitedPart(TextPart):
         )
 
     def _check_lines(self) -> None:
-        deque(self.lines(), maxlen=0)  # the fault may be in the encoding
+        """Raise an error that names the first line with the wrong number of cells, if any."""
+        deque(self.lines(), maxlen=0)  # Decode every line first, in case the encoding is wrong.
         width = len(self.columns)
         for line, cells in self._rows():
             if len(cells) != width:
@@ -244,40 +269,41 @@ class DelimitedPart(TextPart):
                     else f"{excerpt(cells[width])} follows the last column, {self.columns[last]!r}"
                 )
                 raise DataError(
-                    f"{self._line(line)} has {len(cells)} cells and the header has "
+                    f"{self._locate(line)} has {len(cells)} cells and the header has "
                     f"{width}: {fault}. Mend or remove the line."
                 )
 
     def _refuse_subtotals(self) -> None:
-        """A report with a totals row may have more of them among its rows."""
+        """Raise an error at a subtotal, which a report with a totals row may also contain."""
         above: deque[list[str]] = deque(maxlen=NEIGHBOURS)
         for line, cells in self._rows():
             if reports.has_total_label(cells) and self._is_totals(cells, above):
                 raise DataError(
-                    f"{self._line(line)} is a subtotal: {excerpt(self.separator.join(cells))}. "
+                    f"{self._locate(line)} is a subtotal: {excerpt(self.separator.join(cells))}. "
                     "Export the report without subtotals."
                 )
             above.appendleft(cells)
 
 
 def _head(lines: Iterator[str]) -> bytes:
+    """Return the first lines of a file, up to about a megabyte."""
     head = list(islice(lines, HEAD_LINES))
     sizes = iter(np.cumsum([0, *map(len, head)]))
     return "".join(takewhile(lambda _: next(sizes) < 1 << 20, head)).encode()
 
 
 def _head_records(head: bytes, separator: str) -> list[_Record]:
-    """The rows that hold something."""
+    """Parse the first lines of a file, and drop the empty rows."""
     records = _records(quoting.without_backslashes(head, separator), separator)
-    return [record for record in records if filled(record.cells)]
+    return [record for record in records if count_filled(record.cells)]
 
 
 def _last_records(text: bytes, separator: str, width: int) -> list[tuple[_Record, bool]]:
-    """From the end upwards, each with whether an empty row parts it from the full rows above."""
+    """List the last rows in reverse, each with whether an empty row parts it from the table."""
     records: deque[tuple[_Record, bool]] = deque(maxlen=2 * NEIGHBOURS)
     is_set_apart = False
     for record in _records(text, separator):
-        if not filled(record.cells):
+        if not count_filled(record.cells):
             is_set_apart = True
             continue
         records.appendleft((record, is_set_apart))
@@ -295,8 +321,8 @@ def _records(text: bytes, separator: str) -> Iterator[_Record]:
 
 
 def _regularity(head: bytes, separator: str) -> tuple[int, int]:
-    """How many rows a separator cuts into the same number of cells, and into how many."""
-    # Text holds no tabs for quotes to hide, and a stray quote would hide the rows after it.
+    """Score a separator by how many rows it splits into equally many cells, and by that width."""
+    # Cells don't contain tabs, so quotes can be ignored. A stray one would hide the rows after it.
     records = _head_records(head if separator.isprintable() else head.replace(b'"', b""), separator)
     widths = Counter(len(record.cells) for record in records if len(record.cells) > 1)
     return max(((rows, width) for width, rows in widths.items()), default=(0, 0))

@@ -1,4 +1,4 @@
-"""A file's format and compression, told by its first bytes and else by its name."""
+"""Detection of a file's format and compression from its first bytes, or else from its name."""
 
 import errno
 import re
@@ -16,36 +16,38 @@ from esmm.errors import DataError
 
 Format = Literal["delimited", "json", "parquet", "workbook", "unreadable", "empty", "other"]
 
-_COMPRESSED = {
+_COMPRESSION_MAGIC = {
     "gzip": rb"\x1f\x8b",
     "bz2": rb"BZh\d(1AY&SY|\x17rE8P)",
     "zstd": rb"\x28\xb5\x2f\xfd",
     "zip": rb"PK(\x03\x04|\x05\x06)",
 }
 _OLD_EXCEL = b"\xd0\xcf\x11\xe0"
-# Data that can't be read stops the run: to pass over it would lose its rows.
+# Data in an unsupported format stops the run, because skipping it would lose its rows.
 _UNREADABLE = {".xz", ".tar", ".tgz", ".7z", ".rar", ".lz4", ".lzo", ".snappy", ".deflate"}
 _UNREADABLE |= {".orc", ".avro", ".feather", ".arrow"}
 _UNREADABLE_START = re.compile(rb"ORC[^ -~]|Obj\x01|ARROW1|SEQ\x06|\xfd7zXZ|\x04\x22\x4d\x18")
 _CODE_AND_DOCUMENTS = {".py", ".ipynb", ".r", ".sh", ".sql", ".yaml", ".yml", ".toml", ".ini"}
 _CODE_AND_DOCUMENTS |= {".html", ".xml", ".svg", ".pdf", ".doc", ".docx", ".pptx", ".npz", ".pt"}
-_COPIES = (".bak", ".old", ".orig", ".tmp", ".part", ".crdownload", "._COPYING_", "~")
+_COPY_SUFFIXES = (".bak", ".old", ".orig", ".tmp", ".part", ".crdownload", "._COPYING_", "~")
 _ZIP_METHODS = zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2
-_HEAD = 4096
+_HEAD_BYTES = 4096
 
 
 def compression_of(path: Path) -> str | None:
     with path.open("rb") as file:
         start = file.read(16)
-    return next((name for name, magic in _COMPRESSED.items() if re.match(magic, start)), None)
+    return next(
+        (name for name, magic in _COMPRESSION_MAGIC.items() if re.match(magic, start)), None
+    )
 
 
 @contextmanager
 def decompressed(path: Path, compression: str | None) -> Iterator[pa.NativeFile]:
-    """A file's content, or that of the one file in a zip archive. Nothing is written to disk."""
-    with _blamed_on(path):
+    """Stream a file's content, or that of the only file in a zip archive, without unpacking it."""
+    with _reporting_damage(path):
         if compression == "zip":
-            with zipfile.ZipFile(path) as archive, archive.open(_member(archive)) as member:
+            with zipfile.ZipFile(path) as archive, archive.open(_only_member(archive)) as member:
                 yield pa.PythonFile(member, mode="r")
         else:
             with pa.input_stream(str(path), compression=compression) as file:
@@ -53,17 +55,17 @@ def decompressed(path: Path, compression: str | None) -> Iterator[pa.NativeFile]
 
 
 def format_of(path: Path) -> Format:
-    """`other` is for what neither the name nor the content shows to be a table."""
-    extension, compression = paths.form(path), compression_of(path)
+    """Detect a file's format. It is "other" if neither name nor content suggests a table."""
+    extension, compression = paths.data_extension(path), compression_of(path)
     if extension in _CODE_AND_DOCUMENTS:
         return "other"
     if compression == "zip":
-        with _blamed_on(path), zipfile.ZipFile(path) as archive:
+        with _reporting_damage(path), zipfile.ZipFile(path) as archive:
             if extension in paths.WORKBOOKS or "xl/workbook.xml" in archive.namelist():
                 return "workbook"
-            extension = Path(_member(archive).filename).suffix.lower()
+            extension = Path(_only_member(archive).filename).suffix.lower()
     with decompressed(path, compression) as file:
-        head = file.read(_HEAD)
+        head = file.read(_HEAD_BYTES)
     if not head.strip():
         return "empty"
     is_parquet = head.startswith(b"PAR1") and b"\0" in head
@@ -79,9 +81,9 @@ def format_of(path: Path) -> Format:
 
 
 def check_archive(path: Path) -> None:
-    """Verify the checksums of a zip archive, for a reader that would not."""
+    """Verify the checksums of a zip archive, for a reader that does not do so itself."""
     if compression_of(path) == "zip":
-        with _blamed_on(path), zipfile.ZipFile(path) as archive:
+        with _reporting_damage(path), zipfile.ZipFile(path) as archive:
             if any(map(_needs_unpacking, archive.infolist())):
                 raise zipfile.BadZipFile("it has a password or an unusual compression")
             if member := archive.testzip():
@@ -89,21 +91,21 @@ def check_archive(path: Path) -> None:
 
 
 def is_copy(path: Path) -> bool:
-    """A backup or an unfinished download, whose rows another file is likely to hold."""
-    return path.name.endswith(_COPIES)
+    """Whether a file is a backup or an unfinished download, which likely repeats another's rows."""
+    return path.name.endswith(_COPY_SUFFIXES)
 
 
 def _text_format(extension: str, head: bytes) -> Format:
     if extension in paths.JSON_LINES or re.match(rb'(\xef\xbb\xbf)?[\s[]*\{\s*"', head):
         return "json"
-    # Many programs save text under the name of an Excel file.
+    # Many programs save delimited text with an Excel extension.
     if extension in paths.DELIMITED | paths.WORKBOOKS:
         return "delimited"
     is_text = b"\0" not in head or head.startswith((b"\xff\xfe", b"\xfe\xff"))
     return "delimited" if is_text and re.search(rb"[,;\t|\x01]", head) else "other"
 
 
-def _member(archive: zipfile.ZipFile) -> zipfile.ZipInfo:
+def _only_member(archive: zipfile.ZipFile) -> zipfile.ZipInfo:
     files = [
         member
         for member in archive.infolist()
@@ -127,7 +129,8 @@ def _needs_unpacking(member: zipfile.ZipInfo) -> bool:
 
 
 @contextmanager
-def _blamed_on(path: Path) -> Iterator[None]:
+def _reporting_damage(path: Path) -> Iterator[None]:
+    """Turn a decompression failure into a `DataError` that names the file."""
     try:
         yield
     except (OSError, EOFError, NotImplementedError, zipfile.BadZipFile, zlib.error) as error:

@@ -1,4 +1,7 @@
-"""Delta, Iceberg and Hudi tables. Their folders also keep the files of earlier versions."""
+"""A reader for Delta tables, and detection of Iceberg and Hudi tables, which are refused.
+
+The folders of such tables also keep the files of earlier versions, so they can't be read whole.
+"""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -18,7 +21,7 @@ _PHYSICAL_NAME = "delta.columnMapping.physicalName"
 
 
 class DeltaTable:
-    """What the transaction log says of the latest version. Its files are read as plain Parquet."""
+    """The files and column names of a table's latest version, from its transaction log."""
 
     def __init__(self, root: Path) -> None:
         with needing_extra("delta"):
@@ -33,9 +36,17 @@ class DeltaTable:
         except (deltalake.exceptions.DeltaError, OSError, ValueError) as error:
             reason = str(error).partition("\n")[0]
             raise DataError(f"The Delta table {root} can't be read: {reason}") from None
-        needed = [n for n in ("path", "partition", "deletion_vector") if n in actions.schema.names]
-        self.live = {root / unquote(row["path"]): row for row in actions.select(needed).to_pylist()}
-        if any(":/" in row["path"] or row["path"].startswith("/") for row in self.live.values()):
+        needed = [
+            name
+            for name in ("path", "partition", "deletion_vector")
+            if name in actions.schema.names
+        ]
+        self.live_files = {
+            root / unquote(row["path"]): row for row in actions.select(needed).to_pylist()
+        }
+        if any(
+            ":/" in row["path"] or row["path"].startswith("/") for row in self.live_files.values()
+        ):
             raise DataError(
                 f"The Delta table {root} refers to files outside its folder, as a shallow clone "
                 "does. Export it as Parquet."
@@ -53,18 +64,21 @@ class DeltaTable:
                 self.stored_names[field["name"]] = physical or field["name"]
 
     def check_complete(self, folder: Path) -> None:
-        """Stop if a live file that belongs in `folder` is not there."""
-        for file in self.live:
+        """Raise an error if a file of the latest version is missing from `folder`."""
+        for file in self.live_files:
             if file.is_relative_to(folder) and not file.exists():
                 raise DataError(f"{file} belongs to the Delta table {self.root}, and is missing.")
 
     def entry(self, file: Path) -> dict[str, Any] | None:
-        """None for a file that the latest version doesn't use."""
-        return self.live.get(file.parent.resolve() / file.name)
+        """Return the log's entry for a file, or None if the latest version does not use it."""
+        return self.live_files.get(file.parent.resolve() / file.name)
 
 
 class DeltaPart(Part):
-    """A file under the table's current column names. Columns that were added later are empty."""
+    """One Parquet file of a Delta table, read under the table's current column names.
+
+    A column that was added after the file was written is read as missing.
+    """
 
     def __init__(self, path: Path, table: DeltaTable) -> None:
         self._file = ParquetPart(path)
@@ -75,14 +89,18 @@ class DeltaPart(Part):
                 f"The Delta table {table.root} marks deleted rows with deletion vectors, which "
                 "can't be read. Run REORG TABLE … APPLY (PURGE) on it, or export it as Parquet."
             )
-        stored = set(self._file.columns)
-        self._stored_names = {name: n for name, n in table.stored_names.items() if n in stored}
+        file_columns = set(self._file.columns)
+        self._stored_names = {
+            name: stored_name
+            for name, stored_name in table.stored_names.items()
+            if stored_name in file_columns
+        }
         if not self._stored_names:
             raise DataError(f"{path} has none of its Delta table's columns. Export it as Parquet.")
         self.columns = list(table.stored_names)
-        values = entry.get("partition") or {}
+        partition_values = entry.get("partition") or {}
         self.folders = paths.folder_columns(table.root / path.name) | {
-            name: "" if value is None else str(value) for name, value in values.items()
+            name: "" if value is None else str(value) for name, value in partition_values.items()
         }
 
     def pieces(self, columns: Sequence[str]) -> Iterator[Piece]:
@@ -100,20 +118,20 @@ class DeltaPart(Part):
         return pa.record_batch(arrays) if arrays else batch
 
 
-class Tables:
-    """Finds the table that a folder lies in, at any depth, and reads each table's log once."""
+class TableFinder:
+    """Finds the table that contains a folder, at any depth, and reads each table's log once."""
 
     def __init__(self) -> None:
-        self._of_folder: dict[Path, DeltaTable | None] = {}
+        self._table_by_folder: dict[Path, DeltaTable | None] = {}
 
-    def around(self, folder: Path) -> DeltaTable | None:
-        if folder not in self._of_folder:
-            self._of_folder[folder] = self._find(folder)
-        return self._of_folder[folder]
+    def enclosing_table(self, folder: Path) -> DeltaTable | None:
+        if folder not in self._table_by_folder:
+            self._table_by_folder[folder] = self._find(folder)
+        return self._table_by_folder[folder]
 
     def _find(self, folder: Path) -> DeltaTable | None:
         if (resolved := folder.resolve()) != folder:
-            return self.around(resolved)
+            return self.enclosing_table(resolved)
         if (folder / "_delta_log").is_dir():
             return DeltaTable(folder)
         metadata = folder / "metadata"
@@ -123,4 +141,4 @@ class Tables:
                 f"{folder} is {'an Iceberg' if is_iceberg else 'a Hudi'} table, which can't be "
                 "read: its files include deleted and replaced rows. Export it as Parquet."
             )
-        return None if folder == folder.parent else self.around(folder.parent)
+        return None if folder == folder.parent else self.enclosing_table(folder.parent)

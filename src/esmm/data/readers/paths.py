@@ -1,4 +1,4 @@
-"""From what the user typed to the files that it means."""
+"""Expansion of the user's paths, folders and globs into files."""
 
 import glob
 import os
@@ -16,7 +16,8 @@ JSON_LINES = {".jsonl", ".ndjson", ".json"}
 DELIMITED = {".csv", ".tsv", ".tab", ".txt"}
 WORKBOOKS = {".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"}
 COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
-# Hidden files, notes, models, and what Spark, Athena, Office and desktops leave beside the data.
+# Markers are files that hold no data: hidden files, notes, models, and what Spark, Athena, Office
+# and desktops leave beside the data.
 _MARKER = re.compile(
     r"(\.|~\$)[^=]*|\._.*|.*(\.(md|rst|crc|esmm|csv\.metadata)|_\$folder\$)"
     r"|(readme|licen[cs]e)(\.txt)?|thumbs\.db|desktop\.ini|(.*[-_]|\d*)manifest"
@@ -30,44 +31,51 @@ def is_path(source: Any) -> bool:
     return isinstance(source, str | os.PathLike)
 
 
-def form(path: Path) -> str:
-    """The extension that tells a file's format, under any compression."""
+def data_extension(path: Path) -> str:
+    """Return the extension that gives a file's format, such as ".csv" for log.csv.gz."""
     inner = path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path
     return inner.suffix.lower()
 
 
 def files_among(sources: Iterable[Any]) -> dict[Path, Path | None]:
-    """The files that the paths among `sources` mean, each once.
+    """Expand the paths among `sources` into files, without duplicates.
 
-    Each comes with the folder that was searched for it, or None if the user named the file.
+    Each file maps to the folder that was searched for it, or to None if the user named the file.
     """
-    given = [Path(source).expanduser() for source in sources if is_path(source)]
-    wanted = [path for path in given if not _is_expanded_marker(path)] or given
-    unique = {file.resolve(): (file, top) for path in wanted for file, top in _files_of(path)}
+    requested = [Path(source).expanduser() for source in sources if is_path(source)]
+    data_paths = [path for path in requested if not _is_expanded_marker(path)] or requested
+    unique = {
+        file.resolve(): (file, base_folder)
+        for path in data_paths
+        for file, base_folder in _expand(path)
+    }
     return dict(unique.values())
 
 
 def _is_expanded_marker(path: Path) -> bool:
-    """A shell turns log/* into the names of markers too, but not of hidden ones."""
+    """Whether a shell may have produced this path from log/*, which skips only hidden markers."""
     return is_marker(path.name) and not path.name.startswith(".") and path.exists()
 
 
-def _files_of(path: Path) -> list[tuple[Path, Path | None]]:
-    """A file, a folder's files or a glob's, in the order that a person would sort them."""
+def _expand(path: Path) -> list[tuple[Path, Path | None]]:
+    """Expand a file, folder or glob into files in natural order, each with the folder searched."""
     if path.is_dir():
-        if files := _in_order(_files_under(path)):
+        if files := _sorted_naturally(_files_under(path)):
             return [(file, path) for file in files]
         raise DataError(f"The folder {path} holds no CSV, JSON, Parquet or Excel file.")
-    if path.exists():  # a file may really be called a[1].csv
+    if path.exists():  # This comes before globbing, since a file may be called a[1].csv.
         return [(path, None)]
-    top = Path(*takewhile(lambda name: not re.search(r"[*?[]", name), path.parts))
-    searched = top if path.name.endswith("*") else None  # *.log names its files, and * doesn't
+    base_folder = Path(*takewhile(lambda name: not re.search(r"[*?[]", name), path.parts))
+    # The glob *.log counts as naming its files, whereas * counts as searching the folder.
+    searched = base_folder if path.name.endswith("*") else None
     matched: list[tuple[Path, Path | None]] = []
-    for match in _in_order(map(Path, glob.glob(str(path), recursive=True))):  # noqa: PTH207
-        if any(map(is_marker, match.parts[len(top.parts) :])):
+    for match in _sorted_naturally(map(Path, glob.glob(str(path), recursive=True))):  # noqa: PTH207
+        if any(map(is_marker, match.parts[len(base_folder.parts) :])):
             continue
         if match.is_dir():
-            matched += [(file, searched or match) for file in _in_order(_files_under(match))]
+            matched += [
+                (file, searched or match) for file in _sorted_naturally(_files_under(match))
+            ]
         else:
             matched.append((match, searched))
     if not matched:
@@ -76,7 +84,7 @@ def _files_of(path: Path) -> list[tuple[Path, Path | None]]:
 
 
 def folder_columns(path: Path) -> dict[str, str]:
-    """The columns that a partitioned table keeps in its folders' names, as in `country=DE`."""
+    """Return the partition columns in a file's folder names, such as `country=DE`."""
     pairs = (folder.partition("=") for folder in path.parent.parts if "=" in folder[1:])
     return {
         unquote(name): "" if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value)
@@ -94,6 +102,8 @@ def is_marker(name: str) -> bool:
     return name != ".." and _MARKER.fullmatch(name) is not None
 
 
-def _in_order(paths: Iterable[Path]) -> list[Path]:
-    """part-2 comes before part-10."""
-    return sorted(paths, key=lambda path: re.sub(r"\d+", lambda n: n[0].zfill(30), str(path)))
+def _sorted_naturally(paths: Iterable[Path]) -> list[Path]:
+    """Sort by name with numbers compared by value, so that part-2 comes before part-10."""
+    return sorted(
+        paths, key=lambda path: re.sub(r"\d+", lambda digits: digits[0].zfill(30), str(path))
+    )

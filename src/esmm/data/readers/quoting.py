@@ -1,53 +1,57 @@
-"""Quotes as writers really leave them, rewritten in the one way that Arrow reads (RFC 4180).
+"""Conversion of non-standard CSV quoting to RFC 4180, the only form that Arrow reads.
 
-Spark escapes a quote with a backslash. Hive quotes nothing, so a cell may just begin with a quote,
-and Arrow would take every row up to the next quote as part of that cell.
+Spark escapes a quote with a backslash. Hive quotes nothing, so a cell may happen to begin with a
+quote, and Arrow would take every row up to the next quote as part of that cell.
 """
 
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-BEYOND_CHANCE = 10  # lines of one cell that all look like rows, or such cells that close properly
+# This many cases are no coincidence: lines of one cell that all look like rows, or multi-line cells
+# that close properly.
+BEYOND_CHANCE = 10
 
+# These match a quoted cell whose inner quotes are doubled, or are escaped with a backslash.
 _DOUBLED = rb'"[^"]*+(?:""[^"]*+)*+"'
 _ESCAPED = rb'"[^"\\]*+(?:\\[\s\S][^"\\]*+)*+"'
 _UNESCAPED = {b'\\"': b'""', b"\\\\": b"\\"}
-_SAMPLE_BYTES = 1 << 17  # bytes
+_SAMPLE_BYTES = 1 << 17
 _SAMPLE_LINES = 300
 _REST_OF_LINE = re.compile(rb"[^\r\n]*")
 
 
 class QuoteError(Exception):
-    """A quote is never closed or, with `last_line`, could as well be a stray one as open a cell."""
+    """A quote is never closed. If `last_line` is set, it is closed there, but may be stray."""
 
     def __init__(self, first_line: int, last_line: int | None = None) -> None:
-        self.first_line, self.last_line = first_line, last_line  # in the text, from 1
+        self.first_line, self.last_line = first_line, last_line  # counted from 1
 
 
 class _Cell(NamedTuple):
     start: int
     end: int
     text: bytes  # without the spaces around it
-    is_quoted: bool  # or else its first quote is not closed at the end of a cell
+    is_quoted: bool  # If false, the cell's opening quote is not closed at the end of a cell.
 
 
 def looks_standard(text: bytes, separator: str) -> bool:
-    """A quick test, on the first lines that have quotes, that each is a row with standard ones."""
+    """Check quickly that the first lines with quotes are whole rows with standard quoting."""
     if uses_backslashes(text, separator):
         return False
     lines: list[bytes] = []
     end = 0
     while len(lines) < _SAMPLE_LINES and (quote := text.find(b'"', end)) >= 0:
         start = max(end, text.rfind(b"\n", end, quote))
-        end = _end(_REST_OF_LINE, text, quote)
+        end = _match_end(_REST_OF_LINE, text, quote)
         lines.append(text[start:end])
     return not lines or not any(_irregular_cells(b"\n".join(lines), separator, width=1))
 
 
 def uses_backslashes(text: bytes, separator: str) -> bool:
-    """Whether Spark's escape accounts for more of the quotes than doubling does."""
-    if b"\\" not in text or (first := text.find(b'\\"')) < 0:  # one byte is quicker to look for
+    """Whether Spark's backslash escape explains more of the quotes than doubling does."""
+    # Searching for a single byte first is faster.
+    if b"\\" not in text or (first := text.find(b'\\"')) < 0:
         return False
     start, end = (
         text.rfind(b"\n", 0, max(0, first - _SAMPLE_BYTES)),
@@ -59,6 +63,7 @@ def uses_backslashes(text: bytes, separator: str) -> bool:
 
 
 def without_backslashes(text: bytes, separator: str) -> bytes:
+    """Rewrite backslash-escaped quotes as doubled ones, if the text uses that escape."""
     if not uses_backslashes(text, separator):
         return text
     escaped, escape = _whole_cell(_ESCAPED, separator), re.compile(rb'\\["\\]')
@@ -66,7 +71,10 @@ def without_backslashes(text: bytes, separator: str) -> bytes:
 
 
 def with_standard_quotes(text: bytes, separator: str, width: int, *, strict: bool = True) -> bytes:
-    """Rows of `width` cells, with the same line breaks and with stray quotes made part of cells."""
+    """Rewrite rows of `width` cells with standard quoting, keeping every line break.
+
+    A stray quote becomes part of its cell. With `strict`, an unclosed or ambiguous one is an error.
+    """
     if b'"' not in text:
         return text
     text = without_backslashes(text, separator)
@@ -74,24 +82,24 @@ def with_standard_quotes(text: bytes, separator: str, width: int, *, strict: boo
         return text
     uses_quotes = _uses_quotes(text, separator, width)
     if strict and not uses_quotes:
-        _refuse_doubtful(text, [cell for cell in cells if cell.is_quoted], separator, width)
+        _refuse_ambiguous(text, [cell for cell in cells if cell.is_quoted], separator, width)
     pieces: list[bytes] = []
-    done = 0
+    copied_to = 0
     for cell in cells:
         if cell.is_quoted:
-            pieces += text[done : cell.start], cell.text
+            pieces += text[copied_to : cell.start], cell.text
         elif uses_quotes and cell.text.count(b'"') == 1:
             if strict:
                 raise QuoteError(_line_at(text, cell.start))
             continue
         else:
-            pieces += text[done : cell.start], b'"%b"' % cell.text.replace(b'"', b'""')
-        done = cell.end
-    return b"".join([*pieces, text[done:]])
+            pieces += text[copied_to : cell.start], b'"%b"' % cell.text.replace(b'"', b'""')
+        copied_to = cell.end
+    return b"".join([*pieces, text[copied_to:]])
 
 
-def _refuse_doubtful(text: bytes, cells: list[_Cell], separator: str, width: int) -> None:
-    """Stop at cells that could as well be rows, unless many are short, as addresses are."""
+def _refuse_ambiguous(text: bytes, cells: list[_Cell], separator: str, width: int) -> None:
+    """Fail on quoted cells that could also be rows, unless many are short, as addresses are."""
     spans = {cell: rows for cell in cells if (rows := _rows_spanned(text, cell, separator, width))}
     if spans and (len(spans) < BEYOND_CHANCE or (width > 2 and max(spans.values()) > 2)):
         first = next(iter(spans))
@@ -99,7 +107,7 @@ def _refuse_doubtful(text: bytes, cells: list[_Cell], separator: str, width: int
 
 
 def _uses_quotes(text: bytes, separator: str, width: int) -> bool:
-    """Whether quotes protect a separator or a line break. Such a writer leaves no stray ones."""
+    """Whether quotes protect a separator or a line break. Such a writer leaves no stray quotes."""
     cell_end = re.compile(rb"[%b]" % _cell_ends(separator))
     cells = (_quoted_cell(match) for match in _whole_cell(_DOUBLED, separator).finditer(text))
     return any(
@@ -109,44 +117,52 @@ def _uses_quotes(text: bytes, separator: str, width: int) -> bool:
 
 
 def _irregular_cells(text: bytes, separator: str, width: int) -> Iterator[_Cell]:
-    """Cells that begin with a quote and are unclosed, padded with spaces, or could hold a row."""
-    ends, mark = _cell_ends(separator), rb"\x%02x" % ord(separator)
-    one_line, unparted = rb'(?:[^"\r\n]++|"")*+', rb'(?:[^"%b]++|"")*+' % mark
-    short = rb"%b(?:%b%b){0,%d}+" % (unparted, mark, unparted, width - 2) if width > 1 else one_line
-    within_cell = rb'(?<=[^ %b])"[^%b]*+' % (ends, ends)
-    closed = rb'(?<![^%b])"(?:%b|%b)"(?![^%b])' % (ends, one_line, short, ends)
+    """Yield cells that begin with a quote and are unclosed, are padded or could hold a row."""
+    cell_ends, separator_bytes = _cell_ends(separator), rb"\x%02x" % ord(separator)
+    one_line, without_separator = rb'(?:[^"\r\n]++|"")*+', rb'(?:[^"%b]++|"")*+' % separator_bytes
+    shorter_than_row = (
+        rb"%b(?:%b%b){0,%d}+" % (without_separator, separator_bytes, without_separator, width - 2)
+        if width > 1
+        else one_line
+    )
+    within_cell = rb'(?<=[^ %b])"[^%b]*+' % (cell_ends, cell_ends)
+    closed = rb'(?<![^%b])"(?:%b|%b)"(?![^%b])' % (cell_ends, one_line, shorter_than_row, cell_ends)
     regular = re.compile(rb'(?:[^"]++|%b|%b)*+' % (closed, within_cell))
-    quoted, unquoted = _whole_cell(_DOUBLED, separator), re.compile(rb"[^%b]*" % ends)
-    at = 0
-    while (at := _end(regular, text, at)) < len(text):
-        start = at
+    quoted, unquoted = _whole_cell(_DOUBLED, separator), re.compile(rb"[^%b]*" % cell_ends)
+    position = 0
+    while (position := _match_end(regular, text, position)) < len(text):
+        start = position
         while text[start - 1 : start] == b" ":
             start -= 1
         if match := quoted.match(text, start):
             cell = _quoted_cell(match)
             rows = _rows_spanned(text, cell, separator, width)
-            # Text holds commas, but hardly ever tabs in just the numbers that make up rows.
+            # Free text may have as many commas as a row does, but hardly ever as many tabs.
             if not (rows >= BEYOND_CHANCE or (rows and width > 2 and not separator.isprintable())):
                 yield cell
-                at = cell.end
+                position = cell.end
                 continue
-        end = _end(unquoted, text, at)
-        if text[at - 1 : at] in (b"", b"\r", b"\n", separator.encode()):
-            yield _Cell(at, end, text[at:end], is_quoted=False)
-        at = end
+        end = _match_end(unquoted, text, position)
+        if text[position - 1 : position] in (b"", b"\r", b"\n", separator.encode()):
+            yield _Cell(position, end, text[position:end], is_quoted=False)
+        position = end
 
 
 def _rows_spanned(text: bytes, cell: _Cell, separator: str, width: int) -> int:
-    """How many lines a cell touches, if they are several and would be whole rows without it."""
+    """Count the rows that a multi-line cell would be if its quotes were stray, or return 0."""
     if b"\n" not in cell.text and b"\r" not in cell.text:
         return 0
     line_break = b"\n" if b"\n" in cell.text else b"\r"
     start = text.rfind(line_break, 0, cell.start) + 1
-    lines = list(filter(None, text[start : _end(_REST_OF_LINE, text, cell.end)].splitlines()))
-    mark = separator.encode()
-    rows = sum(line.count(mark) == width - 1 for line in lines)
+    lines = list(filter(None, text[start : _match_end(_REST_OF_LINE, text, cell.end)].splitlines()))
+    separator_bytes = separator.encode()
+    rows = sum(line.count(separator_bytes) == width - 1 for line in lines)
     before, after = text[max(0, cell.start - 2) : cell.start], text[cell.end : cell.end + 2]
-    is_deliberate = b'""' in cell.text[1:-1] or before == b'"' + mark or after == mark + b'"'
+    is_deliberate = (
+        b'""' in cell.text[1:-1]
+        or before == b'"' + separator_bytes
+        or after == separator_bytes + b'"'
+    )
     if rows < BEYOND_CHANCE and (is_deliberate or width == 1):
         return 0
     return rows if rows > 0.9 * len(lines) else 0
@@ -165,10 +181,11 @@ def _cell_ends(separator: str) -> bytes:
 
 
 def _whole_cell(pattern: bytes, separator: str) -> re.Pattern[bytes]:
+    """Compile `pattern` so that it matches only an entire cell, allowing spaces around it."""
     ends = _cell_ends(separator)
     return re.compile(rb"(?<![^%b]) *%b *(?![^%b])" % (ends, pattern, ends))
 
 
-def _end(pattern: re.Pattern[bytes], text: bytes, start: int) -> int:
+def _match_end(pattern: re.Pattern[bytes], text: bytes, start: int) -> int:
     match = pattern.match(text, start)
     return match.end() if match else start

@@ -1,4 +1,4 @@
-"""Telling a table's rows from what a report puts around them: titles, totals and footnotes."""
+"""Heuristics that tell a table's rows from the titles, totals and footnotes of a report."""
 
 import math
 import re
@@ -8,10 +8,12 @@ from itertools import accumulate
 
 Row = Sequence[str]
 
-NEIGHBOURS = 100  # rows that a possible totals row is compared with
+NEIGHBOURS = 100  # A possible totals row is compared with this many rows.
 
-_PLAINLY_TOTAL = re.compile(r"\W*((grand|sub)\W?totals?\b|totals?\s*:|totals\W*$)", re.IGNORECASE)
-_MAYBE_TOTAL = re.compile(
+_CLEAR_TOTAL_LABEL = re.compile(
+    r"\W*((grand|sub)\W?totals?\b|totals?\s*:|totals\W*$)", re.IGNORECASE
+)
+_POSSIBLE_TOTAL_LABEL = re.compile(
     r"\W*(tota(l|le|al|ux)\b.*|.*\stotal|sum(me|a)?|gesamt\w*|all|overall|[合总總総小][计計]|итого|всего)\W*",
     re.IGNORECASE,
 )
@@ -25,49 +27,51 @@ _NUMBER = re.compile(r"[\s$€£¥]*(-?\d[\d.,'\s]*)[$€£¥%\s]*")
 _NO_VALUE = re.compile(r"[\s\-\u2013\u2014]*|null|nan|n/a|\\n", re.IGNORECASE)
 
 
-def filled(cells: Row) -> int:
+def count_filled(cells: Row) -> int:
     return sum(bool(cell.strip()) for cell in cells)
 
 
 def header_index(rows: Sequence[Row]) -> int:
-    """A title or a note above the header fills fewer cells than a row of the table does."""
-    usual = Counter(map(len, rows)).most_common(1)[0][0]
-    fullest = max(filled(cells) for cells in rows if len(cells) == usual)
+    """Find the header: the first row that is about as full as the table's, unlike a title."""
+    usual_width = Counter(map(len, rows)).most_common(1)[0][0]
+    most_filled = max(count_filled(cells) for cells in rows if len(cells) == usual_width)
     return next(
         index
         for index, cells in enumerate(rows)
         # pandas gives its index column no name.
-        if filled(cells) >= 0.7 * fullest or (len(cells) == usual > 1 and all(cells[1:]))
+        if count_filled(cells) >= 0.7 * most_filled
+        or (len(cells) == usual_width > 1 and all(cells[1:]))
     )
 
 
 def is_data(header: Row, rows: Sequence[Row]) -> bool:
-    """Whether a header is really the first row of data: it has a number above all the numbers."""
+    """Whether a header is really data: each of its numeric columns is named by a number."""
     columns = [
         (name, values)
         for name, values in zip(header, _columns(rows, len(header)), strict=False)
         if not _NO_VALUE.fullmatch(name)
     ]
-    numbered = [(name, values) for name, values in columns if _NUMBER.fullmatch(name)]
-    if not numbered:
+    numeric_headers = [(name, values) for name, values in columns if _NUMBER.fullmatch(name)]
+    if not numeric_headers:
         return False
-    if [name for name, _ in numbered] == list(map(str, range(len(numbered)))):  # pandas' names
+    # pandas names columns 0, 1, 2 by default.
+    if [name for name, _ in numeric_headers] == list(map(str, range(len(numeric_headers)))):
         return False
-    named = (values for name, values in columns if not _NUMBER.fullmatch(name))
-    if any(all(map(_NUMBER.fullmatch, values)) for values in named):
+    under_text_headers = (values for name, values in columns if not _NUMBER.fullmatch(name))
+    if any(all(map(_NUMBER.fullmatch, values)) for values in under_text_headers):
         return False
-    return any(name in values or not name.isdigit() for name, values in numbered)
+    return any(name in values or not name.isdigit() for name, values in numeric_headers)
 
 
-def is_rule(cells: Row) -> bool:
-    """The line of dashes that SQL clients print under a header."""
+def is_dashed_line(cells: Row) -> bool:
+    """Whether a row is the line of dashes that SQL clients print under a header."""
     return all(re.fullmatch(r"\s*[-+=]{2,}\s*|-", cell) for cell in cells) and "--" in "".join(
         cells
     )
 
 
 def is_full(cells: Row, width: int) -> bool:
-    return len(cells) == width and filled(cells) > 1
+    return len(cells) == width and count_filled(cells) > 1
 
 
 def is_footnote(cells: Row, width: int, after_empty_row: bool) -> bool:
@@ -82,10 +86,10 @@ def has_total_label(cells: Row) -> bool:
 
 
 def is_totals(cells: Row, neighbours: Sequence[Row], decimal_comma: bool) -> bool:
-    """Whether a row sums up `neighbours`, which are given nearest first.
+    """Whether a row is the total of `neighbours`, which are ordered nearest first.
 
-    Its label is not enough, since Total is also a brand. So each cell is evidence: a sum or an
-    unusual blank speaks for a totals row, and an ordinary value against.
+    A label is not enough, since Total is also a brand. So each cell votes: a sum or an unusual
+    blank counts for a totals row, and an ordinary value counts against.
     """
     labels = [cell for cell in cells if _is_total_label(cell)]
     if not labels and cells[0].strip():
@@ -108,37 +112,46 @@ def is_totals(cells: Row, neighbours: Sequence[Row], decimal_comma: bool) -> boo
             sums += 1
         elif cell not in labels and len(set(values)) > 1 and number != sum(numbers):
             ordinary += cell in values or math.isnan(number)
-    if not labels:  # as from SQL's ROLLUP, or Excel's AutoSum
+    if not labels:  # SQL's ROLLUP and Excel's AutoSum write no label.
         return bool(sums and blanks and not ordinary)
-    if any(map(_PLAINLY_TOTAL.match, labels)):
+    if any(map(_CLEAR_TOTAL_LABEL.match, labels)):
         return 2 * sums + blanks + 1 > ordinary
     ordinary += sum(labels[0] in row for row in neighbours) > 1
     return 2 * sums + max(blanks - 1, 0) > ordinary
 
 
 def _are_unsaved_formulas(cells: Row, columns: list[Row]) -> bool:
-    """Libraries that write workbooks save every formula's value as 0."""
+    """Whether a row holds formulas that were never computed, which libraries save as 0."""
     if not all(cell in ("", "0") or _is_total_label(cell) for cell in cells):
         return False
     pairs = zip(cells, columns, strict=True)
-    return any(cell == "0" and all(_number(v, False) > 0 for v in values) for cell, values in pairs)
+    return any(
+        cell == "0" and all(_number(value, False) > 0 for value in values) for cell, values in pairs
+    )
 
 
 def _is_total_label(cell: str) -> bool:
-    return len(cell) < 100 and bool(_PLAINLY_TOTAL.match(cell) or _MAYBE_TOTAL.fullmatch(cell))
+    return len(cell) < 100 and bool(
+        _CLEAR_TOTAL_LABEL.match(cell) or _POSSIBLE_TOTAL_LABEL.fullmatch(cell)
+    )
 
 
 def _is_summary(number: float, numbers: list[float], *, labelled: bool) -> bool:
-    """Whether it is a count, a rate, or the sum of the nearest few numbers or of these and more."""
+    """Whether `number` is a count, a rate or a sum of its column's `numbers`.
+
+    A sum may cover only the nearest few of them, or all of them and further rows.
+    """
     if len(numbers) >= 20 and labelled and not math.isnan(number):
-        is_count = all(map(math.isnan, numbers))  # under a column of text
+        is_count = all(map(math.isnan, numbers))  # A number under a column of text is a count.
         if is_count or (set(numbers) == {0, 1} and number not in (0, 1)):
             return True
     if not numbers or math.isnan(sum(numbers)) or not number > max(numbers):
         return False
     if sum(value > 0 for value in numbers) >= 10 and number > 0.999 * sum(numbers):
         return True
-    return labelled and any(math.isclose(number, s, rel_tol=1e-3) for s in accumulate(numbers))
+    return labelled and any(
+        math.isclose(number, running_sum, rel_tol=1e-3) for running_sum in accumulate(numbers)
+    )
 
 
 def _number(cell: str, decimal_comma: bool) -> float:

@@ -1,4 +1,4 @@
-"""What the readers of text files share: compression, encoding and the longest line."""
+"""The base of the text file readers, which handles compression, encoding and long lines."""
 
 import codecs
 import io
@@ -24,6 +24,8 @@ ENCODINGS += [f"utf-{bits}{order}" for bits in (16, 32) for order in ("", "-le",
 
 
 class TextPart(Part):
+    """A text file that may be compressed. Its encoding is detected unless it is given."""
+
     def __init__(self, path: Path, encoding: str | None, name: str | None = None) -> None:
         self.path, self.name = path, name or str(path)
         self.compression = compression_of(path)
@@ -66,26 +68,26 @@ class TextPart(Part):
                 yield line
 
     def blocks(self) -> Iterator[bytes]:
-        """The file as UTF-8, in pieces that end where a row does.
+        """Yield the file as UTF-8, in blocks that end where a row does.
 
-        Arrow's own streaming reader runs far ahead on other threads, and can abort the process if
-        it ends while they hold a Python object.
+        Arrow's own streaming reader is not used. It reads far ahead on other threads, and can abort
+        the process if that ends while they hold a Python object.
         """
         with self.open_bytes() as file:
             text, rest = pa.transcoding_input_stream(file, self.encoding, "utf-8"), b""
-            while more := text.read(BLOCK):
-                block = rest + more
+            while chunk := text.read(BLOCK):
+                block = rest + chunk
                 end = self._end_of_last_row(block)
                 rest = block[end:]
                 if len(rest) > LONGEST_LINE:
-                    deque(self.lines(), maxlen=0)  # names the line
+                    deque(self.lines(), maxlen=0)  # This raises an error that names the long line.
                 if end:
                     yield block[:end]
             if rest.strip():
                 yield rest
 
     def _end_of_last_row(self, block: bytes) -> int:
-        """The last line end outside quotes or, if a stray quote upsets the count, the very last."""
+        """Find the last line end outside quotes. If a stray quote hides it, take the very last."""
         last = end = (block.rfind(b"\n") + 1) or (block.rfind(b"\r") + 1)
         quotes = block.count(b'"', 0, end) if b'"' in block else 0
         while quotes % 2:
@@ -102,17 +104,18 @@ class TextPart(Part):
 
 
 def _encoding_of(head: bytes) -> str:
-    if head.isascii() and b"\0" not in head:  # nothing to go by, and later lines may be UTF-8
+    # ASCII shows nothing about the encoding, and later lines may be UTF-8.
+    if head.isascii() and b"\0" not in head:
         return "utf-8"
-    import chardet  # it takes a tenth of a second to load
+    import chardet  # It is imported here because loading it takes a tenth of a second.
 
     return chardet.detect(head, max_bytes=HEAD, include_encodings=ENCODINGS)["encoding"] or "utf-8"
 
 
 def parse_csv(text: bytes, types: dict[str, pa.DataType], **dialect: Any) -> pa.RecordBatch:
-    """Rows with these columns and no header. Nothing is taken as missing."""
+    """Parse headerless CSV with the columns in `types`. No value is read as missing."""
     table = pyarrow.csv.read_csv(
-        pa.array([text or b"\n"]).buffers()[2],  # a copy that Arrow owns, for its threads
+        pa.array([text or b"\n"]).buffers()[2],  # Arrow's threads get a copy that Arrow owns.
         pyarrow.csv.ReadOptions(column_names=list(types), block_size=LONGEST_LINE),
         pyarrow.csv.ParseOptions(**dialect),
         pyarrow.csv.ConvertOptions(column_types=types, null_values=[]),

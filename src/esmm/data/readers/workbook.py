@@ -1,4 +1,4 @@
-"""Excel and OpenDocument workbooks. A sheet is turned into CSV text, and read as that."""
+"""A reader for Excel and OpenDocument workbooks, which converts each sheet to CSV text."""
 
 import csv
 import io
@@ -16,10 +16,13 @@ from esmm.data.readers.formats import check_archive
 from esmm.errors import DataError, needing_extra
 from esmm.runtime import progress
 
-_EXACT = 2**53  # larger numbers have lost digits, and must not be spelled as if they had not
+# Larger numbers have lost digits, so they keep an exponent and can't pass for exact ids.
+_LARGEST_EXACT = 2**53
 
 
 class SheetPart(DelimitedPart):
+    """One sheet, held in memory as compressed CSV."""
+
     def __init__(self, path: Path, sheet: str, rows: list[list[Any]]) -> None:
         # Quoting every cell leaves no doubt about any quote or line break within one.
         csv.writer(text := io.StringIO(), quoting=csv.QUOTE_ALL).writerows(_as_text(rows))
@@ -34,17 +37,17 @@ class SheetPart(DelimitedPart):
         with pa.input_stream(self._text, compression="zstd") as stream:
             yield stream
 
-    def _separator_of(self, head: bytes) -> str:
+    def _detect_separator(self, head: bytes) -> str:
         return ","
 
-    def _line(self, line: int) -> str:
+    def _locate(self, line: int) -> str:
         reader = csv.reader(self.lines())
         row = next(row for row, _ in enumerate(reader, 1) if reader.line_num >= line)
         return f"{self.name}, row {row:,}"
 
 
 def open_workbook(path: Path) -> list[SheetPart]:
-    """The largest visible sheet, and those with the same columns."""
+    """Open the largest visible sheet, and every other that has the same columns."""
     sheets, hidden = _read_sheets(path)
     if not sheets:
         raise DataError(f"{path} is empty.")
@@ -69,14 +72,14 @@ def open_workbook(path: Path) -> list[SheetPart]:
 
 
 def _read_sheets(path: Path) -> tuple[dict[str, list[list[Any]]], list[str]]:
-    """The rows of each visible sheet that has any, and the names of the hidden sheets."""
+    """Return the rows of each visible sheet that is not empty, and the hidden sheets' names."""
     with needing_extra("excel"):
         import python_calamine as calamine
 
     check_archive(path)
     sheets, hidden = {}, []
     try:
-        # Given a path, calamine would go by its extension.
+        # calamine is given an open file, since it would trust a path's extension.
         with path.open("rb") as file, calamine.load_workbook(file) as workbook:
             for entry in workbook.sheets_metadata:
                 if entry.typ != calamine.SheetTypeEnum.WorkSheet:
@@ -84,10 +87,10 @@ def _read_sheets(path: Path) -> tuple[dict[str, list[list[Any]]], list[str]]:
                 if entry.visible != calamine.SheetVisibleEnum.Visible:
                     hidden.append(entry.name)
                     continue
-                merges = path.suffix.lower() != ".ods"
-                sheet = workbook.get_sheet_by_name(entry.name, load_merged_cells=merges)
+                has_merged_ranges = path.suffix.lower() != ".ods"
+                sheet = workbook.get_sheet_by_name(entry.name, load_merged_cells=has_merged_ranges)
                 rows = sheet.to_python(skip_empty_area=False, preserve_errors=True)
-                _fill_down(rows, sheet.merged_cell_ranges if merges else [])
+                _fill_down(rows, sheet.merged_cell_ranges if has_merged_ranges else [])
                 if any(str(cell).strip() for row in rows for cell in row):
                     sheets[entry.name] = rows
     except calamine.CalamineError as error:
@@ -98,14 +101,14 @@ def _read_sheets(path: Path) -> tuple[dict[str, list[list[Any]]], list[str]]:
 def _fill_down(
     rows: list[list[Any]], merged: list[tuple[tuple[int, int], tuple[int, int]]]
 ) -> None:
-    """A cell merged over several rows holds its value only in the first."""
+    """Copy the value of each vertically merged cell from its first row to the others."""
     for (top, left), (bottom, right) in merged:
         for row in rows[top + 1 : bottom + 1] if left == right < len(rows[0]) else ():
             row[left] = rows[top][left]
 
 
 def _has_header(rows: list[list[Any]], columns: list[str]) -> bool:
-    """Whether a row has most of these names. The log then reports any that are missing."""
+    """Whether an early row has most of `columns`. The log later reports any that are missing."""
     names = {folded(name) for name in columns} - {""}
     shared = (names & set(map(folded, row)) for row in _as_text(rows[:HEAD_LINES]))
     return any(len(common) > 0.7 * len(names) for common in shared)
@@ -124,9 +127,9 @@ def _cell_text(cell: Any, has_times: bool) -> str:
     if isinstance(cell, timedelta):
         cell = cell.total_seconds()
     if type(cell) in (int, float):
-        if abs(cell) > _EXACT:
+        if abs(cell) > _LARGEST_EXACT:
             return f"{cell:.15e}"
         return str(int(cell)) if cell % 1 == 0 else repr(cell)
     if type(cell) is date and has_times:
         return f"{cell} 00:00:00"
-    return str(getattr(cell, "value", cell))  # an error cell's value is its text, such as #N/A
+    return str(getattr(cell, "value", cell))  # An error cell's value is its text, such as #N/A.
