@@ -19,7 +19,7 @@ from esmm.impressions.joined import Impressions
 from esmm.impressions.labels import Labeller
 from esmm.runtime.files import Scratch
 
-NO_FOLD = FOLDS  # of rows that are not learned from, and so may see what every fold taught
+NO_FOLD = FOLDS  # for rows that are not trained on, which may use the statistics of all folds
 
 
 @dataclass(frozen=True)
@@ -27,12 +27,13 @@ class Dataset:
     features: Encoded
     labels: Labels
     funnel: Funnel
-    maturity: NDArray[np.float32]  # the chance that a row's conversion would have been seen by now
+    maturity: NDArray[np.float32]  # the chance that a row's delayed goal has been seen by now
     folds: NDArray[np.uint8]
-    # Where the folds are periods that can show a trend: the middle of each, then 1 for the end.
+    # If the folds are periods that can show a trend, each fold's middle, on a scale from -1 at the
+    # log's start to 1 at its end. The last entry, for `NO_FOLD`, is 1.
     periods: NDArray[np.float32] | None = None
-    # In an update: clicks learned before, which only bring news of their conversion. The funnel
-    # doesn't count them.
+    # In an update, these rows were trained on before and have since had more time to convert. The
+    # funnel doesn't count them.
     revisited: NDArray[np.bool_] | None = None
     delays: Delays | None = None
     group: str | None = None  # the column that kept rows in one fold
@@ -67,17 +68,20 @@ def encode_dataset(
 ) -> Dataset:
     shared = encoder.encode_shared(impressions.sides, scratch)
     files = _Files(len(encoder.list_tables), scratch)
-    also = [*labeller.columns, *filter(impressions.log.names.find, encoder.optional_columns)]
-    stand_ins = {key: own.take(np.empty(0, np.int64))[0] for key, own in shared.items()}
+    extra_columns = [
+        *labeller.columns,
+        *filter(impressions.log.names.find, encoder.optional_columns),
+    ]
+    stand_ins = {key: lists.take(np.empty(0, np.int64))[0] for key, lists in shared.items()}
 
     def completed(key: TableKey, lists: Ragged) -> Ragged:
         return shared[key]._replace(owners=lists.owners) if key in shared else lists
 
     def encoded(batch: Batch) -> tuple[Encoded, Labels]:
-        # Shared lists are large, and every worker has them.
+        # Shared lists are large and every worker has them, so batches carry empty stand-ins.
         return encoder.encode(batch, stand_ins), labeller.read(batch)
 
-    for features, labels in impressions.map("Encoding", encoded, also):
+    for features, labels in impressions.map("Encoding", encoded, extra_columns):
         files.append(
             features._replace(lists=list(map(completed, encoder.list_tables, features.lists))),
             labels,
@@ -97,29 +101,37 @@ def subset(
     scratch: Scratch,
     revisited: NDArray[np.bool_] | None = None,
 ) -> Dataset:
-    """A copy of some rows."""
+    """Copy the rows in `pieces` to a new dataset on disk."""
     files, funnel = _Files(len(dataset.features.lists), scratch), Funnel(dataset.goals)
-    more = ArrayFiles(scratch, 2)
+    row_files = ArrayFiles(scratch, 2)
     for rows in pieces:
-        done, labels = more.lengths[0], Labels._make(array[rows] for array in dataset.labels)
-        counted = slice(None) if revisited is None else ~revisited[done : done + len(rows)]
+        start, labels = row_files.lengths[0], Labels._make(array[rows] for array in dataset.labels)
+        counted = slice(None) if revisited is None else ~revisited[start : start + len(rows)]
         funnel.add(Labels._make(array[counted] for array in labels))
         files.append(dataset.features.take(rows), labels)
-        more.append([dataset.maturity[rows], dataset.folds[rows]])
-    (features, labels), (row_maturity, folds) = files.finish(), more.finish()
+        row_files.append([dataset.maturity[rows], dataset.folds[rows]])
+    (features, labels), (row_maturity, folds) = files.finish(), row_files.finish()
     return Dataset(features, labels, funnel, row_maturity, folds, dataset.periods, revisited)
 
 
 def without_columns(
-    dataset: Dataset, of_codes: Collection[int], of_numbers: Collection[int], scratch: Scratch
+    dataset: Dataset,
+    code_columns: Collection[int],
+    number_columns: Collection[int],
+    scratch: Scratch,
 ) -> Dataset:
+    """Drop these columns of the codes and of the numbers."""
+
     def without(array: NDArray[Any], columns: Collection[int]) -> NDArray[Any]:
-        pieces = (np.delete(array[at], list(columns), axis=1) for at in chunks(len(array)))
+        pieces = (np.delete(array[chunk], list(columns), axis=1) for chunk in chunks(len(array)))
         return written(pieces, scratch) if columns else array
 
-    own = dataset.features
-    codes, numbers = without(own.codes, of_codes), without(own.numbers, of_numbers)
-    return replace(dataset, features=own._replace(codes=codes, numbers=numbers))
+    features = dataset.features
+    codes, numbers = (
+        without(features.codes, code_columns),
+        without(features.numbers, number_columns),
+    )
+    return replace(dataset, features=features._replace(codes=codes, numbers=numbers))
 
 
 class _Files:

@@ -1,4 +1,4 @@
-"""Whether a label varies between a column's values more, or less, than given rates explain."""
+"""A test for overdispersion: whether a label varies between a column's values beyond chance."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,10 +13,10 @@ def dispersion(
     residual: NDArray[np.float64],
     variance: NDArray[np.float64],
 ) -> float:
-    """A z-score: about 0 where rows of one value are independent, given their rates.
+    """A z-score that is about 0 if rows with one value are independent, given their rates.
 
-    It sums the products of residuals over pairs of rows with the same value, with frequent values
-    weighed down. Code 0 is no value.
+    It sums the products of residuals over pairs of rows with the same value, and gives frequent
+    values less weight. Rows with code 0 have no value, and are ignored.
     """
     sums = np.zeros((size, 4))
     for row, code in enumerate(codes):
@@ -24,9 +24,9 @@ def dispersion(
         sums[code, 1] += residual[row] ** 2
         sums[code, 2] += variance[row]
         sums[code, 3] += variance[row] ** 2
-    excess, spread = 0.0, 1e-12
+    excess, excess_variance = 0.0, 1e-12
     for code in range(1, size):
         weight = 1 / (1 + sums[code, 2] / 10) ** 2
         excess += weight * (sums[code, 0] ** 2 - sums[code, 1])
-        spread += 2 * weight**2 * (sums[code, 2] ** 2 - sums[code, 3])
-    return excess / spread**0.5  # type: ignore[no-any-return]
+        excess_variance += 2 * weight**2 * (sums[code, 2] ** 2 - sums[code, 3])
+    return excess / excess_variance**0.5  # type: ignore[no-any-return]

@@ -10,8 +10,9 @@ from esmm.features.encoded import Encoded, Rows, chunks
 
 SAMPLE_ROWS = 200_000
 LEAST_DISTINCT_ROWS, LEAST_REPEATED, LEAST_POSITIVES = 200, 0.02, 20
-# How far a positive row's twins are positive too, from 0 at the base rate to 1 for exact copies.
-# The higher bar is for logs in which one id decides the whole row, since such rows agree anyway.
+# Agreement is how often the rows identical to a positive row are positive too, from 0 at the base
+# rate to 1 for exact copies. The higher threshold is for logs in which one id decides the whole
+# row, since such rows agree anyway.
 LEAST_AGREEMENT, LEAST_AGREEMENT_OF_ONE_ID = 0.25, 0.9
 
 Hashes = NDArray[np.uint64]
@@ -46,26 +47,33 @@ def has_copied_rows(dataset: Dataset, largest_vocabulary: int) -> bool:
     """
     step = len(dataset) // SAMPLE_ROWS + 1
     pieces = []
-    for at in chunks(len(dataset), 1 << 14):
-        rows = np.arange(at.start, at.stop)
+    for chunk in chunks(len(dataset), 1 << 14):
+        rows = np.arange(chunk.start, chunk.stop)
         hashes = row_hashes(dataset.features, rows)
-        sampled = hashes % np.uint64(step) == 0  # by hash, so that twins are sampled together
+        sampled = hashes % np.uint64(step) == 0  # by hash, so that copies are sampled together
         pieces.append((rows[sampled], hashes[sampled]))
     rows, hashes = map(np.concatenate, zip(*pieces, strict=True))
-    _, twins_of_row, sizes = np.unique(hashes, return_inverse=True, return_counts=True)
+    _, set_of_row, sizes = np.unique(hashes, return_inverse=True, return_counts=True)
     if len(sizes) < LEAST_DISTINCT_ROWS or len(sizes) > (1 - LEAST_REPEATED) * len(rows):
         return False
     is_one_id = len(sizes) * step < 2 * largest_vocabulary
-    for label in (dataset.labels.conversion, dataset.labels.click):  # the rarer says more
-        if (agreement := _agreement(label[rows], twins_of_row, sizes)) is not None:
+    positives = dataset.funnel.positives
+    # The rarest label is the least likely to agree by chance, so it is tried first.
+    for goal in sorted(range(len(positives)), key=positives.__getitem__):
+        if (
+            agreement := _agreement(dataset.labels.positive[rows, goal], set_of_row, sizes)
+        ) is not None:
             return agreement > (LEAST_AGREEMENT_OF_ONE_ID if is_one_id else LEAST_AGREEMENT)
     return False
 
 
-def _agreement(label: NDArray[np.bool_], twins_of_row: Rows, sizes: Rows) -> float | None:
-    """It is taken on the smallest sets of twins, which hold the fewest chance repeats."""
-    positives = np.bincount(twins_of_row, label)[twins_of_row[label]]
-    size = sizes[twins_of_row[label]]
+def _agreement(label: NDArray[np.bool_], set_of_row: Rows, sizes: Rows) -> float | None:
+    """The label's agreement among identical rows, or None if too few positives repeat.
+
+    It is measured on the smallest sets of identical rows, which hold the fewest chance repeats.
+    """
+    positives = np.bincount(set_of_row, label)[set_of_row[label]]
+    size = sizes[set_of_row[label]]
     repeated_sizes = np.sort(size[size > 1])
     if len(repeated_sizes) < LEAST_POSITIVES or label.all():
         return None

@@ -1,7 +1,8 @@
-"""Each training row's fold. Related rows share one, so that none is predicted from its siblings.
+"""Assigning each training row to a fold, for out-of-fold target statistics and for validation.
 
-A row is trained on what the other folds say about its values. Were a search split, its rows would
-give each other's clicks away, and the model would lean on evidence that a new search never has.
+A row is trained on the statistics of the other folds, so related rows must share a fold. If one
+search's rows were split, they would leak each other's clicks, and the model would rely on
+information that a new search never has.
 """
 
 from dataclasses import replace
@@ -40,12 +41,15 @@ def run_length(rows: int) -> int:
 def with_folds(
     encoder: Encoder, dataset: Dataset, group: str | None, seed: int, scratch: Scratch
 ) -> Dataset:
-    """By period, else by a group, else by content, else by runs.
+    """Assign folds by the first rule that applies.
 
-    A brief group goes by its first time.
+    1. By time period. A short-lived group, such as a search, takes the period of its first row.
+    2. By group, whether the user named it or it was detected.
+    3. By a hash of the features, if many rows are copies of others.
+    4. By runs of neighbouring rows.
     """
     rng, rows, run = np.random.default_rng(seed), len(dataset), run_length(len(dataset))
-    of_run, of_period = _deal(rows // run + 1, rng), _deal(FOLDS, rng)
+    fold_of_run, fold_of_period = _deal(rows // run + 1, rng), _deal(FOLDS, rng)
     codes, time = dataset.features.codes, dataset.labels.time
     names = [field.role.name for field in encoder.singles]
     column = names.index(group) if group in names else None
@@ -59,26 +63,26 @@ def with_folds(
     has_copies = column is None and not periods and _find_copies(encoder, dataset)
     if column is not None:
         field = encoder.singles[column]
-        of_group = _deal(field.size, rng)
+        fold_of_group = _deal(field.size, rng)
 
-    def folds_of(at: slice) -> NDArray[np.uint8]:
-        numbers = np.arange(at.start, at.stop)
-        folds: NDArray[np.uint8] = of_run[numbers // run]
+    def folds_of(chunk: slice) -> NDArray[np.uint8]:
+        row_numbers = np.arange(chunk.start, chunk.stop)
+        folds: NDArray[np.uint8] = fold_of_run[row_numbers // run]
         if has_copies:
-            hashes = mixed(row_hashes(dataset.features, numbers) + np.uint64(seed))
+            hashes = mixed(row_hashes(dataset.features, row_numbers) + np.uint64(seed))
             folds = (hashes % np.uint64(FOLDS)).astype(np.uint8)
         if column is not None:
             folds = np.where(
-                _is_alone(codes[at, column], field), folds, of_group[codes[at, column]]
+                _is_alone(codes[chunk, column], field), folds, fold_of_group[codes[chunk, column]]
             )
         if periods:
-            by_time = of_period[periods.edges.searchsorted(time[at], "right")]
-            folds = np.where(np.isnan(time[at]), folds, by_time)
+            by_time = fold_of_period[periods.edges.searchsorted(time[chunk], "right")]
+            folds = np.where(np.isnan(time[chunk]), folds, by_time)
         return folds
 
     folds, middles = written(map(folds_of, chunks(rows)), scratch), None
     if periods and periods.days > SHORTEST_TREND:
-        middles = np.append(periods.middles[of_period.argsort()], 1).astype(np.float32)
+        middles = np.append(periods.middles[fold_of_period.argsort()], 1).astype(np.float32)
     group = None if column is None else names[column]
     return replace(dataset, folds=folds, periods=middles, group=group)
 
@@ -98,48 +102,54 @@ def without_passing_ids(
         is_unwanted = is_group and not schema.group_is_feature
         if is_unwanted or counts.sum() < LEAST_REPEATED * len(dataset):
             columns.append(column)
-        # As a request's rows are. A later id lies beyond these, so its size says nothing.
+        # Most repeats lie within one fold, as a request id's do. Such an id is also useless as a
+        # number, since later ids lie beyond the range seen in training.
         if everywhere[everywhere > 1].sum() - counts.sum() > len(dataset) / 2:
             bunched.add(field.role.name)
 
     passing = {encoder.singles[column].role.name for column in columns}
     ids = [
-        at
-        for at, s in enumerate(encoder.scales)
-        if s.role.name in (passing | bunched) & schema.serial
+        index
+        for index, scale in enumerate(encoder.scales)
+        if scale.role.name in (passing | bunched) & schema.serial
     ]
     left_out = dict.fromkeys(sorted(passing), "its values never come back later")
     if schema.group in passing:
         left_out[schema.group] = "the group"
-    fields = [field for at, field in enumerate(encoder.fields) if at not in columns]
-    scales = [scale for at, scale in enumerate(encoder.scales) if at not in ids]
+    fields = [field for index, field in enumerate(encoder.fields) if index not in columns]
+    scales = [scale for index, scale in enumerate(encoder.scales) if index not in ids]
     encoder = replace(encoder, fields=fields, scales=scales)
     return encoder, without_columns(dataset, columns, ids, scratch), left_out
 
 
 def _deal(count: int, rng: np.random.Generator) -> NDArray[np.uint8]:
-    """Folds for things in a row. Each ten from the start go to the ten folds."""
-    tens = np.tile(np.arange(FOLDS, dtype=np.uint8), (count // FOLDS + 1, 1))
-    return rng.permuted(tens, axis=1).ravel()[:count]
+    """Random folds for `count` things in a sequence. Each block of `FOLDS` covers every fold."""
+    blocks = np.tile(np.arange(FOLDS, dtype=np.uint8), (count // FOLDS + 1, 1))
+    return rng.permuted(blocks, axis=1).ravel()[:count]
 
 
 def _is_alone(codes: NDArray[np.int32], field: Field) -> NDArray[np.bool_]:
+    """Whether each row belongs to no group, because its id is missing or unknown."""
     return np.asarray((codes == UNKNOWN) | (codes == field.missing_code))
 
 
 def _first_times(time: Times, groups: NDArray[np.int32], field: Field, scratch: Scratch) -> Times:
+    """For each row, the earliest time in its group."""
     first = np.full(field.size, np.nan)
-    for at in chunks(len(time)):
-        np.fmin.at(first, groups[at], time[at])
+    for chunk in chunks(len(time)):
+        np.fmin.at(first, groups[chunk], time[chunk])
     pieces = (
-        np.where(_is_alone(groups[at], field), time[at], first[groups[at]])
-        for at in chunks(len(time))
+        np.where(_is_alone(groups[chunk], field), time[chunk], first[groups[chunk]])
+        for chunk in chunks(len(time))
     )
     return written(pieces, scratch)
 
 
 def _outlast_periods(first: Times, time: Times) -> bool:
-    """As users do, and searches don't. Their first times then say who they are, and not when."""
+    """Whether groups span more than one time fold, as users do and searches don't.
+
+    Folds by first time would then sort the groups by kind, and no longer be periods.
+    """
     sampled = slice(None, None, len(time) // SAMPLE + 1)
     start, end = np.nanquantile(time[sampled], [0.01, 0.99])
     return bool(np.nanmean(time[sampled] - first[sampled]) > (end - start) / FOLDS)
@@ -147,7 +157,7 @@ def _outlast_periods(first: Times, time: Times) -> bool:
 
 class _Periods(NamedTuple):
     edges: Times
-    middles: Times  # by their rows: -1 is the log's start, and 1 its end
+    middles: Times  # on a scale of rows, from -1 at the log's start to 1 at its end
     days: float
 
 
@@ -171,6 +181,7 @@ def _find_copies(encoder: Encoder, dataset: Dataset) -> bool:
 
 
 def _find_group(encoder: Encoder, dataset: Dataset) -> int | None:
+    """The column, if any, whose rows compete for clicks as the results of one search do."""
     click, step = dataset.labels.click, len(dataset) // SAMPLE + 1
     rate = float(click.mean())
     scores = {}
@@ -179,7 +190,8 @@ def _find_group(encoder: Encoder, dataset: Dataset) -> int | None:
             # A large log is sampled by value, since whole groups are needed.
             codes = dataset.features.codes[:, column]
             sampled = [
-                at.start + np.flatnonzero(codes[at] % step == step - 1) for at in chunks(len(codes))
+                chunk.start + np.flatnonzero(codes[chunk] % step == step - 1)
+                for chunk in chunks(len(codes))
             ]
             rows = np.concatenate(sampled)
             variance = np.full(len(rows), rate * (1 - rate))
@@ -195,10 +207,13 @@ def _find_group(encoder: Encoder, dataset: Dataset) -> int | None:
 def _surplus_without_clicks(
     codes: NDArray[np.int64], click: NDArray[np.bool_], rate: float
 ) -> float:
-    """A z-score. It is far below 0 where a list is only logged once something in it is clicked."""
+    """A z-score for the number of groups that have no click.
+
+    It is far below 0 where a result list is logged only once something in it is clicked.
+    """
     sizes, clicks = np.bincount(codes)[1:], np.bincount(codes, click)[1:]
     chances = (1 - rate) ** sizes[sizes > 1]
     observed = np.count_nonzero(clicks[sizes > 1] == 0)
-    if observed > chances.sum() / 2:  # a value's rate may just fall with its count
+    if observed > chances.sum() / 2:  # frequent values may simply have lower rates
         return 0
     return float((observed - chances.sum()) / np.sqrt(chances @ (1 - chances) + 1))

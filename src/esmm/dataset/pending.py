@@ -22,56 +22,60 @@ from esmm.dataset.timeline import (
 )
 from esmm.features.encoded import chunks
 from esmm.features.store import written
+from esmm.goals import delayed_goal
 from esmm.runtime import progress
 from esmm.runtime.files import Scratch
 
-BINS_IN_WINDOW, WINDOWS = 14, 4  # looked at, from the log's end back
-SHORTEST_LOG = 2 * DAY  # in a shorter one, a fall can't be told from the hours' own rates
+BINS_IN_WINDOW, WINDOWS = 14, 4  # the test looks at the log's last `WINDOWS` windows
+SHORTEST_LOG = 2 * DAY  # in a shorter log, a fall can't be told from the time of day's effect
 SETTLED = 0.99  # a row that has had this much of its chance to convert counts as mature
-LEAST_LOSS = 0.1  # of the youngest rows' conversions
-SHARED_FALL = 0.25  # of the conversions' fall, on the log scale, by which clicks share it
+LEAST_LOSS = 0.1  # a smaller fall in the youngest rows' rate is ignored
+SHARED_FALL = 0.25  # the fall is real if the parent's rate shows this much of it, on the log scale
 DELAY_COST = 10  # in deviance, as the other shapes' costs are
 
 
 def with_pending_conversions(dataset: Dataset, window: float, scratch: Scratch) -> Dataset:
-    """With each row's maturity estimated from the fall in conversions, where there is one."""
+    """Estimate each row's maturity from a recent fall in the delayed goal's rate, if it has one."""
     time = dataset.labels.time
     end, span = end_and_span(time)
-    if span < SHORTEST_LOG:
+    if span < SHORTEST_LOG or (index := delayed_goal(dataset.goals)) is None:
         return dataset
     width = min(window, 2 / 3 * span) / BINS_IN_WINDOW
     bins = AgeBins(end, width, int(min(WINDOWS * BINS_IN_WINDOW, np.ceil(span / width))))
-    rows, clicks, conversions = _funnel_by_age(dataset, bins)
-    if (seen := _recent_fall(clicks, conversions)) is None:
+    if (seen := _recent_fall(*_counts_by_age(dataset, index, bins))) is None:
         return dataset
-    of_clicks = _recent_fall(rows, clicks)
-    if of_clicks is not None and np.log(of_clicks).sum() < SHARED_FALL * np.log(seen).sum():
-        return dataset
+    goal, parent_name = dataset.goals[index], "impression"
+    if goal.parent is not None:
+        parent_name = dataset.goals[goal.parent].name
+        parent_fall = _recent_fall(*_counts_by_age(dataset, goal.parent, bins))
+        if parent_fall is not None and np.log(parent_fall).sum() < SHARED_FALL * np.log(seen).sum():
+            return dataset
 
     seen[seen > SETTLED] = 1
     progress.warn(
-        f"Clicks of the last {np.count_nonzero(seen < 1) * width / DAY:.1f} days convert less, "
-        f"down to {seen[0]:.0%} of the earlier rate, and the click rate has not fallen with them. "
-        "Their conversions are probably still pending, so pCVR takes its level from the earlier "
-        "rows. Give the conversions' times with --converted-at. If conversions come at once and "
-        "the fall is real, say so with --window 1h."
+        f"{parent_name.capitalize()}s of the last {np.count_nonzero(seen < 1) * width / DAY:.1f} "
+        f"days convert less, down to {seen[0]:.0%} of the earlier rate, and the {parent_name} rate "
+        f"has not fallen with them. Their {goal.plural} are probably still pending, so "
+        f"p{goal.rate.upper()} is calibrated on the earlier rows. Give their times with "
+        f"--converted-at. If {goal.plural} come at once and the fall is real, say so with "
+        "--window 1h."
     )
     ages = (np.arange(bins.size) + 0.5) * width
     pieces = (
-        np.nan_to_num(np.interp(end - time[at], ages, seen), nan=1).clip(LEAST).astype(np.float32)
-        for at in chunks(len(time))
+        np.nan_to_num(np.interp(end - time[c], ages, seen), nan=1).clip(LEAST).astype(np.float32)
+        for c in chunks(len(time))
     )
     return replace(dataset, maturity=written(pieces, scratch))
 
 
-def _funnel_by_age(dataset: Dataset, bins: AgeBins) -> Floats:
-    """Rows, clicks and conversions, [3, bins], in units of a typical click's weight."""
-    labels, counts = dataset.labels, np.zeros((3, bins.size))
-    for at in chunks(len(dataset)):
-        weight = labels.weight[at]
-        counts += bins.sums(
-            labels.time[at], weight, weight * labels.click[at], weight * labels.conversion[at]
-        )
+def _counts_by_age(dataset: Dataset, goal: int, bins: AgeBins) -> Floats:
+    """A goal's trials and positives, [2, bins], in units of a typical click's weight."""
+    labels, parent, counts = dataset.labels, dataset.goals[goal].parent, np.zeros((2, bins.size))
+    for chunk in chunks(len(dataset)):
+        weight, positive = labels.weight[chunk], labels.positive[chunk]
+        rows = slice(None) if parent is None else np.flatnonzero(positive[:, parent])
+        weight, time = weight[rows], labels.time[chunk][rows]
+        counts += bins.sums(time, weight, weight * positive[rows, goal])
     return counts * dataset.funnel.clicks / (dataset.funnel.click_weight or 1)
 
 
@@ -84,7 +88,7 @@ def _recent_fall(trials: Floats, positives: Floats) -> Floats | None:
         Shape(
             DELAY_COST, 1 - share * np.exp(-ages / mean) * (ages < BINS_IN_WINDOW), BINS_IN_WINDOW
         )
-        for share in np.linspace(0.2, 1, 5)  # of the conversions, that don't come at once
+        for share in np.linspace(0.2, 1, 5)  # the share of events that don't come at once
         for mean in np.geomspace(0.3, BINS_IN_WINDOW / 2, 16)
     ]
     long_slides = [

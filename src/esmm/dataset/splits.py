@@ -1,4 +1,4 @@
-"""Which rows of an encoded log make each batch."""
+"""Training and validation splits of an encoded log, and their shuffled batches."""
 
 from collections.abc import Iterator
 
@@ -10,16 +10,19 @@ from esmm.dataset.folds import run_length
 from esmm.features.encoded import FOLDS, Rows, chunks, sample_of
 
 WINDOW = 1 << 18  # rows shuffled at a time
-TOGETHER = 8  # neighbours that stay in one batch where they share a record, which is pooled once
+TOGETHER = 8  # so many neighbours stay in one batch if they share lists, to pool those once
 
 
 class Split:
-    """The rows that some member uses. `uses` is [members, folds + 1]: whether it uses that fold."""
+    """The rows that any ensemble member uses.
+
+    `uses` is [members, folds + 1], and says whether each member uses each fold.
+    """
 
     def __init__(self, dataset: Dataset, uses: NDArray[np.bool_]) -> None:
         self.dataset, self.uses = dataset, uses
         self._used = np.asarray(uses.any(axis=0))
-        self._rows = sum(int(self._used[dataset.folds[at]].sum()) for at in chunks(len(dataset)))
+        self._rows = sum(int(self._used[dataset.folds[c]].sum()) for c in chunks(len(dataset)))
 
     @classmethod
     def whole(cls, dataset: Dataset, members: int = 1) -> "Split":
@@ -27,9 +30,9 @@ class Split:
 
     @classmethod
     def by_fold(cls, dataset: Dataset, members: int) -> tuple["Split", "Split"]:
-        """Rows to train and to validate on. Each member holds out a tenth or a fifth of its own."""
-        each = 2 if 1 < members <= FOLDS // 2 else 1
-        held_out = np.arange(FOLDS + 1) // each == np.arange(members)[:, None] % FOLDS
+        """The training and validation splits. Each member holds out its own tenth or fifth."""
+        folds_each = 2 if 1 < members <= FOLDS // 2 else 1
+        held_out = np.arange(FOLDS + 1) // folds_each == np.arange(members)[:, None] % FOLDS
         return cls(dataset, ~held_out), cls(dataset, held_out)
 
     def __len__(self) -> int:
@@ -37,7 +40,7 @@ class Split:
 
     def sample(self, most: int) -> Rows:
         """Up to about `most` rows from all over the log, in order."""
-        return sample_of(len(self.dataset), self._own, most / max(1, len(self)))
+        return sample_of(len(self.dataset), self._used_rows, most / max(1, len(self)))
 
     def shuffled(self, size: int, rng: np.random.Generator) -> Iterator[Rows]:
         """One epoch's batches.
@@ -53,7 +56,7 @@ class Split:
         for runs in rng.permuted(stretches, axis=1).T:
             rows = (runs[:, None] * run + np.arange(run)).reshape(-1, together)
             rows = rows[rng.permutation(len(rows))].ravel()
-            rows = np.append(left_over, self._own(rows[rows < total]))
+            rows = np.append(left_over, self._used_rows(rows[rows < total]))
             whole = len(rows) - len(rows) % size
             yield from rows[:whole].reshape(-1, size)
             left_over = rows[whole:]
@@ -62,7 +65,7 @@ class Split:
 
     def _neighbours_share_lists(self) -> bool:
         owners = (t.owners[:WINDOW] for t in self.dataset.features.lists if t.owners is not None)
-        return any((own[1:] == own[:-1]).mean() > 0.5 for own in owners)
+        return any((owner[1:] == owner[:-1]).mean() > 0.5 for owner in owners)
 
-    def _own(self, rows: Rows) -> Rows:
+    def _used_rows(self, rows: Rows) -> Rows:
         return rows[self._used[self.dataset.folds[rows]]]

@@ -1,4 +1,4 @@
-"""A rate over the last part of a log, and the shape that describes it best."""
+"""Model selection for a rate over time: a constant, a linear trend, a step or another shape."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from esmm.data.parsing.times import last_time
 
 SAMPLE_ROWS = 100_000
-# What a shape must gain in deviance over a constant rate. A search of many steps asks for more.
+# The deviance that a shape must gain over a constant rate. A step costs more, as many are tried.
 TREND_COST, STEP_COST = 8, 13
 
 Floats = NDArray[np.float64]
@@ -22,32 +22,34 @@ class AgeBins(NamedTuple):
     width: float
     size: int
 
-    def sums(self, time: Floats, *amounts: NDArray[np.floating]) -> Floats:
-        """[amounts, bins]. Rows that lie in no bin are left out."""
+    def sums(self, time: Floats, *values: NDArray[np.floating]) -> Floats:
+        """Sum each array of `values` by bin, as [values, bins]. Rows in no bin are left out."""
         age = (self.end - time) / self.width
-        of_row = np.where((age >= 0) & (age < self.size), age, self.size).astype(np.int64)
-        return np.array([np.bincount(of_row, each, self.size + 1)[:-1] for each in amounts], float)
+        bin_of_row = np.where((age >= 0) & (age < self.size), age, self.size).astype(np.int64)
+        return np.array(
+            [np.bincount(bin_of_row, array, self.size + 1)[:-1] for array in values], float
+        )
 
 
 class Shape(NamedTuple):
     cost: float
-    factors: Floats  # of the rate, for each bin from the youngest
+    factors: Floats  # the rate's multiplier in each bin, from the youngest
     length: int = 0  # how many of the youngest bins have a changed rate
 
 
 def end_and_span(time: Floats) -> tuple[float, float]:
-    """In seconds, stray times aside. The span is 0 where there are no times."""
+    """The log's end and length in seconds, ignoring outliers. The length is 0 without times."""
     if np.isinf(end := last_time(time)):
         return end, 0
     return end, end - float(np.nanquantile(time[:: len(time) // SAMPLE_ROWS + 1], 0.001))
 
 
 def steps(trials: Floats, positives: Floats) -> Iterator[Shape]:
-    """A change of level at each bin's edge."""
+    """For each edge between bins, the shape whose rate changes there in one step."""
     for length in range(1, len(trials)):
         since, before = (
-            (positives[at].sum() + 0.5) / (trials[at].sum() + 1)
-            for at in (slice(length), slice(length, None))
+            (positives[side].sum() + 0.5) / (trials[side].sum() + 1)
+            for side in (slice(length), slice(length, None))
         )
         yield Shape(STEP_COST, np.where(np.arange(len(trials)) < length, since / before, 1), length)
 
@@ -64,7 +66,7 @@ def best_shape(trials: Floats, positives: Floats, shapes: Sequence[Shape]) -> Sh
 
 
 def _deviances(exposures: Floats, positives: Floats, *, trend: bool) -> Floats:
-    """Of a Poisson fit for each row of `exposures`, by Newton's method."""
+    """The deviance of a Poisson regression, by Newton's method, for each row of `exposures`."""
     time, slopes = np.linspace(-1, 1, len(positives)), np.zeros((len(exposures), 1))
     for _ in range(9 if trend else 1):
         expected = exposures * np.exp(slopes * time)

@@ -42,10 +42,10 @@ _BY_KEY_AND_TIME = """
 
 
 class Matches(NamedTuple):
-    rows: NDArray[np.int64]  # of the impressions that have an event, in order
-    times: NDArray[np.float64]  # of each one's first event; NaN where it is not known
-    delays: NDArray[np.float64]  # from the impression to that event
-    time_column: str | None  # the events' own, where they were matched by time
+    rows: NDArray[np.int64]  # the impressions that have an event, in order
+    times: NDArray[np.float64]  # the time of each one's first event; NaN where it is not known
+    delays: NDArray[np.float64]  # seconds from the impression to that event
+    time_column: str | None  # the event table's time column, if events were matched by time
 
 
 def match(
@@ -56,7 +56,10 @@ def match(
     scratch: Scratch,
     time_column: str | None = None,
 ) -> Matches:
-    """`time_column` names the events' time, which is otherwise found as the log's is."""
+    """Attribute each event to the latest impression before it that has the same key.
+
+    `time_column` names the events' time. Without it, the column is detected as the log's is.
+    """
     table = Log.open(source.table, settings, "the event table")
     for name in source.keys:
         table.require(name, "It is named as the events' key. ")
@@ -68,7 +71,8 @@ def match(
     event_time, has_clock = _time_of(table, time, source.keys, time_column)
     timed = time is not None and event_time is not None
 
-    # An event with no time goes to its key's last impression, and an impression with none is first.
+    # An event without a time is given to its key's last impression. An impression without a time
+    # counts as its key's first.
     events = on_disk(
         _keyed(table, source.keys, event_time if timed else None, np.inf), _KEYED, scratch
     )
@@ -93,25 +97,25 @@ def match(
             # A date stands for the end of its day. Where the key alone names the impression, a day
             # is allowed for clocks and zones that differ.
             slack = (0 if has_clock else DAY - 1e-3) + (0 if repeated else DAY)
-            found = db.sql(_BY_KEY_AND_TIME, params={"slack": slack}).to_arrow_table()
+            matched = db.sql(_BY_KEY_AND_TIME, params={"slack": slack}).to_arrow_table()
         else:
-            found = db.sql(_BY_KEY).to_arrow_table()
+            matched = db.sql(_BY_KEY).to_arrow_table()
 
-    lost = found["row"].null_count
-    found = found.drop_null().sort_by("time")
-    rows, first = np.unique(found["row"].to_numpy(), return_index=True)
+    unmatched = matched["row"].null_count
+    matched = matched.drop_null().sort_by("time")
+    rows, first = np.unique(matched["row"].to_numpy(), return_index=True)
     if not len(rows):
         raise DataError(
             f"None of the {len(events):,} events in {table.name} matches an impression of "
             f"{log.name} on {', '.join(source.keys)}. Check the key, and that the periods agree."
         )
     before = f" before their {event_time.name!r}" if event_time else ""
-    (progress.warn if lost else progress.notice)(
+    (progress.warn if unmatched else progress.notice)(
         f"{table.name}: {len(events):,} events mark {len(rows):,} impressions; "
-        f"{len(events) - len(rows) - lost:,} are repeats and "
-        f"{lost:,} have no impression{before}."
+        f"{len(events) - len(rows) - unmatched:,} are repeats and "
+        f"{unmatched:,} have no impression{before}."
     )
-    times, delays = (found[name].to_numpy()[first] for name in ("time", "delay"))
+    times, delays = (matched[name].to_numpy()[first] for name in ("time", "delay"))
     times, delays = (np.where(np.isfinite(array), array, np.nan) for array in (times, delays))
     return Matches(rows, times, delays, event_time.name if event_time and timed else None)
 
@@ -120,8 +124,8 @@ def _time_of(
     table: Log, time: Role | None, key: Sequence[str], named: str | None
 ) -> tuple[Role | None, bool]:
     """The events' time column, and whether it has a time of day."""
-    own_keys = {table.require(name) for name in key}
-    columns = [name for name in table.columns if name not in own_keys | table.from_folders]
+    key_columns = {table.require(name) for name in key}
+    columns = [name for name in table.columns if name not in key_columns | table.from_folders]
     if named:
         columns = [table.require(named, "--converted-at names it. ")]
     profiles = profile_columns(table, columns) if time else {}
@@ -131,34 +135,34 @@ def _time_of(
         for name, profile in profiles.items()
         if name == namesake or looks_like_time(name, profile)
     }
-    whole = [
+    complete = [
         role
         for name, role in roles.items()
         if profiles[name].filled >= LEAST_FILLED * profiles[name].rows
     ]
-    if named and not whole:
+    if named and not complete:
         raise DataError(f"{table.name} has no time in many rows of {named!r}.")
-    # Of several, only one that has the log's name for it is sure to be the event's own.
-    whole = [role for role in whole if role.name == namesake] or whole
-    if len(whole) != 1:
+    # Among several time columns, only one named like the log's is sure to be the event's time.
+    complete = [role for role in complete if role.name == namesake] or complete
+    if len(complete) != 1:
         return None, False
-    [found] = whole
-    profile = profiles[found.name]
-    # A few events' numbers may look like another kind of time than the log's.
+    [role] = complete
+    profile = profiles[role.name]
+    # Numeric times take the log's format, since a few events are not enough to detect it from.
     if time and time.date_order not in (None, *get_args(DateOrder)) and not profile.words:
-        found = found.model_copy(update={"date_order": time.date_order})
-    return found, profile.has_clock or not looks_like_time(found.name, profile)
+        role = role.model_copy(update={"date_order": time.date_order})
+    return role, profile.has_clock or not looks_like_time(role.name, profile)
 
 
 def _keyed(
     log: Log, key: Sequence[str], time: Role | None, missing_time: float
 ) -> Iterator[pa.RecordBatch]:
     def keyed(batch: Batch) -> pa.RecordBatch:
-        when = seconds(batch[time.name], time.date_order) if time else np.zeros(len(batch))
-        when = np.where(np.isnan(when), missing_time, when)
+        times = seconds(batch[time.name], time.date_order) if time else np.zeros(len(batch))
+        times = np.where(np.isnan(times), missing_time, times)
         row = np.arange(batch.start, batch.start + len(batch))
         return pa.record_batch(
-            [with_plain_times(keys([batch[name] for name in key]).expand()), when, row], _KEYED
+            [with_plain_times(keys([batch[name] for name in key]).expand()), times, row], _KEYED
         )
 
     columns = list(dict.fromkeys([*key, *([time.name] if time else [])]))

@@ -1,5 +1,6 @@
-"""Each row's click, conversion and weight, checked and counted."""
+"""Reading, checking and counting each row's labels and weight."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 
 import numpy as np
@@ -14,6 +15,7 @@ from esmm.data.parsing.text import as_numpy
 from esmm.data.parsing.times import DAY, last_time, seconds
 from esmm.distributed import current_process_group
 from esmm.errors import DataError, SettingsError
+from esmm.goals import CLICK, CONVERSION, FUNNEL, Goal, delayed_goal
 from esmm.impressions.events import Matches, match
 from esmm.impressions.funnel import Funnel, Labels
 from esmm.impressions.overrides import label_columns
@@ -22,11 +24,13 @@ from esmm.kinds.roles import Role
 from esmm.runtime import progress
 from esmm.runtime.files import Scratch
 from esmm.settings import Settings
+from esmm.settings.values import KeyedTable
 
 LARGEST_WEIGHT = 1e15  # so that sums of weights stay finite in float32
 # Delays matter once they leave this share of a log's conversions pending.
 LEAST_PENDING = 0.005
-SHORT_WINDOWS, LONG_WINDOWS, COVERED = (1, 3), (7, 14, 30, 60, 90), 0.95  # days; of the delays
+SHORT_WINDOWS, LONG_WINDOWS = (1, 3), (7, 14, 30, 60, 90)  # days
+COVERED = 0.95  # the share of conversions that a window should cover
 _WORDS = {"yes": 1.0, "y": 1.0, "t": 1.0, "no": 0.0, "n": 0.0, "f": 0.0}
 _ADVICE = "Use 0 and 1, true and false, or yes and no."
 _NO_LABEL = f"is not a label. {_ADVICE}"
@@ -42,15 +46,17 @@ _REMEDIES = {
 class Labeller:
     """Reads the labels of one pass over `log`, from its own columns or from event tables."""
 
-    def __init__(self, log: Log, settings: Settings) -> None:
-        self.log, self.settings, self.funnel = log, settings, Funnel()
-        self.events: dict[str, Matches] = {}
+    def __init__(self, log: Log, settings: Settings, goals: Sequence[Goal] = FUNNEL) -> None:
+        self.log, self.settings, self.goals = log, settings, tuple(goals)
+        self.funnel = Funnel(self.goals)
+        self.events: dict[str, Matches] = {}  # by the goal's name
         self.time: Role | None = None
         self.as_of = _as_of(settings)
         self._has_default_cutoff = not settings.as_of and "window" not in settings.model_fields_set
-        self.end = self.as_of  # until when conversions were seen; see `report`
+        self.end = self.as_of  # the time until which conversions were seen; `report` may set it
 
-        wanted = label_columns(settings)
+        wanted = label_columns(settings)  # the columns' names, by what they hold
+        wanted |= {f"{goal.name} label": goal.name for goal in goals if goal not in FUNNEL}
         if _events_have_the_time(log, settings):
             del wanted["time of the conversion"]
         elif (
@@ -58,19 +64,24 @@ class Labeller:
             and settings.conversion == "conversion"
             and not log.names.find(settings.conversion)
         ):
-            wanted.pop("conversion label", None)  # the time stands in for it
+            wanted.pop("conversion label", None)  # a row converted if it has a conversion time
         self.conversion_time = wanted.get("time of the conversion")  # a column of the log
-        found = [log.require(name, _REMEDIES[what]) for what, name in wanted.items()]
-        if len(set(found)) < len(found):
+        in_log = [log.require(name, _REMEDIES.get(what, "")) for what, name in wanted.items()]
+        if len(set(in_log)) < len(in_log):
             raise SettingsError(f"The {', the '.join(wanted)} need a column each.")
         self.columns = list(wanted.values())
+        # By the name of a goal or "action". Labels that come from elsewhere have no entry.
+        self._label_columns = {
+            label: column
+            for label in (*(goal.name for goal in goals), "action")
+            if (column := wanted.get(f"{label} label"))
+        }
 
     def check_first_rows(self) -> None:
         """Find a wrong label column now, and not after a pass over a large log."""
         for batch in self.log.batches(self.columns):
-            for name in self.columns:
-                if name in (self.settings.click, self.settings.conversion, self.settings.action):
-                    _binary(batch[name])
+            for name in self._label_columns.values():
+                _binary(batch[name])
             return
 
     def start(
@@ -81,9 +92,10 @@ class Labeller:
         read_time: bool = False,
         usual_ctr: float | None = None,
     ) -> None:
-        """Match the event tables, now that the impressions' `time` is known.
+        """Match the event tables to the impressions, now that their `time` column is known.
 
-        With a model's `usual_ctr`, a full log is told from a down-sampled one.
+        `usual_ctr` is a model's training click rate. It is used to tell a full log from one that
+        is down-sampled as the training log was.
         """
         settings = self.settings
         if settings.converted_at and time is None:
@@ -92,15 +104,20 @@ class Labeller:
             self.time = time
             self.columns.append(time.name)
         self.as_of = self.end = _as_of(settings, time)
-        own_time = None if self.conversion_time else settings.converted_at
-        for label, event_time in (("click", None), ("conversion", own_time)):
-            if source := getattr(settings, f"{label}s"):
+        for goal in self.goals:
+            if source := event_table(settings, goal):
                 if source.table is None:
-                    raise SettingsError(f"The model's {label}s came from a table. Give {label}s=.")
-                self.events[label] = match(self.log, time, source, settings, scratch, event_time)
+                    raise SettingsError(
+                        f"The model's {goal.plural} came from a table. Give {goal.plural}=."
+                    )
+                has_time = goal.delayed and not self.conversion_time
+                event_time = settings.converted_at if has_time else None
+                self.events[goal.name] = match(
+                    self.log, time, source, settings, scratch, event_time
+                )
         if usual_ctr and settings.unclicked_kept < 1 and not settings.weight:
             batches = self.log.batches(self.columns)
-            clicks = sum(int(self._label(batch, "click")[0].sum()) for batch in batches)
+            clicks = sum(int(self._label(batch, CLICK.name)[0].sum()) for batch in batches)
             counts = self.log.rows or 0, clicks
             kept = share_kept(self.log.name, *counts, settings.unclicked_kept, usual_ctr)
             self.settings = settings.model_copy(update={"unclicked_kept": kept})
@@ -110,7 +127,7 @@ class Labeller:
 
         Returns the settings that this changes, which the model must keep.
         """
-        settings, events = self.settings, self.events.get("conversion")
+        settings, events = self.settings, self.events.get(CONVERSION.name)
         if settings.converted_at or not (events and events.time_column and self.time):
             return {}
         is_known = ~np.isnan(events.delays)
@@ -125,67 +142,62 @@ class Labeller:
         return chosen
 
     def read(self, batch: Batch) -> Labels:
-        click, _ = self._label(batch, "click")
-        converted, when = self._label(batch, "conversion", click)
-        time = np.full(len(batch), np.nan)
+        """Read one batch's labels, and count them in `funnel`."""
+        funnel, time = self.funnel, np.full(len(batch), np.nan)
         if self.time is not None:
             time = seconds(batch[self.time.name], self.time.date_order)
         delay = np.full(len(batch), np.nan, np.float32)
-        funnel = self.funnel
-        if self.settings.converted_at:
-            converted, when = self._timed(batch, converted, when, time)
-            delay[:] = np.maximum(when - time, 0)
-            late = converted & ((delay > self.settings.window_seconds) | (when > self.as_of))
-            funnel.late_conversions += int(late.sum())
-            converted = converted & ~late
-        acted, _ = self._label(batch, "action", click)
+        # Each is [goals, rows]. An event that happened is not a positive if it came too late.
+        happened, positive = np.empty((2, len(self.goals), len(batch)), bool)
+        for index, goal in enumerate(self.goals):
+            parent = goal.parent
+            condition = None if parent is None else (self.goals[parent], positive[parent])
+            marked, event_time = self._label(batch, goal.name, condition)
+            happened[index] = positive[index] = marked
+            if goal.delayed and self.settings.converted_at:
+                marked, event_time = self._timed(batch, goal, marked, event_time, time)
+                delay[:] = np.maximum(event_time - time, 0)
+                is_late = (delay > self.settings.window_seconds) | (event_time > self.as_of)
+                funnel.late_conversions += int((marked & is_late).sum())
+                happened[index], positive[index] = marked, marked & ~is_late
+            if parent is not None:
+                funnel.without_parent[index] += int((positive[index] & ~happened[parent]).sum())
+                happened[index] &= happened[parent]
+                positive[index] &= positive[parent]
+        click = positive[self.goals.index(CLICK)]
+        acted, _ = self._label(batch, "action", (CLICK, click))
         weight = self._weight(batch, click)
         funnel.add(
-            labels := Labels(
-                np.stack([click, converted & click], 1), weight, time, delay, acted & click
-            )
+            labels := Labels(np.stack(list(positive), 1), weight, time, delay, acted & click)
         )
-        funnel.without_parent[1] += int((converted & ~click).sum())
         funnel.actions_without_click += int((acted & ~click).sum())
         return labels
 
     def finish(self) -> None:
-        """Once every row has been read: add up all workers' counts."""
-        self.funnel = sum(current_process_group().gather(self.funnel), Funnel(self.funnel.goals))
+        """Add up all workers' counts, once every row has been read."""
+        self.funnel = sum(current_process_group().gather(self.funnel), Funnel(self.goals))
         if not self.funnel.rows:
             raise DataError(f"{self.log.name} has a header and no rows.")
 
     def report(self, labels: Labels) -> None:
-        """Tell of odd rows. Without --as-of, `labels` say where the log ends."""
+        """Tell the user of rows whose labels were changed, and set `end` if --as-of did not."""
         if self.settings.as_of and not self.settings.converted_at:
             raise SettingsError(
                 "--as-of needs each conversion's time. Name it with --converted-at."
             )
-        if self.settings.converted_at and np.isinf(self.as_of):
-            last, time = last_time(labels.time), labels.time[labels.conversion]
-            seen = (time + labels.delay[labels.conversion])[time <= last].round()
-            self.end = float(np.nanmax(seen, initial=last))
-        if stray := self.funnel.conversions_without_click:
-            progress.warn(
-                f"{self.log.name}: {stray:,} conversions have no click. ESMM can't express them, "
-                "so they count as impressions with neither."
-            )
-        if stray := self.funnel.actions_without_click:
-            action = self.settings.action
-            found = f"{self.log.name}: {stray:,} rows have the action {action!r} without a click"
-            if stray > self.funnel.actions:
-                raise DataError(
-                    f"{found}, and {self.funnel.actions:,} with one. --action names a stage that "
-                    "follows the click."
-                )
-            progress.warn(f"{found}. It follows the click, so they count as having neither.")
-        if self.settings.converted_at:
-            late, counted = self.funnel.late_conversions, self.funnel.conversions
+        self._report_missing_parents()
+        if self.settings.converted_at and (delayed := delayed_goal(self.goals)) is not None:
+            if np.isinf(self.as_of):
+                last, is_positive = last_time(labels.time), labels.positive[:, delayed]
+                shown = labels.time[is_positive]
+                event_times = (shown + labels.delay[is_positive])[shown <= last].round()
+                self.end = float(np.nanmax(event_times, initial=last))
+            late, counted = self.funnel.late_conversions, self.funnel.positives[delayed]
             is_many = 0 < counted < COVERED * (counted + late) and self._has_default_cutoff
             (progress.warn if is_many else progress.notice)(
-                f"{self.log.name}: conversions are as of {np.datetime64(int(self.end), 's')}; "
-                f"{self.funnel.late_conversions:,} came after that or after the window of "
-                f"{self.settings.window}, and count as none."
+                f"{self.log.name}: {self.goals[delayed].plural} are as of "
+                f"{np.datetime64(int(self.end), 's')}; {late:,} came after that or after the "
+                f"window of {self.settings.window}, and count as none."
             )
         if (kept := self.settings.unclicked_kept) < 1:
             progress.notice(
@@ -193,49 +205,75 @@ class Labeller:
                 "give --unclicked-kept 1."
             )
 
+    def _report_missing_parents(self) -> None:
+        for goal, count in zip(self.goals, self.funnel.without_parent, strict=True):
+            if count and goal.parent is not None:
+                progress.warn(
+                    f"{self.log.name}: {count:,} {goal.plural} have no "
+                    f"{self.goals[goal.parent].name}. ESMM can't express them, so they count as "
+                    "impressions with neither."
+                )
+        if count := self.funnel.actions_without_click:
+            action = self.settings.action
+            problem = f"{self.log.name}: {count:,} rows have the action {action!r} without a click"
+            if count > self.funnel.actions:
+                raise DataError(
+                    f"{problem}, and {self.funnel.actions:,} with one. --action names a stage that "
+                    "follows the click."
+                )
+            progress.warn(f"{problem}. It follows the click, so they count as having neither.")
+
     def _label(
-        self, batch: Batch, label: str, click: NDArray[np.bool_] | None = None
+        self, batch: Batch, label: str, condition: tuple[Goal, NDArray[np.bool_]] | None = None
     ) -> tuple[NDArray[np.bool_], NDArray[np.float64]]:
-        """Which rows are positive and, from an event table, since when."""
-        marked, when = np.zeros(len(batch), bool), np.full(len(batch), np.nan)
+        """The rows that are marked with `label`, and their events' times if a table gives them.
+
+        `condition` is the label's parent goal, with its positive rows.
+        """
+        marked, event_time = np.zeros(len(batch), bool), np.full(len(batch), np.nan)
         if label in self.events:
             rows, times, *_ = self.events[label]
-            own = slice(*np.searchsorted(rows, [batch.start, batch.start + len(batch)]))
-            marked[rows[own] - batch.start], when[rows[own] - batch.start] = True, times[own]
-        elif (name := getattr(self.settings, label)) in self.columns:
+            in_batch = slice(*np.searchsorted(rows, [batch.start, batch.start + len(batch)]))
+            rows = rows[in_batch] - batch.start
+            marked[rows], event_time[rows] = True, times[in_batch]
+        elif name := self._label_columns.get(label):
             values = _binary(batch[name])
             marked, is_empty = values == 1, np.isnan(values)
-            if click is None:
+            if condition is None:
                 batch[name].refuse(is_empty, _NO_LABEL)
-            else:  # a left join leaves a later stage empty where there was no click
+            else:  # a left join leaves the label empty where its parent didn't happen
+                parent, has_parent = condition
+                state = "was clicked" if parent == CLICK else f"has a {parent.name}"
                 batch[name].refuse(
-                    is_empty & click, f"is no label, and the row was clicked. {_ADVICE}"
+                    is_empty & has_parent, f"is no label, and the row {state}. {_ADVICE}"
                 )
-        return marked, when
+        return marked, event_time
 
     def _timed(
         self,
         batch: Batch,
-        converted: NDArray[np.bool_],
-        when: NDArray[np.float64],
+        goal: Goal,
+        marked: NDArray[np.bool_],
+        event_time: NDArray[np.float64],
         time: NDArray[np.float64],
     ) -> tuple[NDArray[np.bool_], NDArray[np.float64]]:
+        """Take the delayed goal's times from the log's column, if it has one, and check them."""
         assert self.time is not None
         if name := self.conversion_time:
             column = batch[name]
-            when = seconds(column, self.time.date_order)
-            if self.settings.conversion not in self.columns and not self.settings.conversions:
-                converted = ~np.isnan(when)
-            column.refuse(converted & np.isnan(when), "is no time, though the row converted.")
+            event_time = seconds(column, self.time.date_order)
+            if goal.name not in self._label_columns and goal.name not in self.events:
+                marked = ~np.isnan(event_time)
+            column.refuse(marked & np.isnan(event_time), "is no time, though the row converted.")
             column.refuse(
-                converted & (when < time - DAY),
+                marked & (event_time < time - DAY),
                 "is over a day before its impression. Give the conversion's time, not its delay.",
             )
             column.refuse(
-                converted & (when > time + 3650 * DAY),
+                marked & (event_time > time + 3650 * DAY),
                 "is over ten years after its impression. Empty the cell if nothing converted.",
             )
-        return converted, when
+        return marked, event_time
 
     def _weight(self, batch: Batch, click: NDArray[np.bool_]) -> NDArray[np.float32]:
         weight = np.where(click, 1, 1 / self.settings.unclicked_kept)
@@ -250,8 +288,16 @@ class Labeller:
         return weight.astype(np.float32)
 
 
+def event_table(settings: Settings, goal: Goal) -> KeyedTable | None:
+    """The table that a goal's labels come from (--clicks, --conversions), if there is one."""
+    return getattr(settings, goal.plural) if goal in FUNNEL else None
+
+
 def _events_have_the_time(log: Log, settings: Settings) -> bool:
-    """Where both tables have the column, as with one called `time`, it is the events'."""
+    """Whether --converted-at names a column of the conversion table, and not of the log.
+
+    If both have the column, as with one called `time`, the conversion table's is meant.
+    """
     name, events = settings.converted_at, settings.conversions
     if not (name and events):
         return False
@@ -271,7 +317,7 @@ def _as_of(settings: Settings, time: Role | None = None) -> float:
 
 
 def _binary(column: Column) -> NDArray[np.float64]:
-    """0 or 1, and NaN for an empty cell."""
+    """Parse a label column to 0 or 1, with NaN for an empty cell."""
     values, is_word, *_ = try_numbers(column)
     if is_word.any() and column.is_text:
         words = pc.ascii_lower(pc.utf8_trim_whitespace(column.values))
@@ -283,7 +329,7 @@ def _binary(column: Column) -> NDArray[np.float64]:
 
 def _window_for(days: NDArray[np.float64]) -> int:
     """The shortest of the usual windows that loses few of these delays."""
-    longest, most = np.quantile(days, [1, COVERED]) if len(days) else (np.inf, 0)
+    longest, covering = np.quantile(days, [1, COVERED]) if len(days) else (np.inf, 0)
     fitting = [window for window in SHORT_WINDOWS if window >= 2 * longest]
-    fitting += [window for window in LONG_WINDOWS if window >= most]
+    fitting += [window for window in LONG_WINDOWS if window >= covering]
     return min(fitting, default=LONG_WINDOWS[-1])

@@ -5,15 +5,16 @@ import math
 from esmm.errors import DataError
 from esmm.runtime import progress
 
-# How far the odds of a click may lie from training's. It is further where the readings lie apart.
+# How far a log's log odds of a click may lie from training's. The tolerance grows with the distance
+# between the two hypotheses, that the log is full and that it is down-sampled.
 LEAST_TOLERANCE, MOST_TOLERANCE = math.log(1.4), math.log(2)
 STANDARD_ERRORS = 3
 
 
 def share_kept(log: str, rows: int, clicks: int, kept: float, training_ctr: float) -> float:
-    """`kept` or 1, whichever gives the log about the click rate of training."""
+    """The share of unclicked rows in `log`: `kept` or 1, whichever matches `training_ctr`."""
     unclicked = rows - clicks
-    if not (clicks and unclicked):  # such rows say nothing, and their weights change no metric
+    if not (clicks and unclicked):  # one class alone can't tell, and its weight changes no metric
         return kept
     training_odds = training_ctr / (1 - training_ctr + 1e-12)
     misfits = {

@@ -9,7 +9,7 @@ from esmm.model.sketch import RowSketch
 
 
 class Watermark(NamedTuple):
-    """The last time learned from, and the rows that had exactly that time."""
+    """The latest impression time in training, with the rows and clicks at exactly that time."""
 
     time: float
     rows: int
@@ -21,10 +21,10 @@ class Learned(BaseModel):
 
     rows: int
     group: str | None  # the column that kept rows in one fold
-    columns: list[str] = []  # of the first log, used or not
+    columns: list[str] = []  # all columns of the first log, whether used or not
     watermark: Watermark | None = None
-    files: list[Fingerprint] = []  # where there is no time
-    as_of: float | None = None  # until when conversions were seen
-    delay_shares: list[float] = []
-    medians: dict[str, float] = {}  # of each number in the last update, so a counter may grow on
-    sketch: RowSketch | None = None  # formats 2 and 3 have none
+    files: list[Fingerprint] = []  # these stand in for the watermark if the log has no dates
+    as_of: float | None = None  # the time until which conversions were seen
+    delay_shares: list[float] = []  # as `Delays.shares`
+    medians: dict[str, float] = {}  # each number's median in the last update, to follow counters
+    sketch: RowSketch | None = None  # None if the model has no sketch

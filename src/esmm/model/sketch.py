@@ -1,4 +1,4 @@
-"""A bounded sample of the training rows' hashes, by which those rows are known again.
+"""A bounded sample of the training rows' hashes, by which those rows are recognised later.
 
 It is a bottom-k sketch: it counts the rows with each of the smallest hashes. Any other log is
 sampled by the same bound, so a row that both hold is in both samples or in neither.
@@ -19,8 +19,8 @@ from esmm.impressions.funnel import Labels
 from esmm.jit import kernel
 
 MOST_HASHES, LARGEST_HASH = 4096, 2**32 - 1
-MOST_COUNT = 2**16 - 1  # a count stays here once it is reached
-HASHED_ROWS = 16_384  # at a time, so that the work stays in the cache
+MOST_COUNT = 2**16 - 1  # counts saturate here
+HASHED_ROWS = 16_384  # rows at a time, so that the work stays in the cache
 _ENTRY = np.dtype([("hash", "<u4"), ("rows", "<u2"), ("clicks", "<u2")])
 
 RowHashes = NDArray[np.uint32]
@@ -28,15 +28,16 @@ Entries = NDArray[Any]  # of `_ENTRY`, in the order of their hashes
 
 
 class RowSketch(BaseModel):
-    """A row's hash must outlast updates, which add ids and replace side tables.
+    """The sketch, and what is needed to hash rows as the first model did.
 
-    So it leaves out the side tables' columns, and takes an id that came later as unknown.
+    A row's hash must survive updates, which add ids and replace side tables. So it leaves out the
+    side tables' columns, and treats an id that came later as unknown.
     """
 
-    sizes: list[int]  # of each field in the first model; 0 for a side table's
+    sizes: list[int]  # each field's size in the first model; 0 for a side table's field
     numbers: list[bool]  # whether each number is hashed
     timed: bool  # whether the impression's time is hashed
-    rows: int = 0  # that it stands for
+    rows: int = 0  # the number of rows that were sampled from
     packed: str = ""  # the entries, in base64
 
     @field_validator("packed")
@@ -78,36 +79,45 @@ class RowSketch(BaseModel):
         return other, learned[learned["hash"] <= _bound(other)]
 
     def hashes(self, encoded: Encoded, time: NDArray[np.float64]) -> Iterator[RowHashes]:
-        """Each row's, in pieces. A list counts by its length and its first id."""
+        """Yield the rows' hashes in chunks. A list is hashed by its length and its first id."""
         singles = len(self.sizes) - sum(table.fields for table in encoded.lists)
         sizes = np.array(self.sizes, np.uint32)
         count = 2 * len(sizes) + len(self.numbers)
         factors = mixed(np.arange(1, count + 1, dtype=np.uint64)) | np.uint64(1)
-        of_codes, of_lengths, of_numbers = np.split(factors, [len(sizes), 2 * len(sizes)])
-        of_lengths, of_numbers = of_lengths * (sizes > 0), of_numbers * np.array(self.numbers, bool)
+        code_factors, length_factors, number_factors = np.split(
+            factors, [len(sizes), 2 * len(sizes)]
+        )
+        length_factors, number_factors = (
+            length_factors * (sizes > 0),
+            number_factors * np.array(self.numbers, bool),
+        )
         no_limits = np.full(count, LARGEST_HASH, np.uint32)
 
-        for at in chunks(encoded.rows, HASHED_ROWS):
+        for chunk in chunks(encoded.rows, HASHED_ROWS):
             # An update may encode a group that is no feature, in front of the features.
-            codes = encoded.codes[at, encoded.codes.shape[1] - singles :]
-            numbers = np.fmin(encoded.numbers[at], np.float32(np.inf))  # NaN has many bit patterns
+            codes = encoded.codes[chunk, encoded.codes.shape[1] - singles :]
+            numbers = np.fmin(
+                encoded.numbers[chunk], np.float32(np.inf)
+            )  # NaN has many bit patterns
             terms: list[tuple[NDArray[Any], NDArray[np.uint32], Hashes]]
-            terms = [(codes, sizes, of_codes), (numbers, no_limits, of_numbers)]
+            terms = [(codes, sizes, code_factors), (numbers, no_limits, number_factors)]
             end = singles
             for table in encoded.lists:
                 fields = slice(end, end := end + table.fields)
                 if table.owners is None and len(table.codes):
-                    offsets = table.offsets[at.start * table.fields : at.stop * table.fields + 1]
+                    offsets = table.offsets[
+                        chunk.start * table.fields : chunk.stop * table.fields + 1
+                    ]
                     lengths = np.diff(offsets).astype(np.int32).reshape(-1, table.fields)
                     firsts = table.codes.take(offsets[:-1], mode="clip").reshape(lengths.shape)
-                    terms.append((firsts * (lengths > 0), sizes[fields], of_codes[fields]))
-                    terms.append((lengths, no_limits, of_lengths[fields]))
+                    terms.append((firsts * (lengths > 0), sizes[fields], code_factors[fields]))
+                    terms.append((lengths, no_limits, length_factors[fields]))
             hashes = np.zeros(len(codes), np.uint64)
             for cells, limits, weights in terms:
                 # The copy is writable and contiguous, so the kernel is compiled once.
                 _add_weighted(cells.copy().view(np.uint32), limits, weights, hashes)
             if self.timed:  # to the second, which every format keeps
-                hashes += mixed(np.fmin(np.floor(time[at]), np.inf).view(np.uint64))
+                hashes += mixed(np.fmin(np.floor(time[chunk]), np.inf).view(np.uint64))
             yield (mixed(hashes) >> np.uint64(32)).astype(np.uint32)
 
 
@@ -121,11 +131,11 @@ def _counted(
     """`entries`, with the `chosen` rows whose hashes are within `bound` counted in."""
     waiting, end = list[Entries](), 0
     for hashes in pieces:
-        at = slice(end, end := end + len(hashes))
+        chunk = slice(end, end := end + len(hashes))
         is_sampled = hashes <= min(bound, _bound(entries))
-        rows = np.flatnonzero(is_sampled if chosen is None else is_sampled & chosen[at])
+        rows = np.flatnonzero(is_sampled if chosen is None else is_sampled & chosen[chunk])
         sampled = np.ones(len(rows), _ENTRY)
-        sampled["hash"], sampled["clicks"] = hashes[rows], click[at][rows]
+        sampled["hash"], sampled["clicks"] = hashes[rows], click[chunk][rows]
         waiting.append(sampled)
         if sum(map(len, waiting)) > MOST_HASHES:
             entries, waiting = _merged([entries, *waiting]), []

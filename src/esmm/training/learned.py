@@ -1,4 +1,7 @@
-"""Which rows a model has learned from: up to a watermark in time, or else in known files."""
+"""Recording which rows a model was trained on, and finding the new rows in an update's log.
+
+Rows are recognised by a watermark in time or, in a log without dates, by their files' fingerprints.
+"""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,7 +28,7 @@ def learned_from(
     *,
     encoder: Encoder,
 ) -> Learned:
-    """What is known once `dataset` has been learned too; in an update, its rows that are new."""
+    """The record after training on `dataset`. An update passes the record `before` and `is_new`."""
     learned = (
         before or Learned(rows=len(dataset), group=group, columns=labeller.log.columns)
     ).model_copy()
@@ -36,8 +39,8 @@ def learned_from(
         marks = _watermark(dataset.labels), learned.watermark
         learned.watermark = max((mark for mark in marks if mark), default=None)
     else:
-        own = (fingerprint for fingerprint, _ in fingerprints(labeller.log))
-        learned.files = list(dict.fromkeys([*learned.files, *own]))
+        files = (fingerprint for fingerprint, _ in fingerprints(labeller.log))
+        learned.files = list(dict.fromkeys([*learned.files, *files]))
     if dataset.delays is not None:
         learned.as_of = max(labeller.end, learned.as_of or -np.inf)
         # A log that is shorter than the window can't show the long delays.
@@ -49,27 +52,31 @@ def learned_from(
 def new_rows(
     dataset: Dataset, labeller: Labeller, before: Learned, scratch: Scratch
 ) -> NDArray[np.bool_]:
+    """Whether each row is one that the model has not been trained on."""
     if not _has_dates(labeller):
         parts = fingerprints(labeller.log, before.files)
         pieces = (
-            np.arange(at.start, at.stop) >= seen for own, seen in parts for at in chunks(own.rows)
+            np.arange(chunk.start, chunk.stop) >= seen
+            for file, seen in parts
+            for chunk in chunks(file.rows)
         )
         return written(pieces, scratch)
 
     labels, (last, rows, clicks) = dataset.labels, before.watermark or Watermark(-np.inf, 0, 0)
-    # Rows of the watermark's own time are old if the log reaches back past it, or if they look it.
+    # Rows at exactly the watermark's time are old if the log also has earlier rows, or if their
+    # numbers of rows and clicks are the watermark's.
     tied = _rows_at(labels, last)[:rows]
     overlaps = np.fmin.reduce(labels.time) < last
     old = tied if overlaps or (len(tied), labels.click[tied].sum()) == (rows, clicks) else tied[:0]
     pieces = (
-        ~(labels.time[at] < last) & ~np.isin(np.arange(at.start, at.stop), old)
-        for at in chunks(len(dataset))
+        ~(labels.time[chunk] < last) & ~np.isin(np.arange(chunk.start, chunk.stop), old)
+        for chunk in chunks(len(dataset))
     )
     return written(pieces, scratch)
 
 
 def _has_dates(labeller: Labeller) -> bool:
-    """A count of seconds may start again in each file."""
+    """Whether times are absolute. A relative count of seconds may start again in each file."""
     return labeller.time is not None and not labeller.time.relative
 
 
@@ -82,4 +89,6 @@ def _watermark(labels: Labels) -> Watermark | None:
 
 def _rows_at(labels: Labels, time: float) -> Rows:
     pieces = chunks(len(labels.time))
-    return np.concatenate([at.start + np.flatnonzero(labels.time[at] == time) for at in pieces])
+    return np.concatenate(
+        [chunk.start + np.flatnonzero(labels.time[chunk] == time) for chunk in pieces]
+    )

@@ -1,4 +1,4 @@
-"""Saved progress, so that the same command goes on after a kill. It holds only data."""
+"""Checkpoints, from which the same command resumes after it is killed. They hold only data."""
 
 import hashlib
 import json
@@ -18,17 +18,18 @@ from esmm.io.arrays import Arrays
 from esmm.runtime import progress
 from esmm.runtime.files import whole_file
 
-MOST_LOST = 0.05  # of the time so far
-MOST_SAVING = 0.2  # of the time between saves
+MOST_LOST = 0.05  # the share of the run's time so far that a kill may lose
+MOST_SAVING = 0.2  # the share of the time between saves that saving may take
 
-_OWN = re.compile(r"esmm-[0-9a-f]{16}-.+")
+_CHECKPOINT_NAME = re.compile(r"esmm-[0-9a-f]{16}-.+")
 Result = TypeVar("Result")
 
 
 class Checkpoints:
-    """Each stage is a folder of arrays, which gets its name once it is whole.
+    """Saves each stage of a run as a folder of arrays, which is renamed once it is complete.
 
-    Without a `folder`, nothing is saved. `identity` is all that the result depends on.
+    Without a `folder`, nothing is saved. `identity` lists everything that the result depends on.
+    Checkpoints that were written with another identity are deleted.
     """
 
     def __init__(
@@ -45,14 +46,14 @@ class Checkpoints:
             current_process_group().from_leader(partial(self._claim, folder, text))
 
     def _claim(self, folder: Path, text: str) -> None:
-        """Remove what other runs have left, and what was cut short."""
+        """Remove the checkpoints of other runs, and any that were not completed."""
         folder.mkdir(parents=True, exist_ok=True)
         file = folder / "esmm-run.json"
         if file.exists() and file.read_text() != text:
             progress.notice(f"Starting afresh: {_changes(file.read_text(), json.loads(text))}.")
         for entry in folder.iterdir():
             is_current = entry.name.startswith(self._prefix) and entry.suffix != ".part"
-            if _OWN.fullmatch(entry.name) and not is_current:
+            if _CHECKPOINT_NAME.fullmatch(entry.name) and not is_current:
                 shutil.rmtree(entry)
         with whole_file(file) as out:
             out.write(text.encode())
@@ -64,6 +65,7 @@ class Checkpoints:
         pack: Callable[[Result], Arrays],
         unpack: Callable[[Arrays], Result],
     ) -> Result:
+        """Load a stage's result if it was saved, and otherwise make it and save it."""
         if (arrays := self.load(name)) is not None:
             progress.notice(f"Reusing the {name} in {self.folder}.")
             return unpack(arrays)
@@ -76,7 +78,7 @@ class Checkpoints:
         return self.saves and time.monotonic() >= self._due
 
     def load(self, name: str) -> Arrays | None:
-        """Workers that don't all see the same folder start the stage afresh."""
+        """A stage's arrays, or None unless every worker finds them."""
         arrays = self._load(name)
         return arrays if all(current_process_group().gather(arrays is not None)) else None
 
@@ -84,7 +86,7 @@ class Checkpoints:
         if not (saved := self._versions(name)):
             return None
         try:
-            # Copied on write, since PyTorch takes no array that is read-only.
+            # The arrays are mapped copy-on-write, since PyTorch refuses read-only arrays.
             arrays = {file.stem: np.asarray(np.load(file, "c")) for file in saved[-1].iterdir()}
             if len(arrays) != arrays.pop("count"):
                 raise ValueError
@@ -112,8 +114,8 @@ class Checkpoints:
     def _versions(self, name: str) -> list[Path]:
         if self.folder is None:
             return []
-        own = (path for path in self.folder.iterdir() if path.stem == self._prefix + name)
-        return sorted(path for path in own if path.suffix != ".part")
+        saved = (path for path in self.folder.iterdir() if path.stem == self._prefix + name)
+        return sorted(path for path in saved if path.suffix != ".part")
 
 
 def _changes(stored: str, identity: Mapping[str, str]) -> str:

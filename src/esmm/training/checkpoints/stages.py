@@ -1,4 +1,4 @@
-"""What a run depends on, and its first two stages as arrays."""
+"""A run's identity, and the encoded log and the target statistics as checkpoint arrays."""
 
 import marshal
 from collections.abc import Iterator
@@ -32,26 +32,27 @@ _IRRELEVANT = {"checkpoints", "scratch", "quiet", "init", "valid", "objective", 
 
 
 def identity(data: Any, settings: Settings, old: Model | None) -> dict[str, str]:
+    """Everything that a run's result depends on, keyed by what a message should call it."""
     stored = settings.model_dump()
-    found = {
+    inputs = {
         f"--{name.replace('_', '-')}": repr(stored.get(name, value))
         for name, value in settings
         if name not in {*_IRRELEVANT, "join"}
     }
-    found["--join"] = repr([keys for _, keys in settings.join])
+    inputs["--join"] = repr([keys for _, keys in settings.join])
     files = input_files(data, settings)
-    found["the list of files"] = repr([input_files(data, settings.of({})), files])
-    found |= {
+    inputs["the list of files"] = repr([input_files(data, settings.of({})), files])
+    inputs |= {
         f"the file {file}": repr((file.stat().st_size, file.stat().st_mtime_ns)) for file in files
     }
     frames = (s for s in input_sources(data, settings) if s is not None and not paths.is_path(s))
-    found["a table"] = repr([list(digests(frame_part(frame, "the table"))) for frame in frames])
-    found["the --init model"] = checksum(model_arrays(old)) if old else ""
+    inputs["a table"] = repr([list(digests(frame_part(frame, "the table"))) for frame in frames])
+    inputs["the --init model"] = checksum(model_arrays(old)) if old else ""
     code = getattr(settings.objective, "__code__", None)
-    found["the objective"] = (
+    inputs["the objective"] = (
         sha256(marshal.dumps(code, 0)).hexdigest() if code else repr(settings.objective)
     )
-    return found | {
+    return inputs | {
         "the number of workers": str(current_process_group().size),
         "esmm's version": version("esmm"),
     }
@@ -78,9 +79,9 @@ def pack_encoding(encoding: tuple[Prepared, Dataset | None]) -> Arrays:
         funnels=[dataset.funnel for dataset in datasets],
     )
     rows = {
-        f"{at}.{name}": array
-        for at, own in enumerate(datasets)
-        for name, array in _named(own)
+        f"{number}.{name}": array
+        for number, dataset in enumerate(datasets)
+        for name, array in _named(dataset)
         if array is not None
     }
     return arrays_of(prepared.encoder, prepared.sides) | rows | {"about": json_bytes(about)}
@@ -90,16 +91,16 @@ def unpack_encoding(arrays: Arrays) -> tuple[Prepared, Dataset | None]:
     about = _Encoding.model_validate_json(arrays["about"].tobytes())
     encoder = about.encoder(arrays)
 
-    def dataset(at: int, funnel: Funnel) -> Dataset:
+    def dataset(number: int, funnel: Funnel) -> Dataset:
         def get(*names: str) -> list[Any]:
-            return [arrays.get(f"{at}.{name}") for name in names]
+            return [arrays.get(f"{number}.{name}") for name in names]
 
         lists = [
             Ragged(len(fields), *get(*(f"{index}.{name}" for name in Ragged._fields[1:])))
             for index, fields in enumerate(encoder.list_tables.values())
         ]
         features = Encoded._make([*get(*Encoded._fields[:3]), lists])
-        return Dataset(features, Labels(*get(*Labels._fields)), funnel, *get(*_OF_DATASET))
+        return Dataset(features, Labels(*get(*Labels._fields)), funnel, *get(*_DATASET_ARRAYS))
 
     training, *valid = (dataset(*pair) for pair in enumerate(about.funnels))
     sides = about.sides(arrays)
@@ -109,13 +110,13 @@ def unpack_encoding(arrays: Arrays) -> tuple[Prepared, Dataset | None]:
     return prepared, valid[0] if valid else None
 
 
-_OF_DATASET = "maturity", "folds", "periods", "revisited"
+_DATASET_ARRAYS = "maturity", "folds", "periods", "revisited"
 
 
 def _named(dataset: Dataset) -> Iterator[tuple[str, Any]]:
     yield from zip(Encoded._fields[:3], dataset.features, strict=False)
     yield from zip(Labels._fields, dataset.labels, strict=True)
-    yield from ((name, getattr(dataset, name)) for name in _OF_DATASET)
+    yield from ((name, getattr(dataset, name)) for name in _DATASET_ARRAYS)
     for index, lists in enumerate(dataset.features.lists):
         yield from ((f"{index}.{name}", getattr(lists, name)) for name in Ragged._fields[1:])
 
@@ -127,16 +128,18 @@ class _Layout(BaseModel):
 
 def pack_statistics(statistics: Statistics | None) -> Arrays:
     assert statistics is not None
-    (terms, *tables), of_slots, sums, priors = statistics
-    made_of = terms.sizes[: terms.fields], terms.numbers, terms.crosses, list(terms.bins)
-    about = json_bytes(_Layout(terms=made_of, priors=priors))
-    arrays: list[Any] = [about, of_slots, sums, *tables]
-    return {str(at): array for at, array in enumerate(arrays)}
+    (terms, *tables), slot_coefficients, sums, priors = statistics
+    term_arguments = terms.sizes[: terms.fields], terms.numbers, terms.crosses, list(terms.bins)
+    about = json_bytes(_Layout(terms=term_arguments, priors=priors))
+    arrays: list[Any] = [about, slot_coefficients, sums, *tables]
+    return {str(index): array for index, array in enumerate(arrays)}
 
 
 def unpack_statistics(arrays: Arrays) -> Statistics | None:
-    about, of_slots, sums, *tables = (np.array(arrays[str(at)]) for at in range(len(arrays)))
+    about, slot_coefficients, sums, *tables = (
+        np.array(arrays[str(index)]) for index in range(len(arrays))
+    )
     layout = _Layout.model_validate_json(about.tobytes())
     return Statistics(
-        TargetStatistics(Terms(*layout.terms), *tables), of_slots, sums, layout.priors
+        TargetStatistics(Terms(*layout.terms), *tables), slot_coefficients, sums, layout.priors
     )

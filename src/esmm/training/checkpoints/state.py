@@ -1,4 +1,4 @@
-"""The training loop's state. Batches and all that is random follow from the seed and the step."""
+"""Checkpoints of the training loop. The seed and the step determine all batches and randomness."""
 
 import numpy as np
 import torch
@@ -17,11 +17,11 @@ class TrainingState:
         self.name = "training" + (f" at strength {strength:g}" if strength else "")
 
     def resume(self) -> int:
-        """Returns the steps done."""
+        """Restore the saved state, if there is one, and return the number of steps done."""
         if (saved := self.checkpoints.load(self.name)) is None:
             return 0
         tensors = self._tensors()
-        copy((torch.from_numpy(saved[str(at)]) for at in range(len(tensors))), tensors)
+        copy((torch.from_numpy(saved[str(i)]) for i in range(len(tensors))), tensors)
         self.stopping.history = list(map(tuple, saved["history"].tolist()))
         progress.notice(f"Resuming from step {int(saved['step']):,}.")
         return int(saved["step"])
@@ -29,7 +29,7 @@ class TrainingState:
     def save(self, step: int) -> None:
         if not self.checkpoints.saves:
             return
-        arrays = {str(at): own.detach().cpu().numpy() for at, own in enumerate(self._tensors())}
+        arrays = {str(i): tensor.detach().cpu().numpy() for i, tensor in enumerate(self._tensors())}
         arrays |= {"step": np.array(step), "history": np.array(self.stopping.history)}
         self.checkpoints.save(self.name, arrays)
 
