@@ -1,4 +1,4 @@
-"""Running the command line as a user does, with its time and memory."""
+"""Run the command line as a user does, and measure its time and peak memory."""
 
 import os
 import subprocess
@@ -13,7 +13,7 @@ from typing import NamedTuple
 class Run(NamedTuple):
     output: str
     seconds: float
-    private_gb: float  # without mapped files, which the system drops when it needs the room
+    private_gb: float  # This excludes mapped files, which the system can evict.
     resident_gb: float
 
 
@@ -22,7 +22,7 @@ def esmm_command(*arguments) -> Run:
 
 
 def python(*arguments) -> Run:
-    """Linux only: memory is read from /proc twenty times a second."""
+    """Run Python with `arguments`. Memory is polled from /proc, so this needs Linux."""
     command = [sys.executable, *map(os.fspath, arguments)]
     started, peaks = time.perf_counter(), {"RssAnon": 0, "VmHWM": 0}
     with tempfile.TemporaryFile("w+") as output:

@@ -1,4 +1,4 @@
-"""A log of 14 id columns, and DeepCTR-Torch's ESMM on it, from the file to a saved model.
+"""Generate a log of 14 id columns, and train DeepCTR-Torch's ESMM from file to saved model.
 
 Usage: python benchmarks/fields.py TRAIN MODEL [TEST]
 """
@@ -15,37 +15,39 @@ DIM, HIDDEN, BATCH = 16, (256, 128), 4096
 
 
 def make_log(rows, seed=0, more_ids=1):
-    """Each id adds an effect to both logits."""
-    world, rng = np.random.default_rng(0), np.random.default_rng(seed + 1)
+    """Generate a log in which each id adds a random coefficient to both logits."""
+    coefficient_rng, rng = np.random.default_rng(0), np.random.default_rng(seed + 1)
     log, logits = {}, np.array([[-2.6], [-2.2]]) + np.zeros(rows)
     for name, size in zip(FIELDS, SIZES, strict=True):
         codes = (size * more_ids * rng.random(rows) ** 2).astype(int)
-        logits += world.normal(0, 0.25, (2, size * more_ids))[:, codes]
+        logits += coefficient_rng.normal(0, 0.25, (2, size * more_ids))[:, codes]
         log[name] = codes
     click, converts = rng.random((2, rows)) < 1 / (1 + np.exp(-logits))
     return pd.DataFrame(log | {"click": click * 1, "conversion": click * converts * 1})
 
 
 def main(train, out, test=None):
-    # DeepCTR-Torch asks PyPI for its newest version on import, unless this stands in first.
+    # On import, DeepCTR-Torch asks PyPI for its newest version. This stub prevents that.
     sys.modules["deepctr_torch.utils"] = types.SimpleNamespace(check_version=lambda version: None)
     import torch
     from deepctr_torch.inputs import SparseFeat
     from deepctr_torch.models import ESMM
 
     log = pd.read_parquet(train)
-    codes, known = zip(*(pd.factorize(log[name]) for name in FIELDS), strict=True)
+    codes, vocabularies = zip(*(pd.factorize(log[name]) for name in FIELDS), strict=True)
     features = [
-        SparseFeat(name, len(ids) + 1, DIM) for name, ids in zip(FIELDS, known, strict=True)
+        SparseFeat(name, len(ids) + 1, DIM) for name, ids in zip(FIELDS, vocabularies, strict=True)
     ]
     model = ESMM(features, HIDDEN, l2_reg_embedding=0, l2_reg_linear=0)
     model.compile("adam", ["binary_crossentropy"] * 2)
     labels = log[["click", "conversion"]].to_numpy(copy=True)
-    model.fit([own + 1 for own in codes], labels, batch_size=BATCH, epochs=1, verbose=0)
+    model.fit([column + 1 for column in codes], labels, batch_size=BATCH, epochs=1, verbose=0)
     torch.save(model.state_dict(), out)
     if test:
         log = pd.read_parquet(test)
-        codes = [ids.get_indexer(log[name]) + 1 for name, ids in zip(FIELDS, known, strict=True)]
+        codes = [
+            ids.get_indexer(log[name]) + 1 for name, ids in zip(FIELDS, vocabularies, strict=True)
+        ]
         np.save(f"{out}.npy", model.predict(codes, batch_size=BATCH))
 
 

@@ -1,7 +1,8 @@
-"""The other systems, set up as a competent user would. Each returns the test rows' pCTR and pCVR.
+"""The systems that esmm is compared with, each set up as a competent user would.
 
-All stop early on a tenth of the training rows. The trees and the logistic regression are two
-models each: one for clicks, and one for conversions on the clicked rows.
+Each returns the test rows' pCTR and pCVR. All stop early on a tenth of the training rows. The trees
+and the logistic regression are two models each: one for clicks, and one for conversions on the
+clicked rows. Any edit to a function, even to its docstring, invalidates its cached results.
 """
 
 import copy
@@ -15,7 +16,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss
 from sklearn.preprocessing import OneHotEncoder, QuantileTransformer
 
-# DeepCTR-Torch asks PyPI for its newest version on import, unless this stands in first.
+# On import, DeepCTR-Torch asks PyPI for its newest version. This stub prevents that.
 sys.modules["deepctr_torch.utils"] = types.SimpleNamespace(check_version=lambda version: None)
 
 
@@ -177,7 +178,7 @@ def torch_rechub(split, seed):
     from torch_rechub.models.multi_task import ESMM
 
     torch.manual_seed(seed)
-    train, test = _binned(split, least=5)  # its ESMM takes no dense features
+    train, test = _binned(split, least=5)  # Its ESMM takes no dense features.
     sizes = np.maximum(train.max(), test.max()) + 1
     first, *rest = [SparseFeature(name, int(sizes[name]), 8) for name in train]
     tower = {"dims": [128, 64], "dropout": 0.1}

@@ -1,4 +1,4 @@
-"""esmm with its defaults beside five peers, on the same splits of real and simulated logs.
+"""Compare esmm's defaults with five peers, on the same splits of real and simulated logs.
 
 Usage: python benchmarks/quality.py DATA_FOLDER [--logs NAME ...] [--systems NAME ...] [--seeds N]
 
@@ -27,29 +27,29 @@ CACHE = HERE / ".cache"
 
 def run_esmm(system, split, seed):
     settings = dict(pair.split("=") for pair in system.partition(":")[2].split(",") if pair)
-    # The hour is for the peers: esmm finds it in the time.
+    # The hour column is for the peers. esmm derives it from the time.
     train = split.train.drop(columns="hour", errors="ignore")
-    found = esmm.ESMM(seed=seed, quiet=True, **settings).fit(train).predict(split.test)
-    return found.pctr.to_numpy(float), found.pcvr.to_numpy(float)
+    scores = esmm.ESMM(seed=seed, quiet=True, **settings).fit(train).predict(split.test)
+    return scores.pctr.to_numpy(float), scores.pcvr.to_numpy(float)
 
 
-def figures(split, pctr, pcvr):
+def compute_metrics(split, pctr, pcvr):
     click, conversion = (split.test[name].to_numpy() == 1 for name in ("click", "conversion"))
     tasks = {"cvr": (conversion[click], pcvr[click])}
     if not click.all():
         tasks |= {"ctr": (click, pctr), "ctcvr": (conversion, pctr * pcvr)}
-    found = {}
+    metrics = {}
     for task, (label, score) in tasks.items():
-        found[f"{task} auc"] = roc_auc_score(label, score)
-        found[f"{task} logloss"] = log_loss(label, score)
-        found[f"{task} calibration"] = score.mean() / label.mean()
+        metrics[f"{task} auc"] = roc_auc_score(label, score)
+        metrics[f"{task} logloss"] = log_loss(label, score)
+        metrics[f"{task} calibration"] = score.mean() / label.mean()
     if split.true_pcvr is not None:
-        found["pcvr error"] = np.abs(pcvr - split.true_pcvr).mean()
-    return found
+        metrics["pcvr error"] = np.abs(pcvr - split.true_pcvr).mean()
+    return metrics
 
 
-def code_of(system):
-    """A peer's function and the helpers that it calls, or all of esmm. Comments don't count."""
+def code_for_cache_key(system):
+    """Return the syntax trees of a peer's function and its helpers, or of all of esmm."""
     if system not in PEERS:
         sources = sorted(Path(esmm.__file__).parent.rglob("*.py"))
         return [ast.dump(ast.parse(path.read_text())) for path in sources]
@@ -65,14 +65,14 @@ def code_of(system):
 
 def measure(system, split, seed):
     rows = int(pd.util.hash_pandas_object(split.train).sum())
-    key = json.dumps([system, seed, rows, split.ids, split.amounts, code_of(system)])
+    key = json.dumps([system, seed, rows, split.ids, split.amounts, code_for_cache_key(system)])
     cached = CACHE / f"{hashlib.sha256(key.encode()).hexdigest()}.json"
     if not cached.exists():
         started = time.process_time()
         scores = PEERS[system](split, seed) if system in PEERS else run_esmm(system, split, seed)
         seconds = time.process_time() - started
         CACHE.mkdir(exist_ok=True)
-        cached.write_text(json.dumps(figures(split, *scores) | {"cpu seconds": seconds}))
+        cached.write_text(json.dumps(compute_metrics(split, *scores) | {"cpu seconds": seconds}))
     return json.loads(cached.read_text())
 
 
@@ -83,13 +83,14 @@ def report(runs):
     print(means[columns].round(4).to_string(na_rep=""))
 
     aucs = means[[name for name in columns if name.endswith("auc")]].unstack("system")
-    aucs.loc[aucs.index == "hillstrom", "cvr auc"] = np.nan  # chance, for everyone
+    # Every system is at chance on this task.
+    aucs.loc[aucs.index == "hillstrom", "cvr auc"] = np.nan
     by_system = aucs.stack(0)
     best_peer = by_system[by_system.columns.intersection(list(PEERS))].max(axis=1)
     for system in by_system.columns.difference(list(PEERS)) if best_peer.notna().any() else ():
         lead = (by_system[system] - best_peer).unstack()
-        real = lead.index.isin([log.__name__ for log in REAL])
-        lead.loc["mean of the real logs"] = lead[real].mean()
+        is_real = lead.index.isin([log.__name__ for log in REAL])
+        lead.loc["mean of the real logs"] = lead[is_real].mean()
         print(f"\nLead of {system} over the best peer:\n{lead.round(4).to_string(na_rep='')}")
 
 

@@ -1,4 +1,4 @@
-"""Time and peak memory at two sizes of a generated log in Ali-CCP's format and shape.
+"""Measure time and peak memory at two sizes of a generated log in Ali-CCP's format and shape.
 
 Usage: python benchmarks/scale.py [SMALL_ROWS LARGE_ROWS]
 
@@ -17,7 +17,7 @@ import pyarrow.compute as pc
 from commands import esmm_command
 
 FULL_ROWS, ROWS_PER_RECORD = 42_300_135, 58
-# Each field's number of ids, and the mean length of its list.
+# Each field maps to its number of ids and the mean length of its list.
 HISTORIES = {"109_14": (12_000, 125), "110_14": (2_500_000, 215), "127_14": (400_000, 165)}
 HISTORIES |= {"150_14": (100_000, 105)}
 PROFILE = dict.fromkeys(["121", "122", "124", "125", "126", "127", "128", "129"], (10, 1))
@@ -32,11 +32,11 @@ def text(values):
 
 
 def features(fields, rows, rng):
-    """Each row's feature count and feature list."""
+    """Generate each row's feature count and feature text."""
     counts, lists = 0, []
     for field, (size, length) in fields.items():
         lengths = rng.geometric(1 / length, rows)
-        ids = (size ** rng.random(lengths.sum()) ** 0.7).astype(int)  # a long tail
+        ids = (size ** rng.random(lengths.sum()) ** 0.7).astype(int)  # The ids have a long tail.
         weights = text(np.log(np.arange(2, 10)).round(5)).take(rng.integers(0, 8, len(ids)))
         entries = pc.binary_join_element_wise(f"{field}\x02", text(ids), "\x03", weights, "")
         offsets = np.append(0, lengths.cumsum())
@@ -62,9 +62,11 @@ def generate(folder, rows):
             keys = pa.array([f"{number * 2654435761:016x}" for number in records.tolist()])
             write_lines(common, keys, *features(COMMON, len(keys), rng))
             click = rng.random(len(row)) < 0.04
-            labels = (text(x.astype(int)) for x in (click, click & (rng.random(len(row)) < 0.005)))
-            own = features(SKELETON, len(row), rng)
-            write_lines(impressions, text(row + 1), *labels, keys.take(record), *own)
+            labels = (
+                text(label.astype(int)) for label in (click, click & (rng.random(len(row)) < 0.005))
+            )
+            skeleton_features = features(SKELETON, len(row), rng)
+            write_lines(impressions, text(row + 1), *labels, keys.take(record), *skeleton_features)
     return skeleton
 
 

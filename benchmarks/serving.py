@@ -1,8 +1,9 @@
-"""200 candidates over HTTP on loopback, beside two CatBoost models behind FastAPI on Uvicorn.
+"""Time HTTP requests of 200 candidates, against two CatBoost models behind FastAPI and Uvicorn.
 
 Usage: python benchmarks/serving.py
 
-The models are those of speed.py. The time is from sending the bytes to having the answer's.
+The models are those of speed.py, served on the loopback interface. A request is timed from sending
+its bytes to receiving the last byte of the response.
 """
 
 import http.client
@@ -18,18 +19,18 @@ import numpy as np
 import trees
 
 CANDIDATES, REQUESTS = 200, 1000
-OF_USER = ["user_id", "age", "country", "device", "time"]
+CONTEXT_COLUMNS = ["user_id", "age", "country", "device", "time"]
 
 
 def serve_catboost(path, port):
-    """With no pandas and no validation, which would only slow it."""
+    """Serve the CatBoost models without pandas or validation, which would only slow them."""
     import pydantic_core
     import uvicorn
     from catboost import Pool
     from fastapi import FastAPI, Response
 
     pair, app = trees.load("catboost", path), FastAPI()
-    names = [*trees.IDS, *pair.amounts]
+    names = [*trees.IDS, *pair.numeric]
     ids = [*range(len(trees.IDS)), len(names)]
 
     async def predict(request):
@@ -49,7 +50,8 @@ def serve_catboost(path, port):
     uvicorn.run(app, host="127.0.0.1", port=int(port), log_level="warning", access_log=False)
 
 
-def started(command, stack):
+def start_server(command, stack):
+    """Start a server on a free port, and return a connection once it accepts one."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     server = stack.enter_context(subprocess.Popen([sys.executable, *map(str, command), str(port)]))
@@ -71,20 +73,25 @@ def main():
     log = trees.read(bench.log("narrow", 2_000_000, seed=1))[: CANDIDATES * REQUESTS]
     log = log.drop(columns=["click", "conversion"])
     users, items = (
-        json.loads(own.to_json(orient="records", date_format="iso"))
-        for own in (log[OF_USER][:REQUESTS], log.drop(columns=OF_USER))
+        json.loads(frame.to_json(orient="records", date_format="iso"))
+        for frame in (log[CONTEXT_COLUMNS][:REQUESTS], log.drop(columns=CONTEXT_COLUMNS))
     )
     bodies = [
         json.dumps(
-            {"context": user, "rows": items[at * CANDIDATES : (at + 1) * CANDIDATES]}
+            {"context": user, "rows": items[index * CANDIDATES : (index + 1) * CANDIDATES]}
         ).encode()
-        for at, user in enumerate(users)
+        for index, user in enumerate(users)
     ]
-    ours, theirs = (bench.trained(system, "narrow", 2_000_000) for system in ("esmm", "catboost"))
-    commands = {"esmm": ["-m", "esmm", "serve", ours, "--port"], "catboost": [__file__, theirs]}
+    esmm_model, catboost_model = (
+        bench.trained(system, "narrow", 2_000_000) for system in ("esmm", "catboost")
+    )
+    commands = {
+        "esmm": ["-m", "esmm", "serve", esmm_model, "--port"],
+        "catboost": [__file__, catboost_model],
+    }
     times = {name: [] for name in commands}
     with ExitStack() as stack:
-        connections = {name: started(command, stack) for name, command in commands.items()}
+        connections = {name: start_server(command, stack) for name, command in commands.items()}
         for body in bodies:
             for name, connection in connections.items():
                 sent = time.perf_counter()
@@ -92,9 +99,10 @@ def main():
                 answer = connection.getresponse().read()
                 times[name].append(1000 * (time.perf_counter() - sent))
                 assert len(json.loads(answer)["pctr"]) == CANDIDATES
-    medians = {name: statistics.median(own) for name, own in times.items()}
-    for name, own in times.items():
-        print(f"{name}: median {medians[name]:.2f} ms, 99% within {np.quantile(own, 0.99):.2f} ms")
+    medians = {name: statistics.median(latencies) for name, latencies in times.items()}
+    for name, latencies in times.items():
+        p99 = np.quantile(latencies, 0.99)
+        print(f"{name}: median {medians[name]:.2f} ms, 99% within {p99:.2f} ms")
     print(f"esmm takes {medians['esmm'] / medians['catboost']:.2f} of the time.")
 
 

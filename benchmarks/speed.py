@@ -1,4 +1,4 @@
-"""Each job beside its fastest peer, in one run.
+"""Time each job against its fastest peer, in the same run.
 
 Usage: python benchmarks/speed.py [JOB ...] [--repeats N] [--folder DIR]
 
@@ -24,10 +24,11 @@ from commands import esmm_command, python
 import esmm
 from esmm.data.log import Log
 from esmm.dataset.splits import Split
+from esmm.goals import FUNNEL
 from esmm.io.model_file import load_model
 from esmm.jit.threads import on_pytorchs_threads
 from esmm.metrics.evaluation import evaluation
-from esmm.metrics.tasks import Outcomes
+from esmm.metrics.outcomes import Outcomes
 from esmm.runtime.files import Scratch
 from esmm.settings import Settings
 from esmm.training.fitting import untrained
@@ -36,8 +37,9 @@ from esmm.training.step import Trainer
 
 HERE = Path(__file__).parent
 FOLDER = HERE / ".cache" / "speed"
-SHOP = {"users": 100_000, "items": 20_000}
-CATBOOST_ROWS = 100_000  # it takes most of an hour on 2M, and a smaller model scores no slower
+SIMULATOR_CONFIG = {"users": 100_000, "items": 20_000}
+# CatBoost takes most of an hour to train on 2M rows, and a smaller model scores no slower.
+CATBOOST_ROWS = 100_000
 NETWORK = {"dim": fields.DIM, "hidden": "256,128", "batch_size": fields.BATCH, "epochs": 1}
 NETWORK |= {"statistics": False, "members": 1}
 
@@ -49,17 +51,21 @@ def seconds(work):
 
 
 class Bench:
+    """Has a method for each of `JOBS`, and helpers that build and cache logs and models."""
+
     def __init__(self, folder, repeats):
         self.folder, self.repeats = folder, repeats
         folder.mkdir(parents=True, exist_ok=True)
 
     def race(self, job, ours, repeats=None, **peers):
-        """The runs alternate, so that a noisy neighbour slows all alike."""
+        """Print the median times. Runs alternate, so that background load slows all alike."""
         runners = {"esmm": ours} | peers
         runs = [list(map(seconds, runners.values())) for _ in range(repeats or self.repeats)]
-        own, *theirs = map(statistics.median, zip(*runs, strict=True))
-        times = ", ".join(f"{name} {t:.4g} s" for name, t in zip(peers, theirs, strict=True))
-        print(f"{job}: esmm {own:.4g} s, {times}: {min(theirs) / own:.2f}x", flush=True)
+        our_time, *peer_times = map(statistics.median, zip(*runs, strict=True))
+        times = ", ".join(f"{name} {t:.4g} s" for name, t in zip(peers, peer_times, strict=True))
+        print(
+            f"{job}: esmm {our_time:.4g} s, {times}: {min(peer_times) / our_time:.2f}x", flush=True
+        )
 
     def log(self, shape, rows, suffix=".parquet", seed=0):
         path = self.folder / f"{shape}-{rows}-{seed}{suffix}"
@@ -68,7 +74,7 @@ class Bench:
         if shape == "fields":
             table = pa.table(fields.make_log(rows, seed))
         else:
-            table, _ = esmm.simulate(rows, seed, histories=shape == "lists", **SHOP)
+            table, _ = esmm.simulate(rows, seed, histories=shape == "lists", **SIMULATOR_CONFIG)
         for index in range(100 * (shape == "wide")):
             noise = np.random.default_rng([seed, index]).normal(size=rows)
             table = table.append_column(f"x{index}", [noise + table["age"].to_numpy() / 50])
@@ -95,10 +101,10 @@ class Bench:
         self.race("start-up, --help", partial(esmm_command, "--help"), catboost=importing)
 
     def step(self):
-        """Beside the products of both towers on every row: forward, and two each backward."""
+        """Time a training step against its towers' matrix products, forward and backward."""
         widths = [len(fields.FIELDS) * fields.DIM, *fields.HIDDEN]
         shapes = [[(fields.BATCH, a), (a, b), (fields.BATCH, b)] for a, b in pairwise(widths)]
-        operands = [list(map(torch.randn, own)) for own in shapes]
+        operands = [list(map(torch.randn, layer_shapes)) for layer_shapes in shapes]
 
         def products():
             for x, weight, gradient in operands * 2:
@@ -150,16 +156,16 @@ class Bench:
             self._aucs(test, esmm.load(self.model("esmm", shape, rows)), lightgbm=scores)
 
     def _aucs(self, test, model, **peers):
-        log, found = trees.read(test), model.predict(test, quiet=True)
+        log, predictions = trees.read(test), model.predict(test, quiet=True)
         labels = log.click.to_numpy() == 1, log.conversion.to_numpy()
-        for name, scores in ({"esmm": [found[n].to_numpy() for n in (0, 1)]} | peers).items():
+        for name, scores in ({"esmm": [predictions[n].to_numpy() for n in (0, 1)]} | peers).items():
             print(
                 f"  AUC of {name}:",
-                " / ".join(f"{a:.4f}" for a, _ in trees.figures(*labels, *scores)),
+                " / ".join(f"{a:.4f}" for a, _ in trees.metrics(*labels, *scores)),
             )
 
     def predict(self):
-        """LightGBM's larger models take minutes here, so it runs on the small log alone."""
+        """Time scoring. LightGBM's larger models take minutes, so it scores only the small log."""
         jobs = [("predict", *size, ".parquet") for size in SIZES]
         jobs += [
             ("predict", "narrow", 2_000_000, ".csv"),
@@ -187,7 +193,7 @@ class Bench:
         models["ours"] = esmm.load(self.trained("esmm", "narrow", 2_000_000))
 
         def caller(model, size):
-            frames = iter([rows[at * size : (at + 1) * size].copy() for at in range(300)])
+            frames = iter([rows[index * size : (index + 1) * size].copy() for index in range(300)])
             return lambda: model.predict(next(frames))
 
         for size in (1, 200):
@@ -214,25 +220,28 @@ class Bench:
         )
         labels = frame.click.to_numpy() == 1, frame.conversion.to_numpy() == 1
         scores = np.random.default_rng(0).random((2, rows), np.float32)
+        outcomes = Outcomes(FUNNEL, np.stack(labels, 1), np.ones(rows, np.float32), scores)
         self.race(
-            "validation's figures",
-            partial(evaluation, Outcomes(*labels, np.ones(rows, np.float32), *scores)),
-            scikit_learn=partial(trees.figures, *labels, *scores),
+            "validation metrics",
+            partial(evaluation, outcomes),
+            scikit_learn=partial(trees.metrics, *labels, *scores),
         )
 
     def growth(self):
-        """One run of each."""
+        """Show how time and memory grow from 2M to 20M rows, with one run of each job."""
         model, out, runs = self.folder / "growth.esmm", self.folder / "scores.parquet", []
         for rows in (2_000_000, 20_000_000):
             if not (log := self.folder / f"growth-{rows}.parquet").exists():
-                flags = [f"--{name}={count}" for name, count in SHOP.items()]
+                flags = [f"--{name}={count}" for name, count in SIMULATOR_CONFIG.items()]
                 esmm_command("simulate", f"--rows={rows}", "--out", log, *flags)
             jobs = {
                 "train": [log, "--out", model],
                 "predict": [model, log, "--out", out],
                 "evaluate": [model, log],
             }
-            runs.append({job: esmm_command(job, *own, "--quiet") for job, own in jobs.items()})
+            runs.append(
+                {job: esmm_command(job, *arguments, "--quiet") for job, arguments in jobs.items()}
+            )
         for job, small, large in zip(jobs, *(run.values() for run in runs), strict=True):
             print(
                 f"{job}, 2M to 20M rows: {small.seconds:.1f} to {large.seconds:.1f} s "

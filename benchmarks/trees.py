@@ -1,8 +1,9 @@
-"""Two boosted-tree models on the simulated shop, as scripts that a user would write for speed.
+"""Boosted-tree baselines for the simulated shop, written as a user who wants speed would.
 
 Usage: python benchmarks/trees.py lightgbm|catboost train|predict|evaluate MODEL DATA [OUT]
 
-The settings are those of the quality benchmark. Lists are left out, since trees can't take them.
+Each baseline is a pair of models, one for clicks and one for conversions. The settings are those of
+the quality benchmark. Lists are left out, since trees can't take them.
 """
 
 import pickle
@@ -13,7 +14,7 @@ import numpy as np
 import pandas as pd
 
 IDS = ["user_id", "country", "device", "item_id", "category", "brand"]
-NOT_AMOUNTS = [*IDS, "time", "history", "click", "conversion"]
+NOT_NUMERIC = [*IDS, "time", "history", "click", "conversion"]
 
 
 def read(path):
@@ -28,25 +29,29 @@ def hour(time):
 
 class LightGBM:
     def learn_columns(self, log):
-        self.amounts = [name for name in log if name not in NOT_AMOUNTS]
+        self.numeric = [name for name in log if name not in NOT_NUMERIC]
         counts = {name: log[name].value_counts() for name in IDS}
-        self.known = {name: found.index[found >= 5] for name, found in counts.items()}
+        self.vocabularies = {
+            name: id_counts.index[id_counts >= 5] for name, id_counts in counts.items()
+        }
 
     def encode(self, log):
-        codes = [known.get_indexer(log[name]) + 1 for name, known in self.known.items()]
-        amounts = [np.asarray(log[name], np.float32) for name in self.amounts]
-        return np.array([*codes, hour(log["time"]), *amounts], np.float32).T
+        codes = [
+            vocabulary.get_indexer(log[name]) + 1 for name, vocabulary in self.vocabularies.items()
+        ]
+        numeric = [np.asarray(log[name], np.float32) for name in self.numeric]
+        return np.array([*codes, hour(log["time"]), *numeric], np.float32).T
 
-    def fit(self, x, y, stop):
+    def fit(self, x, y, is_validation):
         import lightgbm
 
         settings = {"objective": "binary", "learning_rate": 0.05, "colsample_bytree": 0.7}
         settings |= {"cat_smooth": 50, "min_data_per_group": 50, "verbose": -1}
         ids = list(range(len(IDS) + 1))
-        learned = lightgbm.Dataset(x[~stop], y[~stop], categorical_feature=ids)
+        train_set = lightgbm.Dataset(x[~is_validation], y[~is_validation], categorical_feature=ids)
         stopping = lightgbm.early_stopping(50, verbose=False)
-        held_out = learned.create_valid(x[stop], y[stop])
-        return lightgbm.train(settings, learned, 2000, [held_out], callbacks=[stopping])
+        validation_set = train_set.create_valid(x[is_validation], y[is_validation])
+        return lightgbm.train(settings, train_set, 2000, [validation_set], callbacks=[stopping])
 
     def predict(self, log):
         x = self.encode(log)
@@ -55,17 +60,22 @@ class LightGBM:
 
 class CatBoost:
     def learn_columns(self, log):
-        self.amounts = [name for name in log if name not in NOT_AMOUNTS]
+        self.numeric = [name for name in log if name not in NOT_NUMERIC]
 
     def encode(self, log):
-        columns = {name: log[name] for name in [*IDS, *self.amounts]}
+        columns = {name: log[name] for name in [*IDS, *self.numeric]}
         return pd.DataFrame(columns | {"hour": hour(log["time"])})
 
-    def fit(self, x, y, stop):
+    def fit(self, x, y, is_validation):
         from catboost import CatBoostClassifier
 
         model = CatBoostClassifier(allow_writing_files=False, early_stopping_rounds=50, verbose=0)
-        return model.fit(x[~stop], y[~stop], [*IDS, "hour"], eval_set=(x[stop], y[stop]))
+        return model.fit(
+            x[~is_validation],
+            y[~is_validation],
+            [*IDS, "hour"],
+            eval_set=(x[is_validation], y[is_validation]),
+        )
 
     def predict(self, log):
         from catboost import Pool
@@ -83,7 +93,7 @@ def load(name, path):
     return pair
 
 
-def figures(click, conversion, pctr, pcvr):
+def metrics(click, conversion, pctr, pcvr):
     from sklearn.metrics import log_loss, roc_auc_score
 
     tasks = (click, pctr), (conversion[click], pcvr[click]), (conversion, pctr * pcvr)
@@ -95,15 +105,15 @@ def main(name, job, model, data, out=None):
     if job == "train":
         pair = PAIRS[name]()
         pair.learn_columns(log)
-        x, stop = pair.encode(log), np.random.default_rng(0).random(len(log)) < 0.1
+        x, is_validation = pair.encode(log), np.random.default_rng(0).random(len(log)) < 0.1
         click, conversion = log.click.to_numpy() == 1, log.conversion.to_numpy()
-        of_conversions = x[click], conversion[click], stop[click]
-        pair.models = [pair.fit(x, click.astype(int), stop), pair.fit(*of_conversions)]
+        conversion_data = x[click], conversion[click], is_validation[click]
+        pair.models = [pair.fit(x, click.astype(int), is_validation), pair.fit(*conversion_data)]
         Path(model).write_bytes(pickle.dumps(vars(pair)))
         return
     pctr, pcvr = load(name, model).predict(log)
     if job == "evaluate":
-        print(figures(log.click.to_numpy() == 1, log.conversion.to_numpy(), pctr, pcvr))
+        print(metrics(log.click.to_numpy() == 1, log.conversion.to_numpy(), pctr, pcvr))
         return
     import pyarrow as pa
     from pyarrow import csv, parquet

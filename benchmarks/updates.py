@@ -1,8 +1,9 @@
-"""Fourteen daily updates beside retraining on everything, on simulated days.
+"""Compare fourteen daily updates with retraining on everything, on a simulated log.
 
 Usage: python benchmarks/updates.py [ROWS_A_DAY]
 
-Each model is judged on the next day. Predicted over true is against the simulator's rates.
+Each model is evaluated on the next day. Its calibration is its mean prediction divided by the mean
+of the simulator's true rates.
 """
 
 import sys
@@ -13,7 +14,7 @@ import numpy as np
 import esmm
 
 FIRST_DAYS, UPDATES, WINDOW = 14, 14, 7
-SHOPS = {"steady": {}, "drifting": {"drift": 1}, "delayed": {"delay": 2}}
+SCENARIOS = {"steady": {}, "drifting": {"drift": 1}, "delayed": {"delay": 2}}
 
 
 def timed(log, **settings):
@@ -22,11 +23,11 @@ def timed(log, **settings):
 
 
 def run(name, rows_a_day):
-    shop, days = SHOPS[name], FIRST_DAYS + UPDATES + 1
-    # Ten more days, so that the last test day's conversions have all come.
-    log, truth = esmm.simulate(rows_a_day * (days + 10), days=days + 10, **shop)
-    delayed = "delay" in shop
-    within_window = 1 - np.exp(-WINDOW / shop["delay"]) if delayed else 1
+    config, days = SCENARIOS[name], FIRST_DAYS + UPDATES + 1
+    # Ten more days are simulated, so that the last test day's conversions have all arrived.
+    log, truth = esmm.simulate(rows_a_day * (days + 10), days=days + 10, **config)
+    delayed = "delay" in config
+    within_window = 1 - np.exp(-WINDOW / config["delay"]) if delayed else 1
 
     def span(table, first, end):
         return table[first * rows_a_day : end * rows_a_day]
@@ -38,8 +39,8 @@ def run(name, rows_a_day):
         return timed(span(log, first, end), **settings)
 
     def ratios(model, day):
-        found, true = model.predict(span(log, day, day + 1), quiet=True), span(truth, day, day + 1)
-        ctr, ctcvr = (np.mean(found[rate]) / np.mean(true[rate]) for rate in ("pctr", "pctcvr"))
+        scores, true = model.predict(span(log, day, day + 1), quiet=True), span(truth, day, day + 1)
+        ctr, ctcvr = (np.mean(scores[rate]) / np.mean(true[rate]) for rate in ("pctr", "pctcvr"))
         return ctr, ctcvr / within_window
 
     model, _ = trained(0, FIRST_DAYS)
@@ -50,16 +51,20 @@ def run(name, rows_a_day):
         calibration.append(ratios(model, end))
     retrained, took = trained(0, end)
 
-    usual = np.median(seconds)
-    print(f"{name}: an update takes {usual:.1f} s, {usual / took:.2f} of retraining")
-    for rate, own in zip(["pCTR", "pCTCVR"], np.transpose(calibration), strict=True):
-        print(f"  {rate} over true: {own.min():.3f} to {own.max():.3f}, mean {own.mean():.3f}")
+    median_seconds = np.median(seconds)
+    print(
+        f"{name}: an update takes {median_seconds:.1f} s, {median_seconds / took:.2f} of retraining"
+    )
+    for rate, daily in zip(["pCTR", "pCTCVR"], np.transpose(calibration), strict=True):
+        print(
+            f"  {rate} over true: {daily.min():.3f} to {daily.max():.3f}, mean {daily.mean():.3f}"
+        )
     final = {"as_of": "2030-01-01"} if delayed else {}
-    for kind, own in {"updated": model, "retrained": retrained}.items():
-        tasks = own.evaluate(span(log, end, end + 3), quiet=True, **final).tasks.values()
+    for kind, estimator in {"updated": model, "retrained": retrained}.items():
+        tasks = estimator.evaluate(span(log, end, end + 3), quiet=True, **final).tasks.values()
         print(f"  AUC on the next three days, {kind}:", " / ".join(f"{t.auc:.4f}" for t in tasks))
 
 
 if __name__ == "__main__":
-    for name in SHOPS:
+    for name in SCENARIOS:
         run(name, int(sys.argv[1]) if len(sys.argv) > 1 else 50_000)
