@@ -68,7 +68,7 @@ def test_scores_are_the_formulas_of_the_stored_weights(method, preset, log, unse
     fit(log[:1000], feature=FEATURES, position="position", **settings).save("m.esmm")
     arrays, rng = safetensors.numpy.load_file("m.esmm"), np.random.default_rng(0)
     for name, array in sorted(arrays.items()):
-        if name.startswith(("network.", "correction.")):
+        if name.startswith(("network.", "position_terms", "list_gains", "calibration")):
             mean = 0.7 if name == "calibration" else 0
             arrays[name] = rng.normal(mean, 0.25, array.shape).astype(array.dtype)
     header = json.dumps({"format": FORMAT, "sha256": checksum(arrays)})

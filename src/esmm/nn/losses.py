@@ -1,4 +1,4 @@
-"""ESMM's loss, and what every objective is made of. All work on logits, and none clips."""
+"""ESMM's loss, and the pieces that the other losses share. All work on unclipped logits."""
 
 from typing import NamedTuple
 
@@ -15,13 +15,13 @@ class Targets(NamedTuple):
     click: Tensor
     conversion: Tensor  # never without its click
     action: Tensor | None = None
-    maturity: Tensor | None = None  # the conversion logit allows for it already
+    maturity: Tensor | None = None  # the conversion's logit is already adjusted for it
     base_ctr: float = 0.0
-    strength: float = 1.0  # the method's own rate, factor or weight
+    strength: float = 1.0  # the method's hyperparameter, as --strength sets it
 
 
 class Losses(NamedTuple):
-    """Each row's, [members, rows]. `--loss-weights` weighs the first two."""
+    """Each row's loss terms, [members, rows]. `--loss-weights` weighs the first two."""
 
     click: Tensor
     conversion: Tensor
@@ -59,12 +59,12 @@ def cross_entropy(logits: Tensor, label: Tensor) -> Tensor:
 
 
 def logit_of_product(a: Tensor, b: Tensor) -> Tensor:
-    """The odds against pq are (1 - p) / p + (1 - q) / (pq): a sum in which nothing cancels."""
+    """The logit of pq. Its inverse odds are (1 - p) / p + (1 - q) / (pq), which is stable."""
     return -torch.logaddexp(-a, -b - logsigmoid(a))
 
 
 def seen_so_far(logit: Tensor, maturity: Tensor | None) -> Tensor:
-    """The logit of a rate times `maturity`: of a conversion that has been seen by now."""
+    """The logit of pCVR * `maturity`, the chance that a conversion has been seen by now."""
     if maturity is None:
         return logit
     return maturity.log() - torch.logaddexp(-logit, (-maturity).log1p().clamp(min=-1e4))

@@ -30,17 +30,17 @@ class Heads(NamedTuple):
     """What a network gives its objective."""
 
     logits: Logits
-    third: Tensor | None = None  # of the networks that have more to say
+    third: Tensor | None = None  # an extra output, which some methods' losses need
 
 
 class BaseRates(NamedTuple):
-    """As logits. All but the first are given a click."""
+    """A log's overall rates, as logits. All but the first are conditional on a click."""
 
     click: float
     conversion: float
     action: float
-    after_action: float  # of a conversion
-    without_action: float
+    after_action: float  # of a conversion, after the action
+    without_action: float  # of a conversion, without it
 
 
 class ESMMNetwork(nn.Module):
@@ -53,7 +53,7 @@ class ESMMNetwork(nn.Module):
         dropout: the share of hidden units dropped in training.
     """
 
-    COPIES = 1  # of the embeddings, for each member
+    COPIES = 1  # how many sets of embeddings each member has
 
     def __init__(
         self,
@@ -76,6 +76,7 @@ class ESMMNetwork(nn.Module):
         return self.heads(parts, parts[0].new_zeros(2, 1)).logits
 
     def parts(self, pooled: Parts, numbers: Tensor | None) -> Parts:
+        """The towers' input: the embeddings, and then the numbers."""
         if len(pooled) > 1:
             pooled = [torch.cat(list(pooled), dim=2)]
         if numbers is None or not numbers.shape[1]:
@@ -83,9 +84,9 @@ class ESMMNetwork(nn.Module):
         return [*pooled, numbers.expand(self.embeddings.members, -1, -1)]
 
     def heads(self, parts: Parts, offsets: Tensor, leading: int | None = None) -> Heads:
-        """The towers add to `offsets`, [2, rows].
+        """Run the towers, and add `offsets`: one for the click, and one for the conversion.
 
-        With `leading`, only so many rows need a conversion logit. The others' may be anything.
+        With `leading`, only that many of the first rows get a true conversion logit.
         """
         click, conversion = (
             self.ctr_tower.forward(parts),
@@ -94,7 +95,7 @@ class ESMMNetwork(nn.Module):
         return Heads(Logits(click + offsets[0], conversion + offsets[1]))
 
     def start_at(self, rates: BaseRates, offsets: tuple[float, float]) -> None:
-        """Begin by giving `rates` to the rows whose offsets are these."""
+        """Initialise the towers, so that a row with these `offsets` is given the base rates."""
         self.ctr_tower.start_at(rates.click - offsets[0])
         self.cvr_tower.start_at(rates.conversion - offsets[1])
 

@@ -1,4 +1,4 @@
-"""Training a table in time that follows the batch, not the vocabulary.
+"""Row-wise Adagrad, which updates only the embeddings that a batch has used.
 
 Autograd would build a gradient as large as the table at every step. Here the looked-up vectors are
 the leaves of the graph, and row-wise Adagrad carries their gradient to the touched rows alone.
@@ -18,7 +18,7 @@ INITIAL_SQUARES = 1.0  # damps the first steps, so that a rare id can't be learn
 
 
 class SparseAdagrad:
-    """The step in tensor operations of fixed shape, so that a GPU never waits for the host."""
+    """It uses tensor operations of fixed shape, so that a GPU never waits for the host."""
 
     def __init__(self, table: Table) -> None:
         self.table = table
@@ -34,16 +34,16 @@ class SparseAdagrad:
         return self.table.forward(bags)
 
     def update(self, bags: Bags, gradient: Tensor, rate: float) -> None:
-        self.update_rows(*self._of_entries(bags, gradient), rate)
+        self.update_rows(*self._gradient_of_each_id(bags, gradient), rate)
 
     def summed(self, bags: Bags, gradient: Tensor) -> tuple[Tensor, Tensor]:
-        """The touched rows, once each, and their gradients: all that other workers need."""
-        rows, gradient = self._of_entries(bags, gradient)
+        """Return each touched row once, with its gradient. Other workers need only those."""
+        rows, gradient = self._gradient_of_each_id(bags, gradient)
         rows, places = rows.unique(return_inverse=True)
         sums = gradient.new_zeros(len(rows), gradient.shape[1])
         return rows, sums.index_put_((places,), gradient, accumulate=True)
 
-    def _of_entries(self, bags: Bags, gradient: Tensor) -> tuple[Tensor, Tensor]:
+    def _gradient_of_each_id(self, bags: Bags, gradient: Tensor) -> tuple[Tensor, Tensor]:
         rows, bag = self.table.locate(bags)
         if bag is not None:
             gradient = gradient[bag]
@@ -62,7 +62,7 @@ class SparseAdagrad:
 
 
 class KernelAdagrad(SparseAdagrad):
-    """The same step in Numba kernels."""
+    """The same optimiser in Numba kernels, for the CPU."""
 
     def _workspace(self) -> Tensor:
         return torch.full((len(self.weight),), -1, dtype=torch.int32)

@@ -1,4 +1,4 @@
-"""Dense layers. Each member of an ensemble has its own weights, in a leading dimension."""
+"""Dense layers. Each member of an ensemble has its part_weight weights, in a leading dimension."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -26,8 +26,8 @@ def affine(parts: Parts, weight: Tensor, bias: Tensor) -> Tensor:
         parts, weight.split_with_sizes([p.shape[2] for p in parts], 1), strict=True
     )
     total = torch.baddbmm(bias, *first)
-    for part, own in others:
-        total.baddbmm_(part.to(total.dtype), own.to(total.dtype))
+    for part, part_weight in others:
+        total.baddbmm_(part.to(total.dtype), part_weight.to(total.dtype))
     return total
 
 

@@ -1,1 +1,1 @@
-"""The CPU's fast paths, on NumPy arrays. None imports PyTorch, and tests hold each to it."""
+"""Numba kernels for the network on a CPU. Tests compare each with plain PyTorch."""

@@ -1,4 +1,4 @@
-"""Gathering and updating embedding rows.
+"""Kernels that pool embeddings, and that update them with sparse Adagrad.
 
 `offsets` and `weights` are None where each bag holds one id; Numba then compiles them away.
 Each output row is written by one thread in a fixed order, so results don't depend on timing.
@@ -52,11 +52,11 @@ def _sum_of_squares(source: Floats, row: int, span: range) -> Any:
     while column + STRIDE <= span.stop:
         squares = squares + load(STRIDE, source, row, column) * load(STRIDE, source, row, column)
         column += STRIDE
-    found = total(squares)
+    result = total(squares)
     while column < span.stop:
-        found += source[row, column] * source[row, column]
+        result += source[row, column] * source[row, column]
         column += 1
-    return found
+    return result
 
 
 @parallel_kernel
@@ -86,16 +86,16 @@ def pool(
 @inlined
 def _summed_field(
     field: int,
-    slots: Codes,
+    places: Codes,
     starts: Offsets,
     codes: Codes,
     offsets: Offsets | None,
     weights: Floats | None,
     gradient: Floats,
 ) -> tuple[Offsets, Floats]:
-    """The rows that one field's bags touch, and each one's gradient, given `pool`'s.
+    """Sum the gradient of `pool`'s output by table row, for the rows that one field's bags touch.
 
-    `slots`, -1 between calls, says meanwhile where among the sums each touched row is.
+    `places` is workspace, and is -1 between calls. It holds each touched row's index in the sums.
     """
     fields, width, entries = len(starts), gradient.shape[1], 0
     for bag in range(field, len(gradient), fields):
@@ -105,22 +105,22 @@ def _summed_field(
         first, end = (bag, bag + 1) if offsets is None else (offsets[bag], offsets[bag + 1])
         prefetch(gradient, bag + AHEAD * fields, 0)
         for entry in range(first, end):
-            prefetch(slots, starts[field] + codes[min(entry + AHEAD * fields, len(codes) - 1)])
+            prefetch(places, starts[field] + codes[min(entry + AHEAD * fields, len(codes) - 1)])
             row = starts[field] + codes[entry]
-            if slots[row] < 0:
-                slots[row], rows[touched] = touched, row
+            if places[row] < 0:
+                places[row], rows[touched] = touched, row
                 _clear(sums, touched)
                 touched += 1
             weight = np.float32(1) if weights is None else weights[entry]
-            _add(sums, slots[row], gradient, bag, weight, range(width))
-    for slot in range(touched):
-        slots[rows[slot]] = -1
+            _add(sums, places[row], gradient, bag, weight, range(width))
+    for place in range(touched):
+        places[rows[place]] = -1
     return rows[:touched], sums[:touched]
 
 
 @kernel
 def summed(
-    slots: Codes,
+    places: Codes,
     starts: Offsets,
     codes: Codes,
     offsets: Offsets | None,
@@ -128,7 +128,7 @@ def summed(
     gradient: Floats,
 ) -> list[tuple[Offsets, Floats]]:
     return [
-        _summed_field(field, slots, starts, codes, offsets, weights, gradient)
+        _summed_field(field, places, starts, codes, offsets, weights, gradient)
         for field in range(len(starts))
     ]
 
@@ -137,7 +137,7 @@ def summed(
 def adagrad(
     table: Floats,
     squares: Floats,
-    slots: Codes,
+    places: Codes,
     starts: Offsets,
     codes: Codes,
     offsets: Offsets | None,
@@ -148,20 +148,20 @@ def adagrad(
 ) -> None:
     """One row-wise Adagrad step on the rows that the bags touch, given `pool`'s gradient.
 
-    A row's gradients are summed before its one update. Fields own their rows, so they are dealt to
-    the threads.
+    A row's gradients are summed before its one update. No two fields share a row, so each
+    thread takes whole fields.
     """
     members = squares.shape[1]
     dim = table.shape[1] // members
     for thread in prange(threads):
         for field in range(np.int64(thread), len(starts), threads):
-            rows, sums = _summed_field(field, slots, starts, codes, offsets, weights, gradient)
-            for slot, row in enumerate(rows):
-                later = rows[min(slot + AHEAD, len(rows) - 1)]
+            rows, sums = _summed_field(field, places, starts, codes, offsets, weights, gradient)
+            for place, row in enumerate(rows):
+                later = rows[min(place + AHEAD, len(rows) - 1)]
                 prefetch(table, later, 0)
                 prefetch(squares, later, 0)
                 for member in range(members):
                     span = range(member * dim, (member + 1) * dim)
-                    squares[row, member] += _sum_of_squares(sums, slot, span) / np.float32(dim)
+                    squares[row, member] += _sum_of_squares(sums, place, span) / np.float32(dim)
                     step = np.float32(rate) / np.sqrt(squares[row, member])
-                    _add(table, row, sums, slot, -step, span)
+                    _add(table, row, sums, place, -step, span)

@@ -1,4 +1,7 @@
-"""The additive model's terms: fields, numbers in bins, then crosses. Code 0 is no value."""
+"""The additive model's terms: id fields, binned numbers, and feature crosses, in that order.
+
+Each term has a coefficient for each of its codes. Code 0 stands for an unknown value.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -10,8 +13,8 @@ from numpy.typing import NDArray
 from esmm.jit import inlined
 from esmm.jit.threads import parallel_kernel
 
-BINS = (4, 16, 64)  # a number is a term at each, so that neighbouring bins share what they learn
-GAP, FIRST_BIN = 1, 2
+BINS = (4, 16, 64)  # a number is binned at each resolution, so that neighbours share strength
+MISSING_BIN, FIRST_BIN = 1, 2
 MOST_BUCKETS = 131_071  # a prime, so that pairs spread evenly
 
 # The normal distribution's 64ths. Tied values can lie exactly on one, so stored models depend on
@@ -40,7 +43,7 @@ class Cross(NamedTuple):
 
 @inlined
 def crossed_codes(one: Any, other: Any, stride: Any, buckets: Any) -> Any:
-    """For tensors, arrays or numbers. A pair has no value where either part has none."""
+    """Hash pairs of codes, as tensors, arrays or numbers. A pair is unknown if either part is."""
     return ((one * stride + other) % buckets + 1) * (one * other > 0)
 
 
@@ -61,9 +64,11 @@ class Terms:
         ]
         self.starts = np.cumsum([0, *self.sizes])[:-1]
         self.pairs = np.array(crosses, np.int64).reshape(-1, 4)
-        # A number's codes, by how many of `EDGES` lie below it. The last row is a gap's.
+        # A number's codes, by how many of `EDGES` lie below it. The last row is for NaN.
         passed = np.arange(len(EDGES))[:, None]
-        self.binned = np.vstack([passed * bins // len(EDGES) + FIRST_BIN, [GAP] * len(bins)])
+        self.binned = np.vstack(
+            [passed * bins // len(EDGES) + FIRST_BIN, [MISSING_BIN] * len(bins)]
+        )
 
     def crossed(self, crosses: Sequence[Cross]) -> "Terms":
         return Terms(self.sizes[: self.fields], self.numbers, crosses, self.bins)

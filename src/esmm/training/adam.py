@@ -1,4 +1,4 @@
-"""The towers' optimiser."""
+"""The optimiser of the dense weights."""
 
 from collections.abc import Sequence
 
@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.optim.adam import adam
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
-AVERAGED_SHARE = 0.1  # of the steps so far
+AVERAGED_SHARE = 0.1  # the average spans this share of the steps so far
 LONGEST_AVERAGE = 200  # steps
 
 

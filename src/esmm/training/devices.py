@@ -84,7 +84,7 @@ class Placement:
         self.device, self.room = device, 0 if device.type == "cpu" else math.inf
         if device.type == "cuda":
             self.room = SHARE_OF_MEMORY * torch.cuda.mem_get_info(device)[0]
-        self._kept: dict[int, tuple[NDArray[Any], Tensor]] = {}  # by `id`, which the array holds
+        self._kept: dict[int, tuple[NDArray[Any], Tensor]] = {}  # by the array's `id`
 
     def tensor(self, array: NDArray[Any]) -> Tensor:
         tensor = torch.from_numpy(array)
@@ -93,7 +93,7 @@ class Placement:
         return tensor if self.device.type == "cpu" else tensor.to(self.device, non_blocking=True)
 
     def taker(self, rows: Rows) -> Taker:
-        """What takes these rows from an array that won't change."""
+        """Return a function that selects these rows from an array, which must never change."""
         places = self.tensor(rows)
 
         def take(array: NDArray[Any]) -> Tensor:
@@ -107,7 +107,7 @@ class Placement:
 
     def _keep(self, array: NDArray[Any]) -> None:
         whole = torch.tensor(array[:0], device=self.device).new_empty(array.shape)
-        for at in chunks(len(array)):
-            whole[at] = torch.tensor(array[at], device=self.device)
+        for chunk in chunks(len(array)):
+            whole[chunk] = torch.tensor(array[chunk], device=self.device)
         self._kept[id(array)] = array, whole
         self.room -= array.nbytes

@@ -56,7 +56,7 @@ class Summary:
 def run(
     data: Any, settings: Settings, old: Model | None, scratch: Scratch
 ) -> tuple[Model, Summary]:
-    """With `old`, an update. Where that finds nothing new, it raises `NothingNewError`."""
+    """Train a model, or update `old`. An update with no new rows raises `NothingNewError`."""
     started, log = time.perf_counter(), Log.open(data, settings)
     checkpoints = Checkpoints(
         settings.checkpoints, stages.identity(data, settings, old) if settings.checkpoints else None
@@ -82,7 +82,7 @@ def run(
         trainable = untrained(prepared, statistics, settings)
         return with_weights_of(old, trainable) if old else trainable
 
-    model, history, figures = fit(start, dataset, valid, settings, checkpoints, expected)
+    model, history, metrics = fit(start, dataset, valid, settings, checkpoints, expected)
     if valid:
         model.record.usual_gaps = gap_shares(encoder, valid.features).tolist()
     elif old:  # one day's folds say less than the first log's did
@@ -95,14 +95,14 @@ def run(
     else:
         model.record.profiles = profiles(encoder, dataset.features, dataset.labels.time)
     seconds = time.perf_counter() - started
-    return model, Summary(dataset.funnel, prepared.columns(), history, figures, seconds)
+    return model, Summary(dataset.funnel, prepared.columns(), history, metrics, seconds)
 
 
 def prepare_to_train(
     log: Log, settings: Settings, scratch: Scratch, old: Model | None = None
 ) -> tuple[Prepared, Dataset | None]:
-    """The encoded log, if a model can be learned from it, and the user's own validation rows."""
-    device_of(settings)
+    """Encode the log and any --valid rows, or raise DataError if no model can be trained."""
+    device_of(settings)  # a device that is absent should stop the run before the log is read
     valid = None if settings.valid is None else labeller_for(settings.valid, settings)
     if old:
         prepared = prepare_update(old, log, settings, scratch)
@@ -123,6 +123,6 @@ def prepare_to_train(
 
 
 def labeller_for(data: object, settings: Settings) -> Labeller:
-    """For rows that come with the training log. Made early, it finds a wrong file at once."""
+    """Open validation or test rows. This is done early, so that a wrong file is found at once."""
     log = Log.open(data, settings)
     return Labeller(log, fitted_to(log, settings.model_copy(update={"join": (), "group": None})))

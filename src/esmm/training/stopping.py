@@ -21,7 +21,7 @@ class Stopping:
     def __init__(self, trainable: Trainable, rows_per_check: int) -> None:
         self.least_gain = LEAST_GAIN * max(1, rows_per_check / MANY_ROWS) ** 0.5
         self.parts: list[list[Tensor]] = [list(trainable.backend.parameters())]
-        if trainable.method.apart and not trainable.settings.objective:
+        if trainable.method.separate_losses and not trainable.settings.objective:
             assert isinstance(trainable.network, SeparateNetworks)
             self.parts = trainable.network.weights_by_task()
             self.parts[0].append(trainable.backend.position_terms)

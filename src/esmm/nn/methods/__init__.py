@@ -1,4 +1,4 @@
-"""The methods. Each is a network, with its funnel, and an objective; the loop knows no more."""
+"""The training methods. Each is a network and a loss, for the click and the conversion."""
 
 from collections.abc import Callable
 from typing import Literal, NamedTuple
@@ -11,9 +11,9 @@ from esmm.nn.network import ESMMNetwork, Heads
 class Method(NamedTuple):
     network: type[ESMMNetwork]
     objective: Callable[[Heads, Targets], Losses]
-    # The unclicked rows that the conversion's terms need in a step.
+    # Which of a batch's unclicked rows the conversion's loss needs.
     unclicked: Literal["all", "a sample", "none"] = "all"
-    apart: bool = False  # two networks with a loss each, which stop when each is at its best
+    separate_losses: bool = False  # each of two networks has its own loss and early stopping
     biased: bool = False  # its pCVR is too high or too low by design
 
 
@@ -23,11 +23,13 @@ METHODS = {
     "esmm-plus": Method(ESMMNetwork, plus.esmm_plus, "a sample"),
     "esmm": Method(ESMMNetwork, entire_space),
     "likelihood": Method(ESMMNetwork, plus.likelihood, "none"),
-    "base": Method(_Separate, plus.likelihood, "none", apart=True),
-    "aman": Method(_Separate, competitors.aman, apart=True, biased=True),
-    "oversampling": Method(_Separate, competitors.oversampling, "none", apart=True, biased=True),
-    "unbias": Method(_Separate, competitors.unbias, "none", apart=True),
-    "division": Method(competitors.DivisionNetworks, competitors.division, apart=True),
+    "base": Method(_Separate, plus.likelihood, "none", separate_losses=True),
+    "aman": Method(_Separate, competitors.aman, separate_losses=True, biased=True),
+    "oversampling": Method(
+        _Separate, competitors.oversampling, "none", separate_losses=True, biased=True
+    ),
+    "unbias": Method(_Separate, competitors.unbias, "none", separate_losses=True),
+    "division": Method(competitors.DivisionNetworks, competitors.division, separate_losses=True),
     "esmm-ns": Method(_Separate, entire_space),
     "esm2": Method(esm2.ActionNetwork, esm2.esm2),
     "escm2-ips": Method(ESMMNetwork, debiasing.inverse_propensity),

@@ -24,9 +24,11 @@ class SeparateNetworks(ESMMNetwork):
     COPIES = 2
 
     def heads(self, parts: Parts, offsets: Tensor, leading: int | None = None) -> Heads:
-        of_click, of_conversion = zip(*(part.split(self.members) for part in parts), strict=True)
-        conversion = on_leading(self.cvr_tower, of_conversion, leading)
-        return Heads(Logits(self.ctr_tower(of_click) + offsets[0], conversion + offsets[1]))
+        click_inputs, conversion_inputs = zip(
+            *(part.split(self.members) for part in parts), strict=True
+        )
+        conversion = on_leading(self.cvr_tower, conversion_inputs, leading)
+        return Heads(Logits(self.ctr_tower(click_inputs) + offsets[0], conversion + offsets[1]))
 
     def weights_by_task(self) -> list[list[Tensor]]:
         """The weights of the click's network, and of the conversion's."""

@@ -13,7 +13,7 @@ LEAST_PROPENSITY = 0.1  # of the mean CTR
 
 
 def propensity(heads: Heads, targets: Targets) -> Tensor:
-    """pCTR as a weight's denominator: not trained by it, and not so small that one row rules."""
+    """pCTR as a propensity. It is detached, and clipped so that no row's weight dominates."""
     return heads.logits.click.detach().sigmoid().clamp(min=LEAST_PROPENSITY * targets.base_ctr)
 
 
@@ -24,7 +24,7 @@ def inverse_propensity(heads: Heads, targets: Targets) -> Losses:
 
 
 class ImputingNetwork(ESMMNetwork):
-    """A third tower guesses each row's CVR loss."""
+    """A third tower imputes each row's CVR loss."""
 
     def build(self, widths: Sequence[int], dropout: float) -> None:
         super().build(widths, dropout)
@@ -39,9 +39,9 @@ class ImputingNetwork(ESMMNetwork):
 
 
 def doubly_robust(heads: Heads, targets: Targets) -> Losses:
-    """Only the squared term trains the guess, and it trains nothing else."""
+    """Only the squared term trains the imputed loss, and it trains nothing else."""
     assert heads.third is not None
-    error, guess = cross_entropy(heads.logits.conversion, targets.conversion), heads.third
+    error, imputed = cross_entropy(heads.logits.conversion, targets.conversion), heads.third
     inverse = targets.click / propensity(heads, targets)
-    risk = guess.detach() + inverse * (error - guess.detach() + (error.detach() - guess) ** 2)
+    risk = imputed.detach() + inverse * (error - imputed.detach() + (error.detach() - imputed) ** 2)
     return entire_space(heads, targets)._replace(added=targets.strength * risk)

@@ -35,7 +35,7 @@ class Gate(nn.Module):
 
 
 class MixtureOfExperts(ESMMNetwork):
-    """MMoE (Ma et al., KDD 2018): each task has its own gate over shared experts."""
+    """MMoE (Ma et al., KDD 2018): each task has its experts gate over shared experts."""
 
     EXPERTS = 4
 
@@ -50,28 +50,30 @@ class MixtureOfExperts(ESMMNetwork):
         return [gate(parts, experts) for gate in self.gates]
 
     def heads(self, parts: Parts, offsets: Tensor, leading: int | None = None) -> Heads:
-        of_click, of_conversion = self.mixed(parts)
-        click, conversion = self.ctr_tower(of_click), self.cvr_tower(of_conversion)
+        click_inputs, conversion_inputs = self.mixed(parts)
+        click, conversion = self.ctr_tower(click_inputs), self.cvr_tower(conversion_inputs)
         return Heads(Logits(click + offsets[0], conversion + offsets[1]))
 
 
 class Extraction(nn.Module):
     """One level of PLE. Each task's gate sees its own experts and the shared ones."""
 
-    OWN, SHARED = 1, 2
+    PER_TASK, SHARED = 1, 2
 
     def __init__(self, inputs: int, width: int, members: int, *, last: bool) -> None:
         super().__init__()
-        counts = self.OWN, self.OWN, self.SHARED
+        counts = self.PER_TASK, self.PER_TASK, self.SHARED
         self.experts = nn.ModuleList(Experts(count, inputs, width, members) for count in counts)
-        seen = [self.OWN + self.SHARED] * 2 + ([] if last else [sum(counts)])
+        seen = [self.PER_TASK + self.SHARED] * 2 + ([] if last else [sum(counts)])
         self.gates = nn.ModuleList(Gate(count, inputs, members) for count in seen)
 
     def forward(self, streams: Sequence[Parts]) -> Sequence[Parts]:
         """The streams are the click's, the conversion's and, until the last level, a shared one."""
         click, conversion, shared = (run(x) for run, x in zip(self.experts, streams, strict=True))
         seen = (click, shared), (conversion, shared), (click, conversion, shared)
-        return [gate(x, *own) for gate, x, own in zip(self.gates, streams, seen, strict=False)]
+        return [
+            gate(x, *experts) for gate, x, experts in zip(self.gates, streams, seen, strict=False)
+        ]
 
 
 class LayeredExtraction(MixtureOfExperts):

@@ -21,23 +21,24 @@ from esmm.training.trainable import Trainable
 Sources = NDArray[np.int64]  # for each new code or entry, the old one that it starts from
 
 
-def grown_field(field: Field, found: pa.Array, stale: NDArray[np.bool_]) -> Field:
-    """With the ids `found`. They take the codes of `stale` ids first, so the size stays bounded."""
-    codes = field.index.codes(Distinct(found, np.arange(len(found), dtype=np.int32)))
-    free = stale.copy()
-    free[codes] = False
-    free = free[1:] | as_numpy(field.vocabulary.is_null())
-    new = found.filter(codes == UNKNOWN)
-    places = np.append(np.flatnonzero(free), len(free) + np.arange(len(new)))[: len(new)]
-    taken = np.full(max(len(free), places.max(initial=-1) + 1), -1)
-    taken[: len(free)] = np.where(free, -1, np.arange(len(free)))
-    taken[places] = len(free) + np.arange(len(new))
-    both = pa.concat_arrays([field.vocabulary, new])
-    return replace(field, vocabulary=both.take(pa.array(taken, mask=taken < 0)))
+def grown_field(field: Field, ids: pa.Array, is_stale: NDArray[np.bool_]) -> Field:
+    """Add `ids` to the vocabulary. They reuse stale ids' codes first, so the size stays bounded."""
+    codes = field.index.codes(Distinct(ids, np.arange(len(ids), dtype=np.int32)))
+    is_free = is_stale.copy()
+    is_free[codes] = False
+    is_free = is_free[1:] | as_numpy(field.vocabulary.is_null())
+    new_ids, size = ids.filter(codes == UNKNOWN), len(is_free)
+    places = np.append(np.flatnonzero(is_free), size + np.arange(len(new_ids)))[: len(new_ids)]
+    # For each place in the new vocabulary, an index into the old ids and then the new; -1 if free.
+    sources = np.full(max(size, places.max(initial=-1) + 1), -1)
+    sources[:size] = np.where(is_free, -1, np.arange(size))
+    sources[places] = size + np.arange(len(new_ids))
+    all_ids = pa.concat_arrays([field.vocabulary, new_ids])
+    return replace(field, vocabulary=all_ids.take(pa.array(sources, mask=sources < 0)))
 
 
 def old_codes(old: Field, new: Field) -> Sources:
-    """Each code itself where its id has stayed, and else the unknown one."""
+    """For each new code, the same id's old code, or the unknown code if the id is new."""
     same = pc.equal(old.vocabulary, new.vocabulary[: old.size - 1]).fill_null(False)
     stayed = np.pad(as_numpy(same), (1, new.size - old.size))
     return np.where(stayed, np.arange(new.size), UNKNOWN)
@@ -46,20 +47,20 @@ def old_codes(old: Field, new: Field) -> Sources:
 def idle_after(old: Model, encoder: Encoder, dataset: Dataset) -> list[NDArray[np.uint16]]:
     """For each field and code, the updates since its id was last seen."""
     idle = [
-        np.minimum(own[old_codes(before, after)], 60_000) + np.uint16(1)
-        for own, before, after in zip(old.idle, old.encoder.fields, encoder.fields, strict=True)
+        np.minimum(counts[old_codes(before, after)], 60_000) + np.uint16(1)
+        for counts, before, after in zip(old.idle, old.encoder.fields, encoder.fields, strict=True)
     ]
     features = dataset.features
-    for at in chunks(len(dataset), 4096):
-        columns = list(features.codes[at].T)
+    for chunk in chunks(len(dataset), 4096):
+        columns = list(features.codes[chunk].T)
         for table in features.lists:
-            lists, _ = table.take(np.arange(at.start, at.stop))
+            lists, _ = table.take(np.arange(chunk.start, chunk.stop))
             field = np.repeat(
                 np.arange(len(lists.offsets) - 1) % lists.fields, np.diff(lists.offsets)
             )
             columns += [lists.codes[field == index] for index in range(lists.fields)]
-        for own, codes in zip(idle, columns, strict=True):
-            own[codes], own[UNKNOWN] = 0, 0
+        for counts, codes in zip(idle, columns, strict=True):
+            counts[codes], counts[UNKNOWN] = 0, 0
     return idle
 
 
@@ -73,12 +74,12 @@ def grown_terms(old: Model, encoder: Encoder) -> tuple[Terms, Sources]:
     for cross in before.crosses:
         crosses.append(_grown_cross(cross, simple.sizes))
         sources.append(_cross_sources(cross, crosses[-1], sources))
-    entries = [start + own for start, own in zip(before.starts.tolist(), sources, strict=True)]
+    entries = [start + codes for start, codes in zip(before.starts.tolist(), sources, strict=True)]
     return simple.crossed(crosses), np.concatenate(entries)
 
 
 def _grown_cross(cross: Cross, sizes: Sequence[int]) -> Cross:
-    """One that has a bucket for each pair keeps that. A hashed one stays as it is."""
+    """A cross with a bucket for each pair grows with its terms. A hashed one stays as it is."""
     if cross.buckets == MOST_BUCKETS:
         return cross
     return Cross.of(cross.first, cross.second, sizes)
@@ -96,7 +97,7 @@ def _cross_sources(old: Cross, new: Cross, of_terms: Sequence[Sources]) -> Sourc
 
 
 def grown_model(old: Model, encoder: Encoder) -> Model:
-    """It scores as `old` does, with the codes of `encoder`."""
+    """Make a model that scores as `old` does, but takes the codes of `encoder`."""
     target_statistics = None
     if old.target_statistics is not None:
         terms, sources = grown_terms(old, encoder)
@@ -109,11 +110,11 @@ def grown_model(old: Model, encoder: Encoder) -> Model:
 
 @torch.no_grad()
 def with_weights_of(old: Model, new: Trainable) -> Trainable:
-    """An id that had no embedding starts from the unknown id's."""
+    """Copy the weights of `old` into `new`. A new id starts from the unknown id's embedding."""
     learned, weights = Trainable(old), new.backend.state_dict()
-    for name, own in learned.backend.state_dict().items():
+    for name, tensor in learned.backend.state_dict().items():
         if ".embeddings." not in name:
-            weights[name].copy_(own)
+            weights[name].copy_(tensor)
     codes = map(old_codes, old.encoder.fields, new.model.encoder.fields)
     pairs = zip(codes, _embeddings(learned), _embeddings(new), strict=True)
     for sources, (old_table, old_rows), (new_table, new_rows) in pairs:
