@@ -15,7 +15,7 @@ hypothesis.settings.load_profile("seeded")
 
 
 @pytest.fixture(autouse=True)
-def _own_folder(tmp_path, monkeypatch):
+def _temporary_working_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
@@ -51,8 +51,8 @@ def public_logs():
 
 
 @pytest.fixture(scope="session")
-def own_network():
-    """What goes before a command to run it in a network namespace of its own."""
+def isolated_network():
+    """Return the prefix that runs a command in a new network namespace."""
     prefix = ["unshare", "--net", "--map-root-user"]
     if (
         not shutil.which("unshare")

@@ -23,9 +23,9 @@ def fit(data, **settings):
 
 
 def scores(model, data, **settings):
-    """[rows, 3], from any kind of input."""
-    found = model.predict(data, **settings)
-    return np.column_stack([np.asarray(found[name]) for name in SCORES])
+    """Return pCTR, pCVR and pCTCVR as an array of [rows, 3], for any kind of input."""
+    predicted = model.predict(data, **settings)
+    return np.column_stack([np.asarray(predicted[name]) for name in SCORES])
 
 
 def labelled(rows=400, ctr=0.4, cvr=0.4, seed=0, **columns):
@@ -52,6 +52,6 @@ def in_new_process(*arguments, **options):
 
 @contextmanager
 def serving(path, token=None):
-    """The server's routes, called in this process."""
+    """Give a client that calls the server's routes in this process."""
     with TestClient(create_app(Watched(Path(path)), token)) as client:
         yield client

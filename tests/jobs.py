@@ -1,4 +1,4 @@
-"""Work for several workers, which must be able to import it."""
+"""Jobs for the tests of several workers. They live here so that each worker can import them."""
 
 from concurrent.futures import ThreadPoolExecutor
 

@@ -16,10 +16,13 @@ def logit(rate):
 
 
 def impressions(rows, seed=0, days=21, users=2000, first_user=0):
-    """Logs with any seed share their items and users. They are in time order."""
-    world, rng = np.random.default_rng(99), np.random.default_rng([seed, 1])
-    of_item, price = world.normal(0, 0.5, (2, 300)), world.lognormal(3, 0.6, 300).round(2)
-    of_user = world.normal(0, 0.6, (first_user + users, 2)).T
+    """Draw a log in time order. Logs of all seeds have the same users and items."""
+    shared_rng, rng = np.random.default_rng(99), np.random.default_rng([seed, 1])
+    item_logits, price = (
+        shared_rng.normal(0, 0.5, (2, 300)),
+        shared_rng.lognormal(3, 0.6, 300).round(2),
+    )
+    user_logits = shared_rng.normal(0, 0.6, (first_user + users, 2)).T
     user, item = first_user + rng.integers(users, size=rows), rng.integers(300, size=rows)
     seconds = np.sort(rng.integers(days * 86_400, size=rows))
     log = pd.DataFrame(
@@ -28,8 +31,10 @@ def impressions(rows, seed=0, days=21, users=2000, first_user=0):
             "user": [f"u{number}" for number in user],
             "item": [f"i{number}" for number in item],
             "price": price[item],
-            "pctr": sigmoid(-1.6 + of_user[0, user] + of_item[0, item]),
-            "pcvr": sigmoid(0.3 + of_user[1, user] + of_item[1, item] - np.log(price[item]) / 2),
+            "pctr": sigmoid(-1.6 + user_logits[0, user] + item_logits[0, item]),
+            "pcvr": sigmoid(
+                0.3 + user_logits[1, user] + item_logits[1, item] - np.log(price[item]) / 2
+            ),
         }
     )
     return with_labels(log, seed)
@@ -43,7 +48,7 @@ def with_labels(log, seed=0):
 
 
 def shifted(log, rows, click=0.0, conversion=0.0):
-    """With these rows' log-odds moved, and all labels drawn again."""
+    """Shift the true log-odds of the given rows, and draw all labels again."""
     moved = {"pctr": click, "pcvr": conversion}
     return with_labels(
         log.assign(**{n: sigmoid(logit(log[n]) + by * rows) for n, by in moved.items()})
@@ -51,7 +56,7 @@ def shifted(log, rows, click=0.0, conversion=0.0):
 
 
 def with_delays(log, mean_days, seed=0):
-    """Conversions that come after the log's end are not seen."""
+    """Delay each conversion, and drop those that would come after the end of the log."""
     delays = np.random.default_rng([seed, 3]).exponential(mean_days * 86_400, len(log))
     when = log.time + pd.to_timedelta(delays.round(), "s")
     seen = (log.conversion == 1) & (when <= log.time.max())
@@ -59,6 +64,6 @@ def with_delays(log, mean_days, seed=0):
 
 
 def ratios(model, test):
-    """The mean pCTR and pCVR over the true ones."""
+    """Return the mean pCTR and the mean pCVR, each divided by its true value."""
     scores = model.predict(test.drop(columns=TRUTH))
     return [scores[name].mean() / test[name].mean() for name in TRUTH]

@@ -1,4 +1,4 @@
-"""Ali-CCP's raw format."""
+"""Reading, training on and exporting logs in Ali-CCP's raw format."""
 
 from pathlib import Path
 
@@ -67,8 +67,8 @@ def test_histories_are_learned_and_other_records_score():
         record = rng.integers(0, 300, 3000)
         click = (rng.random(3000) < 0.1 + 0.5 * keen[record]).astype(int)
         skeleton = [
-            f"{n},{y},{y * (n % 3 == 0)},{name}{at},{features(('205', n % 7, 1.0))}"
-            for n, (y, at) in enumerate(zip(click, record, strict=True))
+            f"{n},{y},{y * (n % 3 == 0)},{name}{record_id},{features(('205', n % 7, 1.0))}"
+            for n, (y, record_id) in enumerate(zip(click, record, strict=True))
         ]
         write(skeleton, common, name)
     fit(SKELETON, epochs=5).save("m.esmm")
@@ -104,5 +104,5 @@ def test_an_exported_model_takes_the_common_lists_with_each_row():
     write([line.replace(line[0], str(n), 1) for n, line in enumerate(skeleton * 20)], common)
     (model := fit(SKELETON, members=1, trust=["205", "508"], learning_rate=0.05)).export("m.onnx")
     row = {"101": "1:1", "109_14": "7:0.5|8:1|9:2", "205": "40:1", "508": "50:0.25"}
-    found = session("m.onnx").run(None, {name: np.array([text]) for name, text in row.items()})
-    np.testing.assert_allclose(np.ravel(found), scores(model, SKELETON)[0], atol=1e-5)
+    outputs = session("m.onnx").run(None, {name: np.array([text]) for name, text in row.items()})
+    np.testing.assert_allclose(np.ravel(outputs), scores(model, SKELETON)[0], atol=1e-5)

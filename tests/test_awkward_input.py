@@ -1,4 +1,4 @@
-"""Ordinary but awkward input, on which a wrong result would be silent."""
+"""Valid but unusual columns and times, which could be misread without any error."""
 
 from pathlib import Path
 
@@ -23,7 +23,7 @@ def delayed():
 
 
 @pytest.mark.parametrize("text", ["tags\na|b\n\nb|c\n", "tags\r\na|b\r\n\r\nb|c"])
-def test_a_file_of_one_column_keeps_its_gaps_and_lists(text):
+def test_a_file_of_one_column_keeps_its_missing_values_and_lists(text):
     tags = ["a|b", "", "b|c"]
     model = fit(labelled(tags=tags))
     Path("new.csv").write_bytes(text.encode())
@@ -71,8 +71,8 @@ def test_settings_that_cannot_work(delayed, settings, message):
 
 
 def test_times_as_digits(trained, shop):
-    found = seconds(Column("t", pa.array([20250303, 2025030314, 202503031405])), None)
-    assert (found - pd.Timestamp("2025-03-03").timestamp()).tolist() == [0, 50_400, 50_700]
+    parsed = seconds(Column("t", pa.array([20250303, 2025030314, 202503031405])), None)
+    assert (parsed - pd.Timestamp("2025-03-03").timestamp()).tolist() == [0, 50_400, 50_700]
     assert seconds(Column("t", pa.array([2025030314, 2025039999])), None)[0] == 2025030314
     with pytest.raises(esmm.DataError, match=r"719\.5 is no date"):
         trained.predict(shop.assign(time=719.5))
@@ -94,8 +94,8 @@ def test_one_row_is_read_in_the_notation_of_training():
         ("item,price\na,1.250", 1.25),
     ]:
         Path("new.csv").write_text(text)
-        wanted = scores(model, pd.DataFrame({"item": ["a"], "price": [price]}))
-        np.testing.assert_array_equal(scores(model, "new.csv"), wanted)
+        expected = scores(model, pd.DataFrame({"item": ["a"], "price": [price]}))
+        np.testing.assert_array_equal(scores(model, "new.csv"), expected)
 
 
 def test_pandas_own_types_are_features_and_are_kept():
@@ -136,7 +136,7 @@ def test_polars_ids_of_128_bits():
 def test_unix_seconds_among_written_times(trained, shop):
     rows = shop[:4].to_dict("records")
     mixed = [
-        row | {"time": row["time"].timestamp() if at % 2 else str(row["time"])}
-        for at, row in enumerate(rows)
+        row | {"time": row["time"].timestamp() if index % 2 else str(row["time"])}
+        for index, row in enumerate(rows)
     ]
     assert trained.predict(mixed) == trained.predict(rows)

@@ -1,4 +1,4 @@
-"""What can't be read for certain is refused, with the file, line, column and value."""
+"""Malformed or ambiguous files are refused, and the error names the line, column and value."""
 
 import gzip
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Logs on which common tools' rates go wrong, each held against the simulator's true rates."""
+"""Predictions match the simulator's true rates on logs that often miscalibrate a model."""
 
 from functools import cache
 
@@ -15,7 +15,7 @@ SHOP = {"users": 3000, "items": 500, "ctr": 0.15, "cvr": 0.3}
 
 @cache
 def simulated(seed, rows=ROWS, **shop):
-    """The log with its true rates beside it."""
+    """Return a simulated log with its true rates as further columns."""
     return pd.concat([t.to_pandas() for t in esmm.simulate(rows, seed, **SHOP | shop)], axis=1)
 
 
@@ -26,9 +26,11 @@ def train(log, **settings):
 
 def check(model, test):
     """pCVR is a rate among clicks, so each row counts by its true chance of one."""
-    found = model.predict(test)
+    predicted = model.predict(test)
     for rate, weights in [("pctr", None), ("pcvr", test.pctr), ("pctcvr", None)]:
-        ratio = np.average(found[rate], weights=weights) / np.average(test[rate], weights=weights)
+        ratio = np.average(predicted[rate], weights=weights) / np.average(
+            test[rate], weights=weights
+        )
         assert ratio == pytest.approx(1, abs=0.06), rate
 
 
@@ -54,11 +56,11 @@ def searches(seed):
 
 
 def requests(seed):
-    """Each request has a strong mood of its own, and its id never comes back."""
+    """Each request has a large random effect, and its id never comes back."""
     log, request = simulated(seed), np.arange(ROWS) // 20
-    mood = np.exp(1.5 * np.random.default_rng(seed).normal(size=(2, ROWS)))[:, request]
+    request_odds = np.exp(1.5 * np.random.default_rng(seed).normal(size=(2, ROWS)))[:, request]
     odds = log[["pctr", "pcvr"]].to_numpy().T
-    odds = mood * odds / (1 - odds) / 2
+    odds = request_odds * odds / (1 - odds) / 2
     pctr, pcvr = odds / (1 + odds)
     return relabelled(log.assign(request=request + seed * ROWS), seed, pctr=pctr, pcvr=pcvr)
 
@@ -82,7 +84,7 @@ def test_request_ids_that_never_come_back(arrange):
     check(train(arrange(requests(0))), requests(1))
 
 
-def test_a_later_id_is_no_larger_amount_but_a_larger_count_is():
+def test_a_larger_count_moves_the_score_and_a_later_id_does_not():
     rng = np.random.default_rng(0)
     views = rng.lognormal(6, 1, 20_000).astype(int)
     log = labelled(
@@ -92,11 +94,11 @@ def test_a_later_id_is_no_larger_amount_but_a_larger_count_is():
         order=rng.integers(2000, size=len(views)),
     )
     model = fit(log, members=1)
-    found = model.predict(
+    predicted = model.predict(
         pd.DataFrame({"views": [10, 10, 10**7], "order": [-5, 10**6, 10**6]})
     ).pctr
-    assert found[0] == found[1] == pytest.approx(0.2, abs=0.05)
-    assert found[2] > 0.5
+    assert predicted[0] == predicted[1] == pytest.approx(0.2, abs=0.05)
+    assert predicted[2] > 0.5
     assert model.export("m.onnx") < 1e-5
 
 
@@ -151,12 +153,12 @@ def test_fresh_clicks_are_not_taken_as_failures():
     check(model, test.assign(pcvr=test.pcvr * within_window, pctcvr=test.pctcvr * within_window))
     assert log.conversion.sum() < 0.85 * within_window * log.pctcvr.sum()
 
-    figures = model.evaluate(test, as_of="2025-03-13")
+    metrics = model.evaluate(test, as_of="2025-03-13")
     mature = test[test.time <= "2025-03-06"]
     in_time = mature.converted_at - mature.time <= pd.Timedelta(days=7)
-    assert (figures.ctr.rows, figures.ctcvr.rows) == (len(test), len(mature))
-    assert (figures.cvr.rows, figures.cvr.positives) == (mature.click.sum(), in_time.sum())
-    assert figures.cvr.calibration == pytest.approx(1, abs=0.08)
+    assert (metrics.ctr.rows, metrics.ctcvr.rows) == (len(test), len(mature))
+    assert (metrics.cvr.rows, metrics.cvr.positives) == (mature.click.sum(), in_time.sum())
+    assert metrics.cvr.calibration == pytest.approx(1, abs=0.08)
 
 
 def test_rates_that_drift_are_predicted_as_they_stand_at_the_end():
@@ -199,11 +201,11 @@ def test_weekdays_that_a_short_down_sampled_log_lacks(capsys):
     )
     assert "Warning" not in capsys.readouterr().err
 
-    # A full log is known as one, unless the call says otherwise.
+    # A log that is not down-sampled is recognised as such, unless the call says otherwise.
     assert model.evaluate(later) == model.evaluate(later, unclicked_kept=1)
     assert model.evaluate(first) == model.evaluate(first, unclicked_kept=0.1)
     assert model.evaluate(later, unclicked_kept=0.1).ctr.calibration > 5
-    found = esmm.compare(
+    comparison = esmm.compare(
         first, later, "esmm", 1, unclicked_kept=0.1, members=1, epochs=1, quiet=True
     )
-    assert found["esmm"]["ctr"]["calibration"] == pytest.approx(1, abs=0.1)
+    assert comparison["esmm"]["ctr"]["calibration"] == pytest.approx(1, abs=0.1)

@@ -29,7 +29,7 @@ def everything_here():
     return {path: path.is_file() and path.read_bytes() for path in Path().rglob("*")}
 
 
-def test_from_a_simulated_log_to_scores_and_figures(cli):
+def test_from_a_simulated_log_to_scores_and_metrics(cli):
     assert cli("simulate", "--rows", 4000, "--out", "log.csv", "--truth", "t.parquet").status == 0
     assert pq.read_table("t.parquet").shape == (4000, 3)
     assert "4,000 impressions" in cli("inspect", "log.csv").out
@@ -40,15 +40,15 @@ def test_from_a_simulated_log_to_scores_and_figures(cli):
     assert "\x1b" not in training.err + training.out
 
     assert cli("predict", "m.esmm", "log.csv", "--out", "s.csv", "--keep", "item_id").status == 0
-    found, log = pd.read_csv("s.csv"), pd.read_csv("log.csv")
-    assert list(found) == ["item_id", *SCORES]
-    assert found.item_id.equals(log.item_id)
-    np.testing.assert_allclose(found[SCORES], scores(esmm.load("m.esmm"), log), atol=1e-6)
+    predicted, log = pd.read_csv("s.csv"), pd.read_csv("log.csv")
+    assert list(predicted) == ["item_id", *SCORES]
+    assert predicted.item_id.equals(log.item_id)
+    np.testing.assert_allclose(predicted[SCORES], scores(esmm.load("m.esmm"), log), atol=1e-6)
 
-    figures = json.loads(cli("evaluate", "m.esmm", "log.csv", "--json").out)
-    assert list(figures) == ["ctr", "cvr", "ctcvr"]
-    assert [task["rows"] for task in figures.values()] == [4000, log.click.sum(), 4000]
-    assert figures["ctr"]["calibration"] == pytest.approx(found.pctr.sum() / log.click.sum())
+    metrics = json.loads(cli("evaluate", "m.esmm", "log.csv", "--json").out)
+    assert list(metrics) == ["ctr", "cvr", "ctcvr"]
+    assert [task["rows"] for task in metrics.values()] == [4000, log.click.sum(), 4000]
+    assert metrics["ctr"]["calibration"] == pytest.approx(predicted.pctr.sum() / log.click.sum())
 
 
 def test_demo(cli):
@@ -61,8 +61,13 @@ def test_flags_win_over_the_config(cli, files):
         'epochs = 1\nbatch-size = 99\nhidden = [5]\nignore = ["age"]\nseed = 3'
     )
     cli("train", "log.csv", "--out", "n.esmm", "--config", "c.toml", "--hidden", "7,3", "--seed=0")
-    found = esmm.load("n.esmm").settings_
-    assert (found.batch_size, found.hidden, found.ignore, found.seed) == (99, (7, 3), ("age",), 0)
+    settings = esmm.load("n.esmm").settings_
+    assert (settings.batch_size, settings.hidden, settings.ignore, settings.seed) == (
+        99,
+        (7, 3),
+        ("age",),
+        0,
+    )
     assert cli("evaluate", "n.esmm", "log.csv", "--config", "c.toml").status == 0
 
 

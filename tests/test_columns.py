@@ -1,4 +1,4 @@
-"""What each column is taken as, and what is left out or stopped."""
+"""Column types are detected, useless columns are left out, and leaking ones stop training."""
 
 import uuid
 from datetime import UTC, datetime, timedelta
@@ -93,8 +93,8 @@ def test_times_give_hours_weekdays_and_ages_and_never_their_value():
 )
 def test_time_spellings(moment, form):
     column = Column("t", pa.array([moment.strftime(form[0]), ""]))
-    wanted = moment.replace(microsecond=0, tzinfo=UTC).timestamp()
-    np.testing.assert_array_equal(seconds(column, form[1]), [wanted, np.nan])
+    expected = moment.replace(microsecond=0, tzinfo=UTC).timestamp()
+    np.testing.assert_array_equal(seconds(column, form[1]), [expected, np.nan])
 
 
 def test_zones_go_to_utc():
@@ -125,7 +125,7 @@ def test_list_spellings(array):
     assert (items.expand().to_pylist(), weights.tolist()) == (["a", "b", "c"], [3, 1, 0.5])
 
 
-def test_leaks_are_all_named_with_their_evidence():
+def test_leaks_are_all_named_with_their_reasons():
     rng = default_rng(5)
     log = esmm.simulate(20_000, carts=True, delay=0.1, ctr=0.2, cvr=0.3)[0].to_pandas()
     log["dwell time"] = rng.normal(size=len(log)) + 5 * log.click
@@ -158,15 +158,17 @@ def test_a_strong_honest_column_is_no_leak():
 def test_whole_numbers_are_found_as_their_text_is(known, others):
     vocabulary = ["", "007", "-0", "1.5", "9" * 19, *map(str, known)]
     asked = [*others, *known, 2**63 - 1, -(2**63)]
-    wanted = [vocabulary.index(str(n)) + 1 if n in known else 0 for n in asked]
-    assert Index(pa.array(vocabulary)).codes(pa.array(asked)).tolist() == wanted
+    expected = [vocabulary.index(str(n)) + 1 if n in known else 0 for n in asked]
+    assert Index(pa.array(vocabulary)).codes(pa.array(asked)).tolist() == expected
 
 
-@pytest.mark.parametrize("trained_as", [lambda own: own, str, lambda own: own.hex])
+@pytest.mark.parametrize("trained_as", [lambda user_id: user_id, str, lambda user_id: user_id.hex])
 def test_a_uuid_is_the_same_id_typed_or_as_text(trained_as):
     ids = [uuid.UUID(int=n * 7**40) for n in (1, 2, 3)]
     model = fit(labelled(600, ctr=[0.1, 0.4, 0.7], user=list(map(trained_as, ids))))
-    typed, text = (scores(model, pd.DataFrame({"user": own})) for own in (ids, list(map(str, ids))))
+    typed, text = (
+        scores(model, pd.DataFrame({"user": users})) for users in (ids, list(map(str, ids)))
+    )
     np.testing.assert_array_equal(typed, text)
     assert (np.diff(text[:, 0]) > 0.1).all()
 

@@ -1,4 +1,4 @@
-"""The paper's experiment."""
+"""`compare` runs the paper's experiment: several methods on the same split."""
 
 import json
 import warnings
@@ -29,33 +29,37 @@ def test_the_command_gives_means_runs_and_a_plot(cli, shop):
         1,
     ]
     arguments += ["--method", "esmm", "--method", "unbias", "--repeats", 2]
-    found = json.loads(cli(*arguments, "--fraction", 0.3, "--fraction", 1, "--json").out)
-    assert list(found) == ["esmm", "unbias"]
-    for own in (found["esmm"], found["unbias"]["fractions"]["0.3"]):
-        aucs = [run["cvr"]["auc"] for run in own["runs"]]
-        assert own["cvr"]["auc"] == pytest.approx(np.mean(aucs))
-        assert own["cvr"]["spread"]["auc"] == pytest.approx(np.std(aucs, ddof=1)) != 0
-        assert own["cvr"]["rows"] == shop.click[2000:].sum()
+    comparison = json.loads(cli(*arguments, "--fraction", 0.3, "--fraction", 1, "--json").out)
+    assert list(comparison) == ["esmm", "unbias"]
+    for result in (comparison["esmm"], comparison["unbias"]["fractions"]["0.3"]):
+        aucs = [run["cvr"]["auc"] for run in result["runs"]]
+        assert result["cvr"]["auc"] == pytest.approx(np.mean(aucs))
+        assert result["cvr"]["spread"]["auc"] == pytest.approx(np.std(aucs, ddof=1)) != 0
+        assert result["cvr"]["rows"] == shop.click[2000:].sum()
     assert (
-        found["esmm"]["ctr"] == found["unbias"]["ctr"] != found["esmm"]["fractions"]["0.3"]["ctr"]
+        comparison["esmm"]["ctr"]
+        == comparison["unbias"]["ctr"]
+        != comparison["esmm"]["fractions"]["0.3"]["ctr"]
     )
     assert Path("esmm-compare.svg").read_text() == "mine"
     assert {"esmm", "unbias", "30%", "100%"} <= set(
         ElementTree.parse("esmm-compare-2.svg").getroot().itertext()
     )
-    assert f"{found['esmm']['cvr']['auc']:.4f} ± " in cli(*arguments).out
+    assert f"{comparison['esmm']['cvr']['auc']:.4f} ± " in cli(*arguments).out
 
 
 def test_a_run_is_what_train_and_evaluate_give(shop):
     train, test = shop[:2000], shop[2000:]
     methods = ["escm2-ips", "esmm-plus", esmm.esmm_loss]
-    found = esmm.compare(train, test, methods, repeats=1, method="mmoe", strength=0.5, **SMALL)
+    comparison = esmm.compare(train, test, methods, repeats=1, method="mmoe", strength=0.5, **SMALL)
     for name, settings in {
         "escm2-ips": {"method": "escm2-ips", "strength": 0.5},
         "esmm-plus": {},
         "esmm_loss": {"objective": esmm.esmm_loss, "method": "mmoe"},
     }.items():
-        assert found[name]["runs"] == [fit(train, **SMALL, **settings).evaluate(test).to_dict()]
+        assert comparison[name]["runs"] == [
+            fit(train, **SMALL, **settings).evaluate(test).to_dict()
+        ]
 
 
 @pytest.mark.parametrize(
@@ -75,8 +79,8 @@ def test_bad_requests(shop, arguments, message):
 
 def cvr_aucs(train, test, *methods, **settings):
     settings |= {"preset": "paper", "hidden": [64, 32], "dim": 8, "quiet": True}
-    found = esmm.compare(train, test, methods, 1, **settings)
-    return [found[name]["cvr"]["auc"] for name in methods]
+    comparison = esmm.compare(train, test, methods, 1, **settings)
+    return [comparison[name]["cvr"]["auc"] for name in methods]
 
 
 def test_with_sparse_conversions_esmm_beats_base():
@@ -103,7 +107,7 @@ def test_the_test_rows_take_the_conversion_times_that_training_found():
     orders = log.loc[log.conversion == 1, ["impression", "converted_at"]]
     log = log.drop(columns=["conversion", "converted_at"])
     settings = {"conversions": (orders, "impression"), "members": 1, **SMALL}
-    with warnings.catch_warnings(action="ignore"):  # of the other half's orders
+    with warnings.catch_warnings(action="ignore"):  # they are about the other half's orders
         result = esmm.compare(log[::2], log[1::2], "esmm-plus", 1, **settings)["esmm-plus"]
         assert result["runs"] == [fit(log[::2], **settings).evaluate(log[1::2]).to_dict()]
     assert result["ctcvr"]["rows"] < result["ctr"]["rows"]

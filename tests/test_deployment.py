@@ -38,8 +38,8 @@ def tables():
 
 def awkward(log):
     rows = log[:300].drop(columns=["click", "cart", "conversion"]).astype({"big": object}).copy()
-    for at, name in enumerate(rows):
-        rows[name] = rows[name].mask(rows.index % 23 == at)
+    for index, name in enumerate(rows):
+        rows[name] = rows[name].mask(rows.index % 23 == index)
     rows.loc[30:40, ["user_id", "long_id", "history", "tags"]] = (
         "new",
         "7.0",
@@ -63,8 +63,10 @@ def through_onnx(runner, rows):
         return column.to_numpy(float, na_value=np.nan)
 
     inputs = [*runner.get_inputs(), *runner.get_overridable_initializers()]
-    named = {own: own.name.removesuffix("_input") for own in inputs}
-    feed = {own.name: as_input(rows[name], own.type) for own, name in named.items() if name in rows}
+    named = {node: node.name.removesuffix("_input") for node in inputs}
+    feed = {
+        node.name: as_input(rows[name], node.type) for node, name in named.items() if name in rows
+    }
     return np.column_stack(runner.run(SCORES, feed))
 
 
@@ -101,12 +103,12 @@ def test_all_four_ways_agree(settings, tables, cli):
     assert b"site-packages" not in Path("m.onnx").read_bytes()
     rows, runner = awkward(log), session("m.onnx")
     rows.to_csv("rows.csv", index=False)
-    wanted = scores(model, rows)
-    assert wanted.std(axis=0).min() > 0.005
-    np.testing.assert_allclose(scores(esmm.load("m.esmm"), "rows.csv"), wanted, atol=1e-6)
+    expected = scores(model, rows)
+    assert expected.std(axis=0).min() > 0.005
+    np.testing.assert_allclose(scores(esmm.load("m.esmm"), "rows.csv"), expected, atol=1e-6)
 
     with serving("m.esmm") as client:
-        for own in (
+        for batch in (
             rows,
             rows[:1],
             rows[30:35],
@@ -114,9 +116,9 @@ def test_all_four_ways_agree(settings, tables, cli):
             rows[:5].assign(history="", tags=""),
             rows.drop(columns="position"),
         ):
-            wanted = scores(model, own)
-            np.testing.assert_allclose(through_onnx(runner, own), wanted, atol=1e-5)
-            np.testing.assert_allclose(through_http(client, own), wanted, atol=1e-6)
+            expected = scores(model, batch)
+            np.testing.assert_allclose(through_onnx(runner, batch), expected, atol=1e-5)
+            np.testing.assert_allclose(through_http(client, batch), expected, atol=1e-6)
 
 
 @pytest.mark.parametrize("column", [[0.5, 1.5, 9.25], list("abc"), ["a,b", "c", "b,c,d"]], ids=str)

@@ -1,4 +1,4 @@
-"""Scored rows and updates against training's. Any warning that a test doesn't expect fails it."""
+"""Drift from the training data is reported in scoring and updates. Other warnings fail a test."""
 
 import re
 import warnings
@@ -64,7 +64,7 @@ def later():
 
 
 def named(job):
-    """The columns that a job warns of, each with its message."""
+    """Run a job, and return the message of each column that it warns about."""
     with warnings.catch_warnings(record=True, action="always") as caught:
         job()
     messages = [str(warning.message) for warning in caught]
@@ -172,7 +172,7 @@ def test_the_same_call_again_and_again_is_no_drift(model, later):
 def test_small_calls_add_up_to_one_warning(model, later, case, size, calls):
     change = BROKEN[case][0](later)
     rows = later.assign(**change).to_dict("records")
-    warned = named(lambda: [model.predict(rows[at * size :][:size]) for at in range(calls)])
+    warned = named(lambda: [model.predict(rows[call * size :][:size]) for call in range(calls)])
     assert warned.keys() == change.keys()
 
 

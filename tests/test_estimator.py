@@ -28,17 +28,17 @@ def test_frames_come_back_in_their_own_kind(convert, shop, trained):
 
 
 def test_dicts_of_columns_and_of_rows(trained, shop):
-    wanted = trained.predict(shop[:50])
-    assert trained.predict(shop[:50].to_dict("list"), keep=None) == wanted.to_dict("list")
-    assert trained.predict(shop[:50].to_dict("records")) == wanted.to_dict("records")
+    expected = trained.predict(shop[:50])
+    assert trained.predict(shop[:50].to_dict("list"), keep=None) == expected.to_dict("list")
+    assert trained.predict(shop[:50].to_dict("records")) == expected.to_dict("records")
     assert trained.predict([]) == []
 
 
 def test_pandas_keeps_its_index_and_kept_columns(trained, shop):
     rows = shop.sample(20, random_state=0).astype({"brand": "category"})
-    found = trained.predict(rows, keep=["brand", "time"])
-    assert list(found) == ["brand", "time", *SCORES]
-    pd.testing.assert_frame_equal(found[["brand", "time"]], rows[["brand", "time"]])
+    predicted = trained.predict(rows, keep=["brand", "time"])
+    assert list(predicted) == ["brand", "time", *SCORES]
+    pd.testing.assert_frame_equal(predicted[["brand", "time"]], rows[["brand", "time"]])
 
 
 def test_no_rows_give_no_scores(trained, shop):
@@ -56,9 +56,9 @@ def test_a_score_depends_on_its_own_row_alone(trained, shop):
 def test_an_id_has_one_spelling():
     model = fit(labelled(ctr=[0.1, 0.5, 0.9], item=["007", "7", "123"]), epochs=10)
     spellings = [[123, 7], ["123", " 7"], [123.0, 7.0], ["123.0", "7.0"], [123, "7"]]
-    found = [scores(model, pd.DataFrame({"item": items})) for items in spellings]
-    np.testing.assert_array_equal(found, [found[0]] * len(found))
-    assert abs(scores(model, pd.DataFrame({"item": ["007"]}))[0, 0] - found[0][1, 0]) > 0.1
+    predicted = [scores(model, pd.DataFrame({"item": items})) for items in spellings]
+    np.testing.assert_array_equal(predicted, [predicted[0]] * len(predicted))
+    assert abs(scores(model, pd.DataFrame({"item": ["007"]}))[0, 0] - predicted[0][1, 0]) > 0.1
     with pytest.raises(esmm.DataError, match="lost digits"):
         model.predict(pd.DataFrame({"item": [2.0**60]}))
 
@@ -108,7 +108,9 @@ def test_any_damage_to_a_model_file_is_noticed(trained):
     trained.save("m.esmm")
     whole = Path("m.esmm").read_bytes()
     places = np.random.default_rng(0).integers(0, len(whole), 100)
-    flipped = [whole[:at] + bytes([whole[at] ^ 0x10]) + whole[at + 1 :] for at in places]
+    flipped = [
+        whole[:offset] + bytes([whole[offset] ^ 0x10]) + whole[offset + 1 :] for offset in places
+    ]
     for damaged in [b"", b"user,click\n", whole[:100], whole[:-1], *flipped]:
         Path("bad.esmm").write_bytes(damaged)
         with pytest.raises(esmm.ModelFileError, match="damaged"):
@@ -163,8 +165,8 @@ def test_a_newer_format_is_named(trained):
 
 @pytest.mark.parametrize("version", range(1, FORMAT + 1))
 def test_every_released_format_opens_and_scores_as_it_did(version):
-    """Each is a model of simulated rows with every kind of column, beside its scores."""
+    """Each stored model has every kind of column, and its scores are stored beside it."""
     stored = Path(__file__).parent / "stored" / f"format-{version}"
     rows = stored.with_suffix(".csv")
-    found = scores(esmm.load(stored.with_suffix(".esmm")), rows)
-    np.testing.assert_allclose(found, pd.read_csv(rows)[SCORES], atol=1e-6)
+    predicted = scores(esmm.load(stored.with_suffix(".esmm")), rows)
+    np.testing.assert_allclose(predicted, pd.read_csv(rows)[SCORES], atol=1e-6)

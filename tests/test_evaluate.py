@@ -1,4 +1,4 @@
-"""Groups, slices, another model and the report, as a user gets them."""
+"""`evaluate` gives metrics by group and slice, compares two models, and writes a report."""
 
 import json
 import shutil
@@ -12,7 +12,7 @@ from sklearn.metrics import roc_auc_score
 
 import esmm
 
-# Most of these tests evaluate a model on its own log, since the figures are not their point.
+# Most of these tests evaluate a model on its own log, since the metrics are not their point.
 pytestmark = pytest.mark.filterwarnings("ignore:.* was trained on")
 
 HOSTILE = '<script>document.title = "run"</script><img src="http://127.0.0.1:9/x">{{ 7 * 7 }}'
@@ -24,9 +24,9 @@ def test_groups_slices_and_another_model(cli, shop, trained):
     shop.to_csv("log.csv", index=False)
     arguments = ["evaluate", "new.esmm", "log.csv", "--group", "user_id", "--against", "old.esmm"]
     arguments += ["--by", "Device", "--by", "price", "--by", "time", "--by", "user_id"]
-    found = json.loads(cli(*arguments, "--json").out)
-    assert list(found) == ["ctr", "cvr", "ctcvr"]
-    ctr, pctr = found["ctr"], scores(trained, shop)[:, 0]
+    metrics = json.loads(cli(*arguments, "--json").out)
+    assert list(metrics) == ["ctr", "cvr", "ctcvr"]
+    ctr, pctr = metrics["ctr"], scores(trained, shop)[:, 0]
 
     phone = shop.device == "phone"
     assert ctr["slices"]["device"]["phone"]["auc"] == pytest.approx(
@@ -37,15 +37,15 @@ def test_groups_slices_and_another_model(cli, shop, trained):
     assert list(ctr["slices"]["time"]) == sorted(set(shop.time.dt.date.astype(str)))
     assert list(ctr["slices"]["user_id"])[40:] == ["(all others)"]
     for slices in ctr["slices"].values():
-        assert sum(own["rows"] for own in slices.values()) == len(shop)
+        assert sum(part["rows"] for part in slices.values()) == len(shop)
 
     mixed = [rows for _, rows in shop.groupby("user_id") if rows.click.nunique() == 2]
     within = [roc_auc_score(rows.click, pctr[rows.index]) for rows in mixed]
     assert ctr["group_auc"] == pytest.approx(np.average(within, weights=list(map(len, mixed))))
 
-    gap = ctr["against"]["auc"]
-    assert gap["difference"] == pytest.approx(ctr["auc"] - old.evaluate(shop).ctr.auc)
-    assert 0 < gap["interval"][0] < gap["difference"] < gap["interval"][1]
+    difference = ctr["against"]["auc"]
+    assert difference["difference"] == pytest.approx(ctr["auc"] - old.evaluate(shop).ctr.auc)
+    assert 0 < difference["interval"][0] < difference["difference"] < difference["interval"][1]
     assert "better" in cli(*arguments).out
     assert trained.evaluate(shop, against=trained).against["cvr"]["auc"].interval == (0, 0)
 
@@ -58,8 +58,8 @@ def test_slices_of_long_periods_lopsided_numbers_and_awkward_words(shop, trained
     )
     slices = trained.evaluate(rows, by=["shipped", "spend", "note"]).slices
     assert list(slices["shipped"])[:2] == ["2025-03-03 to 2025-03-09", "2025-03-10 to 2025-03-16"]
-    assert [own.ctr.rows for own in slices["spend"].values()] == [2700, 75, 75, 75, 75]
-    assert [own.ctr.rows for own in slices["note"].values()] == [1500, 1500]
+    assert [part.ctr.rows for part in slices["spend"].values()] == [2700, 75, 75, 75, 75]
+    assert [part.ctr.rows for part in slices["note"].values()] == [1500, 1500]
 
 
 def test_few_rows_or_one_group_give_no_verdict(shop, trained):
@@ -77,17 +77,17 @@ def test_few_rows_or_one_group_give_no_verdict(shop, trained):
 
 
 def test_a_slice_with_one_class_is_undefined(shop, trained):
-    figures = trained.evaluate(shop, by="click")
-    assert figures.slices["click"]["0"].ctr.auc is None
-    assert str(figures).splitlines()[-2].split()[4:7] == ["undefined"] * 3
+    metrics = trained.evaluate(shop, by="click")
+    assert metrics.slices["click"]["0"].ctr.auc is None
+    assert str(metrics).splitlines()[-2].split()[4:7] == ["undefined"] * 3
 
 
 def test_a_report_replaces_no_input_and_needs_no_clicks(cli, shop, trained):
     trained.save("m.esmm")
     trained.save("other.esmm")
     shop[shop.click == 0].to_csv("log.csv", index=False)
-    for taken in ("m.esmm", "other.esmm", "log.csv"):
-        result = cli("evaluate", "m.esmm", "log.csv", "--against", "other.esmm", "--report", taken)
+    for path in ("m.esmm", "other.esmm", "log.csv"):
+        result = cli("evaluate", "m.esmm", "log.csv", "--against", "other.esmm", "--report", path)
         assert "is an input" in result.err
     assert cli("evaluate", "m.esmm", "log.csv", "--report", "r.html").status == 0
     assert "CTR AUC is undefined: there are no clicks" in Path("r.html").read_text("utf-8")

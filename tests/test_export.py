@@ -1,4 +1,4 @@
-"""Look-ups in an exported file: side tables on keys of every type, and the export's own check."""
+"""An ONNX file finds side tables by keys of every type, and export notices a broken look-up."""
 
 import uuid
 from pathlib import Path
@@ -35,7 +35,9 @@ def log():
     log = labelled(ROWS, ctr=0.1 + sum(places.values()) / 45)
     log["time"] = pd.Timestamp("2024-03-05") + pd.to_timedelta(np.arange(ROWS) * 7, "min")
     log["seen"] = ["|".join(rng.choice(KEYS["item"], 2)) for _ in range(ROWS)]
-    return log.assign(**{name: pd.Series(KEYS[name]).take(at).array for name, at in places.items()})
+    return log.assign(
+        **{name: pd.Series(KEYS[name]).take(indices).array for name, indices in places.items()}
+    )
 
 
 @pytest.fixture(scope="module")
@@ -43,8 +45,8 @@ def model(log):
     """Each side table lacks its first key, and has a number that tells its rows apart."""
     tables = [log[key.split(",")].drop_duplicates()[1:] for key in JOINED_ON]
     join = [
-        (table.assign(**{f"share{at}": np.linspace(0.1, 0.9, len(table))}), key)
-        for at, (table, key) in enumerate(zip(tables, JOINED_ON, strict=True))
+        (table.assign(**{f"share{index}": np.linspace(0.1, 0.9, len(table))}), key)
+        for index, (table, key) in enumerate(zip(tables, JOINED_ON, strict=True))
     ]
     return fit(log, join=join, time="time", members=1, hidden=8, learning_rate=0.02)
 
@@ -74,15 +76,15 @@ def as_onnx_takes_them(rows):
 def test_side_tables_are_found_by_dates_times_and_long_numbers(model, log):
     model.export("m.onnx")
     runner, rows = session("m.onnx"), log[:300].copy()
-    kinds = {given.name: given.type for given in runner.get_inputs()}
+    kinds = {node.name: node.type for node in runner.get_inputs()}
     assert {kinds[name] for name in ("day", "sent", "opened", "size")} == {"tensor(double)"}
     rows.loc[:20, ["day", "sent", "opened", "size"]] = None
     rows.loc[21:40, "size"] = 100000003.0
-    found = through_onnx(runner, as_onnx_takes_them(rows))
-    np.testing.assert_allclose(found, scores(model, rows), atol=1e-5)
+    onnx_scores = through_onnx(runner, as_onnx_takes_them(rows))
+    np.testing.assert_allclose(onnx_scores, scores(model, rows), atol=1e-5)
     singles = rows[rows["size"] == 0.1].astype({"size": "float32"})
-    found = through_onnx(runner, as_onnx_takes_them(singles))
-    np.testing.assert_allclose(found, scores(model, singles), atol=1e-5)
+    onnx_scores = through_onnx(runner, as_onnx_takes_them(singles))
+    np.testing.assert_allclose(onnx_scores, scores(model, singles), atol=1e-5)
 
 
 def test_dashed_uuids_match_bare_ones_as_ids_keys_and_entries(model, log):
@@ -90,8 +92,8 @@ def test_dashed_uuids_match_bare_ones_as_ids_keys_and_entries(model, log):
     rows, dashes = log[:300], {one.hex: str(one) for one in UUIDS}
     dashed = rows.replace({"item": dashes, "seen": dashes}, regex=True)
     assert dashed.seen.str.count("-").eq(8).all()
-    found = through_onnx(session("m.onnx"), as_onnx_takes_them(dashed))
-    np.testing.assert_allclose(found, scores(model, rows), atol=1e-5)
+    onnx_scores = through_onnx(session("m.onnx"), as_onnx_takes_them(dashed))
+    np.testing.assert_allclose(onnx_scores, scores(model, rows), atol=1e-5)
 
 
 def test_the_check_notices_any_one_broken_look_up(model, monkeypatch):
@@ -136,8 +138,8 @@ def test_records_vectors_stamps_spaced_lists_and_keys_spelled_otherwise():
     model = fit(log, join=join, time="hour", list="seen", members=1, hidden=8)
     with pytest.warns(esmm.DataWarning, match="'(DE|FR|US)' and '(de|fr|us)'. In ONNX, 1 of"):
         model.export("m.onnx")
-    found = through_onnx(session("m.onnx"), flat)
-    np.testing.assert_allclose(found, scores(model, log), atol=1e-5)
+    onnx_scores = through_onnx(session("m.onnx"), flat)
+    np.testing.assert_allclose(onnx_scores, scores(model, log), atol=1e-5)
 
 
 def test_keys_that_onnx_cannot_tell_apart_are_refused():

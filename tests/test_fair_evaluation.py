@@ -1,4 +1,4 @@
-"""Verdicts that the slot, or another label, must not decide."""
+"""Neither position bias nor a different label decides which of two models wins."""
 
 import json
 from pathlib import Path
@@ -35,30 +35,30 @@ def with_position(train):
 def test_ranking_uses_the_first_slot_and_calibration_the_logged_one(with_position):
     test = searches(1)
     logged, first = scores(with_position, test), scores(with_position, test.drop(columns="slot"))
-    figures = with_position.evaluate(test, group="search", by="device")
-    assert figures.ctr.auc == pytest.approx(roc_auc_score(test.click, first[:, 0]))
-    assert figures.ctcvr.auc == pytest.approx(roc_auc_score(test.conversion, first[:, 2]))
-    assert figures.ctr.auc < roc_auc_score(test.click, logged[:, 0]) - 0.1
-    assert figures.ctr.logloss == pytest.approx(log_loss(test.click, logged[:, 0]))
-    assert figures.ctr.calibration == pytest.approx(logged[:, 0].sum() / test.click.sum())
-    assert figures["ctr"]["slots"] == {
+    metrics = with_position.evaluate(test, group="search", by="device")
+    assert metrics.ctr.auc == pytest.approx(roc_auc_score(test.click, first[:, 0]))
+    assert metrics.ctcvr.auc == pytest.approx(roc_auc_score(test.conversion, first[:, 2]))
+    assert metrics.ctr.auc < roc_auc_score(test.click, logged[:, 0]) - 0.1
+    assert metrics.ctr.logloss == pytest.approx(log_loss(test.click, logged[:, 0]))
+    assert metrics.ctr.calibration == pytest.approx(logged[:, 0].sum() / test.click.sum())
+    assert metrics["ctr"]["slots"] == {
         "auc": "first",
         "group_auc": "first",
         "logloss": "logged",
         "calibration": "logged",
     }
-    assert "AUCs use the first slot" in str(figures)
+    assert "AUCs use the first slot" in str(metrics)
 
     unslotted = with_position.evaluate(test.drop(columns="slot"), group="search", by="device")
-    assert unslotted.ctr.group_auc == figures.ctr.group_auc
-    assert unslotted.slices["device"]["a"].ctr.auc == figures.slices["device"]["a"].ctr.auc
+    assert unslotted.ctr.group_auc == metrics.ctr.group_auc
+    assert unslotted.slices["device"]["a"].ctr.auc == metrics.slices["device"]["a"].ctr.auc
     assert set(unslotted["ctr"]["slots"].values()) == {"first"}
 
 
 def test_the_summary_of_training_does_too(train):
     model = fit(train, position="slot", valid=(test := searches(1)), **QUICK)
-    summary, figures = model.summary_.validation, model.evaluate(test)
-    assert summary.ctr.auc == pytest.approx(figures.ctr.auc, abs=0.005)
+    summary, metrics = model.summary_.validation, model.evaluate(test)
+    assert summary.ctr.auc == pytest.approx(metrics.ctr.auc, abs=0.005)
     assert "AUCs use the first slot" in str(model.summary_)
 
 
@@ -70,9 +70,9 @@ def test_the_reports_ranking_curves_use_the_first_slot(with_position, monkeypatc
         return line_chart(title, lines, *rest)
 
     monkeypatch.setattr("esmm.report.line_chart", recorded)
-    figures = with_position.evaluate(test := searches(1), report="r.html")
+    metrics = with_position.evaluate(test := searches(1), report="r.html")
     false_positives, true_positives = drawn["ROC curves"]["CTR"]
-    assert np.trapezoid(true_positives, false_positives) == pytest.approx(figures.ctr.auc, abs=0.01)
+    assert np.trapezoid(true_positives, false_positives) == pytest.approx(metrics.ctr.auc, abs=0.01)
     predicted, _ = drawn["CTR calibration"]["deciles"]
     assert predicted.mean() == pytest.approx(test.click.mean(), rel=0.1)
     page = Path("r.html").read_text("utf-8")
@@ -82,24 +82,24 @@ def test_the_reports_ranking_curves_use_the_first_slot(with_position, monkeypatc
 
 def test_being_told_the_slot_wins_no_verdict(train, with_position):
     test, blind = searches(1), fit(train, ignore="slot", **QUICK)
-    for ours, theirs in ((with_position, blind), (blind, with_position)):
-        figures = ours.evaluate(test, against=theirs)
-        assert abs(figures.against["ctr"]["auc"].difference) < 0.02
-        verdicts = {row[0]: row[-1] for row in figures.against_table().rows}
+    for model, rival in ((with_position, blind), (blind, with_position)):
+        metrics = model.evaluate(test, against=rival)
+        assert abs(metrics.against["ctr"]["auc"].difference) < 0.02
+        verdicts = {row[0]: row[-1] for row in metrics.against_table().rows}
         assert verdicts["CTR log loss, logged slot"] == "not comparable"
         assert verdicts["CTCVR log loss, logged slot"] == "not comparable"
         assert verdicts["CVR log loss, logged slot"] != "not comparable"
-        assert figures["ctr"]["against"]["logloss"]["comparable"] is False
+        assert metrics["ctr"]["against"]["logloss"]["comparable"] is False
 
     as_feature = fit(train, **QUICK)
-    gaps = with_position.evaluate(test, against=as_feature).against["ctr"]
+    differences = with_position.evaluate(test, against=as_feature).against["ctr"]
     with pytest.warns(esmm.DataWarning, match="'slot' has changed"):
         ranked = scores(as_feature, test.assign(slot=1))[:, 0]
-    assert gaps["auc"].other == pytest.approx(roc_auc_score(test.click, ranked))
-    assert gaps["logloss"].comparable
+    assert differences["auc"].other == pytest.approx(roc_auc_score(test.click, ranked))
+    assert differences["logloss"].comparable
 
 
-def test_compare_gives_a_position_model_the_same_figures(train, with_position):
+def test_compare_gives_a_position_model_the_same_metrics(train, with_position):
     test = searches(1)
     result = esmm.compare(train, test, "esmm-plus", 1, position="slot", quiet=True, **QUICK)
     assert result["esmm-plus"]["runs"] == [with_position.evaluate(test).to_dict()]
@@ -117,9 +117,9 @@ def test_a_model_of_another_label_is_refused_or_named(cli, shop):
     assert (refused.status, refused.out) == (1, "")
     assert labels in refused.err
     assert labels in cli(*arguments, "--conversion", "liked").out
-    figures = json.loads(cli(*arguments, "--conversion", "liked", "--json").out)
-    assert labels in figures["cvr"]["other_labels"][0]
-    assert figures["cvr"]["positives"] == log.liked[2000:].sum()
+    metrics = json.loads(cli(*arguments, "--conversion", "liked", "--json").out)
+    assert labels in metrics["cvr"]["other_labels"][0]
+    assert metrics["cvr"]["positives"] == log.liked[2000:].sum()
 
 
 def test_a_model_of_another_window_is_refused():

@@ -1,4 +1,4 @@
-"""One log, saved as people save it, gives one model."""
+"""The same log gives the same model in every file format and CSV dialect."""
 
 import gzip
 import tempfile
@@ -45,7 +45,7 @@ def as_text(separator="|"):
 
 
 def check(data):
-    """Trained on this form, and scoring this form."""
+    """Check both training on this form of the log and scoring it."""
     np.testing.assert_allclose(scores(fit(data), data), expected(), atol=1e-6)
 
 
@@ -54,7 +54,7 @@ def check(data):
     notation=st.sampled_from([(",", "."), (";", ","), (";", "."), ("\t", ".")]),
     encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"]),
     line_end=st.sampled_from(["\n", "\r\n"]),
-    gap=st.sampled_from(["", "NULL", "NaN", "\\N"]),
+    null_marker=st.sampled_from(["", "NULL", "NaN", "\\N"]),
     dates=st.sampled_from(
         [None, "%d/%m/%Y %H:%M:%S", "%m/%d/%y %I:%M:%S %p", "%d.%m.%Y %H:%M", "%Y-%m-%dT%H:%M:%SZ"]
     ),
@@ -65,7 +65,7 @@ def check(data):
         )
     ),
 )
-def test_text_files(notation, encoding, line_end, gap, dates, list_mark, habits):
+def test_text_files(notation, encoding, line_end, null_marker, dates, list_mark, habits):
     separator, decimal = notation
     log = as_text(list_mark)
     if "booleans" in habits:
@@ -77,7 +77,7 @@ def test_text_files(notation, encoding, line_end, gap, dates, list_mark, habits)
         log = log[log.columns[::-1]]
     if "capitals" in habits:
         log = log.rename(columns=str.upper)
-    options = {"sep": separator, "decimal": decimal, "na_rep": gap, "date_format": dates}
+    options = {"sep": separator, "decimal": decimal, "na_rep": null_marker, "date_format": dates}
     lines = log.to_csv(index="index" in habits, **options).splitlines()
     padding = separator * (log.shape[1] - 1)
     if "empty rows" in habits:
@@ -163,11 +163,11 @@ def test_rows_are_whole_wherever_a_block_ends(monkeypatch, odd, block):
     text = "n,note\n" + "".join(f"{n},{'plain' if n % 7 else odd}\n" for n in range(300))
     Path("log.csv").write_text(text)
     batches = Log.open("log.csv", Settings()).batches(["note"])
-    found = [note for batch in batches for note in batch["note"].values.to_pylist()]
-    assert found == pd.read_csv("log.csv").note.tolist()
+    cells = [note for batch in batches for note in batch["note"].values.to_pylist()]
+    assert cells == pd.read_csv("log.csv").note.tolist()
 
 
-def test_json_lines_keep_the_marks_inside_a_lists_ids():
+def test_json_lines_keep_the_separators_inside_a_lists_ids():
     log = labelled(
         600, ctr=[0.1, 0.7, 0.4], tags=[["Portland, OR"], ["a|b", "'x'"], ["OR"]], n="ab"
     )
@@ -193,8 +193,8 @@ def test_json_lines_hold_no_file_open_and_endless_keys_are_refused():
     before = len(list(Path("/dev/fd").iterdir()))
     log = Log.open("log", Settings())
     assert len(list(Path("/dev/fd").iterdir())) <= before
-    found = [batch["a"].values.to_pylist() for batch in log.batches(["a"])]
-    assert found == [[str(part), None] for part in range(40)]
+    cells = [batch["a"].values.to_pylist() for batch in log.batches(["a"])]
+    assert cells == [[str(part), None] for part in range(40)]
 
     Path("keys.jsonl").write_text("".join(f'{{"k{n}": 1}}\n' for n in range(100_000)))
     with pytest.raises(esmm.DataError, match="the limit is 5,000"):

@@ -1,4 +1,4 @@
-"""Compiled kernels are kept between runs, and never stale, damaged or in other code's way."""
+"""The kernel cache never serves stale or damaged code, and leaves other Numba code alone."""
 
 import errno
 import importlib
@@ -63,7 +63,7 @@ def result_and_compilations(kernel, argument=1):
 
 
 def make_read_only(monkeypatch, *folders):
-    """Permission bits would not hold for root."""
+    """File operations are patched, since permission bits would not stop root."""
     roots = tuple(str(Path(folder).resolve()) for folder in folders)
 
     def refusing(function):
@@ -110,7 +110,7 @@ def test_a_warmed_cache_is_used_where_it_is_read_only(new_run, monkeypatch):
     make_read_only(monkeypatch, "install")
     assert result_and_compilations(new_run()) == (20, 0)
     assert not Path("home").exists()
-    # What it lacks is kept in the next folder.
+    # Kernels that the read-only cache lacks are stored in the next folder.
     assert result_and_compilations(new_run(), 1.5) == (25, 1)
     assert result_and_compilations(new_run(), 1.5) == (25, 0)
 

@@ -1,4 +1,4 @@
-"""The network and the loss against the paper, written out plainly."""
+"""ESMM's network and loss match the formulas of the paper."""
 
 import itertools
 
@@ -23,11 +23,11 @@ def test_loss_and_gradients_are_two_cross_entropies(term_weights):
     logits, click, conversion = batch()
     p, q = logits.click[0].sigmoid(), logits.conversion[0].sigmoid()
     terms = binary_cross_entropy(p, click), binary_cross_entropy(p * q, click * conversion)
-    plain = term_weights[0] * terms[0] + term_weights[1] * terms[1]
-    ours = esmm_loss(logits, click, conversion, term_weights=term_weights)
-    torch.testing.assert_close(ours, plain)
+    expected = term_weights[0] * terms[0] + term_weights[1] * terms[1]
+    loss = esmm_loss(logits, click, conversion, term_weights=term_weights)
+    torch.testing.assert_close(loss, expected)
     torch.testing.assert_close(
-        torch.autograd.grad(ours, logits), torch.autograd.grad(plain, logits)
+        torch.autograd.grad(loss, logits), torch.autograd.grad(expected, logits)
     )
 
 
@@ -39,13 +39,18 @@ def test_extreme_logits_lose_nothing(y, z):
         no_a, no_b = (-a).exp(), (-b).exp()
         ctr = (1 if y else no_a) / (1 + no_a)
         ctcvr = (1 if y * z else no_a + no_b + no_a * no_b) / ((1 + no_a) * (1 + no_b))
-        plain = -ctr.log() - ctcvr.log()
+        expected = -ctr.log() - ctcvr.log()
 
         logits = Logits(*(torch.tensor([[x]], requires_grad=True) for x in pair))
-        ours = esmm_loss(logits, torch.tensor([y]), torch.tensor([z]))
-        assert ours.item() == pytest.approx(plain.item(), rel=1e-5, abs=1e-6)
-        found, wanted = torch.autograd.grad(ours, logits), torch.autograd.grad(plain, exact)
-        assert [g.item() for g in found] == pytest.approx([g.item() for g in wanted], abs=1e-5)
+        loss = esmm_loss(logits, torch.tensor([y]), torch.tensor([z]))
+        assert loss.item() == pytest.approx(expected.item(), rel=1e-5, abs=1e-6)
+        gradients, expected_gradients = (
+            torch.autograd.grad(loss, logits),
+            torch.autograd.grad(expected, exact),
+        )
+        assert [g.item() for g in gradients] == pytest.approx(
+            [g.item() for g in expected_gradients], abs=1e-5
+        )
 
 
 def test_a_weight_of_two_is_the_row_written_twice():
@@ -83,10 +88,10 @@ def test_network_is_embeddings_under_two_plain_mlps():
     for member in range(2):
         vectors = table.weight[:, 3 * member : 3 * member + 3]
         shared = torch.cat([vectors[codes[:, 0]], vectors[5 + codes[:, 1]], numbers], dim=1)
-        for tower, found in zip((network.ctr_tower, network.cvr_tower), logits, strict=True):
+        for tower, logit in zip((network.ctr_tower, network.cvr_tower), logits, strict=True):
             w, b = ([layer[member] for layer in part] for part in (tower.weights, tower.biases))
-            plain = ((shared @ w[0] + b[0]).relu() @ w[1] + b[1]).relu() @ w[2] + b[2]
-            torch.testing.assert_close(found[member], plain[:, 0])
+            expected = ((shared @ w[0] + b[0]).relu() @ w[1] + b[1]).relu() @ w[2] + b[2]
+            torch.testing.assert_close(logit[member], expected[:, 0])
     pctr, pcvr, pctcvr = funnel(logits)
     torch.testing.assert_close(pcvr, logits.conversion.sigmoid().mean(0))
     torch.testing.assert_close(pctcvr, pctr * pcvr)

@@ -1,4 +1,4 @@
-"""One suite over every method, and each loss against its formula written out plainly."""
+"""Every method learns, and its scores and loss match independent formulas."""
 
 import json
 
@@ -42,25 +42,27 @@ def test_it_learns_scores_evaluates_and_is_stored(method, preset, log, unseen):
     cart = {"action" if method == "esm2" else "ignore": "cart"}
     model = fit(log, method=method, preset=preset, epochs=3, **cart, **size)
     test, truth = unseen[0].drop(columns="cart"), unseen[1]
-    found = scores(model, test)
-    assert ((found >= 0) & (found <= 1)).all()
-    np.testing.assert_allclose(found[:, 2], found[:, 0] * found[:, 1], atol=1e-6)
-    assert np.corrcoef(found[:, 0], truth.pctr)[0, 1] > 0.6
-    assert np.corrcoef(found[:, 1], truth.pcvr)[0, 1] > 0.4
-    np.testing.assert_allclose(scores(model, test[7:8]), found[7:8], atol=1e-6)
+    predicted = scores(model, test)
+    assert ((predicted >= 0) & (predicted <= 1)).all()
+    np.testing.assert_allclose(predicted[:, 2], predicted[:, 0] * predicted[:, 1], atol=1e-6)
+    assert np.corrcoef(predicted[:, 0], truth.pctr)[0, 1] > 0.6
+    assert np.corrcoef(predicted[:, 1], truth.pcvr)[0, 1] > 0.4
+    np.testing.assert_allclose(scores(model, test[7:8]), predicted[7:8], atol=1e-6)
 
-    figures = model.evaluate(test)
-    assert figures.ctcvr.auc == pytest.approx(roc_auc_score(test.conversion, found[:, 2]), abs=1e-5)
+    metrics = model.evaluate(test)
+    assert metrics.ctcvr.auc == pytest.approx(
+        roc_auc_score(test.conversion, predicted[:, 2]), abs=1e-5
+    )
     if not preset:
-        assert figures.cvr.calibration == pytest.approx(1, abs=0.2)
+        assert metrics.cvr.calibration == pytest.approx(1, abs=0.2)
     model.save("m.esmm")
-    np.testing.assert_array_equal(scores(esmm.load("m.esmm"), test), found)
+    np.testing.assert_array_equal(scores(esmm.load("m.esmm"), test), predicted)
 
 
 @pytest.mark.parametrize("preset", [None, "paper"])
 @pytest.mark.parametrize("method", METHODS)
 def test_scores_are_the_formulas_of_the_stored_weights(method, preset, log, unseen):
-    """The weights are random, since trained ones may leave a part of the network with no say."""
+    """The weights are random, since training may leave a part of the network with no effect."""
     settings = {"method": method, "preset": preset, "hidden": [6, 4], "members": 2, "epochs": 1}
     settings |= {"action": "cart"} if method == "esm2" else {}
     settings |= {"strength": 0.5 + (method == "oversampling")} if method in STRENGTHS else {}
@@ -86,7 +88,7 @@ def ce(probability, label):
     return binary_cross_entropy(probability, label, reduction="none")
 
 
-def plain_loss(method, p, q, third, y, z, a, f, k, base):
+def reference_loss(method, p, q, third, y, z, a, f, k, base):
     """`f` is the maturity, and `k` the method's strength."""
     error, propensity = ce(q * f, z), p.detach().clamp(min=base / 10)
     esmm_terms = ce(p * q * f, z)
@@ -116,14 +118,16 @@ def test_the_loss_and_its_gradients_are_the_formulas(method, delayed):
     f = torch.rand_like(y).mul(1.5).clamp(0.01, 1) if delayed else None
     logits = Logits(leaves[0][None], seen_so_far(leaves[1][None], f))
     targets = Targets(y, y * z, y * a, f, base_ctr=0.5, strength=0.3)
-    ours = sum(METHODS[method].objective(Heads(logits, leaves[2][None]), targets))[0]
+    loss = sum(METHODS[method].objective(Heads(logits, leaves[2][None]), targets))[0]
     p, q = leaves[0].sigmoid(), leaves[1].sigmoid()
-    plain = plain_loss(method, p, q, leaves[2], y, y * z, y * a, f if delayed else 1, 0.3, 0.5)
-    torch.testing.assert_close(ours, plain)
-    found, wanted = (
-        torch.autograd.grad(x.sum(), leaves, materialize_grads=True) for x in (ours, plain)
+    expected_loss = reference_loss(
+        method, p, q, leaves[2], y, y * z, y * a, f if delayed else 1, 0.3, 0.5
     )
-    torch.testing.assert_close(found, wanted)
+    torch.testing.assert_close(loss, expected_loss)
+    gradients, expected = (
+        torch.autograd.grad(x.sum(), leaves, materialize_grads=True) for x in (loss, expected_loss)
+    )
+    torch.testing.assert_close(gradients, expected)
 
 
 def network_of(method):
@@ -147,7 +151,7 @@ def test_a_network_starts_at_the_base_rates(method):
 def test_only_the_separate_networks_share_nothing(method):
     network, codes = network_of(method)
     weights = list(network.parameters())
-    of_click, of_conversion = (
+    click_gradient, conversion_gradient = (
         torch.cat(
             [
                 g.flatten()
@@ -158,7 +162,7 @@ def test_only_the_separate_networks_share_nothing(method):
         )
         for x in network(codes)
     )
-    assert bool((of_click * of_conversion).any()) == (method in ("esmm", "mmoe", "ple"))
+    assert bool((click_gradient * conversion_gradient).any()) == (method in ("esmm", "mmoe", "ple"))
 
 
 @pytest.mark.parametrize("codes", [[5, 0], [0, -1], [0, 7]])
@@ -191,11 +195,11 @@ def test_the_funnels_of_esm2_and_division():
 
 def test_validation_chooses_the_strength(log):
     settings = {"method": "oversampling", "preset": "paper", "ignore": "cart", "hidden": 8}
-    each = {k: fit(log, strength=k, **settings).summary_.validation.cvr.auc for k in (2, 3, 5, 10)}
-    assert fit(log, **settings).settings_.strength == max(each, key=each.get)
+    aucs = {k: fit(log, strength=k, **settings).summary_.validation.cvr.auc for k in (2, 3, 5, 10)}
+    assert fit(log, **settings).settings_.strength == max(aucs, key=aucs.get)
 
 
-def test_an_objective_of_ones_own(log):
+def test_a_custom_objective(log):
     def without_weights(logits, click, conversion):
         return esmm.esmm_loss(logits, click, conversion)
 

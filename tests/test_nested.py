@@ -1,4 +1,4 @@
-"""Records and vectors, in every format that nests, and the ways of saving JSON."""
+"""Records and vectors are read alike from every nested format and every layout of JSON."""
 
 import json
 import tracemalloc
@@ -51,7 +51,7 @@ def flattened(rows):
             "site": row["site"],
             "device.category": row["device"] and row["device"]["category"],
             "device.screen.inches": row["device"] and row["device"]["screen"]["inches"],
-            **{f"vector[{at}]": row["vector"] and row["vector"][at] for at in range(3)},
+            **{f"vector[{index}]": row["vector"] and row["vector"][index] for index in range(3)},
             "click": row["click"],
             "conversion": row["conversion"],
         }
@@ -93,7 +93,7 @@ def model():
 
 
 def read(data, **settings):
-    """Each column's values."""
+    """Return the values of each column."""
     log = Log.open(data, Settings.of(settings))
     batches = list(log.batches(log.columns))
     return {n: [v for batch in batches for v in batch[n].values.to_pylist()] for n in log.columns}
@@ -198,10 +198,10 @@ def test_flags_overrule_what_a_nested_column_is():
 
 
 def test_a_side_table_with_a_record_and_a_vector_on_a_nested_key():
-    rows = [row | {"item": {"id": at % 40}} for at, row in enumerate(ROWS)]
+    rows = [row | {"item": {"id": index % 40}} for index, row in enumerate(ROWS)]
     items = [
-        {"item": {"id": at}, "about": ROWS[at]["device"], "v": ROWS[at]["vector"]}
-        for at in range(40)
+        {"item": {"id": index}, "about": ROWS[index]["device"], "v": ROWS[index]["vector"]}
+        for index in range(40)
     ]
     model = fit(rows, join=[(as_lines(items), "item.id")], **QUICK)
     assert model.summary_.columns["about.category"].startswith("category")
@@ -266,8 +266,8 @@ def test_a_list_of_records_gives_a_list_for_each_field(form):
 def test_a_records_name_stands_for_its_fields_and_labels_may_lie_in_one():
     rows = [
         {"site": row["site"], "vector": row["vector"], "device": row["device"]}
-        | {"event": {"hit": row["click"], "bought": row["conversion"], "slot": "xy"[at % 2]}}
-        for at, row in enumerate(ROWS)
+        | {"event": {"hit": row["click"], "bought": row["conversion"], "slot": "xy"[index % 2]}}
+        for index, row in enumerate(ROWS)
     ]
     labels = {"click": "event.hit", "conversion": "Event.Bought"} | QUICK
     assert fit(rows, ignore=["device", "vector"], **labels).columns_ == ["event.slot", "site"]

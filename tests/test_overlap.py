@@ -1,4 +1,4 @@
-"""Rows that a model was trained on are known again, and no other rows are taken for them."""
+"""Training rows are recognised in later data, and other rows are not mistaken for them."""
 
 import re
 from pathlib import Path
@@ -24,7 +24,7 @@ def warned_share(model, data, name="The model", **settings):
 
 
 def without_sketch(model):
-    """As a model of format 3 is."""
+    """Remove the sketch of the training rows, which a model of format 3 lacks too."""
     model._model.record.learned.sketch = None
     return model
 
@@ -108,7 +108,7 @@ def test_validation_and_test_rows_that_overlap_the_training_log(log):
 
 
 def test_hashes_stay_as_stored_models_have_them():
-    """Were they to change, no stored model would know its rows."""
+    """If the hashes changed, no stored model would recognise its training rows."""
     model = esmm.load(STORED / "format-3.esmm")._model
     rows = pd.read_csv(STORED / "format-3.csv", dtype=str)[:2]
     [batch] = Log.open(rows, model.settings).batches(list(model.columns))

@@ -1,4 +1,4 @@
-"""Public logs, from their files as published."""
+"""Training works on public logs, read from the files as they were published."""
 
 import re
 
@@ -12,7 +12,7 @@ from esmm.data.readers.aliccp import AliCcpPart
 
 
 def train_without_leaks(data, leaks, **settings):
-    """The one stop must name exactly `leaks`."""
+    """Check that training stops and names exactly `leaks`, and then train without them."""
     with pytest.raises(esmm.DataError) as caught:
         fit(data, **settings)
     assert re.findall(r"--ignore (\w+)", str(caught.value)) == leaks
@@ -75,8 +75,8 @@ def test_shuffled_searches_by_visitors_who_seldom_return(public_logs):
     log = pd.read_parquet(public_logs / "trivago" / "listings.parquet")
     log = log.drop(columns=["time", "clickout_price"]).sample(frac=1, random_state=0)
     is_new = pd.factorize(log.user_id)[0] % 3 == 0
-    figures = fit(log[~is_new], members=1).evaluate(log[is_new])
-    assert figures.ctr.calibration == pytest.approx(1, abs=0.1)
+    metrics = fit(log[~is_new], members=1).evaluate(log[is_new])
+    assert metrics.ctr.calibration == pytest.approx(1, abs=0.1)
 
 
 def test_ali_ccps_common_records(public_logs):

@@ -1,4 +1,4 @@
-"""A killed run goes on, and ends with the model of an unbroken one."""
+"""A killed run resumes from its checkpoint, and gives the same model as an uninterrupted one."""
 
 import itertools
 import os

@@ -1,4 +1,4 @@
-"""Ordinary logs on which default settings must give the true rates."""
+"""The default settings give the true rates on ordinary logs."""
 
 import numpy as np
 import pandas as pd
@@ -69,7 +69,7 @@ def test_pending_conversions_are_no_trend(rows, mean_days):
     ("days", "click", "conversion", "settings"),
     [(12, 0, -0.8, {}), (4, -0.6, -0.8, {}), (4, 0, 0.8, {}), (5, 0, -0.8, {"window": "1h"})],
 )
-def test_a_real_change_of_level_is_followed(days, click, conversion, settings):
+def test_a_real_change_of_base_rate_is_followed(days, click, conversion, settings):
     log = impressions(50_000, days=28)
     since = log.time > log.time.max() - pd.Timedelta(days=days)
     model = train(shifted(log, since, click, conversion), **settings)
@@ -79,12 +79,12 @@ def test_a_real_change_of_level_is_followed(days, click, conversion, settings):
 def times_beside(log):
     rng, user = np.random.default_rng(0), pd.factorize(log.user)[0]
     days = pd.to_timedelta(rng.uniform(0, 900, (2, len(log))).ravel(), "D").round("s")
-    of_user, of_row = days[user], days[len(log) :]
+    days_by_user, days_by_row = days[user], days[len(log) :]
     return {
-        "signup_time": log.time.min() - of_user,
-        "t0": log.time.min() - of_user,  # only the values tell what this is
-        "t1": log.time - of_row,
-        "t2": log.time + of_row,
+        "signup_time": log.time.min() - days_by_user,
+        "t0": log.time.min() - days_by_user,  # only the values tell what this is
+        "t1": log.time - days_by_row,
+        "t2": log.time + days_by_row,
         "t3": log.time.dt.floor("D"),
         "t4": log.time + pd.Timedelta(seconds=3),
     }
@@ -152,9 +152,9 @@ def test_a_visitor_and_their_search_are_new_together():
         log, rng = impressions(40_000, seed).drop(columns="time"), np.random.default_rng(seed)
         lengths = rng.integers(3, 40, 5000)
         search = np.repeat(np.arange(5000), lengths)[: len(log)]
-        of_search = rng.normal(-1, 1, 5000) - 0.7 * np.log(lengths / 15)
+        search_logits = rng.normal(-1, 1, 5000) - 0.7 * np.log(lengths / 15)
         names = {name: [f"{name}{seed}-{n}" for n in search] for name in ("user", "search")}
-        log = log.assign(**names, pctr=sigmoid(logit(log.pctr) + of_search[search]))
+        log = log.assign(**names, pctr=sigmoid(logit(log.pctr) + search_logits[search]))
         return with_labels(log, seed).sample(frac=1, random_state=0)
 
     assert ratios(train(searches(0)), searches(9)) == RIGHT
@@ -163,8 +163,8 @@ def test_a_visitor_and_their_search_are_new_together():
 def test_lists_that_are_logged_only_once_clicked_stay_together():
     log = impressions(60_000).drop(columns=["time", "user"])
     search = np.arange(len(log)) // 10
-    mood = np.random.default_rng(0).normal(-1.5, 1, len(log))[search]
-    log = with_labels(log.assign(search=[f"s{n}" for n in search], pctr=sigmoid(mood)))
+    search_logits = np.random.default_rng(0).normal(-1.5, 1, len(log))[search]
+    log = with_labels(log.assign(search=[f"s{n}" for n in search], pctr=sigmoid(search_logits)))
     log = log[log.groupby("search").click.transform("any")].sample(frac=1, random_state=0)
     assert "search" not in train(log, epochs=1).columns_
 
@@ -180,8 +180,8 @@ def test_a_test_log_is_down_sampled_or_full_as_its_clicks_show():
     for share in (0.1, 0.55):
         with pytest.raises(esmm.DataError, match=r"Neither fits.*--unclicked-kept"):
             model.evaluate(sampled(1, share))
-        figures = model.evaluate(sampled(1, share), unclicked_kept=share)
-        assert figures.ctr.calibration == pytest.approx(1, abs=0.1)
+        metrics = model.evaluate(sampled(1, share), unclicked_kept=share)
+        assert metrics.ctr.calibration == pytest.approx(1, abs=0.1)
 
 
 def test_labels_as_words_or_left_empty_by_a_join(shop, trained):

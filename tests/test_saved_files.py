@@ -1,4 +1,4 @@
-"""Files as people and warehouses write them give the right cells, or a stop that says why."""
+"""Files from spreadsheets and warehouses are read correctly, or refused with the reason."""
 
 import csv
 import gzip
@@ -438,9 +438,9 @@ def test_a_totals_row_of_formulas_that_were_never_calculated():
 
 def test_a_changed_digit_in_a_workbook_fails_its_checksum():
     write_workbook(log=[HEADER, ["lamp", 1234.5, 0, 0]])
-    with zipfile.ZipFile("log.xlsx") as packed, zipfile.ZipFile("plain.xlsx", "w") as plain:
+    with zipfile.ZipFile("log.xlsx") as packed, zipfile.ZipFile("plain.xlsx", "w") as uncompressed:
         for name in packed.namelist():
-            plain.writestr(name, packed.read(name))
+            uncompressed.writestr(name, packed.read(name))
     Path("plain.xlsx").write_bytes(Path("plain.xlsx").read_bytes().replace(b"1234.5", b"9234.5"))
     with pytest.raises(esmm.DataError, match="fails its checksum"):
         read("plain.xlsx")

@@ -1,4 +1,4 @@
-"""The server, on loopback."""
+"""The HTTP server's routes, errors and model reloads, tested on the loopback interface."""
 
 import json
 import os
@@ -114,8 +114,8 @@ VALUES = st.recursive(
     | st.floats()
     | st.text(max_size=8)
     | st.sampled_from([2**64, 10**400, "1|2:3", "2025-02-30", "1e999"]),
-    lambda inner: (
-        st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=2), inner, max_size=2)
+    lambda children: (
+        st.lists(children, max_size=3) | st.dictionaries(st.text(max_size=2), children, max_size=2)
     ),
     max_leaves=4,
 )
@@ -196,16 +196,16 @@ def test_a_change_of_unit_shows_in_health_until_it_is_over(stored, rows, caplog)
 
 
 def test_warnings_about_rows_are_logged_once_and_shown_in_health(stored, rows, caplog, monkeypatch):
-    def warning_batch_of(rows, *more):
+    def warning_batch_of(rows, *others):
         progress.warn(f"Column 'zip' has {len(rows)} odd ids.")
-        return requests.batch_of(rows, *more)
+        return requests.batch_of(rows, *others)
 
     with serving(stored) as client:
         monkeypatch.setattr("esmm.serving.served.batch_of", warning_batch_of)
         for count in range(1, 5):
             assert client.post("/predict", json={"rows": rows[:count]}).status_code == 200
-        wanted = ["Column 'zip' has 1 odd ids."]
-        assert (client.get("/health").json()["warnings"], caplog.messages) == (wanted, wanted)
+        expected = ["Column 'zip' has 1 odd ids."]
+        assert (client.get("/health").json()["warnings"], caplog.messages) == (expected, expected)
 
 
 def test_a_contexts_list_is_held_once_beside_the_rows_own():
@@ -213,13 +213,13 @@ def test_a_contexts_list_is_held_once_beside_the_rows_own():
     fit(labelled(600, ctr=[0.1, 0.7, 0.4], **lists), members=1, epochs=1).save("m.esmm")
     served, context = Served(Path("m.esmm")), {"history": list("abc") * 1000}
     rows = [{"tags": ["x"]}, {"tags": ["y"]}] * 4999 + [{"tags": [], "history": ["d"]}]
-    wanted = served.score([context | row for row in (*rows[:2], rows[-1])], {})
+    expected = served.score([context | row for row in (*rows[:2], rows[-1])], {})
     served.score(rows[-2:], context)
     tracemalloc.start()
-    given = served.score(rows, context)
+    response = served.score(rows, context)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    np.testing.assert_allclose(given[:, [0, 1, -1]], wanted, atol=1e-6)
+    np.testing.assert_allclose(response[:, [0, 1, -1]], expected, atol=1e-6)
     assert peak < 10e6  # a copy of the ids for each row would take 240 MB
 
 
@@ -233,10 +233,10 @@ def test_stalled_clients_time_out_and_a_slow_one_outlives_sigterm(stored, rows):
         ExitStack() as stack,
     ):
         stack.callback(server.kill)
-        said = next(line for line in server.stderr if "Serving" in line)
+        stderr = next(line for line in server.stderr if "Serving" in line)
 
         def begun(start):
-            address = "127.0.0.1", int(said.rpartition(":")[2])
+            address = "127.0.0.1", int(stderr.rpartition(":")[2])
             peer = stack.enter_context(socket.create_connection(address, timeout=30))
             peer.sendall(start)
             return peer
@@ -244,10 +244,10 @@ def test_stalled_clients_time_out_and_a_slow_one_outlives_sigterm(stored, rows):
         for peer in [begun(head[:20]), begun(head + body[:9])]:
             assert stack.enter_context(peer.makefile("rb")).read().startswith(b"HTTP/1.1 408")
         stalled, slow = begun(head + body[:9]), begun(head)
-        for at in range(8):  # longer in all than a stall may last
+        for index in range(8):  # together, these take longer than the timeout
             time.sleep(0.4)
-            slow.sendall(body[at : at + 1])
-            if at == 1:
+            slow.sendall(body[index : index + 1])
+            if index == 1:
                 server.terminate()
         slow.sendall(body[8:])
         assert (slow.recv(12), stalled.recv(12)) == (b"HTTP/1.1 200", b"HTTP/1.1 408")
@@ -260,11 +260,11 @@ def running(*arguments, prefix=()):
         [*prefix, *command("serve", *arguments)], stderr=subprocess.PIPE, text=True
     ) as server:
         try:
-            said = ""
-            while "Serving" not in said:
-                said += (line := server.stderr.readline())
-                assert line, said
-            yield said
+            stderr = ""
+            while "Serving" not in stderr:
+                stderr += (line := server.stderr.readline())
+                assert line, stderr
+            yield stderr
         finally:
             server.terminate()
 
@@ -272,10 +272,10 @@ def running(*arguments, prefix=()):
 def test_a_real_server_under_load_with_its_model_replaced(stored, log, rows):
     shutil.copy(stored, "m.esmm")
     models = [esmm.load("m.esmm"), fit(log, members=1, seed=1)]
-    wanted = [scores(model, log[:20])[:, 0] for model in models]
+    expected = [scores(model, log[:20])[:, 0] for model in models]
     with (
-        running("m.esmm", "--port", 0) as said,
-        httpx2.Client(base_url=said.split()[-1], trust_env=False) as client,
+        running("m.esmm", "--port", 0) as stderr,
+        httpx2.Client(base_url=stderr.split()[-1], trust_env=False) as client,
     ):
         assert client.base_url.host == "127.0.0.1"
         done = []
@@ -288,7 +288,11 @@ def test_a_real_server_under_load_with_its_model_replaced(stored, log, rows):
                     .raise_for_status()
                     .json()["pctr"]
                 )
-                [model] = [at for at, own in enumerate(wanted) if np.allclose(pctr, own, atol=1e-6)]
+                [model] = [
+                    index
+                    for index, known in enumerate(expected)
+                    if np.allclose(pctr, known, atol=1e-6)
+                ]
                 answered_by.append(model)
             return answered_by
 
@@ -310,8 +314,8 @@ def test_a_real_server_under_load_with_its_model_replaced(stored, log, rows):
             finally:
                 done.append(True)
             answers = list(asking)
-        assert all(own == sorted(own) for own in answers)
-        assert {model for own in answers for model in own} == {0, 1}
+        assert all(versions == sorted(versions) for versions in answers)
+        assert {model for versions in answers for model in versions} == {0, 1}
         assert (
             f'esmm_requests_total{{status="200"}} {sum(map(len, answers))}.0'
             in client.get("/metrics").text
@@ -328,11 +332,11 @@ def test_a_real_server_under_load_with_its_model_replaced(stored, log, rows):
 
 
 def test_schemathesis_finds_no_server_error(stored):
-    with running(stored, "--port", 0) as said:
+    with running(stored, "--port", 0) as stderr:
         fuzz = [
             Path(sys.executable).with_name("schemathesis"),
             "run",
-            f"{said.split()[-1]}/openapi.json",
+            f"{stderr.split()[-1]}/openapi.json",
         ]
         fuzz += [
             "--checks",
@@ -354,9 +358,9 @@ def test_schemathesis_finds_no_server_error(stored):
     assert result.returncode == 0, result.stdout
 
 
-def test_off_loopback_a_token_is_required(stored, own_network):
-    with running(stored, "--host", "0.0.0.0", prefix=own_network) as said:
-        assert re.search(r"need a token.* \S{43}\n", said)
+def test_off_loopback_a_token_is_required(stored, isolated_network):
+    with running(stored, "--host", "0.0.0.0", prefix=isolated_network) as stderr:
+        assert re.search(r"need a token.* \S{43}\n", stderr)
 
 
 @pytest.mark.parametrize("prices", [["1.25", "2.5", "1500.5"], ["1,25", "2,5", "1.500,5"]])
@@ -370,7 +374,7 @@ def test_no_row_changes_how_another_is_read(prices):
         [*tags, "a|b", [1, "a,b"]],
         strict=True,
     )
-    rows = [{"price": price, "tags": own} for price, own in values]
+    rows = [{"price": price, "tags": ids} for price, ids in values]
     with serving("m.esmm") as client:
         alone = [client.post("/predict", json={"rows": [row]}).json()["pctr"][0] for row in rows]
         assert client.post("/predict", json={"rows": rows}).json()["pctr"] == alone

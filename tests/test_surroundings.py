@@ -1,4 +1,4 @@
-"""The same results whatever the calling program has done: PyTorch's modes, a fork, GPUs, memory."""
+"""Runs cope with the state of their process: PyTorch's modes, forks, GPUs and lack of memory."""
 
 import os
 import subprocess
@@ -106,12 +106,12 @@ def test_a_fit_and_an_update_in_a_forked_child_end():
 
 @pytest.fixture
 def device_of(monkeypatch):
-    """The device of one of a machine's workers, beside pretended GPUs."""
+    """Return the device that a worker gets on a machine with a mocked number of GPUs."""
 
     def choose(name, gpus, rank=0, workers=1):
         monkeypatch.setattr(placement, "_gpu_count", lambda: gpus)
         problems = [placement._gpu_problem(name, other) for other in range(workers)]
-        monkeypatch.setattr(ProcessGroup, "gather", lambda _, of_this_worker: problems)
+        monkeypatch.setattr(ProcessGroup, "gather", lambda _, problem: problems)
         with as_part_of(ProcessGroup(rank, workers, rank)):
             return str(placement.device_of(Settings.of({"device": name})))
 
@@ -153,7 +153,7 @@ def test_a_system_without_affinity_or_a_known_loopback(monkeypatch, tmp_path):
 
 @pytest.fixture
 def cli_doing(cli, monkeypatch):
-    """A command whose work is the given function."""
+    """Give a way to run any function as if it were the work of a command."""
 
     def call(work):
         monkeypatch.setattr("esmm.cli.app", lambda *_, **__: work())

@@ -25,7 +25,7 @@ def matches(impressions, events, key, timed=True):
 
 
 @pytest.mark.filterwarnings("ignore:.* was trained on")
-def test_event_tables_give_the_model_and_figures_that_label_columns_do(cli, shop):
+def test_event_tables_give_the_model_and_metrics_that_label_columns_do(cli, shop):
     log = shop.assign(impression=[f"i{n}" for n in range(len(shop))])
     log.drop(columns=["click", "conversion"]).to_csv("impressions.csv", index=False)
     clicks = log.loc[log.click == 1, ["impression"]].assign(dwell=3)
@@ -36,11 +36,13 @@ def test_event_tables_give_the_model_and_figures_that_label_columns_do(cli, shop
     events = "--clicks", "clicks.csv:impression", "--conversions", "orders.parquet:impression"
     result = cli("train", "impressions.csv", *events, "--out", "m.esmm", "--epochs", 2)
     assert f"mark {len(clicks)} impressions; 5 are repeats and 2 have no impression" in result.err
-    model, plain = esmm.load("m.esmm"), fit(shop)
-    np.testing.assert_array_equal(scores(model, shop), scores(plain, shop))
+    model, with_label_columns = esmm.load("m.esmm"), fit(shop)
+    np.testing.assert_array_equal(scores(model, shop), scores(with_label_columns, shop))
     with pytest.warns(esmm.DataWarning, match="2 have no impression"):
-        assert model.evaluate("impressions.csv") == plain.evaluate(shop)
-    assert model.evaluate(shop, click="click", conversion="conversion") == plain.evaluate(shop)
+        assert model.evaluate("impressions.csv") == with_label_columns.evaluate(shop)
+    assert model.evaluate(
+        shop, click="click", conversion="conversion"
+    ) == with_label_columns.evaluate(shop)
 
 
 SHOWN = {
@@ -80,10 +82,12 @@ def test_a_repeated_key_says_which_time_it_needs():
 def warehouse():
     log = esmm.simulate(3000, users=150, items=60, ctr=0.3, cvr=0.3, histories=True)[0].to_pandas()
     log["listed"] = pd.Timestamp("2025-01-01") + pd.to_timedelta(log.item_id % 50, "D")
-    of_user, of_item = ["age", "country", "history"], ["category", "brand", "listed"]
-    users = log.drop_duplicates("user_id")[["user_id", *of_user]].sample(frac=1, random_state=0)
-    items = log.drop_duplicates("item_id")[["item_id", *of_item]]
-    return log, log.drop(columns=of_user + of_item), users, items
+    user_columns, item_columns = ["age", "country", "history"], ["category", "brand", "listed"]
+    users = log.drop_duplicates("user_id")[["user_id", *user_columns]].sample(
+        frac=1, random_state=0
+    )
+    items = log.drop_duplicates("item_id")[["item_id", *item_columns]]
+    return log, log.drop(columns=user_columns + item_columns), users, items
 
 
 def test_side_tables_give_the_joined_logs_model_and_are_kept(warehouse):
@@ -118,48 +122,48 @@ def test_fresher_side_tables_and_unknown_keys(warehouse):
 
 @pytest.fixture(scope="module", params=["esmm-plus", "mmoe"])
 def overridden(request, warehouse):
-    """A model, rows that carry two of its users' columns, and the scores that they should get."""
+    """Return a model, rows that carry two side-table columns, and the rows' expected scores."""
     _, log, users, _ = warehouse
     users = users.assign(likes=[[f"tag{age % 7}", f"tag{age % 3}"] for age in users.age])
     model = fit(log[:2000], join=[(users, "user_id")], method=request.param, members=1, epochs=1)
     rows = log[2000:].drop_duplicates("user_id").reset_index(drop=True)
     rows.loc[:9, "user_id"] = [f"new{n}" for n in range(10)]
     donors = users.sample(len(rows), replace=True, random_state=1).reset_index(drop=True)
-    # Each pattern of gaps occurs, for new and for known users.
+    # Each pattern of missing values occurs, for new and for known users.
     carried = {
         "age": donors.age.mask(rows.index % 2 == 0),
         "history": donors.history.mask(rows.index % 3 == 0, None),
     }
     table = rows[["user_id"]].merge(users, how="left")
     table = table.assign(**{name: cells.fillna(table[name]) for name, cells in carried.items()})
-    wanted = scores(model, rows, join=[(table, "user_id")])
-    assert (np.abs(wanted - scores(model, rows))[:, 0] > 1e-6).mean() > 0.7
-    return model, rows.assign(**carried), wanted, [(table, "user_id")]
+    expected = scores(model, rows, join=[(table, "user_id")])
+    assert (np.abs(expected - scores(model, rows))[:, 0] > 1e-6).mean() > 0.7
+    return model, rows.assign(**carried), expected, [(table, "user_id")]
 
 
 def test_a_rows_own_value_goes_before_the_side_tables(overridden):
-    model, rows, wanted, table = overridden
+    model, rows, expected, table = overridden
     rows.to_parquet("rows.parquet")
     rows.assign(history=rows.history.map(lambda ids: str(list(map(int, ids))), "ignore")).rename(
         columns=str.upper
     ).to_csv("rows.csv", index=False)
     for data in (rows, "rows.parquet", "rows.csv"):
-        np.testing.assert_allclose(scores(model, data), wanted, atol=1e-6)
+        np.testing.assert_allclose(scores(model, data), expected, atol=1e-6)
     records = json.loads(rows.to_json(orient="records", date_format="iso"))
-    np.testing.assert_allclose(pd.DataFrame(model.predict(records)), wanted, atol=1e-6)
+    np.testing.assert_allclose(pd.DataFrame(model.predict(records)), expected, atol=1e-6)
     assert model.predict("rows.parquet", keep="age")["age"].null_count == rows.age.isna().sum()
     bare = rows.drop(columns=["age", "history"])
     assert model.evaluate(rows).ctr.logloss == pytest.approx(
         model.evaluate(bare, join=table).ctr.logloss
     )
-    # Of a log's files, only some need have them.
+    # These columns may be in some of a log's files and not in others.
     bare.to_parquet("bare.parquet")
     both = scores(model, ["rows.parquet", "bare.parquet"])
-    np.testing.assert_allclose(both, np.vstack([wanted, scores(model, bare)]), atol=1e-6)
+    np.testing.assert_allclose(both, np.vstack([expected, scores(model, bare)]), atol=1e-6)
 
 
 def test_a_request_may_carry_a_side_tables_columns(overridden):
-    model, rows, wanted, _ = overridden
+    model, rows, expected, _ = overridden
     model.save("m.esmm")
     records = json.loads(rows.to_json(orient="records", date_format="iso"))
     with serving("m.esmm") as client:
@@ -167,13 +171,13 @@ def test_a_request_may_carry_a_side_tables_columns(overridden):
         def answer(**body):
             return np.column_stack([client.post("/predict", json=body).json()[n] for n in SCORES])
 
-        np.testing.assert_allclose(answer(rows=records), wanted, atol=1e-6)
-        for at in range(7, 14):
-            context = {name: records[at].pop(name) for name in ("user_id", "age", "history")}
-            given = answer(rows=[records[at], records[at], records[0]], context=context)
-            np.testing.assert_allclose(given, wanted[[at, at, 0]], atol=1e-6)
+        np.testing.assert_allclose(answer(rows=records), expected, atol=1e-6)
+        for index in range(7, 14):
+            context = {name: records[index].pop(name) for name in ("user_id", "age", "history")}
+            overriding = answer(rows=[records[index], records[index], records[0]], context=context)
+            np.testing.assert_allclose(overriding, expected[[index, index, 0]], atol=1e-6)
             np.testing.assert_allclose(
-                answer(rows=[records[at]] * 2, context=context), given[:2], atol=1e-6
+                answer(rows=[records[index]] * 2, context=context), overriding[:2], atol=1e-6
             )
 
 

@@ -1,4 +1,4 @@
-"""What training learns, held against the simulator's true rates."""
+"""Training recovers the simulator's true rates, and follows its settings."""
 
 import os
 
@@ -18,12 +18,12 @@ SHOP = {"users": 1000, "items": 300, "ctr": 0.15, "cvr": 0.25}
 def test_pcvr_follows_the_truth_on_unclicked_rows_too(preset):
     model = fit(esmm.simulate(200_000, **SHOP)[0], epochs=6, preset=preset, members=1)
     test, truth = (table.to_pandas() for table in esmm.simulate(50_000, seed=1, **SHOP))
-    found, unclicked = model.predict(test), test.click == 0
-    assert np.corrcoef(found.pcvr[unclicked], truth.pcvr[unclicked])[0, 1] > 0.8
+    predicted, unclicked = model.predict(test), test.click == 0
+    assert np.corrcoef(predicted.pcvr[unclicked], truth.pcvr[unclicked])[0, 1] > 0.8
     selection_bias = truth.pcvr[~unclicked].mean() - truth.pcvr[unclicked].mean()
-    error = found.pcvr[unclicked].mean() - truth.pcvr[unclicked].mean()
+    error = predicted.pcvr[unclicked].mean() - truth.pcvr[unclicked].mean()
     assert abs(error) < selection_bias / 2
-    assert roc_auc_score(test.click, found.pctr) > roc_auc_score(test.click, truth.pctr) - 0.03
+    assert roc_auc_score(test.click, predicted.pctr) > roc_auc_score(test.click, truth.pctr) - 0.03
 
 
 def test_the_paper_preset_adds_nothing():
@@ -87,7 +87,8 @@ def test_bfloat16_costs_no_accuracy():
     log, test = (esmm.simulate(30_000, seed, **SHOP)[0] for seed in (0, 1))
     settings = {"statistics": False, "members": 1, "epochs": 3, "seed": 1}  # no tie for best epoch
     full, half = (
-        fit(log, precision=own, **settings).evaluate(test) for own in ("float32", "bfloat16")
+        fit(log, precision=precision, **settings).evaluate(test)
+        for precision in ("float32", "bfloat16")
     )
     assert half != full
     for task in full.tasks:

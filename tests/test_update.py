@@ -1,4 +1,4 @@
-"""Daily updates, and the warning of a broken column."""
+"""A daily update learns from new rows, keeps what the model knew, and warns of broken columns."""
 
 from pathlib import Path
 
@@ -136,11 +136,11 @@ def test_fourteen_updates_stay_calibrated_and_near_retraining(delay):
     model, test, ratios = trained(0, 13), day > 27, []
     for today in range(14, 28):
         model = trained(today - 5 * bool(delay), today, init=model)
-        found = model.predict(log[test])
+        predicted = model.predict(log[test])
         ratios.append(
             [
-                found.pctr.mean() / truth.pctr[test].mean(),
-                found.pctcvr.mean() / truth.pctcvr[test].mean() / within,
+                predicted.pctr.mean() / truth.pctr[test].mean(),
+                predicted.pctcvr.mean() / truth.pctcvr[test].mean() / within,
             ]
         )
     np.testing.assert_allclose(np.mean(ratios, axis=0), 1, atol=0.04)
@@ -186,10 +186,10 @@ def test_one_odd_day_moves_the_rates_no_more_than_its_share(statistics):
     first = fit(log[day < 10], members=1, statistics=statistics)
     odd = log[day == 10].assign(conversion=lambda d: d.conversion * (d.index % 3 == 0))
     updated = esmm.ESMM(quiet=True, init=first).fit(odd)
-    overall, of_that_day = (
+    overall, that_day = (
         scores(updated, rows)[:, 1].mean() / scores(first, rows)[:, 1].mean() for rows in (log, odd)
     )
-    assert 0.8 < of_that_day < 0.98
+    assert 0.8 < that_day < 0.98
     assert 0.8 < overall < 1.02  # the weekday's own effect may take up all of the change
 
 
@@ -198,11 +198,11 @@ def test_a_stray_future_time_moves_neither_the_end_nor_the_watermark(ahead):
     log, _, _ = days_of(5000, 5, delay=1)
     stray = log.copy()
     stray.loc[log.click.idxmin(), "time"] = log.time.max() + pd.Timedelta(days=ahead)
-    clean, found = (
-        fit(own, converted_at="converted_at", window="3d", members=1)._model.record.learned
-        for own in (log, stray)
+    clean, with_stray = (
+        fit(rows, converted_at="converted_at", window="3d", members=1)._model.record.learned
+        for rows in (log, stray)
     )
-    assert (found.as_of, found.watermark) == (clean.as_of, clean.watermark)
+    assert (with_stray.as_of, with_stray.watermark) == (clean.as_of, clean.watermark)
 
 
 def test_the_stored_model_of_format_2_can_be_updated():

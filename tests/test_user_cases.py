@@ -1,4 +1,4 @@
-"""Faults that people meet in similar tools."""
+"""Bugs that users report of similar tools do not occur here."""
 
 import json
 import tracemalloc
@@ -16,7 +16,7 @@ import esmm
 
 
 def linear_logits(log, rows, **settings):
-    """The two logits of a model with no hidden layer, which are linear in a row's embeddings."""
+    """Return the logits of a model with no hidden layer. They are linear in the embeddings."""
     model = fit(log, preset="paper", hidden=[], learning_rate=0.02, **settings)
     return logit(scores(model, pd.DataFrame(rows))[:, :2].astype(float))
 
@@ -91,17 +91,17 @@ def test_auc_with_one_class():
     log.loc[log.index[log.click == 1][:3], "conversion"] = 1
     model = fit(log, batch_size=16)
     assert model.evaluate(log).ctcvr.positives == 3
-    found = model.evaluate(log.assign(conversion=0))
-    assert 0 < found.ctr.auc < 1
-    assert found.cvr.auc is found.ctcvr.auc is None
-    assert found.cvr.undefined == found.ctcvr.undefined == "there are no conversions"
+    metrics = model.evaluate(log.assign(conversion=0))
+    assert 0 < metrics.ctr.auc < 1
+    assert metrics.cvr.auc is metrics.ctcvr.auc is None
+    assert metrics.cvr.undefined == metrics.ctcvr.undefined == "there are no conversions"
 
 
 def test_all_three_scores_come_without_labels(trained, shop):
-    found = trained.predict(shop[:5].drop(columns=["click", "conversion"]))
-    assert list(found) == SCORES
-    assert ((found >= 0) & (found <= 1)).all(axis=None)
-    np.testing.assert_allclose(found.pctcvr, found.pctr * found.pcvr, atol=1e-6)
+    predicted = trained.predict(shop[:5].drop(columns=["click", "conversion"]))
+    assert list(predicted) == SCORES
+    assert ((predicted >= 0) & (predicted <= 1)).all(axis=None)
+    np.testing.assert_allclose(predicted.pctcvr, predicted.pctr * predicted.pcvr, atol=1e-6)
 
 
 def test_scores_survive_reloading_in_fresh_processes(shop):
@@ -144,7 +144,7 @@ def test_weights_undo_down_sampling():
 
 @pytest.mark.filterwarnings("ignore:.* was trained on")
 def test_memory_does_not_follow_the_rows():
-    """Peaks of what Python and NumPy allocate; `benchmarks/scale.py` measures whole processes."""
+    """This measures Python's and NumPy's allocations; `benchmarks/scale.py` measures processes."""
     peaks = []
     for rows in (200_000, 2_000_000):
         log = esmm.simulate(rows, users=500, items=500)[0]

@@ -1,4 +1,4 @@
-"""How cells are read: words among numbers, times, lists, marks for gaps, and damaged ids."""
+"""How cells are parsed: words among numbers, times, lists, null markers and damaged ids."""
 
 import unicodedata
 from datetime import UTC, datetime
@@ -79,12 +79,12 @@ def test_versions_are_a_category(others, count):
         ("price", default_rng(0).integers(1, 900, ROWS)),
     ],
 )
-def test_an_amount_with_a_stray_word_stops(name, values, word):
+def test_a_numeric_column_with_a_stray_word_is_refused(name, values, word):
     with pytest.raises(esmm.DataError, match=f"'{word}' is not a number"):
         role(with_word(values, word, 1), name)
 
 
-def test_at_scoring_a_word_is_an_unseen_id_but_no_amount():
+def test_at_scoring_a_word_is_an_unseen_id_but_no_number():
     model = fit(labelled(ROWS, member=range(600), paid=[1, 2, 2, 5, 90, 7, 3]), **QUICK)
     mixed = scores(model, pd.DataFrame({"member": ["guest", "7"], "paid": 5}))
     whole = scores(model, pd.DataFrame({"member": [10**6, 7], "paid": 5}))
@@ -120,13 +120,13 @@ def serial(moments):
         (hours("2024-10-21", 40, "D"), "%Y%m%d"),
     ],
 )
-def test_stamps_are_times_by_their_values_alone(moments, form, typed):
+def test_digit_timestamps_are_times_by_their_values_alone(moments, form, typed):
     moments = moments[default_rng(0).permutation(len(moments))]
     values = list(map(typed, moments.strftime(form)))
-    taken = role(values)
-    assert (taken.kind, taken.relative) == ("date", False)
-    assert seconds(column(values), taken.date_order).tolist() == unix(moments).tolist()
-    alone = [seconds(column([value]), taken.date_order)[0] for value in values[:30]]
+    detected = role(values)
+    assert (detected.kind, detected.relative) == ("date", False)
+    assert seconds(column(values), detected.date_order).tolist() == unix(moments).tolist()
+    alone = [seconds(column([value]), detected.date_order)[0] for value in values[:30]]
     assert alone == unix(moments[:30]).tolist()
 
 
@@ -157,16 +157,16 @@ def test_a_time_scores_the_same_as_an_excel_serial_or_a_date(spell):
     ctr = np.where(shown.hour < 12, 0.1, 0.6)
     fit(labelled(ROWS, ctr=ctr, date=spell(shown)), **QUICK).save("m.esmm")
     model = esmm.load("m.esmm")
-    wanted = scores(model, pd.DataFrame({"date": later}))
-    np.testing.assert_allclose(wanted[:, 0], ctr[:24], atol=0.12)
+    expected = scores(model, pd.DataFrame({"date": later}))
+    np.testing.assert_allclose(expected[:, 0], ctr[:24], atol=0.12)
     for values in serial(later), spell(later), [*map(str, serial(later[:-1])), str(later[-1])]:
-        np.testing.assert_array_equal(scores(model, pd.DataFrame({"date": values})), wanted)
+        np.testing.assert_array_equal(scores(model, pd.DataFrame({"date": values})), expected)
 
 
 def test_a_count_of_seconds_is_never_an_excel_serial():
     stored = Role.model_validate({"name": "t", "source": "t", "kind": "time", "relative": True})
-    for taken in role(np.arange(0, 90_000, 50), kind="time"), stored:
-        assert seconds(column([45_000]), taken.date_order)[0] == 45_000
+    for detected in role(np.arange(0, 90_000, 50), kind="time"), stored:
+        assert seconds(column([45_000]), detected.date_order)[0] == 45_000
 
 
 def histories(mark, ids, lengths=(1, 2, 3, 4, 6)):
@@ -185,12 +185,14 @@ def histories(mark, ids, lengths=(1, 2, 3, 4, 6)):
         ([f"N{n}" for n in range(300)], [2]),
     ],
 )
-def test_lists_parted_by_other_marks(ids, lengths, mark, kind):
+def test_lists_with_other_separators(ids, lengths, mark, kind):
     values = histories(mark, np.array(ids), lengths)
-    taken = role(values, kind=kind)
-    assert (taken.kind, taken.weighted) == ("list", False)
-    read = lists(column(values), commas=taken.commas, weighted=False, separator=taken.separator)
-    assert read.items.expand().to_pylist() == mark.join(values).split(mark)
+    detected = role(values, kind=kind)
+    assert (detected.kind, detected.weighted) == ("list", False)
+    parsed = lists(
+        column(values), commas=detected.commas, weighted=False, separator=detected.separator
+    )
+    assert parsed.items.expand().to_pylist() == mark.join(values).split(mark)
 
 
 def test_a_spaced_list_scores_as_the_same_list_with_bars():
@@ -220,11 +222,15 @@ def test_names_are_no_lists(values, kind):
     assert role(values * 20).kind == kind
 
 
-@pytest.mark.parametrize("gap", [" --", "--", "\N{EM DASH}", "\N{EN DASH}", "#DIV/0!", "#VALUE!"])
-def test_marks_for_an_empty_cell(gap):
-    np.testing.assert_array_equal(numbers(column(["1.5", gap])), [1.5, np.nan])
-    np.testing.assert_array_equal(seconds(column([gap, "1970-01-02"]), None), [np.nan, 86_400])
-    assert role(["1.5", gap]).kind == "number"
+@pytest.mark.parametrize(
+    "null_marker", [" --", "--", "\N{EM DASH}", "\N{EN DASH}", "#DIV/0!", "#VALUE!"]
+)
+def test_null_markers(null_marker):
+    np.testing.assert_array_equal(numbers(column(["1.5", null_marker])), [1.5, np.nan])
+    np.testing.assert_array_equal(
+        seconds(column([null_marker, "1970-01-02"]), None), [np.nan, 86_400]
+    )
+    assert role(["1.5", null_marker]).kind == "number"
 
 
 @pytest.mark.parametrize(
@@ -232,14 +238,14 @@ def test_marks_for_an_empty_cell(gap):
 )
 def test_decimal_commas_with_groups_or_units_are_no_list(other):
     values = ["151,26", other, "7,5"] * 20
-    taken = role(values)
-    assert taken.kind == "number"
-    assert numbers(column(values), taken.decimal_comma)[:3].tolist() == [151.26, 1151.26, 7.5]
+    detected = role(values)
+    assert detected.kind == "number"
+    assert numbers(column(values), detected.decimal_comma)[:3].tolist() == [151.26, 1151.26, 7.5]
 
 
 def test_a_bounded_share_lies_just_past_its_bound():
-    read = numbers(column(["< 10%", "10.00%", "> 90%", "<5%"]))
-    assert read.tolist() == pytest.approx([0.0999, 0.1, 0.9001, 0.0499])
+    parsed = numbers(column(["< 10%", "10.00%", "> 90%", "<5%"]))
+    assert parsed.tolist() == pytest.approx([0.0999, 0.1, 0.9001, 0.0499])
     assert role(["<18", "18", "25", ">65"]).kind == "category"
 
 
@@ -261,7 +267,7 @@ def base62(count, length):
 
 
 def matched(known, asked):
-    """The known id that each asked one is taken as."""
+    """Return the known id that each of the asked ones is matched with, or None."""
     codes = Index(pa.array(known, pa.large_string()), "x").codes(raw_ids(column(asked)))
     return [known[code - 1] if code else None for code in codes]
 
@@ -275,7 +281,7 @@ LONG_IDS = base62(200, 11)
 
 
 @pytest.mark.parametrize(
-    ("known", "asked", "wanted"),
+    ("known", "asked", "expected"),
     [
         (["", "02134", "10115", "none", None], ["2134", "2135", "10116"], ["02134", None, None]),
         (["02134", "00501", "10115"], [501, 10115, 7], ["00501", "10115", None]),
@@ -289,7 +295,7 @@ LONG_IDS = base62(200, 11)
         (["1.2345678E7", "12"], [12345678], ["1.2345678E7"]),
         (["7", "us\x1f7"], ["US\x1f7"], ["us\x1f7"]),
         (["12e45", "1"], ["12e46", "1e5"], [None, None]),
-        # As earlier models and text files spell typed keys.
+        # Earlier models and text files spell typed keys in these ways.
         (["2024-02-13 12:00:00.000000"], pa.array([NOON], pa.timestamp("ms")), None),
         (["2024-02-13 13:00:00.000+0100"], pa.array([NOON], pa.timestamp("s", "Asia/Tokyo")), None),
         (["2024-02-13T00:00:00Z"], [NOON.date()], None),
@@ -298,8 +304,8 @@ LONG_IDS = base62(200, 11)
         (["1.5", "2.25"], ["1.50", "2.250"], None),
     ],
 )
-def test_damaged_ids_are_matched_where_that_is_certain(known, asked, wanted):
-    assert matched(known, asked) == (wanted or known)
+def test_damaged_ids_are_matched_where_that_is_certain(known, asked, expected):
+    assert matched(known, asked) == (expected or known)
 
 
 @pytest.mark.parametrize(
@@ -358,7 +364,7 @@ def test_ids_that_lost_digits_stop_training(name, values):
     assert role(values[:1], name, "number").kind == "number"
 
 
-def test_a_few_ids_that_lost_digits_are_named_and_large_amounts_are_not():
+def test_a_few_ids_that_lost_digits_are_named_and_large_numbers_are_not():
     with pytest.warns(esmm.DataWarning, match=r"lost digits \(1 of 100\)"):
         assert role(["A17"] * 99 + ["1.23457E+17"]).kind == "category"
     assert role(["2.5E+12", "17.5", "3e+11"]).kind == "number"
@@ -379,9 +385,9 @@ def test_a_typed_key_has_one_spelling_in_any_unit_or_scale():
     moments = [NOON.replace(tzinfo=UTC), datetime(2024, 2, 10, tzinfo=UTC), None]
     for unit, zone in ("s", None), ("ms", "UTC"), ("ns", "Europe/Paris"):
         assert spelling(moments, pa.timestamp(unit, zone)) == [str(NOON), "2024-02-10", ""]
-    amounts = [Decimal(0), Decimal("1.5"), Decimal(100), None]
+    decimals = [Decimal(0), Decimal("1.5"), Decimal(100), None]
     for scale in 1, 10:
-        assert spelling(amounts, pa.decimal128(20, scale)) == ["0", "1.5", "100", ""]
+        assert spelling(decimals, pa.decimal128(20, scale)) == ["0", "1.5", "100", ""]
 
 
 def test_stamps_and_spaced_lists_agree_in_a_side_table_over_http_and_in_onnx():
@@ -392,11 +398,11 @@ def test_stamps_and_spaced_lists_agree_in_a_side_table_over_http_and_in_onnx():
     assert model.summary_.columns["tags"].startswith("list, 6 values")
     model.save("m.esmm")
     model.export("m.onnx")
-    wanted = scores(model, log[5:6])[0]
+    expected = scores(model, log[5:6])[0]
     with serving("m.esmm") as client:
         row = {"hour": 24102105, "seen": log.seen[5], "shop": "C"}
         served = client.post("/predict", json={"rows": [row]}).json()
-    np.testing.assert_allclose([served[name][0] for name in SCORES], wanted, atol=1e-6)
+    np.testing.assert_allclose([served[name][0] for name in SCORES], expected, atol=1e-6)
     texts = {name: log[name][5:6].to_numpy(object) for name in ("seen", "shop")}
     exported = session("m.onnx").run(None, texts | {"hour": np.array(unix(shown[5:6]))})
-    np.testing.assert_allclose(np.ravel(exported), wanted, atol=1e-5)
+    np.testing.assert_allclose(np.ravel(exported), expected, atol=1e-5)

@@ -1,4 +1,4 @@
-"""Several processes on one run: on this machine, and as torchrun's nodes."""
+"""Distributed runs give one process's results, on one machine and across torchrun's nodes."""
 
 import os
 import shlex
@@ -44,7 +44,7 @@ def test_three_workers_on_uneven_files_learn_what_one_does():
 
 
 def test_a_step_in_two_halves_is_the_whole_step(shop):
-    """With nothing random in it, and more workers than files."""
+    """These settings leave nothing random in a step. There are more workers than files."""
     settings = {"preset": "paper", "hidden": 8, "batch_size": 333, "epochs": 1}
     one, two = (scores(fit(shop, workers=workers, **settings), shop) for workers in (1, 2))
     np.testing.assert_allclose(two, one, atol=1e-4)
@@ -70,7 +70,7 @@ def test_a_warning_is_given_once_whichever_workers_raise_it(capfd):
     assert not capfd.readouterr().err
 
 
-def test_a_helpers_lack_of_memory_is_the_runs(capfd):
+def test_another_workers_lack_of_memory_is_raised_in_the_caller(capfd):
     with pytest.raises(MemoryError):
         together(2, jobs.exhaust_the_helper)
     assert not capfd.readouterr().err
@@ -93,8 +93,8 @@ wait $second; echo $?
 """
 
 
-def test_two_torchrun_nodes_resume_once_one_is_killed(own_network):
-    cable = [*own_network, "ip", "link", "add", "near", "type", "veth", "peer", "name", "far"]
+def test_two_torchrun_nodes_resume_once_one_is_killed(isolated_network):
+    cable = [*isolated_network, "ip", "link", "add", "near", "type", "veth", "peer", "name", "far"]
     if not shutil.which("ip") or subprocess.run(cable, capture_output=True).returncode:
         pytest.skip("network namespaces can't be joined here")
     log = esmm.simulate(20_000, **SHOP)[0].to_pandas()
@@ -115,7 +115,7 @@ def test_two_torchrun_nodes_resume_once_one_is_killed(own_network):
         ]
         environment = os.environ | {"GLOO_SOCKET_IFNAME": "cable"}
         done = subprocess.run(
-            [*own_network, "sh", "-c", NODES, "sh", *nodes],
+            [*isolated_network, "sh", "-c", NODES, "sh", *nodes],
             capture_output=True,
             text=True,
             env=environment,
@@ -123,11 +123,11 @@ def test_two_torchrun_nodes_resume_once_one_is_killed(own_network):
         )
         return done.stdout.split()[-2:], Path("first.txt").read_text()
 
-    statuses, said = run(second=(KILLED, "torch.autograd", "grad", "150"))
-    assert (statuses, Path("m.esmm").exists()) == (["1", "1"], False), said
-    assert "esmm: Another worker has stopped" in said
-    statuses, said = run()
-    assert (statuses, "Resuming from step" in said) == (["0", "0"], True), said
+    statuses, stderr = run(second=(KILLED, "torch.autograd", "grad", "150"))
+    assert (statuses, Path("m.esmm").exists()) == (["1", "1"], False), stderr
+    assert "esmm: Another worker has stopped" in stderr
+    statuses, stderr = run()
+    assert (statuses, "Resuming from step" in stderr) == (["0", "0"], True), stderr
 
     unbroken = fit("log.parquet", workers=2, members=1, epochs=30)
     pd.testing.assert_frame_equal(esmm.load("m.esmm").predict(log), unbroken.predict(log))
