@@ -11,7 +11,7 @@ import safetensors
 import safetensors.numpy
 
 from esmm.errors import ModelFileError
-from esmm.goals import FUNNEL
+from esmm.goals import Goal
 from esmm.io.arrays import Arrays, Columns, arrays_of, json_bytes
 from esmm.io.upgrade import upgrade
 from esmm.model.model import Model
@@ -25,7 +25,10 @@ FORMAT = 4
 
 
 class _Description(Columns):
+    """Everything in a model that is not an array. It is stored as JSON."""
+
     settings: Settings
+    goals: list[Goal]
     crosses: list[Cross]
     bins: tuple[int, ...]
     record: Record
@@ -40,18 +43,26 @@ def save_model(model: Model, path: Path) -> None:
 
 def model_arrays(model: Model) -> Arrays:
     terms = model.target_statistics.terms if model.target_statistics else Terms([], 0)
-    more = {"settings": model.settings, "crosses": terms.crosses, "bins": terms.bins}
-    description = _Description.of(model.encoder, model.sides, record=model.record, **more)
+    description = _Description.of(
+        model.encoder,
+        model.sides,
+        settings=model.settings,
+        goals=model.goals,
+        crosses=terms.crosses,
+        bins=terms.bins,
+        record=model.record,
+    )
     arrays = arrays_of(model.encoder, model.sides) | {"description": json_bytes(description)}
     if model.target_statistics is not None:
-        arrays |= {f"statistics.{n}": getattr(model.target_statistics, n) for n in TABLES}
+        arrays |= {f"statistics.{name}": getattr(model.target_statistics, name) for name in TABLES}
     if model.record.learned:
-        arrays |= {f"idle.{index}": idle for index, idle in enumerate(model.idle)}
-        arrays["sums"] = model.sums
+        arrays |= {f"updates_since_seen.{index}": idle for index, idle in enumerate(model.idle)}
+        arrays["running_counts"] = model.sums
     return arrays | model.weights
 
 
 def load_model(source: Path, shown_as: Path | None = None) -> Model:
+    """Messages name the file `shown_as`, if `source` is only a copy of it."""
     path = shown_as or source
     if not source.is_file():
         raise ModelFileError(f"There is no model file at {path}.")
@@ -78,6 +89,9 @@ def load_model(source: Path, shown_as: Path | None = None) -> Model:
 
 
 def _model_of(stored: _Description, arrays: Arrays) -> Model:
+    for index, goal in enumerate(stored.goals):
+        if goal.parent is not None and not 0 <= goal.parent < index:
+            raise ValueError("a goal does not come after its parent")
     encoder, target_statistics = stored.encoder(arrays), None
     if stored.settings.statistics:
         sizes = [field.size for field in encoder.singles]
@@ -85,9 +99,9 @@ def _model_of(stored: _Description, arrays: Arrays) -> Model:
         target_statistics = TargetStatistics._make(
             [terms, *(arrays[f"statistics.{name}"] for name in TABLES)]
         )
-        _check_layout(target_statistics, len(FUNNEL))
+        _check_layout(target_statistics, len(stored.goals))
     settings = Settings.of(stored.settings.model_dump())
-    model = Model(settings, encoder, stored.sides(arrays), target_statistics)
+    model = Model(settings, encoder, stored.sides(arrays), target_statistics, stored.goals)
     model.weights = {
         name: array
         for name, array in arrays.items()
@@ -97,25 +111,26 @@ def _model_of(stored: _Description, arrays: Arrays) -> Model:
         raise ValueError("it has no weights")
     model.record = stored.record
     if stored.record.learned:
-        model.idle = [arrays[f"idle.{index}"] for index in range(len(encoder.fields))]
-        model.sums = arrays["sums"]
+        model.idle = [arrays[f"updates_since_seen.{index}"] for index in range(len(encoder.fields))]
+        model.sums = arrays["running_counts"]
     return model
 
 
 def _check_layout(target_statistics: TargetStatistics, goals: int) -> None:
-    """The kernels check no index, and a stranger's file can have a right checksum."""
+    """The kernels do no bounds checks, and a crafted file can have a valid checksum."""
     terms = target_statistics.terms
-    simple, of_fields = len(terms.sizes) - len(terms.crosses), sum(terms.sizes[: terms.fields])
+    single_terms = len(terms.sizes) - len(terms.crosses)
+    id_count = sum(terms.sizes[: terms.fields])
     shapes = [
         (1, goals),
         (sum(terms.sizes), 1, 2 * goals),
-        (of_fields, 1, goals + 1),
-        (of_fields, 1),
+        (id_count, 1, goals + 1),
+        (id_count, 1),
     ]
     fits = [getattr(target_statistics, name).shape for name in TABLES] == shapes
     fits &= all(0 < count <= len(EDGES) for count in terms.bins)
     for first, second, buckets, stride in terms.crosses:
-        fits &= 0 <= first < second < simple and buckets > 0 and 0 < stride < 2**31
+        fits &= 0 <= first < second < single_terms and buckets > 0 and 0 < stride < 2**31
     if not fits or (target_statistics.embedded < 0).any():
         raise ValueError("its tables don't fit its columns")
 

@@ -1,7 +1,7 @@
-"""An output replaces only a file of its own kind.
+"""Checks that an output overwrites only an earlier output of the same type.
 
-A shell turns the slip `--out day*.csv` into `--out day1.csv day2.csv`, so the first log is no
-input of the run, and only its contents can save it.
+A shell expands the mistake `--out day*.csv` to `--out day1.csv day2.csv`. The first log is then
+not among the run's inputs, so only a look at its contents can keep it from being overwritten.
 """
 
 import re
@@ -15,29 +15,32 @@ from esmm.runtime.files import check_output
 from esmm.settings import Settings
 
 
-class Kind(NamedTuple):
+class FileType(NamedTuple):
     name: str
-    suffixes: tuple[str, ...]  # by which a damaged file is known
-    beginning: bytes  # a pattern
+    suffixes: tuple[str, ...]  # they identify a file whose first bytes are damaged
+    beginning: bytes  # a regular expression for the first bytes
 
 
-MODEL = Kind("a model", (".esmm",), rb'.{8}\{"__metadata__":\{"esmm"')
-ONNX = Kind("an ONNX file", (".onnx",), rb"\x08.[\x12:]")  # its IR version, then a name or graph
-REPORT = Kind("an HTML page", (".html", ".htm"), rb"\s*<!doctype html>")
-PLOT = Kind("an SVG image", (".svg",), rb"<svg ")
+MODEL = FileType("a model", (".esmm",), rb'.{8}\{"__metadata__":\{"esmm"')
+ONNX = FileType(
+    "an ONNX file", (".onnx",), rb"\x08.[\x12:]"
+)  # its IR version, then a name or graph
+REPORT = FileType("an HTML page", (".html", ".htm"), rb"\s*<!doctype html>")
+PLOT = FileType("an SVG image", (".svg",), rb"<svg ")
 
 
-def check_replaceable(path: Path, kind: Kind, inputs: Iterable[Path] = ()) -> None:
-    """As `check_output`, and refuse to write over a file of another kind."""
+def check_replaceable(path: Path, file_type: FileType, inputs: Iterable[Path] = ()) -> None:
+    """Make the checks of `check_output`, and refuse to overwrite a file of another type."""
     check_output(path, inputs)
     if not (path.exists() and path.stat().st_size):
         return
     with path.open("rb") as file:
         beginning = file.read(64)
-    is_named_so = path.resolve().suffix.lower() in kind.suffixes
-    kinds = (k for k in (MODEL, ONNX, REPORT, PLOT) if re.match(k.beginning, beginning, re.DOTALL))
-    if next(kinds, kind if is_named_so else None) != kind:
-        _refuse(path, kind.name)
+    has_suffix = path.resolve().suffix.lower() in file_type.suffixes
+    known_types = MODEL, ONNX, REPORT, PLOT
+    matching = (known for known in known_types if re.match(known.beginning, beginning, re.DOTALL))
+    if next(matching, file_type if has_suffix else None) != file_type:
+        _refuse(path, file_type.name)
 
 
 def check_is_no_log(path: Path, input_columns: Iterable[str], score_columns: Iterable[str]) -> None:
@@ -49,14 +52,14 @@ def check_is_no_log(path: Path, input_columns: Iterable[str], score_columns: Ite
     try:
         with progress.shown(False):
             names = Log.open(path, Settings.of({})).names
-    except DataError:  # empty or damaged
+    except DataError:  # an empty or damaged file may be replaced
         return
     if any(map(names.find, input_columns)) and not all(map(names.find, score_columns)):
         _refuse(path, "a table of scores")
 
 
-def _refuse(path: Path, kind_name: str) -> NoReturn:
+def _refuse(path: Path, expected: str) -> NoReturn:
     raise SettingsError(
-        f"Can't write {path}: that file exists and is not {kind_name}. Choose another name, or "
+        f"Can't write {path}: that file exists and is not {expected}. Choose another name, or "
         "delete the file first."
     )

@@ -39,11 +39,12 @@ def _from_format_2(description: Description, arrays: Arrays) -> None:
 
 
 def _from_format_3(description: Description, arrays: Arrays) -> None:
-    """Format 3 read durations and relative times differently, and had other names for arrays."""
+    """Format 3 had two fixed goals, read durations and times differently, and had other names."""
     for role in _roles(description):
         role["durations_in_seconds"] = False  # they were read as microseconds
         if role.get("relative"):  # 45000 is then a count of seconds, and never an Excel date
             role["date_order"] = "seconds"
+    description["goals"] = [["click", None, "ctr", "ctr"], ["conversion", 0, "cvr", "ctcvr"]]
     _guess_drift_baseline(description, arrays)
     names = {
         "evidence.intercepts": "statistics.intercepts",
@@ -53,7 +54,10 @@ def _from_format_3(description: Description, arrays: Arrays) -> None:
         "correction.slots": "position_terms",
         "correction.of_lists": "list_gains",
         "correction.blend": "calibration",
+        "sums": "running_counts",
     }
+    for index in range(len(description["fields"])):
+        names[f"idle.{index}"] = f"updates_since_seen.{index}"
     arrays.update({new: arrays.pop(old) for old, new in names.items() if old in arrays})
 
 

@@ -1,4 +1,4 @@
-"""An encoder with its statistics and weights: all that scoring needs. It imports no PyTorch."""
+"""A trained model: its encoder, side tables, statistics and weights. It imports no PyTorch."""
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -39,6 +39,8 @@ Floats = NDArray[np.float32]
 
 
 class Model:
+    """It scores encoded rows. `Pipeline` takes raw rows to it."""
+
     def __init__(
         self,
         settings: Settings,
@@ -48,22 +50,18 @@ class Model:
         goals: Sequence[Goal] = FUNNEL,
     ) -> None:
         self.goals = tuple(goals)
-        self.settings, self.encoder, self.sides, self.target_statistics = (
-            settings,
-            encoder,
-            sides,
-            target_statistics,
-        )
-        self.usual_settings = settings.for_other_rows({})  # of a call that gives none
-        self.weights: dict[str, Floats] = {}  # under PyTorch's names for them, once trained
+        self.settings, self.encoder, self.sides = settings, encoder, sides
+        self.target_statistics = target_statistics
+        self.usual_settings = settings.for_other_rows({})  # for calls that override no setting
+        self.weights: dict[str, Floats] = {}  # by their names in PyTorch; empty until trained
         self.record = Record()
-        # For updates: each id's updates since it was last seen, and what its rates are made from.
+        # Only updates use these: how many updates have passed since each id was last seen, and
+        # the counts from which its target encodings are computed.
         self.idle = [np.zeros(field.size, np.uint16) for field in encoder.fields]
         self.sums = np.empty((0, len(goals), 3), np.float32)
-        self.told_of_first_slot = False
 
     def set_weights(self, weights: dict[str, Floats], statistics: TargetStatistics | None) -> None:
-        """Take the result of training."""
+        """Store the result of training."""
         self.weights, self.target_statistics = weights, statistics
         for name in ("_numpy_backend", "backend"):  # they are made again when they are next used
             vars(self).pop(name, None)
@@ -74,23 +72,26 @@ class Model:
 
     @cached_property
     def columns(self) -> dict[str, Role | None]:
-        """Those that a scored row must have. A side table's key that is no feature has no role."""
+        """The columns that a scored row must have. A join key that is not a feature has no role."""
         roles = {role.name: role for role in self.encoder.roles if role.side is None}
         return dict.fromkeys(name for side in self.sides for name in side.key) | roles
 
     @cached_property
     def optional_columns(self) -> dict[str, Role | None]:
-        """Those that a scored row may have: the slot, and the columns of the side tables."""
-        kept = range(len(self.sides))
-        roles = {role.name: role for role in self.encoder.roles if role.side in kept}
+        """The columns that a scored row may have: the position and the side tables' columns."""
+        stored = range(len(self.sides))
+        roles = {role.name: role for role in self.encoder.roles if role.side in stored}
         return dict.fromkeys(self.encoder.optional_columns) | roles
 
     @cached_property
     def nested_columns(self) -> dict[str, int | None]:
-        """Those that may lie in a record or a vector, with the vector's length."""
-        needed = Names(self.columns)  # item_id.price lies in no record
+        """Columns that may be a record's field or a vector's entry, with the vector's length."""
+        # A side table's column such as item_id.price is not a field of the column item_id.
+        required = Names(self.columns)
         optional = {
-            n: role for n, role in self.optional_columns.items() if not needed.find_holder(n)
+            name: role
+            for name, role in self.optional_columns.items()
+            if not required.find_holder(name)
         }
         roles = self.columns | optional
         return {
@@ -100,11 +101,14 @@ class Model:
         }
 
     @cached_property
-    def drift(self) -> DriftWatch:
-        """Of all its small calls in this process."""
+    def drift_check(self) -> DriftCheck:
+        """It compares a sample of new rows with the training rows."""
         record, medians = self.record, self.record.learned.medians if self.record.learned else {}
-        check = DriftCheck(self.encoder, self.sides, record.usual_gaps, record.profiles, medians)
-        return DriftWatch(check)
+        return DriftCheck(self.encoder, self.sides, record.usual_gaps, record.profiles, medians)
+
+    @cached_property
+    def drift(self) -> DriftWatch:
+        return DriftWatch(self.drift_check)
 
     @cached_property
     def needs_records(self) -> bool:
@@ -113,7 +117,7 @@ class Model:
 
     @cached_property
     def shared_lists(self) -> dict[TableKey, Ragged]:
-        """Those of its own side tables, encoded."""
+        """The list columns of the stored side tables, encoded once for all calls."""
         with Scratch(None) as scratch:
             return self.encoder.encode_shared(self.sides, scratch)
 

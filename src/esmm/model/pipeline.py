@@ -16,10 +16,10 @@ from esmm.data.parsing.columns import Batch
 from esmm.data.readers.frames import FEW_ROWS
 from esmm.features.drift.checks import Origin
 from esmm.features.drift.sample import FileSample, Sample, spread_over
-from esmm.features.drift.watch import LOG_ROWS
+from esmm.features.drift.watch import LOG_ROWS, DriftWatch
 from esmm.features.encoded import Encoded
 from esmm.features.given_lists import GivenLists
-from esmm.goals import FUNNEL, outputs
+from esmm.goals import outputs
 from esmm.impressions.joined import joined
 from esmm.model.model import Model, encode_joined
 from esmm.model.scoring import impressions_for
@@ -48,7 +48,16 @@ class Pipeline:
 
     @cached_property
     def output_names(self) -> tuple[str, ...]:
-        return tuple(output.name for output in outputs(FUNNEL))
+        return tuple(output.name for output in outputs(self.model.goals))
+
+    @cached_property
+    def drift(self) -> DriftWatch:
+        """It pools the small batches that were scored lately."""
+        return DriftWatch(self.model.drift_check)
+
+    def encode(self, batch: Batch) -> Encoded:
+        """Join and encode a batch as `score` does, without scoring it or checking for drift."""
+        return self._encode(batch, None)[0]
 
     def score(
         self,
@@ -63,15 +72,10 @@ class Pipeline:
             given_lists: lists that take the place of the batch's, such as a request's context has.
             is_request: whether the rows are one request, whose columns may well be constant.
         """
-        model = self.model
-        batch = joined(batch, model.sides, model.encoder.roles)
-        sampled = spread_over(batch.rows, LOG_ROWS, 0)
-        encoded, sample = encode_joined(
-            model.encoder, batch, model.sides, model.shared_lists, sampled, given_lists
-        )
+        encoded, sample = self._encode(batch, given_lists)
         self._note_first_slot(batch.columns.__contains__)
         self._watch_drift(sample, is_request=is_request)
-        return model.score(encoded)
+        return self.model.score(encoded)
 
     def score_log(
         self,
@@ -109,14 +113,24 @@ class Pipeline:
             log_sample.add(sample, rows)
             yield result
         if log_sample.rows > FEW_ROWS:
-            for change in model.drift.changes(log_sample.finish(), Origin(is_log=True)).values():
+            for change in self.drift.changes(log_sample.finish(), Origin(is_log=True)).values():
                 progress.warn(change.message)
         elif log_sample.rows:
             self._watch_drift(log_sample.finish())
 
+    def _encode(
+        self, batch: Batch, given_lists: Mapping[str, GivenLists] | None
+    ) -> tuple[Encoded, Sample]:
+        model = self.model
+        batch = joined(batch, model.sides, model.encoder.roles)
+        sampled = spread_over(batch.rows, LOG_ROWS, 0)
+        return encode_joined(
+            model.encoder, batch, model.sides, model.shared_lists, sampled, given_lists
+        )
+
     def _watch_drift(self, sample: Sample, *, is_request: bool = False) -> None:
         """Small batches are pooled, and a loop over them is warned of each change once."""
-        for message in self.model.drift.add(sample, is_request=is_request):
+        for message in self.drift.add(sample, is_request=is_request):
             self._on_drift(message)
 
     def _note_first_slot(self, has_column: Callable[[str], object]) -> None:

@@ -1,4 +1,4 @@
-"""What a model remembers of its training, for reports, warnings and updates. No score uses it."""
+"""Facts about a model's training, for reports, warnings and updates. They affect no score."""
 
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ from esmm.model.learned import Learned
 
 
 class Check(NamedTuple):
-    """One validation."""
+    """The validation loss at one point in training."""
 
     epoch: float
     loss: float
@@ -25,13 +25,13 @@ class Priors(BaseModel):
 
 
 class Record(BaseModel):
-    """Empty in a model of format 1."""
+    """Training fills in the fields. Those that stay None are facts that the model doesn't have."""
 
     checks: list[Check] = []
     kept_epoch: float = 0
-    usual_gaps: list[float] = []  # as `esmm.features.gaps` orders them
-    profiles: list[Profile] = []  # in the same order
-    ctr: float | None = None  # of the rows trained on, by their weights
-    own_objective: bool = False
-    learned: Learned | None = None
+    usual_gaps: list[float] = []  # each input's share of unseen or missing values
+    profiles: list[Profile] = []  # each input's profile, for the drift check
+    ctr: float | None = None  # the weighted click rate of the training rows
+    own_objective: bool = False  # whether the user gave a loss function
+    learned: Learned | None = None  # an update needs it
     priors: Priors | None = None

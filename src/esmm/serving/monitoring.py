@@ -41,9 +41,9 @@ class Monitoring(Collector):
         ]
         served = self.watched.current
         alarms = served.alarms()
-        for column, shares in served.model.drift.shares().items():
+        for column, shares in served.pipeline.drift.shares().items():
             for gauge, value in zip(gauges, (*shares, column in alarms), strict=True):
                 gauge.add_metric([column], value)
-        for key in alarms.keys() - served.model.drift.check.names:  # of a side table
+        for key in alarms.keys() - served.pipeline.drift.check.names:  # of a side table
             gauges[-1].add_metric([key], 1)
         yield from gauges

@@ -34,10 +34,11 @@ class Served:
                 self.sha256 = hashlib.file_digest(file, "sha256").hexdigest()
         if model.needs_records:
             raise EsmmError("A model of Ali-CCP needs its common file. Use predict, or export.")
+        # A first request compiles the kernels. It has a pipeline of its own, so that its blank
+        # rows don't count towards drift.
+        blank_rows = [dict.fromkeys(model.columns)] * LEAST_CALL_ROWS
+        Pipeline(model, logger.warning).score(*batch_of(blank_rows, {}, model), is_request=True)
         self.pipeline = Pipeline(model, on_drift=logger.warning)
-        # One request compiles the kernels. Its blank rows must not count towards drift.
-        self.score([dict.fromkeys(model.columns)] * LEAST_CALL_ROWS, {})
-        del model.drift
 
     def score(self, rows: list[Row], context: Row) -> Scores:
         if not rows:
@@ -46,7 +47,7 @@ class Served:
 
     def alarms(self) -> dict[str, str]:
         """Return a message for each column that has drifted lately."""
-        return self.model.drift.alarms.copy()
+        return self.pipeline.drift.alarms.copy()
 
 
 class Watched:
