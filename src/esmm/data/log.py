@@ -13,13 +13,13 @@ import pyarrow as pa
 
 from esmm.data.parsing.columns import Batch, Column, Names
 from esmm.data.readers import paths
-from esmm.data.readers.frames import frame_part, is_rows
+from esmm.data.readers.frames import PythonPart, frame_part, is_rows
 from esmm.data.readers.jsonlines import JsonLinesPart
 from esmm.data.readers.opening import files_read, open_files
 from esmm.data.readers.part import MOST_COLUMNS, Part
 from esmm.data.records.layout import Layout, Overrides
 from esmm.data.records.nested import Nested, first_step, may_be_field
-from esmm.data.records.objects import undivided
+from esmm.data.records.objects import holds_objects, undivided
 from esmm.distributed import SINGLE_PROCESS, ProcessGroup, current_process_group
 from esmm.errors import DataError, choices
 from esmm.runtime import progress
@@ -221,6 +221,8 @@ class Log:
                 columns[name] = nested[source].inner(rest, length)
             else:
                 columns[name] = Column(source, undivided(array), place, *spelling)
+                if isinstance(part, PythonPart) and holds_objects(array):
+                    columns[name].as_json = partial(part.json_cells, source, first, len(records))
         return columns
 
     def _sources(self, part: Part, columns: Sequence[str]) -> dict[str, tuple[str, str]]:

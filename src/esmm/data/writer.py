@@ -1,4 +1,4 @@
-"""Writing a table in batches, as the CSV or Parquet that its name asks for."""
+"""Writing a table in batches, as CSV, TSV or Parquet according to the file's extension."""
 
 import csv
 import io
@@ -32,6 +32,8 @@ def check_table_output(path: Path, inputs: Iterable[Path] = ()) -> None:
 
 
 class TableWriter:
+    """Writes batches on a background thread. Create one with `table_writer`."""
+
     def __init__(self, file: BinaryIO, suffix: str, stack: ExitStack, thread: Executor) -> None:
         self.file, self.separator, self.stack = file, SEPARATORS.get(suffix), stack
         self.writer: Any = None
@@ -39,11 +41,12 @@ class TableWriter:
         self._pending: Future[None] | None = None
 
     def write(self, batch: pa.RecordBatch) -> None:
-        """In the background, while the next batch is made."""
+        """Start writing `batch`, so that the caller can compute the next one meanwhile."""
         self.wait()
         self._pending = self._thread.submit(self._write, batch)
 
     def wait(self) -> None:
+        """Wait for the last batch to be written, and raise any error from writing it."""
         if self._pending is not None:
             self._pending.result()
 
@@ -56,10 +59,10 @@ class TableWriter:
 
     def _open(self, schema: pa.Schema) -> Any:
         if self.separator is None:
-            # Scores never repeat, so a dictionary of them would only cost time.
+            # Scores never repeat, so dictionary-encoding them would only cost time.
             repeating = [field.name for field in schema if not pa.types.is_floating(field.type)]
             return pq.ParquetWriter(self.file, schema, use_dictionary=repeating)
-        header = io.StringIO()  # Arrow would quote every name
+        header = io.StringIO()  # The header is written here, since Arrow would quote every name.
         csv.writer(header, delimiter=self.separator, lineterminator="\n").writerow(schema.names)
         self.file.write(header.getvalue().encode())
         options = pyarrow.csv.WriteOptions(include_header=False, delimiter=self.separator)
@@ -68,6 +71,7 @@ class TableWriter:
 
 @contextmanager
 def table_writer(path: Path) -> Iterator[TableWriter]:
+    """Yield a writer whose file appears at `path` only if the block succeeds."""
     check_table_output(path)
     with whole_file(path) as file, ExitStack() as stack, ThreadPoolExecutor(1) as thread:
         yield (writer := TableWriter(file, path.suffix.lower(), stack, thread))
@@ -75,7 +79,7 @@ def table_writer(path: Path) -> Iterator[TableWriter]:
 
 
 def as_text_cells(array: pa.Array) -> pa.Array:
-    """What a text file can hold: a list becomes `a|b`, and a record JSON."""
+    """Convert nested cells for a text file: a list becomes `a|b`, and a record becomes JSON."""
     try:
         if isinstance(array := decoded(array), pa.StructArray):
             dump = partial(json.dumps, ensure_ascii=False, default=str)

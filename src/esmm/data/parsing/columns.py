@@ -27,6 +27,8 @@ class Column:
     date_order: DateOrder | None = None  # the user's --date-order
     # If true, each row may use its own notation, as the rows of an HTTP request do.
     unrelated: bool = False
+    # For a frame's column of dicts, which `original` holds as list text, this gives them as JSON.
+    as_json: Callable[[], pa.Array] | None = None
     _values: pa.Array | None = field(default=None, init=False)
 
     def __len__(self) -> int:
@@ -43,6 +45,10 @@ class Column:
                 f"{self.place(0)}: column {self.name!r} can't be read: {error}"
             ) from None
         return self._values
+
+    def for_output(self) -> pa.Array:
+        """Return the cells as `keep` writes them."""
+        return self.original if self.as_json is None else self.as_json()
 
     @property
     def is_text(self) -> bool:
@@ -95,9 +101,14 @@ class Batch:
         return self.columns[name]
 
 
+def encodable(text: str) -> str:
+    """Escape any lone surrogate, such as half of a cut emoji, which UTF-8 can't represent."""
+    return text.encode(errors="backslashreplace").decode()
+
+
 def folded(name: str) -> str:
     """Normalise a column name's letter case, Unicode form and padding, for loose matching."""
-    return unicodedata.normalize("NFKC", name).strip().casefold()
+    return unicodedata.normalize("NFKC", encodable(name)).strip().casefold()
 
 
 def holders(name: str) -> Iterator[str]:

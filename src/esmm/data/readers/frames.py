@@ -1,5 +1,7 @@
 """Tables in memory, in and out: pandas, Polars, Arrow, and plain dicts of columns or of rows."""
 
+import json
+import math
 import sys
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,14 +14,16 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from esmm.data.parsing.columns import encodable
 from esmm.data.readers.part import Part, Piece, batch_rows, one_batch
 from esmm.data.readers.paths import is_path
 from esmm.data.records.layout import SAMPLE, may_nest
-from esmm.data.records.objects import cell_array, text_array, undivided
+from esmm.data.records.objects import as_text, cell_array, text_array, undivided
 from esmm.errors import DataError
 
 FEW_ROWS = 1024  # go as one batch, however wide
 _OBJECT = np.dtype(object)
+_encode_json = json.JSONEncoder(ensure_ascii=False, allow_nan=False).encode
 # Arrow is slow to infer them.
 _TYPES: dict[type | None, pa.DataType] = {
     str: pa.string(),
@@ -36,6 +40,8 @@ class FramePart(Part):
     def __init__(self, frame: Any, name: str, labels: Sequence[Any], rows: int) -> None:
         self.frame, self.name, self.rows = frame, name, rows
         self.columns = list(map(str, labels))
+        if not "".join(self.columns).isascii():
+            self.columns = list(map(encodable, self.columns))
         self.labels = dict(zip(self.columns, labels, strict=True))
 
     @abstractmethod
@@ -118,7 +124,28 @@ class ArrowPart(FramePart):
         return self.frame[:SAMPLE]
 
 
-class PandasPart(FramePart):
+class PythonPart(FramePart):
+    @abstractmethod
+    def cells(self, label: Any) -> Any: ...
+
+    def column(self, label: Any) -> pa.Array | pa.ChunkedArray:
+        return _from_cells(self.cells(label))
+
+    def json_cells(self, name: str, start: int, rows: int) -> pa.Array:
+        """Return a range of a column's cells as text, with dicts and lists as JSON."""
+        cells = islice(self.cells(self.labels[name]), start, start + rows)
+        return text_array(map(_json_text, cells))
+
+    def with_dicts(self, table: pa.Table) -> dict[str, list[Any]]:
+        """The table's columns, where a kept column of dicts has them again, and not their text."""
+        columns = dict(table.to_pydict())
+        for name in columns if len(table) == self.rows else ():
+            if name in self.labels and _begins_with_dict(cells := self.cells(self.labels[name])):
+                columns[name] = list(cells)
+        return columns
+
+
+class PandasPart(PythonPart):
     def __init__(self, frame: Any, name: str) -> None:
         super().__init__(frame, name, labels := frame.columns.tolist(), len(frame.index))
         self.places = dict(zip(labels, count()))
@@ -138,6 +165,9 @@ class PandasPart(FramePart):
                 pass
         # pandas lets one column mix numbers and text, as a text file does.
         return cell_array(series.tolist())
+
+    def cells(self, label: Any) -> Any:
+        return self.frame[label]
 
     def _only_cell(self, label: Any) -> pa.Array | None:
         """Making a Series of each column would take much of a call on one row."""
@@ -184,22 +214,6 @@ def _begins_with_dict(cells: Any) -> bool:
 def _pandas_index(make: Any, *names: str) -> Any:
     """It takes longer to make than the rest of a small frame."""
     return make(columns=names).columns
-
-
-class PythonPart(FramePart):
-    @abstractmethod
-    def cells(self, label: Any) -> Any: ...
-
-    def column(self, label: Any) -> pa.Array | pa.ChunkedArray:
-        return _from_cells(self.cells(label))
-
-    def with_dicts(self, table: pa.Table) -> dict[str, list[Any]]:
-        """The table's columns, where a kept column of dicts has them again, and not their text."""
-        columns = dict(table.to_pydict())
-        for name in columns if len(table) == self.rows else ():
-            if name in self.labels and _begins_with_dict(cells := self.cells(self.labels[name])):
-                columns[name] = list(cells)
-        return columns
 
 
 class ColumnsPart(PythonPart):
@@ -256,6 +270,28 @@ class OtherPart(FramePart):
         import narwhals as nw
 
         return nw.from_arrow(table, backend=self.frame.implementation).to_native()
+
+
+def _json_text(cell: Any) -> str | None:
+    if not isinstance(cell, dict | list | tuple | np.ndarray):
+        return as_text(_json_value(cell))
+    try:
+        return _encode_json(cell)
+    except (TypeError, ValueError):
+        return _encode_json(_json_value(cell))
+
+
+def _json_value(value: Any) -> Any:
+    """Replace what JSON can't hold: NumPy values, NaN, and objects such as dates."""
+    if isinstance(value, np.ndarray | np.number | np.bool_):
+        value = value.tolist()
+    if isinstance(value, dict):
+        return {str(key): _json_value(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_json_value, value))
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    return value if value is None or isinstance(value, int) else str(value)
 
 
 def from_values(values: Any) -> pa.Array:

@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
+from esmm.data.parsing.columns import encodable
 from esmm.data.readers.jsonrecords import JsonRecords, Record
 from esmm.data.readers.part import MOST_COLUMNS, Piece
 from esmm.data.readers.textfile import LONGEST_LINE, TextPart
 from esmm.data.records.layout import may_nest
-from esmm.data.records.objects import cell_array, encodable
+from esmm.data.records.objects import cell_array
 from esmm.runtime.files import Scratch
 
 
