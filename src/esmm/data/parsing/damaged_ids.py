@@ -77,7 +77,7 @@ class DamagedIds:
         return self._has_zero_padding or self._has_decimals_or_times
 
     def codes(self, unknown: pa.Array) -> Codes:
-        """Look up distinct canonical ids that `find` missed. Those still unknown get 0."""
+        """Look up canonical ids that `find` missed. Those still unknown get 0."""
         codes = np.zeros(len(unknown), np.int32)
         for repair in self._repairs(unknown):
             retry_unknown(unknown, codes, repair)

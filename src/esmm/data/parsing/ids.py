@@ -1,5 +1,6 @@
 """The canonical spelling of ids: 123, "123" and 123.0 are one id, but "007" is not "7"."""
 
+import re
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -15,7 +16,7 @@ from esmm.data.parsing.numbers import (
     numbers,
     try_numbers,
 )
-from esmm.data.parsing.text import EMPTY_STRING, Distinct, as_numpy, characters, matches, tidy
+from esmm.data.parsing.text import EMPTY_STRING, GAPS, Distinct, as_numpy, characters, matches, tidy
 from esmm.data.parsing.times import readings
 
 TEXT = pa.StringArray, pa.LargeStringArray
@@ -23,6 +24,8 @@ KEY_SEPARATOR = "\x1f"  # joins the components of a composite key
 SCIENTIFIC = r"^-?\d(\.\d+[eE][-+]?|[eE][-+])\d\d?$"  # It excludes 12e45, which may be hex.
 ISO_TIME = r"^\d{4}-\d\d-\d\d([T ]\d\d:\d\d(:\d\d(\.\d{1,6}0*)?)? ?(Z|UTC|[-+]\d\d(:?\d\d)?)?)?$"
 SHORTENED = 1e11  # From this size on, Excel writes only six digits of a number.
+_SPECIAL_WORDS = map(re.escape, filter(None, ("true", "false", *GAPS)))
+_MAY_NOT_BE_CANONICAL = re.compile("|".join([r"[^\w-]", *_SPECIAL_WORDS]).encode())
 _LARGEST_EXACT = {16: 2**11, 32: 2**24, 64: LARGEST_EXACT}  # by the float's width in bits
 
 
@@ -101,6 +104,11 @@ def spelled(raw: pa.Array) -> Distinct:
     values, indices = Distinct.of(raw)
     values = _canonical_text(values)
     return Distinct(values.fill_null(EMPTY_STRING) if values.null_count else values, indices)
+
+
+def is_surely_canonical(text: pa.Array) -> bool:
+    """Check all the ids' bytes at once. If this is true, `spelled` would change none of them."""
+    return not text.null_count and not _MAY_NOT_BE_CANONICAL.search(characters(text).lower())
 
 
 def keys(columns: Sequence[Column]) -> Distinct:

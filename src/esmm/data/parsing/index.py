@@ -9,12 +9,13 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from esmm.data.parsing.damaged_ids import DamagedIds, Find, retry_unknown
-from esmm.data.parsing.ids import TEXT, spelled
+from esmm.data.parsing.ids import TEXT, is_surely_canonical, spelled
 from esmm.data.parsing.text import Distinct, as_numpy, matches
 from esmm.jit import inlined, kernel
 
 # A direct table for integer ids may be this many times as large as the hash table.
 MAX_DIRECT_TABLE_RATIO = 4
+SMALL_CALL_IDS = 200
 
 UUID = r"^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$"
 BARE_UUID = r"^[0-9a-f]{32}$"
@@ -62,8 +63,14 @@ class Index:
         if not isinstance(ids, TEXT):
             return self.codes(spelled(ids))
         codes = self._find(ids)
-        retry_unknown(ids, codes, lambda unknown: self.codes(spelled(unknown)))
+        retry_unknown(ids, codes, self._codes_of_unknown)
         return codes
+
+    def _codes_of_unknown(self, ids: pa.Array) -> Codes:
+        """Skip the conversion to canonical text if possible, since it dominates a small call."""
+        if len(ids) <= SMALL_CALL_IDS and is_surely_canonical(ids) and not self._has_bare_uuids:
+            return self._damaged.codes(ids)
+        return self.codes(spelled(ids))
 
     def numbers(self) -> tuple[NDArray[np.int64], Codes]:
         """Return the known ids that fit in an int64, and their codes."""
@@ -81,7 +88,7 @@ class Index:
 
     @cached_property
     def _has_bare_uuids(self) -> bool:
-        """Without dashes, as models before format 3 hold typed ones."""
+        """Whether some known ids are UUIDs without dashes, which the dashed form also matches."""
         return bool(matches(self._ids, BARE_UUID).any())
 
     @cached_property

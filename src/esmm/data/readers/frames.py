@@ -6,7 +6,7 @@ import sys
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import cache, cached_property, partial
+from functools import cache, partial
 from itertools import count, islice
 from typing import Any
 
@@ -171,7 +171,7 @@ class PandasPart(PythonPart):
 
     def _only_cell(self, label: Any) -> pa.Array | None:
         """Making a Series of each column would take much of a call on one row."""
-        cell = self._only_row[self.places[label]]
+        cell = self.frame.iat[0, self.places[label]]
         if (kind := _TYPES.get(type(cell))) is None:
             is_time = type(cell) is sys.modules["pandas"].Timestamp and cell.tz is None
             return pa.array(np.array([cell.asm8])) if is_time else None
@@ -179,13 +179,6 @@ class PandasPart(PythonPart):
             return pa.array([cell], kind, from_pandas=True)
         except (OverflowError, UnicodeEncodeError):
             return None
-
-    @cached_property
-    def _only_row(self) -> Any:
-        if (row := self.frame.iloc[0]).dtype is _OBJECT:
-            return row.values
-        # pandas has given the cells one type, and may have rounded an id to a float.
-        return [self.frame.iat[0, place] for place in range(len(self.columns))]
 
     def first_rows(self) -> Any:
         return self.frame.head(SAMPLE)
