@@ -55,3 +55,23 @@ def serving(path, token=None):
     """Give a client that calls the server's routes in this process."""
     with TestClient(create_app(Watched(Path(path)), token)) as client:
         yield client
+
+
+def through_onnx(runner, rows):
+    """Score a frame with an ONNX Runtime session, and return an array of [rows, 3]."""
+
+    def as_input(column, kind):
+        if kind == "tensor(string)":
+            return np.array(["" if pd.isna(value) else str(value) for value in column], object)
+        if kind == "tensor(int64)":
+            return column.astype("Int64").fillna(-(2**63)).to_numpy(np.int64)
+        if column.dtype.kind == "M":
+            return (column - pd.Timestamp(0)).dt.total_seconds().to_numpy()
+        return column.to_numpy(float, na_value=np.nan)
+
+    inputs = [*runner.get_inputs(), *runner.get_overridable_initializers()]
+    named = {node: node.name.removesuffix("_input") for node in inputs}
+    feed = {
+        node.name: as_input(rows[name], node.type) for node, name in named.items() if name in rows
+    }
+    return np.column_stack(runner.run(SCORES, feed))

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import SCORES, fit, labelled, scores, serving
+from helpers import SCORES, fit, labelled, scores, serving, through_onnx
 
 import esmm
 from esmm.export.check import session
@@ -50,24 +50,6 @@ def awkward(log):
     rows.loc[[0, 150, 299], "history"] = ""
     rows.loc[60, "history"] = "|".join(map(str, range(100_000, 100_500)))
     return rows.astype({"item_id": "Int64", "age": "Int64"})
-
-
-def through_onnx(runner, rows):
-    def as_input(column, kind):
-        if kind == "tensor(string)":
-            return np.array(["" if pd.isna(value) else str(value) for value in column], object)
-        if kind == "tensor(int64)":
-            return column.astype("Int64").fillna(-(2**63)).to_numpy(np.int64)
-        if column.dtype.kind == "M":
-            return (column - pd.Timestamp(0)).dt.total_seconds().to_numpy()
-        return column.to_numpy(float, na_value=np.nan)
-
-    inputs = [*runner.get_inputs(), *runner.get_overridable_initializers()]
-    named = {node: node.name.removesuffix("_input") for node in inputs}
-    feed = {
-        node.name: as_input(rows[name], node.type) for node, name in named.items() if name in rows
-    }
-    return np.column_stack(runner.run(SCORES, feed))
 
 
 def through_http(client, rows):

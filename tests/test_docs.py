@@ -8,7 +8,18 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-PAGES = ["warehouse", "python", "methods", "evaluation", "production", "workers"]
+PAGES = [
+    "warehouse",
+    "python",
+    "methods",
+    "evaluation",
+    "production",
+    "workers",
+    "columns",
+    "model",
+    "model-file",
+    "settings",
+]
 
 
 @pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in PAGES)])

@@ -6,8 +6,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import fit, labelled, scores
-from test_deployment import through_onnx
+from helpers import fit, labelled, scores, through_onnx
 
 import esmm
 from esmm.export import network

@@ -19,7 +19,7 @@ from esmm.distributed import ProcessGroup, as_part_of
 from esmm.runtime import cores, progress
 from esmm.runtime.files import Scratch
 from esmm.settings import Settings
-from esmm.training import devices as placement
+from esmm.training import devices
 
 LOG = labelled(ctr=[0.2, 0.5, 0.8], item=list("abc"), price=[0.5, 1.5, 9.25, 2.0])
 SMALL = {"method": "mmoe", "members": 1, "epochs": 1, "hidden": 8}  # scored by PyTorch
@@ -109,11 +109,11 @@ def device_of(monkeypatch):
     """Return the device that a worker gets on a machine with a mocked number of GPUs."""
 
     def choose(name, gpus, rank=0, workers=1):
-        monkeypatch.setattr(placement, "_gpu_count", lambda: gpus)
-        problems = [placement._gpu_problem(name, other) for other in range(workers)]
+        monkeypatch.setattr(devices, "_gpu_count", lambda: gpus)
+        problems = [devices._gpu_problem(name, other) for other in range(workers)]
         monkeypatch.setattr(ProcessGroup, "gather", lambda _, problem: problems)
         with as_part_of(ProcessGroup(rank, workers, rank)):
-            return str(placement.device_of(Settings.of({"device": name})))
+            return str(devices.device_of(Settings.of({"device": name})))
 
     return choose
 
@@ -134,10 +134,20 @@ def test_each_worker_has_a_gpu_of_its_own_or_none_has(device_of):
 
 def test_a_workers_gpu_is_made_the_current_one(monkeypatch):
     entered = []
-    monkeypatch.setattr(placement, "_gpu_count", lambda: 2)
+    monkeypatch.setattr(devices, "_gpu_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "device", lambda gpu: nullcontext(entered.append(gpu)))
-    with placement.on_device(Settings.of({"device": "cuda:1"})) as device:
+    with devices.on_device(Settings.of({"device": "cuda:1"})) as device:
         assert entered == [device] == [torch.device("cuda:1")]
+
+
+@pytest.mark.parametrize(("quota", "threads"), [("50000 100000", "1"), ("max 100000", None)])
+def test_threads_keep_to_a_containers_quota(quota, threads, monkeypatch, tmp_path):
+    (tmp_path / "cpu.max").write_text(quota)
+    monkeypatch.setattr(cores, "QUOTA", tmp_path / "cpu.max")
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
+    monkeypatch.setattr(os, "environ", {})
+    cores.keep_to_quota()
+    assert os.environ.get("OMP_NUM_THREADS") == threads
 
 
 def test_a_system_without_affinity_or_a_known_loopback(monkeypatch, tmp_path):

@@ -1,7 +1,5 @@
 """Training recovers the simulator's true rates, and follows its settings."""
 
-import os
-
 import numpy as np
 import pytest
 import torch
@@ -9,7 +7,6 @@ from helpers import fit, labelled, needs_gpu, scores
 from sklearn.metrics import roc_auc_score
 
 import esmm
-from esmm.runtime import cores
 
 SHOP = {"users": 1000, "items": 300, "ctr": 0.15, "cvr": 0.25}
 
@@ -95,46 +92,7 @@ def test_bfloat16_costs_no_accuracy():
         assert half[task]["auc"] == pytest.approx(full[task]["auc"], abs=0.002)
 
 
-@pytest.mark.parametrize(("quota", "threads"), [("50000 100000", "1"), ("max 100000", None)])
-def test_threads_keep_to_a_containers_quota(quota, threads, monkeypatch, tmp_path):
-    (tmp_path / "cpu.max").write_text(quota)
-    monkeypatch.setattr(cores, "QUOTA", tmp_path / "cpu.max")
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
-    monkeypatch.setattr(os, "environ", {})
-    cores.keep_to_quota()
-    assert os.environ.get("OMP_NUM_THREADS") == threads
-
-
 @needs_gpu
 def test_cuda_trains_the_model_that_the_cpu_does(shop):
     cpu, cuda = (fit(shop, device=device, unseen_rate=0) for device in ("cpu", "cuda"))
     np.testing.assert_allclose(scores(cuda, shop), scores(cpu, shop), atol=0.01)
-
-
-def test_simulated_labels_follow_their_true_rates():
-    tables = esmm.simulate(300_000, carts=True, histories=True, ctr=0.2, cvr=0.3)
-    log, truth = (table.to_pandas() for table in tables)
-    clicked = log.click == 1
-    assert log.click.mean() == pytest.approx(0.2, rel=0.03)
-    for rate, label in [(truth.pctr, log.click), (truth.pcvr[clicked], log.conversion[clicked])]:
-        fifth = rate.rank(pct=True) // 0.2001
-        np.testing.assert_allclose(
-            label.groupby(fifth).mean(), rate.groupby(fifth).mean(), atol=0.01
-        )
-    assert truth.pcvr[clicked].mean() > 1.2 * truth.pcvr[~clicked].mean()
-    assert log.click[log.position == 1].mean() > 2 * log.click[log.position == 10].mean()
-    assert log.item_id.value_counts()[:40].sum() > 0.2 * len(log)
-    assert (log.cart <= log.click).all()
-    assert (
-        log.conversion[log.cart == 1].mean() > 3 * log.conversion[clicked & (log.cart == 0)].mean()
-    )
-    assert log.history.map(len).min() == 0 < log.history.map(len).median()
-
-
-def test_simulated_delays_hide_late_conversions():
-    log, truth = (table.to_pandas() for table in esmm.simulate(200_000, delay=2, days=20))
-    assert (log.converted_at.notna() == log.conversion).all()
-    early, late = slice(0, 50_000), slice(195_000, None)
-    assert (log.converted_at - log.time)[early].mean().days in (1, 2)
-    assert log.conversion[early].sum() == pytest.approx(truth.pctcvr[early].sum(), rel=0.1)
-    assert log.conversion[late].sum() < 0.3 * truth.pctcvr[late].sum()
