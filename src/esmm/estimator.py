@@ -125,10 +125,12 @@ class ESMM:
             against: another model, or its file, to take paired differences from.
             report: an HTML page to write.
         """
-        other = None if against is None else _opened(against)._model
+        other = None if against is None else _opened(against)._pipeline
         chosen = self._settings_for(settings, OF_EVALUATE)
         check_all_used(settings, chosen)
-        labels = differing_labels(self._model.settings, other.settings, settings) if other else []
+        labels = (
+            differing_labels(self._model.settings, other.model.settings, settings) if other else []
+        )
         with _working(chosen) as scratch:
             log = Log.open(data, chosen)
             if report is not None:
@@ -141,13 +143,13 @@ class ESMM:
                     "--window needs each conversion's time here. Name it with --converted-at."
                 )
             usual_ctr = None if "unclicked_kept" in settings else self._model.record.ctr
-            judged = evaluate_log(self._model, log, chosen, scratch, by, other, usual_ctr)
-            judged = judged._replace(figures=replace(judged.figures, other_labels=labels))
+            run = evaluate_log(self._pipeline, log, chosen, scratch, by, other, usual_ctr)
+            run = run._replace(metrics=replace(run.metrics, other_labels=labels))
             if report is not None:
                 from esmm.report import write_report
 
-                write_report(Path(report), self._model, judged, scratch)
-        return judged.figures
+                write_report(Path(report), self._model, run, scratch)
+        return run.metrics
 
     def save(self, path: PathLike) -> None:
         check_replaceable(Path(path), MODEL, self._inputs)

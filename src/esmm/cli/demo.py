@@ -1,13 +1,14 @@
-"""The whole product on a simulated shop, where scores can be held against the truth."""
+"""`esmm demo` trains and evaluates on a simulated shop, whose true rates are known."""
 
 from pathlib import Path
 
 import numpy as np
 
 from esmm.estimator import ESMM
+from esmm.goals import FUNNEL
 from esmm.io.outputs import REPORT, check_replaceable
 from esmm.metrics.evaluation import evaluation
-from esmm.metrics.tasks import Outcomes
+from esmm.metrics.outcomes import Outcomes
 from esmm.runtime.files import free_name
 from esmm.simulation.simulator import simulate
 
@@ -17,17 +18,16 @@ def run_demo(rows: int, seed: int, report: Path | None) -> None:
     log, _ = simulate(rows, seed)
     test, truth = simulate(max(rows // 2, 10_000), seed + 1)
     model = ESMM(seed=seed).fit(log)
-    figures = model.evaluate(test, by="device", report=report)
-    print(f"{model.summary_}\n\nOn {len(test):,} new impressions:\n{figures.table()}")
+    metrics = model.evaluate(test, by="device", report=report)
+    print(f"{model.summary_}\n\nOn {len(test):,} new impressions:\n{metrics.table()}")
 
-    click, conversion = (test[name].to_numpy() == 1 for name in ("click", "conversion"))
-    true_pctr, true_pcvr = truth["pctr"].to_numpy(), truth["pcvr"].to_numpy()
-    best = evaluation(
-        Outcomes(click, conversion, np.ones(len(test), np.float32), true_pctr, true_pcvr)
-    )
+    positive = np.stack([test[goal.name].to_numpy() == 1 for goal in FUNNEL], axis=1)
+    true_rates = [truth[f"p{goal.rate}"].to_numpy() for goal in FUNNEL]
+    best = evaluation(Outcomes(FUNNEL, positive, np.ones(len(test), np.float32), true_rates))
     print(f"\nThe shop's true rates, which no model can beat, on the same rows:\n{best.table()}")
 
-    pcvr = model.predict(test)["pcvr"].to_numpy()
+    pcvr, true_pcvr = model.predict(test)["pcvr"].to_numpy(), truth["pcvr"].to_numpy()
+    click = test["click"].to_numpy() == 1
     print("\nMean pCVR, also where no conversion could be seen:")
     for name, chosen in (("clicked rows", click), ("unclicked rows", ~click)):
         print(

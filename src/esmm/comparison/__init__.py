@@ -1,4 +1,4 @@
-"""Several methods on one encoding of a log: the experiments of Ma et al. (SIGIR 2018)."""
+"""Comparing methods on one encoding of a log, as the experiments of Ma et al. (SIGIR 2018) do."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -15,8 +15,9 @@ from esmm.errors import DataError, SettingsError
 from esmm.evaluation.overlap import warn_if_trained_on
 from esmm.evaluation.slots import at_first_slot, slot_of_rates
 from esmm.features.encoded import chunks
+from esmm.goals import CLICK
 from esmm.metrics.evaluation import Evaluation, Slot, evaluation
-from esmm.metrics.tasks import Outcomes
+from esmm.metrics.outcomes import Outcomes
 from esmm.model.scoring import encode_labelled
 from esmm.runtime import progress
 from esmm.runtime.files import Scratch
@@ -29,7 +30,7 @@ from esmm.training.statistics import fit_statistics
 
 OF_THE_PAPER = "base", "aman", "oversampling", "unbias", "division", "esmm-ns", "esmm"
 
-_OF_A_CANDIDATE = "method", "strength", "objective"
+_CANDIDATE_SETTINGS = "method", "strength", "objective"
 
 Candidate = str | Callable[..., Any]
 
@@ -42,7 +43,7 @@ def compare(
     fractions: float | Sequence[float] = (),
     **settings: Any,
 ) -> Comparison:
-    """Train each method `repeats` times on `data`, and judge it on `test`.
+    """Train each method `repeats` times on `data`, and evaluate it on `test`.
 
     Args:
         methods: names, or objectives as for `ESMM(objective=...)`. By default the paper's seven
@@ -55,9 +56,9 @@ def compare(
     if repeats < 1 or not all(0 < fraction <= 1 for fraction in fractions):
         raise SettingsError("--repeats must be 1 or more, and each --fraction above 0 and up to 1.")
     candidates = _candidates(methods, settings)
-    shared = Settings.of({k: v for k, v in settings.items() if k not in _OF_A_CANDIDATE})
-    of_updates = shared.init is not None or shared.forget_after != Settings.of({}).forget_after
-    if of_updates or shared.checkpoints or shared.workers > 1:
+    shared = Settings.of({k: v for k, v in settings.items() if k not in _CANDIDATE_SETTINGS})
+    is_update = shared.init is not None or shared.forget_after != Settings.of({}).forget_after
+    if is_update or shared.checkpoints or shared.workers > 1:
         raise SettingsError(
             "A comparison takes none of init, forget_after, checkpoints and workers."
         )
@@ -82,6 +83,7 @@ def compare(
 def _candidates(
     methods: Candidate | Sequence[Candidate], settings: dict[str, Any]
 ) -> dict[str, Settings]:
+    """Each candidate's settings, by the name that the results will show."""
     wanted = [methods] if isinstance(methods, str) or callable(methods) else list(methods)
     if not wanted:
         wanted = [*OF_THE_PAPER, *([] if settings.get("preset") else [Settings.of({}).method])]
@@ -96,17 +98,25 @@ def _candidates(
             f"Nothing would use method={method!r}: it picks the network for an objective of your "
             "own. Add it to the methods instead."
         )
-    if settings.get("strength") and not any(one in STRENGTHS for one in wanted):
-        Settings.of({"strength": settings["strength"]})  # says which methods take one
+    if settings.get("strength") and not any(candidate in STRENGTHS for candidate in wanted):
+        Settings.of({"strength": settings["strength"]})  # its error lists the methods that take one
     candidates: dict[str, Settings] = {}
-    for one in dict.fromkeys(wanted):
-        name = getattr(one, "__name__", type(one).__name__) if callable(one) else one
-        name += f" {len(candidates) + 1}" * (
-            name in candidates or (callable(one) and name in wanted)
+    for candidate in dict.fromkeys(wanted):
+        name = (
+            getattr(candidate, "__name__", type(candidate).__name__)
+            if callable(candidate)
+            else candidate
         )
-        own = {"objective": one} if callable(one) else {"method": one, "objective": None}
+        name += f" {len(candidates) + 1}" * (
+            name in candidates or (callable(candidate) and name in wanted)
+        )
+        overrides = (
+            {"objective": candidate}
+            if callable(candidate)
+            else {"method": candidate, "objective": None}
+        )
         candidates[name] = Settings.of(
-            settings | own | ({} if one in STRENGTHS else {"strength": None})
+            settings | overrides | ({} if candidate in STRENGTHS else {"strength": None})
         )
     return candidates
 
@@ -114,13 +124,13 @@ def _candidates(
 def _parts(
     prepared: Prepared, fractions: Sequence[float], seed: int, scratch: Scratch
 ) -> dict[float, Prepared]:
-    """Rows drawn at random. Each share holds the smaller ones."""
+    """A random subset of the rows for each fraction. Each subset contains the smaller ones."""
     parts, whole = {}, prepared.dataset
     for fraction in sorted(map(float, set(fractions))):
         rng = np.random.default_rng(seed)
         drawn = (
-            at.start + np.flatnonzero(rng.random(at.stop - at.start) < fraction)
-            for at in chunks(len(whole))
+            chunk.start + np.flatnonzero(rng.random(chunk.stop - chunk.start) < fraction)
+            for chunk in chunks(len(whole))
         )
         part = (
             prepared if fraction == 1 else replace(prepared, dataset=subset(whole, drawn, scratch))
@@ -142,6 +152,7 @@ def _runs(
 ) -> dict[str, list[Evaluation]]:
     dataset = prepared.dataset
     start = partial(untrained, prepared, fit_statistics(prepared.encoder, dataset, shared))
+    # The test rows are scored in their logged slots and then, if slots matter, in the first.
     in_each_slot = [tested.features]
     if slot == "logged":
         assert prepared.encoder.position is not None
@@ -149,35 +160,35 @@ def _runs(
             at_first_slot(prepared.encoder, tested.features, prepared.encoder.position)
         )
 
-    def scores(name: str, settings: Settings, repeat: int) -> NDArray[np.float32]:
-        """[slots, 3, rows]: in the logged slots and then, if those matter, in the first."""
+    def predicted_rates(name: str, settings: Settings, repeat: int) -> NDArray[np.float32]:
+        """Train a model, and return its rates for the test rows, [slots, goals, rows]."""
         progress.notice(f"Run {repeat + 1} of {repeats}, {len(dataset):,} rows: {name}")
         with progress.shown(False):
             seeded = settings.model_copy(update={"seed": settings.seed + repeat})
             model = fit(start, dataset, valid, seeded).model
-            return np.array([model.score(features) for features in in_each_slot])
+            return np.array(
+                [model.score(features)[: len(model.goals)] for features in in_each_slot]
+            )
 
     runs: dict[str, list[Evaluation]] = {name: [] for name in candidates}
-    base = shared.model_copy(update={"method": "base"})
+    base, click = shared.model_copy(update={"method": "base"}), tested.goals.index(CLICK)
     for repeat in range(repeats):
-        # The paper multiplies every method's pCVR by the pCTR of one CTR network, as base's is.
-        of_base = scores("base", base, repeat) if shared.preset == "paper" else None
+        # The paper multiplies every method's pCVR by the pCTR of one CTR network, which is base's.
+        base_rates = predicted_rates("base", base, repeat) if shared.preset == "paper" else None
         for name, settings in candidates.items():
-            own = (
-                of_base
-                if of_base is not None and settings == base
-                else scores(name, settings, repeat)
-            )
-            pctr, pcvr = (own if of_base is None else of_base)[:, 0], own[:, 1]
-            first_slot = (pctr[1], pcvr[1]) if slot == "logged" else None
+            if base_rates is not None and settings == base:
+                rates = base_rates
+            else:
+                rates = predicted_rates(name, settings, repeat)
+            if base_rates is not None:
+                rates[:, click] = base_rates[:, click]
             outcomes = Outcomes(
-                tested.labels.click,
-                tested.labels.conversion,
+                tested.goals,
+                tested.labels.positive,
                 tested.labels.weight,
-                pctr[0],
-                pcvr[0],
+                rates[0],
                 tested.maturity,
-                first_slot=first_slot,
+                first_slot=rates[1] if slot == "logged" else None,
             )
             runs[name].append(evaluation(outcomes, slot=slot))
     return runs

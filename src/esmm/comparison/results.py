@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
@@ -11,45 +12,48 @@ from typing import Any
 from esmm.display.charts import Axis, line_chart
 from esmm.display.tables import Table, cell
 from esmm.errors import DataError, SettingsError
+from esmm.goals import CLICK
 from esmm.io.outputs import PLOT, check_replaceable
-from esmm.metrics.evaluation import Evaluation
+from esmm.metrics.evaluation import TITLES, Evaluation
 from esmm.metrics.measures import Measure
 from esmm.runtime.files import whole_file
 
-_COLUMNS = {
-    "CVR AUC": ("cvr", "auc"),
-    "CTCVR AUC": ("ctcvr", "auc"),
-    "CTR AUC": ("ctr", "auc"),
-    "CVR log loss": ("cvr", "logloss"),
-    "CVR predicted/observed": ("cvr", "calibration"),
-}
 _CHART = 560, 420
 
 
 @dataclass(frozen=True)
 class Comparison:
     runs: dict[float, dict[str, list[Evaluation]]]  # by the share of rows trained on, and method
-    shares_pctr: bool
+    shares_pctr: bool  # whether all methods use the pCTR of one network
+
+    @property
+    def _first_run(self) -> Evaluation:
+        return next(iter(self.runs[max(self.runs)].values()))[0]
 
     def to_dict(self) -> dict[str, dict[str, Any]]:
         """Each method's means at the largest share. With several shares, `fractions` has each."""
-        found = {name: _means(runs) for name, runs in self.runs[max(self.runs)].items()}
-        for name, own in found.items() if len(self.runs) > 1 else ():
-            own["fractions"] = {f"{share:g}": _means(of[name]) for share, of in self.runs.items()}
-        return found
+        entries = {name: _means(runs) for name, runs in self.runs[max(self.runs)].items()}
+        for name, entry in entries.items() if len(self.runs) > 1 else ():
+            entry["fractions"] = {
+                f"{share:g}": _means(methods[name]) for share, methods in self.runs.items()
+            }
+        return entries
 
     def __getitem__(self, method: str) -> dict[str, Any]:
         return self.to_dict()[method]
 
     def __str__(self) -> str:
-        sections = []
+        sections, first = [], self._first_run
+        columns = _columns(first)
+        header = ["method", *(f"{task.upper()} {TITLES[metric]}" for task, metric in columns)]
         for share, methods in self.runs.items():
             means = {name: _means(runs) for name, runs in methods.items()}
             rows = [
-                [name, *(_cell(own, *c) for c in _COLUMNS.values())] for name, own in means.items()
+                [name, *(_cell(entry, *column) for column in columns)]
+                for name, entry in means.items()
             ]
             title = "" if list(self.runs) == [1] else f"Trained on {_percent(share)} of the rows:\n"
-            sections.append(f"{title}{Table(['method', *_COLUMNS], rows)}")
+            sections.append(f"{title}{Table(header, rows)}")
         repeats = len(next(iter(methods.values())))
         note = (
             f"Means of {repeats} runs ± their standard deviation."
@@ -59,7 +63,6 @@ class Comparison:
         shared = (
             " All methods have the pCTR of one CTR network, as in the paper." * self.shares_pctr
         )
-        first = next(iter(methods.values()))[0]
         return "\n\n".join([*sections, "\n".join([note + shared, *first.notes()])])
 
     def plot(self, path: str | os.PathLike[str]) -> None:
@@ -67,9 +70,12 @@ class Comparison:
         check_plot(Path(path))
         places = [math.log10(share) for share in self.runs]
         ticks = places if len(places) > 1 else [places[0] - 1, places[0]]
-        x, (width, height) = Axis("rows trained on", lambda at: _percent(10**at), ticks), _CHART
+        x, (width, height) = (
+            Axis("rows trained on", lambda place: _percent(10**place), ticks),
+            _CHART,
+        )
         charts = []
-        for index, task in enumerate(["cvr", "ctcvr"]):
+        for index, task in enumerate(_beyond_the_click(self._first_run)):
             lines = {
                 name: (
                     places,
@@ -82,7 +88,7 @@ class Comparison:
             title = f"{task.upper()} AUC"
             chart = line_chart(title, lines, x, Axis(title), size=_CHART)
             charts.append(f'<svg x="{index * width}" width="{width}">{chart}</svg>')
-        frame = f'xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {2 * width} {height}"'
+        frame = f'xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {len(charts) * width} {height}"'
         with whole_file(Path(path)) as file:
             file.write(f"<svg {frame}>{''.join(charts)}</svg>\n".encode())
 
@@ -93,24 +99,38 @@ def check_plot(path: Path, inputs: Iterable[Path] = ()) -> None:
         raise SettingsError(f"The plot is SVG, so its name must end in .svg, and {path} doesn't.")
 
 
+def _beyond_the_click(run: Evaluation) -> list[str]:
+    """The tasks that the methods are meant to improve, which are all but CTR."""
+    return [task for task in run.tasks if task != CLICK.rate]
+
+
+def _columns(run: Evaluation) -> list[tuple[str, str]]:
+    """The task and the metric of each column of the table."""
+    aucs = [(task, "auc") for task in (*_beyond_the_click(run), CLICK.rate)]
+    conditional = (goal.rate for goal in run.goals if goal != CLICK)
+    return [*aucs, *product(conditional, ("logloss", "calibration"))]
+
+
 def _means(runs: list[Evaluation]) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    for task in runs[0].tasks:
-        first = runs[0].tasks[task]
-        values = {name: [getattr(run.tasks[task], name) for run in runs] for name in Measure.NAMES}
-        means = {name: None if None in own else fmean(own) for name, own in values.items()}
-        spread = {
-            n: None if None in own or len(own) < 2 else stdev(own) for n, own in values.items()
-        }
-        found[task] = {"rows": first.rows, "positives": first.positives, **means, "spread": spread}
+    """One method's entry in the JSON. Its "spread" holds standard deviations over the runs."""
+    entry: dict[str, Any] = {}
+    for task, first in runs[0].tasks.items():
+        means, deviations = dict.fromkeys(Measure.NAMES), dict.fromkeys(Measure.NAMES)
+        for metric in Measure.NAMES:
+            if None not in (values := [getattr(run.tasks[task], metric) for run in runs]):
+                means[metric] = fmean(values)
+                deviations[metric] = stdev(values) if len(values) > 1 else None
+        counts = {"rows": first.rows, "positives": first.positives}
+        entry[task] = {**counts, **means, "spread": deviations}
         if runs[0].slot:
-            found[task]["slots"] = {name: runs[0].slot_of(name) for name in Measure.NAMES}
-    return found | {"runs": [run.to_dict() for run in runs]}
+            entry[task]["slots"] = {metric: runs[0].slot_of(metric) for metric in Measure.NAMES}
+    return entry | {"runs": [run.to_dict() for run in runs]}
 
 
-def _cell(means: dict[str, Any], task: str, figure: str) -> str:
-    digits, spread = 4 - (figure == "calibration"), means[task]["spread"][figure]
-    return cell(means[task][figure], digits) + ("" if spread is None else f" ± {spread:.{digits}f}")
+def _cell(means: dict[str, Any], task: str, metric: str) -> str:
+    digits, deviation = 4 - (metric == "calibration"), means[task]["spread"][metric]
+    mean = cell(means[task][metric], digits)
+    return mean if deviation is None else f"{mean} ± {deviation:.{digits}f}"
 
 
 def _percent(share: float) -> str:

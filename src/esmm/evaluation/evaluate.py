@@ -1,6 +1,6 @@
-"""A trained model on a labelled log."""
+"""Scoring a labelled log with one or two models, and computing their metrics."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import NamedTuple
 
 from esmm.data.log import Log
@@ -9,7 +9,6 @@ from esmm.dataset.delays import delays_of, maturity
 from esmm.evaluation.overlap import OverlapCheck
 from esmm.evaluation.slices import Grouper, Slicer, Sorter
 from esmm.evaluation.slots import at_first_slot, slot_column, slot_of_rates
-from esmm.features.encoded import Encoded
 from esmm.features.encoder import Position
 from esmm.features.store import ArrayFiles
 from esmm.impressions.funnel import Labels
@@ -18,27 +17,31 @@ from esmm.kinds.roles import Role
 from esmm.metrics.evaluation import Evaluation, evaluation, without_log_loss_verdicts
 from esmm.metrics.outcomes import Outcomes, Rates
 from esmm.model.model import Model
-from esmm.model.scoring import map_encoded
+from esmm.model.pipeline import Pipeline
 from esmm.runtime import progress
 from esmm.runtime.files import Scratch
 from esmm.settings import Settings
 
 
 class EvaluationRun(NamedTuple):
-    figures: Evaluation
+    """An evaluation, with what a report needs to draw its curves."""
+
+    metrics: Evaluation
     outcomes: Outcomes
     labeller: Labeller
 
 
 def evaluate_log(
-    model: Model,
+    pipeline: Pipeline,
     log: Log,
     settings: Settings,
     scratch: Scratch,
     by: Sequence[str] = (),
-    other: Model | None = None,
+    other: Pipeline | None = None,
     usual_ctr: float | None = None,
 ) -> EvaluationRun:
+    """Score `log` and compute its metrics: overall, by the columns `by`, and against `other`."""
+    model, other_model = pipeline.model, other.model if other else None
     roles = {role.name: role for role in (*model.encoder.roles, model.encoder.time) if role}
     joined = Names(
         name for name, role in roles.items() if role.side is not None and role.kind != "list"
@@ -52,82 +55,81 @@ def evaluate_log(
     grouper = Grouper(scratch)
     sorters: list[tuple[str, Sorter]] = [*slicers.items()]
     sorters += [(column(settings.group, "--group"), grouper)] if settings.group else []
-    labeller = Labeller(log, ours := _for(model, other, settings))
+    our_settings = _with_own_joins(model, other_model, settings)
+    labeller = Labeller(log, our_settings, model.goals)
     labeller.start(model.encoder.time, scratch, usual_ctr=usual_ctr)
 
-    positions = (own.encoder.position for own in (model, other) if own)
-    position = next(filter(None, positions), None)
-    scores, arrays = (
-        _Scores(model, log, position, scratch),
-        ArrayFiles(scratch, len(Labels._fields)),
-    )
-    also = labeller.columns + [name for name, _ in sorters if not joined.find(name)]
-    also += scores.overlap.columns
-    for batch, encoded in map_encoded(model, log, also, ours, scratch, lambda *both: both):
-        scores.add(batch, encoded)
-        arrays.append(labeller.read(batch))
+    position = model.encoder.position or (other_model.encoder.position if other_model else None)
+    ours = _Predictions(pipeline, log, position, scratch)
+    label_files = ArrayFiles(scratch, len(Labels._fields))
+    extra_columns = labeller.columns + [name for name, _ in sorters if not joined.find(name)]
+    for batch in ours.collect(our_settings, extra_columns):
+        label_files.append(labeller.read(batch))
         for name, sorter in sorters:
             sorter.add(batch[name])
     labeller.finish()
-    labels, groups = Labels(*arrays.finish()), grouper.classes() if settings.group else None
+    labels, groups = Labels(*label_files.finish()), grouper.classes() if settings.group else None
     labeller.report(labels)
     row_maturity = maturity(labels, delays_of(labels, labeller), labeller.end, scratch)
-    rates, first_slot = scores.finish("The model", labels)
+    rates, first_slot = ours.finish("The model", labels)
     outcomes = Outcomes(
-        labeller.funnel.goals,
-        labels.positive,
-        labels.weight,
-        rates,
-        row_maturity,
-        groups,
-        first_slot=first_slot,
+        model.goals, labels.positive, labels.weight, rates, row_maturity, groups, None, first_slot
     )
     slices = {name: slicer.classes() for name, slicer in slicers.items()}
     slot = slot_of_rates(position, log)
     if other is None:
         return EvaluationRun(evaluation(outcomes, slices, slot=slot), outcomes, labeller)
 
-    theirs, its_own = _Scores(other, log, position, scratch), _for(other, model, settings)
-    also = theirs.overlap.columns
-    for batch, encoded in map_encoded(other, log, also, its_own, scratch, lambda *both: both):
-        theirs.add(batch, encoded)
-    figures = evaluation(outcomes, slices, *theirs.finish("The other model", labels), slot)
-    if folded(scores.slot_column or "") != folded(theirs.slot_column or ""):
-        figures = without_log_loss_verdicts(figures)
-    return EvaluationRun(figures, outcomes, labeller)
+    theirs = _Predictions(other, log, position, scratch)
+    for _ in theirs.collect(_with_own_joins(other.model, model, settings)):
+        pass
+    metrics = evaluation(outcomes, slices, *theirs.finish("The other model", labels), slot)
+    if folded(ours.slot_column or "") != folded(theirs.slot_column or ""):
+        metrics = without_log_loss_verdicts(metrics)
+    return EvaluationRun(metrics, outcomes, labeller)
 
 
-class _Scores:
-    """One model's pCTR and pCVR for a log: in the logged slots and, if those matter, the first."""
+class _Predictions:
+    """One model's rates for a log, on disk: in the logged slots and, if those matter, the first."""
 
-    def __init__(self, model: Model, log: Log, position: Position | None, scratch: Scratch) -> None:
-        self.model = model
+    def __init__(
+        self, pipeline: Pipeline, log: Log, position: Position | None, scratch: Scratch
+    ) -> None:
+        self.pipeline, self.log, self.scratch, model = pipeline, log, scratch, pipeline.model
         self.slot_column = position and slot_column(model.encoder, position)
         is_logged = self.slot_column and log.names.find(self.slot_column)
         self.position = position if is_logged else None
-        self.rates = ArrayFiles(scratch, 4 if is_logged else 2)
+        self.rates = ArrayFiles(scratch, len(model.goals) * (2 if is_logged else 1))
         self.overlap = OverlapCheck(model.record.learned, model.encoder.time, log, scratch)
 
-    def add(self, batch: Batch, encoded: Encoded) -> None:
-        rates = [*self.model.score(encoded)[:2]]
-        if self.position:
-            first = at_first_slot(self.model.encoder, encoded, self.position)
-            rates += [*self.model.score(first)[:2]]
-        self.rates.append(rates)
-        self.overlap.add(batch, encoded)
+    def collect(self, settings: Settings, extra_columns: Sequence[str] = ()) -> Iterator[Batch]:
+        """Score the log and store the rates. Each batch is yielded, with `extra_columns`."""
+        model, columns = self.pipeline.model, [*extra_columns, *self.overlap.columns]
+        goals = len(model.goals)  # the first outputs are the goals' rates given their parents
+        for batch, encoded, scores in self.pipeline.score_log(
+            self.log, settings, self.scratch, lambda scored: scored, columns, note_first_slot=False
+        ):
+            rates = [*scores[:goals]]
+            if self.position:
+                rates += [
+                    *model.score(at_first_slot(model.encoder, encoded, self.position))[:goals]
+                ]
+            self.rates.append(rates)
+            self.overlap.add(batch, encoded)
+            yield batch
 
     def finish(self, model_name: str, labels: Labels) -> tuple[Rates, Rates | None]:
-        """It warns if the model was trained on these rows."""
+        """Return the logged and first-slot rates, and warn if these were the training rows."""
         self.overlap.warn(model_name, labels.click)
-        pctr, pcvr, *first = self.rates.finish()
-        return (pctr, pcvr), (first[0], first[1]) if first else None
+        rates, goals = self.rates.finish(), len(self.pipeline.model.goals)
+        return rates[:goals], rates[goals:] or None
 
 
-def _for(model: Model, other: Model | None, settings: Settings) -> Settings:
-    """Without the fresher side tables that only `other` has a use for."""
+def _with_own_joins(model: Model, other: Model | None, settings: Settings) -> Settings:
+    """`settings` without the --join tables that only `other` uses."""
 
-    def uses(own: Model | None, key: Sequence[str]) -> bool:
-        return own is not None and any(side.has_key(key) for side in own.sides)
+    def uses(candidate: Model | None, key: Sequence[str]) -> bool:
+        return candidate is not None and any(side.has_key(key) for side in candidate.sides)
 
     join = [
         keyed for keyed in settings.join if uses(model, keyed.keys) or not uses(other, keyed.keys)
@@ -138,17 +140,18 @@ def _for(model: Model, other: Model | None, settings: Settings) -> Settings:
 def fitted_to(
     log: Log, settings: Settings, given: Container[str] = (), time: Role | None = None
 ) -> Settings:
-    """Without the model's weights, groups or conversion times, where `log` and `given` lack them.
+    """Drop the model's weight, group and conversion time columns if `log` lacks them.
 
-    A model trained on a fresh or weighted sample is often judged on a full and final log.
-    `time` is the impressions', whose name a table of conversions may have had for its own time.
+    A model that was trained on a recent or weighted sample is often evaluated on a full and final
+    log. The settings that the user has `given` are kept. `time` is the impressions' time column; a
+    conversion table may have used the same name for its own time.
     """
-    coefficients = {
+    consequences = {
         "weight": "its rows count equally",
         "group": "its rows are taken as independent",
+        "converted_at": "its conversions are taken as final",
     }
-    coefficients["converted_at"] = "its conversions are taken as final"
-    for name, effect in coefficients.items():
+    for name, consequence in consequences.items():
         if not (column := getattr(settings, name)) or name in given:
             continue
         table, events = log, settings.conversions if name == "converted_at" else None
@@ -157,6 +160,6 @@ def fitted_to(
                 continue
             table = Log.open(events.table, settings, "the event table")
         if not table.names.find(column):
-            progress.notice(f"{table.name} has no column {column!r}, so {effect}.")
+            progress.notice(f"{table.name} has no column {column!r}, so {consequence}.")
             settings = settings.model_copy(update={name: None})
     return settings

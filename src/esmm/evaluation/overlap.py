@@ -21,10 +21,11 @@ from esmm.model.sketch import MOST_COUNT, Entries
 from esmm.runtime import progress
 from esmm.runtime.files import Scratch
 
-LEAST_SHARE = 0.01  # that is worth a warning
+LEAST_SHARE = 0.01  # a smaller overlap gives no warning
 FALSE_ALARM_RATE = 1e-5
 LEAST_EQUAL_COUNTS = 5
-# The better the features predict clicks, the more rarely chance matches differ in them.
+# If the features predict clicks well, rows that match by chance rarely differ in their clicks, so
+# each one that does differ counts this many times.
 DISAGREEMENT_MARGIN = 20
 
 
@@ -36,12 +37,12 @@ class OverlapCheck:
     ) -> None:
         self.learned, self.log, self.arrays = learned, log, ArrayFiles(scratch, 2)
         self.time = time if learned and time and _is_in_every_part(time.name, log) else None
-        self.columns = [self.time.name] if self.time else []  # that each batch must have
+        self.columns = [self.time.name] if self.time else []  # each batch must have these
 
     def add(self, batch: Batch | None, encoded: Encoded) -> None:
         times, hashes = np.full(encoded.rows, np.nan), np.empty(0, np.uint32)
         if self.time and batch:
-            with suppress(DataError):  # where the time is no feature, its faults stop nothing
+            with suppress(DataError):  # a bad time is no error here, as it may not be a feature
                 times = seconds(batch[self.time.name], self.time.date_order)
         if self.learned and self.learned.sketch:
             hashes = np.concatenate([*self.learned.sketch.hashes(encoded, times)])
@@ -57,7 +58,9 @@ class OverlapCheck:
     def _share(self, learned: Learned, click: NDArray[np.bool_]) -> float:
         (hashes, times), share = self.arrays.finish(), 0.0
         if sketch := learned.sketch:
-            sampled, trained = sketch.sample((hashes[at] for at in chunks(len(hashes))), click)
+            sampled, trained = sketch.sample(
+                (hashes[chunk] for chunk in chunks(len(hashes))), click
+            )
             share = _sampled_share(sampled, trained)
             ordinary_rows = sampled["rows"][_matches(sampled, trained)["rows"] > 1].sum()
             # Where the sketch can tell, the files need not be read again for their fingerprints.
@@ -73,15 +76,15 @@ class OverlapCheck:
 def warn_if_trained_on(
     learned: Learned, encoder: Encoder, held_out: Dataset, log: Log, scratch: Scratch
 ) -> None:
-    """For the validation or test rows that come with a training log, once they are encoded."""
+    """Check the encoded validation or test rows that come with a training log."""
     check = OverlapCheck(learned, encoder.time, log, scratch)
     if check.columns:
         for batch in log.batches(check.columns):
             rows = np.arange(batch.start, batch.start + len(batch))
             check.add(batch, held_out.features.take(rows))
     else:
-        for at in chunks(len(held_out)):
-            check.add(None, held_out.features.take(np.arange(at.start, at.stop)))
+        for chunk in chunks(len(held_out)):
+            check.add(None, held_out.features.take(np.arange(chunk.start, chunk.stop)))
     check.warn("The model", held_out.labels.click)
 
 
@@ -103,34 +106,38 @@ def _is_in_every_part(column: str, log: Log) -> bool:
 def _sampled_share(sampled: Entries, trained: Entries) -> float:
     """The share of the sampled rows that are training rows; 0 where chance explains the matches.
 
-    In a log of few columns, new rows often equal training rows. So only the hashes that training
-    had once count as evidence, beyond the matches that the Good-Turing estimate expects of new
+    In a log of few columns, new rows often equal training rows. So it counts only matches with
+    hashes that training had once, and subtracts those that the Good-Turing estimate expects of new
     rows: 2 N2 / N1 for each row that matches nothing, where training had Nk hashes k times.
     """
     matches = _matches(sampled, trained)
     is_repeated = (sampled["rows"] > 1) & (sampled["rows"] < MOST_COUNT)
     if is_repeated.sum() >= LEAST_EQUAL_COUNTS and np.array_equal(sampled, matches):
         return 1
-    hits, misses = sampled[matches["rows"] == 1], sampled[matches["rows"] == 0]
+    matched, unmatched = sampled[matches["rows"] == 1], sampled[matches["rows"] == 0]
     singles, pairs = trained[trained["rows"] == 1], int((trained["rows"] == 2).sum())
-    if not len(hits):
+    if not len(matched):
         return 0
-    most_odds = 2 * (pairs + 2 * math.sqrt(pairs) + 1) / len(singles)  # as N2 is itself a count
-    if not _beats_chance(len(hits), len(misses), most_odds / (1 + most_odds)):
+    most_odds = (
+        2 * (pairs + 2 * math.sqrt(pairs) + 1) / len(singles)
+    )  # an upper bound, as N2 is noisy
+    if not _beats_chance(len(matched), len(unmatched), most_odds / (1 + most_odds)):
         return 0
-    missed = int(misses["rows"].sum())
-    by_chance = 2 * pairs / len(singles) * missed
-    excess = int(hits["rows"].sum()) - by_chance
+    unmatched_rows = int(unmatched["rows"].sum())
+    by_chance = 2 * pairs / len(singles) * unmatched_rows
+    excess = int(matched["rows"].sum()) - by_chance
 
     # Training rows keep their clicks. Rows that only repeat their features, as where each day
     # shows the same pairs of user and item, differ in them now and then.
     was_clicked = matches["clicks"][matches["rows"] == 1] == 1
-    differing = int(np.where(was_clicked, hits["rows"] - hits["clicks"], hits["clicks"]).sum())
+    differing = int(
+        np.where(was_clicked, matched["rows"] - matched["clicks"], matched["clicks"]).sum()
+    )
     ctr = (singles["clicks"].sum() + 0.5) / (len(singles) + 1)
     least_repeats = (differing - 2 * math.sqrt(differing)) / (2 * ctr * (1 - ctr))
     if excess <= max(0, DISAGREEMENT_MARGIN * (least_repeats - by_chance)):
         return 0
-    return excess / (excess + missed)
+    return excess / (excess + unmatched_rows)
 
 
 def _matches(sampled: Entries, trained: Entries) -> Entries:
@@ -141,26 +148,26 @@ def _matches(sampled: Entries, trained: Entries) -> Entries:
     return matches
 
 
-def _beats_chance(hits: int, misses: int, chance: float) -> bool:
-    """By Chernoff's bound on the binomial tail."""
-    trials = hits + misses
+def _beats_chance(matched: int, unmatched: int, chance: float) -> bool:
+    """Whether so many matches are unlikely by chance, by Chernoff's bound on the binomial tail."""
+    trials = matched + unmatched
     surprise = sum(
         count * math.log(count / (trials * rate))
-        for count, rate in ((hits, chance), (misses, 1 - chance))
+        for count, rate in ((matched, chance), (unmatched, 1 - chance))
         if count
     )
-    return hits > trials * chance and surprise > -math.log(FALSE_ALARM_RATE)
+    return matched > trials * chance and surprise > -math.log(FALSE_ALARM_RATE)
 
 
 def _rows_up_to_watermark(
     learned: Learned, times: NDArray[np.float64], click: NDArray[np.bool_]
 ) -> int:
-    """Their number if they are, by every count that the model has, its training rows."""
+    """The number of rows up to the watermark if all their counts match training's, or else 0."""
     if (watermark := learned.watermark) is None:
         return 0
     counts = np.zeros(3, np.int64)
-    for at in chunks(len(times)):
-        is_last = times[at] == watermark.time
-        kinds = times[at] <= watermark.time, is_last, is_last & click[at]
-        counts += list(map(np.count_nonzero, kinds))
+    for chunk in chunks(len(times)):
+        is_last = times[chunk] == watermark.time
+        conditions = times[chunk] <= watermark.time, is_last, is_last & click[chunk]
+        counts += list(map(np.count_nonzero, conditions))
     return learned.rows if counts.tolist() == [learned.rows, *watermark[1:]] else 0

@@ -46,6 +46,8 @@ def _from_format_3(description: Description, arrays: Arrays) -> None:
             role["date_order"] = "seconds"
     description["goals"] = [["click", None, "ctr", "ctr"], ["conversion", 0, "cvr", "ctcvr"]]
     _guess_drift_baseline(description, arrays)
+    if priors := description["record"].get("priors"):  # only the conversion's transfer was stored
+        priors["transfer"] = [[0.0] * len(priors["transfer"]), priors["transfer"]]
     names = {
         "evidence.intercepts": "statistics.intercepts",
         "evidence.effects": "statistics.coefficients",

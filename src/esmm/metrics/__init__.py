@@ -1,1 +1,1 @@
-"""Figures from labels and scores."""
+"""Metrics and their confidence intervals, from labels and scores."""

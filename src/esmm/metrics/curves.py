@@ -1,11 +1,11 @@
-"""ROC, calibration and lift, from the rows sorted into bins by score."""
+"""ROC, calibration and lift curves, from a histogram of the scores."""
 
 import numpy as np
 from numpy.typing import NDArray
 
 from esmm.metrics.measures import Chunks
 
-BINS, SAMPLED = 200, 4096  # the bins' edges come from so many scores of each chunk
+BINS, SAMPLED = 200, 4096  # the bins' edges come from this many scores of each chunk
 
 Floats = NDArray[np.float64]
 
@@ -20,8 +20,8 @@ class Curves:
         edges, sums = np.unique(sample[:: len(sample) // BINS + 1]), np.zeros((3, BINS + 2))
         for label, score, weight, *_ in chunks():
             bins = len(edges) - edges.searchsorted(score, "right") + 1
-            for total, amount in zip(sums, (weight, weight * label, weight * score), strict=True):
-                total += np.bincount(bins, amount, BINS + 2)
+            for total, values in zip(sums, (weight, weight * label, weight * score), strict=True):
+                total += np.bincount(bins, values, BINS + 2)
         self.weight, self.positives, self.predicted = sums.cumsum(axis=1)
 
     def roc(self) -> tuple[Floats, Floats]:

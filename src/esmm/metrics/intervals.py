@@ -1,4 +1,7 @@
-"""95% intervals from influences: what resampling the rows, or whole groups, would converge to."""
+"""95% confidence intervals from influence functions (the infinitesimal jackknife).
+
+They are what a bootstrap of the rows, or of whole groups, would converge to.
+"""
 
 import math
 from statistics import NormalDist
@@ -12,11 +15,11 @@ _Z = NormalDist().inv_cdf((1 + LEVEL) / 2)
 Interval = tuple[float, float]
 
 
-class Spread:
-    """Sums influences, [figures, rows]. The rows of a group err together."""
+class InfluenceSums:
+    """Accumulates influences, [metrics, rows]. With groups, the errors are clustered by group."""
 
-    def __init__(self, figures: int, groups: int) -> None:
-        self._of_groups, self._squares = np.zeros((figures, groups)), np.zeros(figures)
+    def __init__(self, metrics: int, groups: int) -> None:
+        self._by_group, self._squares = np.zeros((metrics, groups)), np.zeros(metrics)
         self._rows = 0
 
     def add(self, influence: NDArray[np.float64], group: NDArray[np.int32] | None) -> None:
@@ -25,13 +28,13 @@ class Spread:
             self._rows += influence.shape[1]
             return
         with np.errstate(invalid="ignore"):
-            for sums, own in zip(self._of_groups, influence, strict=True):
-                np.add.at(sums, group, own)
+            for sums, of_metric in zip(self._by_group, influence, strict=True):
+                np.add.at(sums, group, of_metric)
 
     def margins(self) -> list[float]:
         if self._rows:
             return [_margin(float(squares), self._rows) for squares in self._squares]
-        return [margin_of(sums) for sums in self._of_groups]
+        return [margin_of(sums) for sums in self._by_group]
 
 
 def margin_of(influence: NDArray[np.float64]) -> float:
@@ -39,12 +42,12 @@ def margin_of(influence: NDArray[np.float64]) -> float:
     return _margin(float(np.square(influence).sum()), int(np.count_nonzero(influence)))
 
 
-def interval(figure: str, value: float, margin: float) -> Interval | None:
-    """On a scale that keeps it within the figure's range. None where the rows show no spread."""
+def interval(metric: str, value: float, margin: float) -> Interval | None:
+    """An interval on the logit or log scale, to stay in range. None if the rows don't vary."""
     if not (math.isfinite(value) and margin > 1e-12):
         return None
     sides = np.array([-margin, margin])
-    if figure.endswith("auc"):
+    if metric.endswith("auc"):
         odds = value / (1 - value) * np.exp((sides / value / (1 - value)).clip(-50, 50))
         low, high = odds / (1 + odds)
     else:
@@ -57,7 +60,10 @@ def _margin(squares: float, units: int) -> float:
         return 0
     if units < 2:
         return math.nan
-    # Student's quantile, by Fisher's expansion. Two units get 7.2 for 12.7, and five are within 2%.
-    free = units - 1
-    quantile = _Z + (_Z**3 + _Z) / (4 * free) + (5 * _Z**5 + 16 * _Z**3 + 3 * _Z) / (96 * free**2)
-    return quantile * math.sqrt(squares * units / free)
+    # This is the quantile of Student's t, by Fisher's expansion. It gives 7.2 in place of 12.7 for
+    # two units, and is within 2% from five units on.
+    degrees = units - 1
+    quantile = (
+        _Z + (_Z**3 + _Z) / (4 * degrees) + (5 * _Z**5 + 16 * _Z**3 + 3 * _Z) / (96 * degrees**2)
+    )
+    return quantile * math.sqrt(squares * units / degrees)

@@ -1,4 +1,4 @@
-"""Where scores stand among the positives' scores, without sorting all rows."""
+"""The rank of each score among the positives' scores, which gives AUC without sorting all rows."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,34 +11,40 @@ Keys = NDArray[np.int64]
 
 
 def keys_of(scores: NDArray[np.floating], groups: NDArray[np.int32] | None = None) -> Keys:
-    """Whole numbers in the order of the group and then of the score, which is not negative."""
+    """Integers that sort by group and then by score. The scores must not be negative."""
     bits = scores.astype(np.float32, copy=False).view(np.int32).astype(np.int64)
     return bits if groups is None else bits + (groups.astype(np.int64) << 31)
 
 
-class Ladder:
-    """Rung 2i + 1 is the i-th lowest of the given keys, and rung 2i is all that lies just below."""
+class RankBins:
+    """Bins that the positives' keys divide all keys into.
 
-    def __init__(self, keys: Keys) -> None:
-        self.levels = np.unique(keys, sorted=True) if len(keys) else np.zeros(1, np.int64)
-        self.size = 2 * len(self.levels) + 1
-        span, buckets = int(self.levels[-1] - self.levels[0]), min(MOST_BUCKETS, self.size)
+    Bin 2i + 1 holds the ties with the i-th lowest distinct key of the positives. Bin 2i holds the
+    keys between that one and the one before it.
+    """
+
+    def __init__(self, positive_keys: Keys) -> None:
+        self._keys = np.unique(positive_keys if len(positive_keys) else [0], sorted=True)
+        self.size = 2 * len(self._keys) + 1
+        # A table of equally wide buckets narrows each binary search to a few keys.
+        span, buckets = int(self._keys[-1] - self._keys[0]), min(MOST_BUCKETS, self.size)
         self._shift = (span // buckets).bit_length()
-        edges = self.levels[0] + (np.arange((span >> self._shift) + 2) << self._shift)
-        self._firsts = self.levels.searchsorted(edges)
+        edges = self._keys[0] + (np.arange((span >> self._shift) + 2) << self._shift)
+        self._bucket_starts = self._keys.searchsorted(edges)
 
-    def rungs(self, keys: Keys) -> Keys:
-        _climb(keys, self.levels, self._firsts, self._shift, rungs := np.empty_like(keys))
-        return rungs
+    def of(self, keys: Keys) -> Keys:
+        """Each key's bin."""
+        _search(keys, self._keys, self._bucket_starts, self._shift, bins := np.empty_like(keys))
+        return bins
 
 
 @kernel
-def _climb(keys: Keys, levels: Keys, firsts: Keys, shift: int, rungs: Keys) -> None:
+def _search(keys: Keys, sorted_keys: Keys, bucket_starts: Keys, shift: int, bins: Keys) -> None:
     for row in range(len(keys)):
         key = keys[row]
-        bucket = min(max(key - levels[0], 0) >> shift, len(firsts) - 2)
-        low, high = firsts[bucket], firsts[bucket + 1]
+        bucket = min(max(key - sorted_keys[0], 0) >> shift, len(bucket_starts) - 2)
+        low, high = bucket_starts[bucket], bucket_starts[bucket + 1]
         while low < high:
             middle = (low + high) // 2
-            low, high = (middle + 1, high) if levels[middle] < key else (low, middle)
-        rungs[row] = 2 * low + (low < len(levels) and levels[low] == key)
+            low, high = (middle + 1, high) if sorted_keys[middle] < key else (low, middle)
+        bins[row] = 2 * low + (low < len(sorted_keys) and sorted_keys[low] == key)

@@ -16,12 +16,12 @@ class Check(NamedTuple):
 
 
 class Priors(BaseModel):
-    """What the statistics were fitted with. Pairs are for clicks and for conversions."""
+    """What the target statistics were fitted with, which an update must use again."""
 
-    units: tuple[float, float]
-    rates: tuple[float, float]
-    transfer: list[float]  # for each term
-    trending: list[int]  # terms
+    units: list[float]  # for each goal, the weight that counts as one row
+    rates: list[float]  # each goal's base rate
+    transfer: list[list[float]]  # [goals, terms]: the prior mean over the parent goal's coefficient
+    trending: list[int]  # the terms whose coefficients change with time
 
 
 class Record(BaseModel):

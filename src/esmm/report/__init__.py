@@ -1,4 +1,4 @@
-"""One HTML page on a model and a labelled log. It has no script and loads nothing."""
+"""The HTML report on a model and a labelled log. The page has no script and loads nothing."""
 
 from pathlib import Path
 
@@ -9,6 +9,7 @@ from esmm.data.log import Log
 from esmm.display.charts import Axis, line_chart
 from esmm.evaluation.evaluate import EvaluationRun
 from esmm.goals import outputs
+from esmm.impressions.funnel import Funnel
 from esmm.impressions.labels import Labeller
 from esmm.metrics.curves import Curves
 from esmm.metrics.outcomes import Outcomes
@@ -22,21 +23,23 @@ from esmm.runtime.files import Scratch, whole_file
 MOST_COLUMNS = 20
 
 
-def write_report(path: Path, model: Model, judged: EvaluationRun, scratch: Scratch) -> None:
-    figures, outcomes, labeller = judged
+def write_report(path: Path, model: Model, run: EvaluationRun, scratch: Scratch) -> None:
+    metrics, outcomes, labeller = run
 
     def curves_of(outcomes: Outcomes) -> dict[str, Curves]:
-        defined = (o for o in outputs(outcomes.goals) if not figures.tasks[o.rate].undefined)
-        return {o.rate.upper(): Curves(outcomes.of(o)) for o in defined}
+        defined = (
+            output for output in outputs(outcomes.goals) if not metrics.tasks[output.rate].undefined
+        )
+        return {output.rate.upper(): Curves(outcomes.of(output)) for output in defined}
 
     curves = curves_of(outcomes)
     ranked = curves_of(outcomes.as_ranked()) if outcomes.first_slot is not None else curves
-    again = Labeller(labeller.log, labeller.settings)
-    with progress.shown(False):  # its notices have been given
-        dataset = encode_labelled(model.encoder, model.sides, again, scratch)
-    rises = {
-        label: sorted(found.items(), key=lambda pair: -pair[1])[:MOST_COLUMNS]
-        for label, found in importance(model, dataset).items()
+    second_pass = Labeller(labeller.log, labeller.settings, labeller.goals)
+    with progress.shown(False):  # the evaluation has already given these notices
+        dataset = encode_labelled(model.encoder, model.sides, second_pass, scratch)
+    importances = {
+        label: sorted(by_column.items(), key=lambda pair: -pair[1])[:MOST_COLUMNS]
+        for label, by_column in importance(model, dataset).items()
     }
     templates = Environment(
         loader=PackageLoader(__name__, "."),
@@ -48,29 +51,42 @@ def write_report(path: Path, model: Model, judged: EvaluationRun, scratch: Scrat
         log=_name(labeller.log),
         settings=model.settings,
         funnel=labeller.funnel,
-        figures=figures,
+        funnel_bars=_funnel_bars(labeller.funnel),
+        metrics=metrics,
         ranking=_ranking_charts(ranked) if ranked else {},
-        calibration={task: _calibration_chart(task, own) for task, own in curves.items()},
+        calibration={task: _calibration_chart(task, curve) for task, curve in curves.items()},
         training=_training_chart(model.record) if model.record.checks else None,
-        rises=rises,
+        importances=importances,
     )
     with whole_file(path) as file:
         file.write(page.encode(errors="replace"))
 
 
 def _name(log: Log) -> str:
-    """Without its folders, since a report is passed on."""
+    """The log's name without its folders, since reports are passed on to others."""
     first = log.parts[0].name
     return Path(first).name + log.name.removeprefix(first)
 
 
+def _funnel_bars(funnel: Funnel) -> list[tuple[str, float, str]]:
+    """Each goal's name, its share of the impressions, and its count and rate as text."""
+    return [
+        (
+            goal.plural,
+            funnel.positive_weights[index] / (funnel.row_weight or 1),
+            f"{funnel.positives[index]:,} ({funnel.rate(index):.2%})",
+        )
+        for index, goal in enumerate(funnel.goals)
+    ]
+
+
 def _ranking_charts(curves: dict[str, Curves]) -> dict[str, str]:
     tenths, shares = range(1, 11), np.linspace(0, 1, 6).tolist()
-    observed = {task: own.deciles()[1] for task, own in curves.items()}
+    observed = {task: curve.deciles()[1] for task, curve in curves.items()}
     return {
         "ROC": line_chart(
             "ROC curves",
-            {task: own.roc() for task, own in curves.items()},
+            {task: curve.roc() for task, curve in curves.items()},
             Axis("false positive rate", ticks=shares),
             Axis("true positive rate", ticks=shares),
             ("chance", ([0, 1], [0, 1])),

@@ -1,4 +1,9 @@
-"""Filling the tables of `esmm.stages.statistics` from an encoded log, fold by fold."""
+"""Fitting the out-of-fold target statistics of `esmm.stages.statistics` on an encoded log.
+
+There are three steps. `priors` chooses the additive model's crosses, trends and prior variances on
+a sample. `coefficients` then fits that model in one pass over all rows for each goal, and
+`target_encoding` counts each value's own rates.
+"""
 
 from functools import partial
 from typing import NamedTuple
@@ -20,13 +25,14 @@ from esmm.training.statistics.priors import fit_priors
 from esmm.training.statistics.target_encoding import fit_target_encodings
 from esmm.training.statistics.tasks import tasks_of
 
-MANY_NUMBERS, FEW_BINS = 64, (8,)  # past so many, three terms for each cost more than they give
+# With more numeric columns than this, binning each at three resolutions costs more than it gives.
+MANY_NUMBERS, FEW_BINS = 64, (8,)
 
 
 class Statistics(NamedTuple):
     target_statistics: TargetStatistics
-    of_slots: NDArray[np.float32]  # each slot's effect on the click logit
-    sums: NDArray[np.float32]  # that the rates are made from
+    of_slots: NDArray[np.float32]  # each slot's term in the click logit, relative to the first slot
+    sums: NDArray[np.float32]  # the counts behind the target encodings, which an update adds to
     priors: Priors
 
 
@@ -39,22 +45,24 @@ def fit_statistics(encoder: Encoder, dataset: Dataset, settings: Settings) -> St
     design = Design(
         Terms(sizes, numbers, bins=BINS if numbers <= MANY_NUMBERS else FEW_BINS), encoder.slots
     )
-    may_trend = [FIRST_TERM + at for at, f in enumerate(encoder.singles) if f.aspect == "value"]
+    may_trend = [
+        FIRST_TERM + index for index, f in enumerate(encoder.singles) if f.aspect == "value"
+    ]
     design, priors = current_process_group().from_leader(
         partial(fit_priors, design, tasks, settings.crosses, may_trend)
     )
     start = partial(initial_posteriors, design, priors)
     intercepts, coefficients, of_slots = fit_coefficients(design, tasks, start, settings.seed)
     rates, embedded, sums = fit_target_encodings(sizes, tasks)
-    used = Priors(
-        units=(tasks[0].unit, tasks[1].unit),
-        rates=(tasks[0].rate, tasks[1].rate),
-        transfer=priors[1].transfer[FIRST_TERM : design.first_slope].tolist(),
+    stored_priors = Priors(
+        units=[task.unit_weight for task in tasks],
+        rates=[task.base_rate for task in tasks],
+        transfer=[prior.transfer[FIRST_TERM : design.first_slope].tolist() for prior in priors],
         trending=[column - FIRST_TERM for column in design.trending if column >= FIRST_TERM],
     )
     return Statistics(
         TargetStatistics(design.terms, intercepts, coefficients, rates, embedded),
         of_slots,
         sums,
-        used,
+        stored_priors,
     )

@@ -1,4 +1,4 @@
-"""How much each column's effects vary, which pairs interact and what drifts, all from a sample."""
+"""Choosing the additive model's priors, crosses and trends on a sample, by empirical Bayes."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -20,19 +20,24 @@ from esmm.training.statistics.tasks import Task
 SAMPLE_ROWS, SAMPLE_CELLS = 300_000, 10_000_000
 ROUNDS = 10
 INTERCEPT_VARIANCE, FIRST_VARIANCE = 0.1, 0.05
-TYPICAL_VARIANCE = 0.003  # counts as one more effect. Most terms have next to none.
-FEW_NUMBERS = 10  # more of them share the typical variance of these, since more are then noise
-COMMON_TRANSFER, OWN_TRANSFER = 0.25, 0.08  # variances
-CROSSED_TERMS = 24  # the strongest, whose pairs are tried
+# A column's variance is shrunk towards this with the weight of one coefficient. Most are near 0.
+TYPICAL_VARIANCE = 0.003
+FEW_NUMBERS = 10  # more numbers than this share these ones' typical variance, as most are noise
+# The prior variances of the transfer that all columns share, and of a column's deviation from it.
+COMMON_TRANSFER, OWN_TRANSFER = 0.25, 0.08
+CROSSED_TERMS = 24  # all pairs of this many of the strongest terms are tried as crosses
 MOST_TRENDS = 4
-LEAST_DISPERSION = 3
+LEAST_DISPERSION = 3  # the z-score that a cross or a trend needs
 
 Floats = NDArray[np.float64]
 Candidate = TypeVar("Candidate")
 
 
 class Prior(NamedTuple):
-    """For each column: an effect is drawn around `transfer` times its click effect."""
+    """One goal's Gaussian priors, with an entry for each column.
+
+    A coefficient's prior mean is `transfer` times the same coefficient of the goal's parent.
+    """
 
     variances: Floats
     transfer: Floats
@@ -41,73 +46,93 @@ class Prior(NamedTuple):
 def fit_priors(
     design: Design, tasks: Sequence[Task], most_crosses: int, may_trend: Sequence[int]
 ) -> tuple[Design, list[Prior]]:
-    """`design` with crosses and trends, and each task's prior."""
+    """Return `design` with the chosen crosses and trends, and each task's prior."""
     most_rows = min(SAMPLE_ROWS, SAMPLE_CELLS // len(design.sizes))
     samples = [task.sample(most_rows) for task in tasks]
 
     def fits(design: Design) -> list["_Fit"]:
-        of_clicks = _Fit(tasks[0], samples[0], design)
-        return [of_clicks, _Fit(tasks[1], samples[1], design, of_clicks.coefficients)]
+        by_goal: list[_Fit] = []
+        for task, rows in zip(tasks, samples, strict=True):
+            parent = task.goal.parent
+            parent_coefficients = () if parent is None else by_goal[parent].coefficients
+            by_goal.append(_Fit(task, rows, design, parent_coefficients))
+        return by_goal
 
     fitted = fits(design)
     crosses = sorted({cross for fit in fitted for cross in fit.crosses(most_crosses)})
     trending = sorted({column for fit in fitted for column in fit.trends(may_trend)})
     if crosses or trending:
-        del fitted  # its sample is as large as the next
+        del fitted  # this frees the samples' memory before the next fits
         design = replace(design, terms=design.terms.crossed(crosses), trending=tuple(trending))
         fitted = fits(design)
     return design, [fit.prior for fit in fitted]
 
 
 class _Fit:
-    """The additive model on a sample, with each column's prior fitted too (empirical Bayes)."""
+    """One goal's additive model on a sample, fitted together with each column's prior."""
 
     def __init__(
-        self, task: Task, rows: Rows, design: Design, of_clicks: Sequence[Floats] = ()
+        self, task: Task, rows: Rows, design: Design, parent_coefficients: Sequence[Floats] = ()
     ) -> None:
         self.task, self.rows, self.design = task, rows, design
         sizes = design.sizes
         self.codes = np.empty((len(sizes), len(rows)), np.int32)
-        self.amounts = np.empty((len(sizes) - design.first_slope, len(rows)), np.float32)
-        for at in chunks(len(rows), 1 << 14):
-            codes, amounts = design.columns(task, rows[at])
-            self.codes[:, at], self.amounts[:, at] = codes.T, amounts.T
-        self.rates = RowRates(task.trials(rows), task.rate)
+        self.covariates = np.empty((len(sizes) - design.first_slope, len(rows)), np.float32)
+        for chunk in chunks(len(rows), 1 << 14):
+            codes, covariates = design.columns(task, rows[chunk])
+            self.codes[:, chunk], self.covariates[:, chunk] = codes.T, covariates.T
+        self.rates = RowRates(task.trials(rows), task.base_rate)
         self.coefficients = [np.zeros(size) for size in sizes]
         self.prior = Prior(np.full(len(sizes), FIRST_VARIANCE), np.zeros(len(sizes)))
         self.prior.variances[INTERCEPT] = INTERCEPT_VARIANCE
-        self.explained, self.alone, self.votes = np.zeros((3, len(sizes)))
+        self.explained, self.unpooled_transfer, self.transfer_precision = np.zeros((3, len(sizes)))
         self.typical = np.full(len(sizes), TYPICAL_VARIANCE)
-        self.typical[design.of_numbers] *= min(1, FEW_NUMBERS / max(design.terms.numbers, 1))
-        # Slopes go first, so that bins are left with only what bends.
+        self.typical[design.number_columns] *= min(1, FEW_NUMBERS / max(design.terms.numbers, 1))
+        # Slopes go first, so that the bins are left with only the non-linear part.
         order = [*range(design.first_slope, len(sizes)), *range(SLOT, design.first_slope)]
         for column in order * ROUNDS:
-            transfers = of_clicks and column != SLOT
-            self._refit(column, of_clicks[column] if transfers else np.zeros(sizes[column]))
+            transfers = parent_coefficients and column != SLOT
+            self._refit(
+                column, parent_coefficients[column] if transfers else np.zeros(sizes[column])
+            )
 
-    def _refit(self, column: int, of_clicks: Floats) -> None:
+    def _refit(self, column: int, parent_coefficients: Floats) -> None:
         variance, transfer = self.prior.variances[column], self.prior.transfer[column]
-        coefficients, centres = self.coefficients[column], transfer * of_clicks
+        coefficients, prior_means = self.coefficients[column], transfer * parent_coefficients
         slope = column - self.design.first_slope
-        amounts = self.amounts[slope] if slope >= 0 else np.empty(0, np.float32)
-        information = self.rates.step(self.codes[column], amounts, coefficients, centres, variance)
-        determined, own = information / (information + 1 / variance), coefficients - centres
-        self.prior.variances[column] = (_dot(own, own) + self.typical[column]) / (
+        covariates = self.covariates[slope] if slope >= 0 else np.empty(0, np.float32)
+        information = self.rates.step(
+            self.codes[column], covariates, coefficients, prior_means, variance
+        )
+        determined, deviations = (
+            information / (information + 1 / variance),
+            coefficients - prior_means,
+        )
+        self.prior.variances[column] = (_dot(deviations, deviations) + self.typical[column]) / (
             determined.sum() + 1
         )
         self._refit_transfer(
-            column, _dot(of_clicks, own) / variance, _dot(determined, of_clicks**2) / variance
+            column,
+            _dot(parent_coefficients, deviations) / variance,
+            _dot(determined, parent_coefficients**2) / variance,
         )
         self.explained[column] = _dot(information, coefficients**2)
 
-    def _refit_transfer(self, column: int, pull: float, information: float) -> None:
-        """Each column's lies around one that all share, which few conversions can still settle."""
+    def _refit_transfer(self, column: int, gradient: float, information: float) -> None:
+        """Update a column's transfer, which is shrunk towards one that all columns share.
+
+        The shared transfer can be estimated even from few positives.
+        """
         transfer = self.prior.transfer[column]
-        self.alone[column] = transfer + pull / (information + 1e-9)
-        self.votes[column] = information / (1 + information * OWN_TRANSFER)
-        common = self.votes @ self.alone / (self.votes.sum() + 1 / COMMON_TRANSFER)
-        pull -= (transfer - common) / OWN_TRANSFER
-        self.prior.transfer[column] += pull / (information + 1 / OWN_TRANSFER)
+        self.unpooled_transfer[column] = transfer + gradient / (information + 1e-9)
+        self.transfer_precision[column] = information / (1 + information * OWN_TRANSFER)
+        common = (
+            self.transfer_precision
+            @ self.unpooled_transfer
+            / (self.transfer_precision.sum() + 1 / COMMON_TRANSFER)
+        )
+        gradient -= (transfer - common) / OWN_TRANSFER
+        self.prior.transfer[column] += gradient / (information + 1 / OWN_TRANSFER)
 
     def crosses(self, most: int) -> list[Cross]:
         """The pairs of terms between whose values the residuals vary most."""
@@ -131,23 +156,24 @@ class _Fit:
         dataset = self.task.dataset
         if dataset.periods is None:
             return []
-        when, (residual, variance) = dataset.periods[dataset.folds[self.rows]], self._residuals()
-        residual, variance = residual * when, variance * when**2
+        time, (residual, variance) = dataset.periods[dataset.folds[self.rows]], self._residuals()
+        residual, variance = residual * time, variance * time**2
 
         def score(column: int, residual: Floats) -> float:
             codes = self.codes[column].astype(np.int64)
             return dispersion(codes, self.design.sizes[column], residual, variance)
 
         overall = _highest({INTERCEPT: score(INTERCEPT, residual)}, 1)
-        own = residual - variance * residual.sum() / max(variance.sum(), 1e-30)
-        return overall + _highest({column: score(column, own) for column in columns}, MOST_TRENDS)
+        detrended = residual - variance * residual.sum() / max(variance.sum(), 1e-30)
+        scores = {column: score(column, detrended) for column in columns}
+        return overall + _highest(scores, MOST_TRENDS)
 
     def _residuals(self) -> tuple[Floats, Floats]:
-        """Each row's, and its variance."""
-        hit, weight, maturity, odds = self.rates.rows[:4].astype(np.float64)
+        """Each row's weighted residual, and that residual's variance."""
+        positive, weight, maturity, odds = self.rates.rows[:4].astype(np.float64)
         rate = maturity * odds / (1 + odds)
-        residual, variance = weight * (hit - rate), weight * rate * (1 - rate)
-        # Weights make it vary more.
+        residual, variance = weight * (positive - rate), weight * rate * (1 - rate)
+        # Weights inflate the variance, so it is rescaled to match the observed residuals.
         return residual, variance * (residual**2).sum() / max(variance.sum(), 1e-30)
 
 
@@ -162,7 +188,7 @@ def _crossed(
 
 
 def _dot(one: Floats, other: Floats) -> float:
-    """`@` would wake the threads of NumPy's BLAS, which then spin and slow the kernels' own."""
+    """A dot product without `@`, whose BLAS threads would spin and slow the kernels' threads."""
     return float(np.einsum("i,i", one, other))
 
 

@@ -49,29 +49,6 @@ class Task:
         weight = labels.weight[rows].astype(float) / self.unit_weight
         return Trials(positive.astype(float), weight, maturity.astype(float))
 
-    # OLD NAMES, to be removed once their callers have switched.
-    own = eligible
-
-    @property
-    def is_click(self) -> bool:
-        return not self.index
-
-    @property
-    def unit(self) -> float:
-        return self.unit_weight
-
-    @property
-    def rate(self) -> float:
-        return self.base_rate
-
-    @property
-    def tries(self) -> float:
-        return self.total_trials
-
-    @property
-    def miss_unit(self) -> float:
-        return self.negative_weight
-
 
 def tasks_of(dataset: Dataset) -> list[Task]:
     """A task for each goal, with its base rate and its weights' scale measured on all rows."""

@@ -1,10 +1,11 @@
-"""The rates and effects, going on from where they were."""
+"""Updating a model's target statistics with new rows, starting from its posteriors and counts."""
 
 import numpy as np
 from numpy.typing import NDArray
 
 from esmm.dataset.dataset import Dataset
 from esmm.features.encoder import Encoder
+from esmm.goals import CLICK
 from esmm.jit.threads import on_pytorchs_threads
 from esmm.model.model import Model
 from esmm.stages.statistics import TargetStatistics
@@ -16,7 +17,7 @@ from esmm.training.statistics.target_encoding import fit_target_encodings
 from esmm.training.statistics.tasks import Task
 from esmm.training.update.growth import grown_terms
 
-# An update keeps this share of what is known of each effect, so that the model can follow change.
+# An update keeps this share of each coefficient's precision, so that the model can follow change.
 KEPT, KEPT_OF_TRENDING = 0.99, 0.85
 
 Floats = NDArray[np.float32]
@@ -30,41 +31,41 @@ def continue_statistics(
     if target_statistics is None or priors is None:
         return None
     terms, sources = grown_terms(old, encoder)
-    coefficients, slots = (
-        target_statistics.coefficients[sources, 0],
-        old.weights["position_terms"],
-    )
-    design = Design(terms, len(slots), has_slopes=False)
+    means, old_variances = np.hsplit(target_statistics.coefficients[sources, 0], 2)
+    position_terms = old.weights["position_terms"]
+    design = Design(terms, len(position_terms), has_slopes=False)
     first, kept = int(design.starts[FIRST_TERM]), np.full(len(terms.sizes), KEPT, np.float32)
     kept[priors.trending] = KEPT_OF_TRENDING
-    # No row informs a term's code 0, so that still has the prior's variance.
-    widest = coefficients[terms.starts, 2:].repeat(terms.sizes, axis=0)
-    variances = np.minimum(coefficients[:, 2:] / kept.repeat(terms.sizes)[:, None], widest)
+    # No row informs a term's code 0, so it still has the prior's variance.
+    prior_variances = old_variances[terms.starts].repeat(terms.sizes, axis=0)
+    variances = np.minimum(old_variances / kept.repeat(terms.sizes)[:, None], prior_variances)
 
-    def start(task: Task, of_clicks: Floats) -> Floats:
-        index, posteriors = (
-            int(not task.is_click),
-            np.zeros((sum(design.sizes), 2, FOLD_TABLES), np.float32),
-        )
-        posteriors[design.starts[INTERCEPT] + 1] = [
-            [float(target_statistics.intercepts[0, index])],
-            [BETWEEN_UPDATES**2],
-        ]
-        posteriors[first:, 0], posteriors[first:, 1] = (
-            coefficients[:, index, None],
-            variances[:, index, None],
-        )
-        if task.is_click:
-            posteriors[design.starts[SLOT] + 1 : first, 0] = slots[:, None]
-        else:  # news of a value's clicks moves what is still unknown of its conversions
-            unknown = variances[:, 1] / widest[:, 1] * np.repeat(priors.transfer, terms.sizes)
-            posteriors[first:, 0] += unknown[:, None] * (of_clicks[first:] - coefficients[:, :1])
+    def initialise(task: Task, parent_means: Floats | None) -> Floats:
+        goal, parent = task.index, task.goal.parent
+        posteriors = np.zeros((sum(design.sizes), 2, FOLD_TABLES), np.float32)
+        intercept = float(target_statistics.intercepts[0, goal])
+        posteriors[design.starts[INTERCEPT] + 1] = [[intercept], [BETWEEN_UPDATES**2]]
+        posteriors[first:, 0] = means[:, goal, None]
+        posteriors[first:, 1] = variances[:, goal, None]
+        if task.goal == CLICK:
+            posteriors[design.starts[SLOT] + 1 : first, 0] = position_terms[:, None]
+        if parent is not None and parent_means is not None:
+            # A change in the parent's coefficient moves the prior mean, and that matters as far
+            # as this goal's coefficient still rests on its prior.
+            prior_share = variances[:, goal] / prior_variances[:, goal]
+            transfer = prior_share * np.repeat(priors.transfer[goal], terms.sizes)
+            parent_change = parent_means[first:] - means[:, parent, None]
+            posteriors[first:, 0] += transfer[:, None] * parent_change
         return posteriors
 
-    tasks = [Task(dataset, index, priors.units[index], priors.rates[index]) for index in (0, 1)]
-    intercepts, learned, _ = fit_coefficients(design, tasks, start, seed)
+    tasks = [
+        Task(dataset, goal, unit_weight, base_rate)
+        for goal, (unit_weight, base_rate) in enumerate(
+            zip(priors.units, priors.rates, strict=True)
+        )
+    ]
+    intercepts, coefficients, _ = fit_coefficients(design, tasks, initialise, seed)
     sizes = terms.sizes[: terms.fields]
     rates, embedded, sums = fit_target_encodings(sizes, tasks, old.sums[sources[: sum(sizes)]])
-    return Statistics(
-        TargetStatistics(terms, intercepts, learned, rates, embedded), slots, sums, priors
-    )
+    updated = TargetStatistics(terms, intercepts, coefficients, rates, embedded)
+    return Statistics(updated, position_terms, sums, priors)
