@@ -1,4 +1,4 @@
-"""A log: any number of files or frames, read as one table in batches."""
+"""A log, which is any number of files or frames that are read in batches as one table."""
 
 import re
 from collections import Counter
@@ -16,7 +16,7 @@ from esmm.data.readers import paths
 from esmm.data.readers.frames import PythonPart, frame_part, is_rows
 from esmm.data.readers.jsonlines import JsonLinesPart
 from esmm.data.readers.opening import files_read, open_files
-from esmm.data.readers.part import MOST_COLUMNS, Part
+from esmm.data.readers.part import MAX_COLUMNS, Part
 from esmm.data.records.layout import Layout, Overrides
 from esmm.data.records.nested import Nested, first_step, may_be_field
 from esmm.data.records.objects import holds_objects, undivided
@@ -31,49 +31,50 @@ _UNNAMED = re.compile(r"\s*|Unnamed: \d+|__index_level_\d+__", re.IGNORECASE)
 
 
 class _LogNames(Names):
-    """Also finds the fields and entries of nested columns."""
+    """Column names that also find the fields of nested columns, such as `user.age`."""
 
     def __init__(self, names: Iterable[str], layout: Callable[[str], Layout]) -> None:
         super().__init__(names)
-        self._outermost, self._layout = Names(self.exact), layout
+        self._top_level, self._layout = Names(self.exact), layout
 
     def find(self, name: str) -> str | None:
-        if (outermost := self._outermost.find(name)) is not None or not may_be_field(name):
-            return outermost
-        step = first_step(self._outermost, name)
+        if (top_level := self._top_level.find(name)) is not None or not may_be_field(name):
+            return top_level
+        step = first_step(self._top_level, name)
         return step and self._layout(step[0]).find(step[1])
 
 
 class Log:
-    """Columns are matched between parts by name, in any order and letter case."""
+    """The parts of a log. Their columns are matched by name, in any order and letter case."""
 
     def __init__(self, parts: Sequence[Part], settings: Settings | None = None) -> None:
         self.parts, self._settings = parts, settings
         self.date_order = settings.date_order if settings else None
         self.name = parts[0].name + (f" and {len(parts) - 1:,} more" if len(parts) > 1 else "")
-        outermost: list[str] = []
+        top_level: list[str] = []
         self.from_folders: set[str] = set()
         self.has_unnamed = False
-        self.optional: set[str] = set()  # columns that a part may lack; its batches then do too
+        # A part may lack these columns, and then its batches lack them too.
+        self.optional: set[str] = set()
         for part in parts:
             _check_header(part)
-            known = Names(outermost)
+            seen = Names(top_level)
             folders = [name for name in part.folders if not part.names.find(name)]
-            named = [name for name in part.columns if not _UNNAMED.fullmatch(name)]
-            outermost += [name for name in named + folders if not known.find(name)]
+            named_columns = [name for name in part.columns if not _UNNAMED.fullmatch(name)]
+            top_level += [name for name in named_columns + folders if not seen.find(name)]
             self.from_folders.update(folders)
-            self.has_unnamed |= len(named) < len(part.columns)
-        self.names = _LogNames(outermost, self._layout)
+            self.has_unnamed |= len(named_columns) < len(part.columns)
+        self.names = _LogNames(top_level, self._layout)
         self._layouts: dict[str, Layout] = {}
         self._expected_lengths: dict[str, int] = {}
-        self.part_rows: list[int] = []  # once the log has been read
-        sizes = [part.rows for part in parts]
-        self.rows = None if None in sizes else sum(size or 0 for size in sizes)
+        self.part_rows: list[int] = []  # This is filled in once the log has been read.
+        row_counts = [part.rows for part in parts]
+        self.rows = None if None in row_counts else sum(count or 0 for count in row_counts)
 
     @classmethod
     def open(cls, data: Any, settings: Settings, frame_name: str = "the table") -> "Log":
-        """`data` is a file, folder, glob or frame, or a list of them."""
-        sources = _listed(data)
+        """Open `data`, which is a file, folder, glob or frame, or a list of them."""
+        sources = _as_list(data)
         parts = open_files([source for source in sources if paths.is_path(source)], settings)
         if frames := [
             frame_part(source, frame_name) for source in sources if not paths.is_path(source)
@@ -99,7 +100,7 @@ class Log:
         self._expected_lengths |= {name: length for name, length in lengths.items() if length}
 
     def kept_columns(self, names: Sequence[str]) -> list[str]:
-        """What --keep means. A JSON file's record has no type to be written in: its fields do."""
+        """Resolve --keep. A record in a JSON file has no Arrow type, so its fields are kept."""
         kept = []
         for name in (self.require(name, "--keep names it. ") for name in names):
             is_json = any(isinstance(part, JsonLinesPart) for part in self.parts)
@@ -126,10 +127,10 @@ class Log:
                 lengths |= inner[name]
             else:  # another file may hold as a field what this one has as a column
                 lengths.setdefault(fields.find(name) or name, None)
-        if len(lengths) > max(MOST_COLUMNS, len(self.names.exact)):
+        if len(lengths) > max(MAX_COLUMNS, len(self.names.exact)):
             raise DataError(
                 f"With the fields of its records and the entries of its vectors, {self.name} has "
-                f"{len(lengths):,} columns, and the limit is {MOST_COLUMNS:,}. Leave out a vector "
+                f"{len(lengths):,} columns, and the limit is {MAX_COLUMNS:,}. Leave out a vector "
                 "with --ignore."
             )
         return lengths
@@ -144,7 +145,8 @@ class Log:
                 for batch in part.read([source])
             )
             for array in arrays:
-                with suppress(pa.ArrowException):  # that is reported if the column is used
+                # Such an error is reported later, if the column is used.
+                with suppress(pa.ArrowException):
                     layout.add(array)
                 if layout.is_settled:
                     break
@@ -152,87 +154,100 @@ class Log:
         return self._layouts[name]
 
     def require(self, name: str, remedy: str = "") -> str:
-        """The log's own spelling of a column's name."""
-        if (found := self.names.find(name)) is None:
+        """Return the log's spelling of a column's name, or raise an error that suggests others."""
+        if (actual_name := self.names.find(name)) is None:
             raise DataError(
                 f"{self.name} has no column {name!r}. {remedy}{choices(name, self.columns)}"
             )
-        return found
+        return actual_name
 
     def batches(self, columns: Sequence[str]) -> Iterator[Batch]:
-        return (batch for _, batch in self._worked(lambda batch: batch, columns, SINGLE_PROCESS))
+        """Yield every batch in this process, whether or not it is part of a process group."""
+        results = self._map_batches(lambda batch: batch, columns, SINGLE_PROCESS)
+        return (batch for _, batch in results)
 
     def map(
         self, label: str, work: Callable[[Batch], Result], columns: Sequence[str]
     ) -> Iterator[Result]:
-        """Each batch's result, in order. Of a team, each worker reads and works on its share."""
+        """Apply `work` to each batch, and yield the results in order, with a progress bar.
+
+        In a process group, each worker reads and processes its share, and all get every result.
+        """
         with progress.bar(label, self.rows) as advance:
-            for rows, result in self._worked(work, columns, current_process_group()):
+            for rows, result in self._map_batches(work, columns, current_process_group()):
                 yield result
                 advance(rows)
 
-    def _worked(
+    def _map_batches(
         self, work: Callable[[Batch], Result], columns: Sequence[str], process_group: ProcessGroup
     ) -> Iterator[tuple[int, Result]]:
-        """The pieces are dealt out in rounds, one to each worker."""
+        """Yield each batch's row count and result. In each round, every worker takes one piece."""
         sources = [self._sources(part, columns) for part in self.parts]
         pieces = (
             (index, piece)
             for index, (part, source) in enumerate(zip(self.parts, sources, strict=True))
             for piece in part.pieces(
-                list(dict.fromkeys(n for n, _ in source.values() if n in part.names.exact))
+                list(dict.fromkeys(name for name, _ in source.values() if name in part.names.exact))
             )
         )
         part_rows, start = [0] * len(self.parts), 0
         records: Any = None
 
-        def read_own() -> tuple[int, int] | None:
+        def read_local_piece() -> tuple[int, int] | None:
+            """Read this worker's piece of the round, and return its part and row count."""
             nonlocal records
-            own = None
+            part_and_rows = None
             for rank, (index, piece) in enumerate(islice(pieces, process_group.size)):
                 if rank == process_group.rank:
-                    own = index, len(records := piece())
-            return own
+                    part_and_rows = index, len(records := piece())
+            return part_and_rows
 
-        while (dealt := process_group.results(read_own))[0]:
-            job: Callable[[], Any] = type(None)
-            for rank, (index, rows) in enumerate(filter(None, dealt)):
+        while (round_pieces := process_group.results(read_local_piece))[0]:
+            job: Callable[[], Any] = type(None)  # A worker without rows returns None.
+            for rank, (index, rows) in enumerate(filter(None, round_pieces)):
                 if rank == process_group.rank and rows:
-                    found = self._columns(
+                    batch_columns = self._columns(
                         self.parts[index], sources[index], records, part_rows[index]
                     )
-                    job = partial(work, Batch(found, start, rows))
+                    job = partial(work, Batch(batch_columns, start, rows))
                 part_rows[index], start = part_rows[index] + rows, start + rows
-            results = zip(dealt, process_group.results(job), strict=True)
-            yield from ((own[1], result) for own, result in results if own and own[1])
+            results = zip(round_pieces, process_group.results(job), strict=True)
+            yield from ((piece[1], result) for piece, result in results if piece and piece[1])
         self.rows, self.part_rows = start, part_rows
 
     def _columns(
-        self, part: Part, sources: dict[str, tuple[str, str]], records: pa.RecordBatch, first: int
+        self,
+        part: Part,
+        sources: dict[str, tuple[str, str]],
+        records: pa.RecordBatch,
+        first_row: int,
     ) -> dict[str, Column]:
-        place, spelling = partial(_place, part, first), (part.decimal_comma, self.date_order)
+        place, notation = partial(_place, part, first_row), (part.decimal_comma, self.date_order)
         columns, nested = {}, dict[str, Nested]()
         for name, (source, rest) in sources.items():
             array = _array(part, records, source)
             if rest:
                 if source not in nested:
-                    nested[source] = Nested(Column(source, array, place, *spelling))
+                    nested[source] = Nested(Column(source, array, place, *notation))
                 length = self.vector_length(name) if rest.endswith("]") else None
                 columns[name] = nested[source].inner(rest, length)
             else:
-                columns[name] = Column(source, undivided(array), place, *spelling)
+                columns[name] = Column(source, undivided(array), place, *notation)
                 if isinstance(part, PythonPart) and holds_objects(array):
-                    columns[name].as_json = partial(part.json_cells, source, first, len(records))
+                    columns[name].as_json = partial(
+                        part.json_cells, source, first_row, len(records)
+                    )
         return columns
 
     def _sources(self, part: Part, columns: Sequence[str]) -> dict[str, tuple[str, str]]:
-        """For each of `columns`: the one of `part` that it is or lies in, and the rest."""
-        own, folders = part.names, Names(part.folders)
+        """Map each of `columns` to the column of `part` that holds it, and the path within."""
+        part_names, folders = part.names, Names(part.folders)
         sources = {}
-        for name in columns if part.columns or part.rows else ():  # an empty JSON array has none
-            if (source := own.find(name) or folders.find(name)) is not None:
+        # An empty JSON array has no columns, and lacks none.
+        for name in columns if part.columns or part.rows else ():
+            if (source := part_names.find(name) or folders.find(name)) is not None:
                 sources[name] = source, ""
-            elif self.names.find(name) and (step := first_step(own, name)):
+            elif self.names.find(name) and (step := first_step(part_names, name)):
                 sources[name] = step
             elif name not in self.optional:
                 self.require(name)
@@ -244,24 +259,24 @@ class Log:
 
 
 def input_sources(data: Any, settings: Settings) -> list[Any]:
-    """Every path and frame that a run reads."""
+    """List every path and frame that a run reads."""
     tables = [
         keyed.table for keyed in (settings.clicks, settings.conversions, *settings.join) if keyed
     ]
-    return [source for group in (data, settings.valid, *tables) for source in _listed(group)]
+    return [source for group in (data, settings.valid, *tables) for source in _as_list(group)]
 
 
 def input_files(data: Any, settings: Settings) -> list[Path]:
-    """Every file that a run reads, and so must not write."""
+    """List every file that a run reads, and therefore must not overwrite."""
     return files_read([*input_sources(data, settings), settings.init])
 
 
-def _listed(data: Any) -> Sequence[Any]:
+def _as_list(data: Any) -> Sequence[Any]:
     return data if isinstance(data, list | tuple) and not is_rows(data) else [data]
 
 
-def _place(part: Part, first: int, row: int) -> str:
-    return part.place(first + row)
+def _place(part: Part, first_row: int, row: int) -> str:
+    return part.place(first_row + row)
 
 
 def _array(part: Part, records: pa.RecordBatch, name: str) -> pa.Array:
@@ -271,12 +286,12 @@ def _array(part: Part, records: pa.RecordBatch, name: str) -> pa.Array:
 
 
 def _check_header(part: Part) -> None:
-    if len(part.columns) > MOST_COLUMNS:
+    if len(part.columns) > MAX_COLUMNS:
         raise DataError(
-            f"{part.name} has {len(part.columns):,} columns, and the limit is {MOST_COLUMNS:,}."
+            f"{part.name} has {len(part.columns):,} columns, and the limit is {MAX_COLUMNS:,}."
         )
-    repeats = len(part.names.exact) < len(part.columns)
-    for name, count in Counter(part.columns).items() if repeats else ():
+    has_repeats = len(part.names.exact) < len(part.columns)
+    for name, count in Counter(part.columns).items() if has_repeats else ():
         if count > 1 and not _UNNAMED.fullmatch(name):
             raise DataError(
                 f"{part.name} has {count} columns called {name!r}. Rename them, or add a header "

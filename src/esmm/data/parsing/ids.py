@@ -107,7 +107,7 @@ def spelled(raw: pa.Array) -> Distinct:
 
 
 def is_surely_canonical(text: pa.Array) -> bool:
-    """Check all the ids' bytes at once. If this is true, `spelled` would change none of them."""
+    """Check all the ids' bytes at once. If this is true, every id is already canonical."""
     return not text.null_count and not _MAY_NOT_BE_CANONICAL.search(characters(text).lower())
 
 

@@ -1,4 +1,7 @@
-"""Tables in memory, in and out: pandas, Polars, Arrow, and plain dicts of columns or of rows."""
+"""Readers for in-memory tables: pandas, Polars, Arrow, dicts of columns and lists of rows.
+
+Each reader can also return results as the kind of table that it was given.
+"""
 
 import json
 import math
@@ -21,10 +24,10 @@ from esmm.data.records.layout import SAMPLE, may_nest
 from esmm.data.records.objects import as_text, cell_array, text_array, undivided
 from esmm.errors import DataError
 
-FEW_ROWS = 1024  # go as one batch, however wide
+FEW_ROWS = 1024  # A frame with up to this many rows is one batch, however wide it is.
 _OBJECT = np.dtype(object)
 _encode_json = json.JSONEncoder(ensure_ascii=False, allow_nan=False).encode
-# Arrow is slow to infer them.
+# Arrow is slow to infer a type, so the common ones are looked up.
 _TYPES: dict[type | None, pa.DataType] = {
     str: pa.string(),
     int: pa.int64(),
@@ -35,6 +38,8 @@ _TYPES: dict[type | None, pa.DataType] = {
 
 
 class FramePart(Part):
+    """An in-memory table. `labels` maps column names to the frame's own keys, of any type."""
+
     rows: int
 
     def __init__(self, frame: Any, name: str, labels: Sequence[Any], rows: int) -> None:
@@ -49,31 +54,36 @@ class FramePart(Part):
 
     @abstractmethod
     def first_rows(self) -> Any:
-        """The first `SAMPLE` rows, as a frame."""
+        """Return the first `SAMPLE` rows, as a frame."""
 
     def from_table(self, table: pa.Table) -> Any:
+        """Convert an Arrow table to this kind of frame."""
         return table
 
     def nested_columns(self, *, in_text: bool) -> list[str]:
         head, nested = frame_part(self.first_rows(), self.name), []
         for name in self.distinct_columns:
-            with suppress(pa.ArrowException):  # that is reported if the column is used
+            # Such an error is reported later, if the column is used.
+            with suppress(pa.ArrowException):
                 array = head.whole(name) if name in head.labels else pa.nulls(0)
                 if may_nest(array if array.null_count < len(array) else self.whole(name)):
                     nested.append(name)
         return nested
 
     def like(self, kept: pa.Table | None, names: Sequence[str], scores: NDArray[np.float32]) -> Any:
-        """The same kind of frame, with the `kept` of this one's columns, and then the scores."""
-        own = {} if kept is None else dict(zip(kept.column_names, kept.columns, strict=True))
+        """Return a frame of this kind, with the `kept` columns followed by the scores."""
+        kept_columns = (
+            {} if kept is None else dict(zip(kept.column_names, kept.columns, strict=True))
+        )
         arrays = (pa.array(row, pa.float32()) for row in scores)
-        return self.from_table(pa.table(own | dict(zip(names, arrays, strict=True))))
+        return self.from_table(pa.table(kept_columns | dict(zip(names, arrays, strict=True))))
 
     def array(self, name: str) -> pa.Array:
-        """A column as a model that has it by this name reads it."""
+        """Return a column with each dict as one value, which is a weighted list's text."""
         return undivided(self.whole(name))
 
     def whole(self, name: str) -> pa.Array:
+        """Return a column as one contiguous array."""
         column = self.column(self.labels[name])
         if not isinstance(column, pa.ChunkedArray):
             return column
@@ -88,7 +98,10 @@ class FramePart(Part):
 
 
 def frame_part(frame: Any, name: str) -> FramePart:
-    """Arrow and pandas go without Narwhals, whose checks take longer than scoring a few rows."""
+    """Choose the reader for a frame.
+
+    Arrow and pandas bypass Narwhals, whose checks take longer than scoring a few rows.
+    """
     if isinstance(frame, FramePart):
         return frame
     if isinstance(frame, pa.Table | pa.RecordBatch):
@@ -97,15 +110,15 @@ def frame_part(frame: Any, name: str) -> FramePart:
         return PandasPart(frame, name)
     if isinstance(frame, Mapping):
         lengths = {
-            len(v) if hasattr(v, "__len__") and not isinstance(v, str) else -1
-            for v in frame.values()
+            len(cells) if hasattr(cells, "__len__") and not isinstance(cells, str) else -1
+            for cells in frame.values()
         }
         if len(lengths) != 1 or -1 in lengths:
             raise DataError("A dict must hold columns of one length. For one row, give [row].")
         return ColumnsPart(frame, name, list(frame), lengths.pop())
     if is_rows(frame):
         return RowsPart(frame, name, list({label: 0 for row in frame for label in row}), len(frame))
-    return OtherPart(frame, name)
+    return NarwhalsPart(frame, name)
 
 
 def is_frame(data: Any) -> bool:
@@ -113,6 +126,7 @@ def is_frame(data: Any) -> bool:
 
 
 def is_rows(data: Any) -> bool:
+    """Whether `data` is a list of dicts, each of which is a row."""
     return isinstance(data, list) and bool(data) and all(isinstance(row, dict) for row in data)
 
 
@@ -125,6 +139,8 @@ class ArrowPart(FramePart):
 
 
 class PythonPart(FramePart):
+    """A frame whose cells can be any Python objects."""
+
     @abstractmethod
     def cells(self, label: Any) -> Any: ...
 
@@ -137,7 +153,7 @@ class PythonPart(FramePart):
         return text_array(map(_json_text, cells))
 
     def with_dicts(self, table: pa.Table) -> dict[str, list[Any]]:
-        """The table's columns, where a kept column of dicts has them again, and not their text."""
+        """Convert `table` to lists, with the original dicts in place of a kept column's text."""
         columns = dict(table.to_pydict())
         for name in columns if len(table) == self.rows else ():
             if name in self.labels and _begins_with_dict(cells := self.cells(self.labels[name])):
@@ -148,7 +164,7 @@ class PythonPart(FramePart):
 class PandasPart(PythonPart):
     def __init__(self, frame: Any, name: str) -> None:
         super().__init__(frame, name, labels := frame.columns.tolist(), len(frame.index))
-        self.places = dict(zip(labels, count()))
+        self.positions = dict(zip(labels, count()))
 
     def column(self, label: Any) -> pa.Array | pa.ChunkedArray:
         if self.rows == 1 and (array := self._only_cell(label)) is not None:
@@ -170,13 +186,13 @@ class PandasPart(PythonPart):
         return self.frame[label]
 
     def _only_cell(self, label: Any) -> pa.Array | None:
-        """Making a Series of each column would take much of a call on one row."""
-        cell = self.frame.iat[0, self.places[label]]
-        if (kind := _TYPES.get(type(cell))) is None:
+        """Read the cell of a one-row frame directly, since making a Series is much slower."""
+        cell = self.frame.iat[0, self.positions[label]]
+        if (dtype := _TYPES.get(type(cell))) is None:
             is_time = type(cell) is sys.modules["pandas"].Timestamp and cell.tz is None
             return pa.array(np.array([cell.asm8])) if is_time else None
         try:
-            return pa.array([cell], kind, from_pandas=True)
+            return pa.array([cell], dtype, from_pandas=True)
         except (OverflowError, UnicodeEncodeError):
             return None
 
@@ -184,32 +200,38 @@ class PandasPart(PythonPart):
         return self.frame.head(SAMPLE)
 
     def like(self, kept: pa.Table | None, names: Sequence[str], scores: NDArray[np.float32]) -> Any:
-        if scores.shape[1] != self.rows:  # it was one of several
+        if scores.shape[1] != self.rows:  # This frame was one of several in the log.
             return super().like(kept, names, scores).to_pandas()
-        # Through Arrow, pandas would lose its index, and turn integers with gaps into floats.
-        make = sys.modules["pandas"].DataFrame  # a subclass may want other arguments, or columns
-        found = make(scores.T, self.frame.index, _pandas_index(make, *names).view(), copy=False)
-        for at, name in enumerate([] if kept is None else kept.column_names):
+        # Going through Arrow would lose the index, and turn integers with missing values into
+        # floats.
+        # The frame's own class is not used, since a subclass may need other arguments or columns.
+        frame_class = sys.modules["pandas"].DataFrame
+        result = frame_class(
+            scores.T, self.frame.index, _pandas_index(frame_class, *names).view(), copy=False
+        )
+        for position, name in enumerate([] if kept is None else kept.column_names):
             assert kept is not None
             label = self.labels.get(name, name)
             cells = self.frame[label] if name in self.labels else kept[name].to_pandas()
-            found.insert(at, label, cells.array)
-        return found
+            result.insert(position, label, cells.array)
+        return result
 
 
 def _begins_with_dict(cells: Any) -> bool:
-    """Arrow would make a field of every key that any dict has."""
+    """Whether the first value is a dict. Arrow would make a field of every key of every dict."""
     filled = (cell for cell in cells if cell is not None and not isinstance(cell, float))
     return isinstance(next(filled, None), dict)
 
 
 @cache
-def _pandas_index(make: Any, *names: str) -> Any:
-    """It takes longer to make than the rest of a small frame."""
-    return make(columns=names).columns
+def _pandas_index(frame_class: Any, *names: str) -> Any:
+    """Cache the column index, which takes longer to build than the rest of a small frame."""
+    return frame_class(columns=names).columns
 
 
 class ColumnsPart(PythonPart):
+    """A dict of columns."""
+
     def cells(self, label: Any) -> Any:
         return self.frame[label]
 
@@ -221,7 +243,7 @@ class ColumnsPart(PythonPart):
 
 
 class RowsPart(PythonPart):
-    """A row that lacks a column has a missing value there."""
+    """A list of dicts. A row that lacks a column has a missing value there."""
 
     def cells(self, label: Any) -> Any:
         return [row.get(label) for row in self.frame]
@@ -234,7 +256,9 @@ class RowsPart(PythonPart):
         return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
 
-class OtherPart(FramePart):
+class NarwhalsPart(FramePart):
+    """Any other frame that Narwhals supports, such as a Polars one."""
+
     def __init__(self, native: Any, name: str) -> None:
         import narwhals as nw
 
@@ -268,10 +292,11 @@ class OtherPart(FramePart):
 def _json_text(cell: Any) -> str | None:
     if not isinstance(cell, dict | list | tuple | np.ndarray):
         return as_text(_json_value(cell))
-    try:
+    with suppress(TypeError, ValueError, RecursionError):
         return _encode_json(cell)
-    except (TypeError, ValueError):
+    with suppress(RecursionError):  # A dict that contains itself has no JSON.
         return _encode_json(_json_value(cell))
+    return as_text(cell)
 
 
 def _json_value(value: Any) -> Any:
@@ -288,29 +313,32 @@ def _json_value(value: Any) -> Any:
 
 
 def from_values(values: Any) -> pa.Array:
-    """Python's own values. Those of mixed kinds go as text, as in a JSON Lines file."""
-    typed = _typed(values)
+    """Convert Python values. If their types are mixed, they become text, as in JSON Lines."""
+    typed = _try_typed_array(values)
     return text_array(values) if typed is None else typed
 
 
 def _from_cells(values: Any) -> pa.Array:
-    """As `from_values`, but dicts keep their fields."""
-    typed = _typed(values)
+    """Do what `from_values` does, except that dicts keep their fields."""
+    typed = _try_typed_array(values)
     return cell_array(list(values)) if typed is None else typed
 
 
-def _typed(values: Any) -> pa.Array | None:
-    if isinstance(values, np.ndarray) and values.ndim > 1:  # a vector in each row
+def _try_typed_array(values: Any) -> pa.Array | None:
+    """Convert values of one type. Return None if they are mixed, are dicts or don't fit."""
+    if isinstance(values, np.ndarray) and values.ndim > 1:  # Each row holds a vector.
         values = list(values)
     if isinstance(values, list | tuple):
-        kinds = set(map(type, values)) - {type(None)}
-        kind = _TYPES.get(next(iter(kinds), None))
-        if len(kinds) > 1 or (kind is None and any(issubclass(k, dict) for k in kinds)):
+        cell_types = set(map(type, values)) - {type(None)}
+        dtype = _TYPES.get(next(iter(cell_types), None))
+        if len(cell_types) > 1 or (
+            dtype is None and any(issubclass(cell_type, dict) for cell_type in cell_types)
+        ):
             return None
     elif getattr(values, "dtype", None) is _OBJECT and _begins_with_dict(values):
         return None
     else:
-        kind = None
+        dtype = None
     with suppress(pa.ArrowException, OverflowError, UnicodeEncodeError):
-        return pa.array(values, kind)
+        return pa.array(values, dtype)
     return None

@@ -1,4 +1,4 @@
-"""JSON Lines and JSON. Values are kept as text, as in a CSV file."""
+"""A reader for JSON Lines and JSON files. Values are kept as text, as in a CSV file."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from esmm.data.parsing.columns import encodable
 from esmm.data.readers.jsonrecords import JsonRecords, Record
-from esmm.data.readers.part import MOST_COLUMNS, Piece
+from esmm.data.readers.part import MAX_COLUMNS, Piece
 from esmm.data.readers.textfile import LONGEST_LINE, TextPart
 from esmm.data.records.layout import may_nest
 from esmm.data.records.objects import cell_array
@@ -19,36 +19,39 @@ from esmm.runtime.files import Scratch
 
 
 class _Block(NamedTuple):
-    at: slice
+    """The location of one parsed batch in the temporary file."""
+
+    byte_range: slice
     schema: pa.Schema
     rows: int
 
 
 class JsonLinesPart(TextPart):
-    """Python parses it, which is slow. So that is done once, into a temporary file."""
+    """A JSON file. Parsing in Python is slow, so it is done once, into a temporary Arrow file."""
 
     def __init__(self, path: Path, encoding: str | None, scratch: Path | None) -> None:
         super().__init__(path, encoding)
         names: dict[str, None] = {}
         self._nested: set[str] = set()
-        with Scratch(scratch) as space:
-            (folder := space.unused_name()).mkdir(mode=0o700)
-            file, self._blocks = space.enter_context((folder / "rows").open("wb")), []
+        with Scratch(scratch) as scratch_space:
+            (folder := scratch_space.unused_name()).mkdir(mode=0o700)
+            file, self._blocks = scratch_space.enter_context((folder / "rows").open("wb")), []
             for objects in self._chunks():
                 # Writers leave out a key whose value is missing, so any line may bring a new one.
                 names |= (keys := dict.fromkeys(chain.from_iterable(objects)))
-                if len(names) > MOST_COLUMNS:  # the log refuses it
+                if len(names) > MAX_COLUMNS:  # `Log` then refuses the file.
                     break
                 batch = pa.record_batch(
                     {encodable(key): _array([row.get(key) for row in objects]) for key in keys}
                 )
                 self._nested.update(name for name in batch.schema.names if may_nest(batch[name]))
-                at = slice(file.tell(), file.tell() + file.write(batch.serialize()))
-                self._blocks.append(_Block(at, batch.schema, len(objects)))
+                byte_range = slice(file.tell(), file.tell() + file.write(batch.serialize()))
+                self._blocks.append(_Block(byte_range, batch.schema, len(objects)))
             file.flush()
-            # The map outlives the file. Python's own would keep it open, and a log may have many.
+            # The map outlives the file. Python's mmap would hold a descriptor for each of a log's
+            # files.
             with pa.memory_map(file.name) as stored:
-                self._stored = stored.read_buffer()
+                self._parsed_rows = stored.read_buffer()
         self.columns = list(map(encodable, names))
         self.rows = sum(block.rows for block in self._blocks)
 
@@ -65,9 +68,9 @@ class JsonLinesPart(TextPart):
         return (partial(self._read, block, columns or self.columns[:1]) for block in self._blocks)
 
     def _read(self, block: _Block, names: Sequence[str]) -> pa.RecordBatch:
-        batch = pa.ipc.read_record_batch(self._stored[block.at], block.schema)
-        own, absent = set(block.schema.names), pa.nulls(block.rows, pa.string())
-        return pa.record_batch({name: batch[name] if name in own else absent for name in names})
+        batch = pa.ipc.read_record_batch(self._parsed_rows[block.byte_range], block.schema)
+        present, absent = set(block.schema.names), pa.nulls(block.rows, pa.string())
+        return pa.record_batch({name: batch[name] if name in present else absent for name in names})
 
     @contextmanager
     def _records(self) -> Iterator[JsonRecords]:

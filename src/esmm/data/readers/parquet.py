@@ -1,4 +1,4 @@
-"""Parquet files."""
+"""A reader for Parquet files."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -23,8 +23,8 @@ class ParquetPart(Part):
 
     def nested_columns(self, *, in_text: bool) -> list[str]:
         types = {name: self._schema.field(name).type for name in self.distinct_columns}
-        nested = [name for name, kind in types.items() if may_nest(pa.nulls(0, kind))]
-        texts = [name for name, kind in types.items() if kind in (pa.string(), pa.large_string())]
+        nested = [name for name, dtype in types.items() if may_nest(pa.nulls(0, dtype))]
+        texts = [name for name, dtype in types.items() if dtype in (pa.string(), pa.large_string())]
         if in_text and texts:
             with self._open() as file:
                 for batch in islice(file.iter_batches(SAMPLE, columns=texts), 1):
@@ -39,28 +39,30 @@ class ParquetPart(Part):
                 rows = batch_rows(group.num_rows, values)
                 if 0 < group.num_rows <= rows:
                     yield partial(self._whole_group, file, index, columns)
-                else:  # it can only be decoded from its start, so every worker does that
+                # A large row group can only be decoded from its start, so every worker decodes all
+                # of it.
+                else:
                     yield from (batch.slice for batch in file.iter_batches(rows, [index], columns))
 
     def _whole_group(
         self, file: pq.ParquetFile, index: int, columns: Sequence[str]
     ) -> pa.RecordBatch:
-        with self._blamed():
+        with self._reporting_damage():
             return one_batch(file.read_row_group(index, columns))
 
     @contextmanager
     def _open(self) -> Iterator[pq.ParquetFile]:
-        with pa.OSFile(self.name) as source, self._blamed():
+        with pa.OSFile(self.name) as source, self._reporting_damage():
             yield pq.ParquetFile(
                 source,
-                buffer_size=1 << 16,  # keeps a huge row group out of memory
+                buffer_size=1 << 16,  # This keeps a huge row group out of memory.
                 pre_buffer=False,
-                coerce_int96_timestamp_unit="us",  # nanoseconds overflow on Spark's 9999-12-31
+                coerce_int96_timestamp_unit="us",  # Nanoseconds overflow on Spark's 9999-12-31.
                 page_checksum_verification=True,
             )
 
     @contextmanager
-    def _blamed(self) -> Iterator[None]:
+    def _reporting_damage(self) -> Iterator[None]:
         try:
             yield
         except (pa.ArrowException, OSError) as error:

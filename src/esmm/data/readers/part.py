@@ -1,4 +1,4 @@
-"""What every reader offers."""
+"""The interface that every reader implements."""
 
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -12,22 +12,22 @@ import pyarrow as pa
 from esmm.data.parsing.columns import Names
 from esmm.data.records.layout import may_nest
 
-MOST_COLUMNS = 5000
+MAX_COLUMNS = 5000
 BATCH_ROWS = 1 << 17
-BATCH_VALUES = 1 << 22  # so that wide rows and long lists come in shorter batches
+BATCH_VALUES = 1 << 22  # This limit gives wide rows and long lists shorter batches.
 
-Piece = Callable[[], pa.RecordBatch]
+Piece = Callable[[], pa.RecordBatch]  # a batch that is not parsed until it is called
 
 
 class Part(ABC):
     """One file or frame of a log."""
 
     name: str
-    path: Path  # of a file
+    path: Path  # Only files have a path.
     columns: list[str]
-    rows: int | None = None  # an estimate is enough: it only feeds progress bars
-    decimal_comma: bool | None = False  # None where the file's form allows it, and shows none
-    folders: Mapping[str, str] = {}  # columns that the file's path holds
+    rows: int | None = None  # An estimate is enough, since it only feeds progress bars.
+    decimal_comma: bool | None = False  # None if the format allows either notation
+    folders: Mapping[str, str] = {}  # the partition columns in the file's path, with their values
 
     @cached_property
     def names(self) -> Names:
@@ -35,19 +35,19 @@ class Part(ABC):
 
     @abstractmethod
     def pieces(self, columns: Sequence[str]) -> Iterator[Piece]:
-        """All the rows in order, with at least `columns`.
+        """Yield all the rows in order, with at least `columns`.
 
-        A piece is parsed only when it is called, which must be before the next is asked for. So a
-        worker can pass over those of the others.
+        A piece is parsed only when it is called, so a worker can skip the pieces of other workers.
+        It must be called before the next piece is requested.
         """
 
     def read(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
         return (piece() for piece in self.pieces(columns))
 
     def nested_columns(self, *, in_text: bool) -> list[str]:
-        """Those that may hold records or vectors. `in_text` asks for a look at text as well.
+        """List the columns that may be nested. `in_text` also inspects text columns.
 
-        That takes reading the first rows, so a log asks it of its first part alone.
+        That means reading the first rows, so a log asks for it only in its first part.
         """
         for batch in islice(self.read(self.distinct_columns), in_text):
             return [name for name in self.distinct_columns if may_nest(batch[name])]
@@ -55,11 +55,11 @@ class Part(ABC):
 
     @property
     def distinct_columns(self) -> list[str]:
-        """Without the unnamed ones that repeat, which can't be asked for."""
+        """The columns whose names occur once. Repeated unnamed columns can't be selected."""
         return [name for name, count in Counter(self.columns).items() if count == 1]
 
     def place(self, row: int) -> str:
-        """Where a person finds the row with this number, counted from 0."""
+        """Describe where the user can find the row with this index, for an error message."""
         return f"{self.name}, row {row + 1:,}"
 
 
@@ -69,4 +69,5 @@ def one_batch(table: pa.Table) -> pa.RecordBatch:
 
 
 def batch_rows(rows: int, values: int) -> int:
+    """Choose the batch size for a table that has this many rows and values."""
     return max(1, min(BATCH_ROWS, BATCH_VALUES * rows // max(values, 1)))
