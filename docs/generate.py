@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from esmm.cli.options import FLAGS, default_text
-from esmm.settings import OF_EVALUATE, OF_PREDICT, Settings
+from esmm.settings import EVALUATE_SETTINGS, PREDICT_SETTINGS, Settings
 
 PAGE = Path(__file__).with_name("settings.md")
 HEADER = "| Group | Flag | Default | Meaning | Also in |"
@@ -13,7 +13,7 @@ def table():
     lines = [HEADER, "| --- " * 5 + "|"]
     for name, (group, placeholder, repeats) in FLAGS.items():
         flag = f"--{name.replace('_', '-')} {placeholder}".strip().replace("|", r"\|")
-        commands = {"predict": OF_PREDICT, "evaluate": OF_EVALUATE}
+        commands = {"predict": PREDICT_SETTINGS, "evaluate": EVALUATE_SETTINGS}
         also = ", ".join(command for command, names in commands.items() if name in names)
         meaning = Settings.model_fields[name].description
         lines.append(

@@ -34,8 +34,9 @@ __all__ = [
 
 keep_to_quota()
 
-# Imported on first use, so that `esmm --help` doesn't wait for PyTorch.
-_HOMES = {
+# These names are imported from their modules on first use, so that `esmm --help` doesn't
+# wait for PyTorch.
+_LAZY_NAMES = {
     "comparison": ["compare"],
     "simulation.simulator": ["simulate"],
     "estimator": ["ESMM", "load"],
@@ -46,7 +47,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    for module, names in _HOMES.items():
+    for module, names in _LAZY_NAMES.items():
         if name in names:
             return getattr(import_module(f"esmm.{module}"), name)
     raise AttributeError(f"module 'esmm' has no attribute {name!r}")

@@ -28,7 +28,7 @@ from esmm.model.pipeline import Pipeline
 from esmm.model.predictions import prediction_batches, single_batch
 from esmm.runtime import progress
 from esmm.runtime.files import Scratch
-from esmm.settings import OF_EVALUATE, OF_PREDICT, Settings
+from esmm.settings import EVALUATE_SETTINGS, PREDICT_SETTINGS, Settings
 from esmm.settings.unused import check_all_used
 from esmm.settings.values import many
 
@@ -85,7 +85,7 @@ class ESMM:
 
         The result is the kind of frame that came in, or an Arrow table for files.
         """
-        chosen, keep = self._settings_for(settings, OF_PREDICT), _names(keep)
+        chosen, keep = self._settings_for(settings, PREDICT_SETTINGS), _names(keep)
         if isinstance(data, list) and not data:
             return []
         pipeline = self._pipeline
@@ -103,7 +103,7 @@ class ESMM:
 
     def predict_to(self, data: Any, out: PathLike, keep: Columns = (), **settings: Any) -> int:
         """As `predict`, streamed to a CSV or Parquet file. Returns the number of rows."""
-        chosen = self._settings_for(settings, OF_PREDICT)
+        chosen = self._settings_for(settings, PREDICT_SETTINGS)
         check_table_output(Path(out), [*input_files(data, chosen), *self._inputs])
         check_is_no_log(Path(out), self._model.columns, self._pipeline.output_names)
         job = partial(_predict_to, self._pipeline, data, Path(out), _names(keep), chosen)
@@ -126,7 +126,7 @@ class ESMM:
             report: an HTML page to write.
         """
         other = None if against is None else _opened(against)._pipeline
-        chosen = self._settings_for(settings, OF_EVALUATE)
+        chosen = self._settings_for(settings, EVALUATE_SETTINGS)
         check_all_used(settings, chosen)
         labels = (
             differing_labels(self._model.settings, other.model.settings, settings) if other else []

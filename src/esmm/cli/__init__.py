@@ -1,4 +1,4 @@
-"""The command line: options in, text out."""
+"""The `esmm` command: its entry point, and how errors and warnings are printed."""
 
 import errno
 import gc
@@ -19,11 +19,11 @@ BAD_INPUT, BAD_USAGE, INTERRUPTED = 1, 2, 130
 
 
 def main() -> None:
-    # A scheduler's stop tidies up as Ctrl-C does.
+    # A scheduler stops a job with SIGTERM, which should clean up as Ctrl-C does.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    # A waiting thread that spins for long starves the others where the cores are shared.
+    # On shared cores, an OpenMP thread that spins for long while it waits starves the others.
     os.environ.setdefault("GOMP_SPINCOUNT", "20000")
-    # Imports make many objects and no garbage, and the collector would walk them again at exit.
+    # Imports create many objects and no garbage, so collecting often or at exit wastes time.
     gc.set_threshold(200_000)
     status = run(sys.argv[1:])
     gc.freeze()
@@ -31,7 +31,7 @@ def main() -> None:
 
 
 def run(arguments: Sequence[str]) -> int:
-    """Run one command. A fault that the user can mend is one message and a non-zero status."""
+    """Run one command. An error that the user can fix gives one message and a non-zero status."""
     try:
         with warnings.catch_warnings(action="always", category=DataWarning):
             warnings.showwarning = _warning_printer()
@@ -52,21 +52,21 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def _message(error: Exception) -> str | None:
-    """None for a fault of the program's own, which keeps its traceback."""
+    """Return the message for the user, or None for a bug, which keeps its traceback."""
     if is_out_of_memory(error):
         return "Out of memory. Raise --min-count, or lower --dim, --batch-size or --workers."
     if isinstance(error, EsmmError):
         return str(error)
     if isinstance(error, OSError):
-        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-        remedy = " Free some space, or choose another place with --out or --scratch." * full
+        is_disk_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        remedy = " Free some space, or choose another place with --out or --scratch." * is_disk_full
         where = f": {error.filename}" if error.filename else ""
         return f"{error.strerror or error}{where}.{remedy}"
     return None
 
 
 def _warning_printer() -> Callable[..., None]:
-    """One line for each distinct warning. Python forgets what it showed whenever filters change."""
+    """Print each distinct warning once. Python forgets what it showed when filters change."""
     shown: set[str] = set()
 
     def show(message: Warning | str, *_: object, **__: object) -> None:

@@ -16,13 +16,13 @@ from esmm.errors import SettingsError
 from esmm.io.outputs import MODEL, check_replaceable
 from esmm.runtime import progress
 from esmm.runtime.files import Scratch, check_output, free_name
-from esmm.settings import OF_EVALUATE, OF_PREDICT, Settings
+from esmm.settings import EVALUATE_SETTINGS, PREDICT_SETTINGS, Settings
 from esmm.settings.unused import check_all_used
 from esmm.simulation.config import SimulatorConfig
 
 app = App(
     name="esmm",
-    help="Click and conversion probabilities from a raw impression log.",
+    help="Predict click and conversion probabilities from a raw impression log.",
     version=lambda: version("esmm"),
     default_parameter=Parameter(negative=False),
     help_format="plaintext",
@@ -35,20 +35,20 @@ Data = Annotated[
 ]
 Columns = Annotated[list[str] | None, Parameter(metavar="COL", json_list=False)]
 Json = Annotated[bool, Parameter(name="--json")]
-ModelPath = Annotated[Path, Parameter(metavar="MODEL", help="A file that esmm train wrote.")]
+ModelPath = Annotated[Path, Parameter(metavar="MODEL", help="A model file from esmm train.")]
 
 _NOT_COMPARED = "method", "init", "forget_after", "checkpoints", "workers"
-_OF_INSPECT = [name for name, flag in FLAGS.items() if flag.group in ("Labels", "Columns")]
+_INSPECT_SETTINGS = [name for name, flag in FLAGS.items() if flag.group in ("Labels", "Columns")]
 
 
 @app.command(sort_key=0)
 def demo(*, rows: int = 100_000, seed: int = 0, report: Path | None = None) -> None:
-    """Simulate a shop, train, evaluate and show the results.
+    """Train and evaluate a model on a simulated shop's log, and show the results.
 
     Args:
-        rows: Impressions to train on.
-        seed: The seed of the log and of the model.
-        report: Where the HTML report goes. By default esmm-demo.html, or the next free name.
+        rows: The number of impressions to train on.
+        seed: The random seed of the log and of the model.
+        report: The HTML report to write. By default it is esmm-demo.html, or the next free name.
     """
     from esmm.cli.demo import run_demo
 
@@ -62,15 +62,15 @@ def simulate(
     out: Path,
     truth: Path | None = None,
     seed: int = 0,
-    shop: Annotated[SimulatorConfig | None, Parameter(name="*", group="SimulatorConfig")] = None,
+    simulator: Annotated[SimulatorConfig | None, Parameter(name="*", group="Simulator")] = None,
 ) -> None:
     """Write a simulated log whose true rates are known.
 
     Args:
-        rows: Impressions to write.
-        out: The log, as .csv or .parquet.
+        rows: The number of impressions to write.
+        out: The log file to write, as .csv or .parquet.
         truth: Also write each row's true pctr, pcvr and pctcvr to this file.
-        seed: Another seed gives other impressions of the same shop.
+        seed: The random seed. Another seed gives other impressions of the same users and items.
     """
     from esmm.data.writer import table_writer
     from esmm.simulation.simulator import simulated_batches
@@ -79,7 +79,7 @@ def simulate(
         raise SettingsError("--out and --truth need a file each.")
     with progress.shown(), progress.bar("Simulating", rows) as advance, ExitStack() as stack:
         writers = [stack.enter_context(table_writer(path)) for path in (out, truth) if path]
-        for batches in simulated_batches(shop or SimulatorConfig(), rows, seed):
+        for batches in simulated_batches(simulator or SimulatorConfig(), rows, seed):
             for writer, batch in zip(writers, batches, strict=False):
                 writer.write(batch)
             advance(len(batches[0]))
@@ -87,16 +87,16 @@ def simulate(
 
 
 @app.command(sort_key=2)
-@with_settings([*_OF_INSPECT, "min_count", "scratch", "quiet"])
+@with_settings([*_INSPECT_SETTINGS, "min_count", "scratch", "quiet"])
 def inspect(data: Data, /, *, settings: dict[str, Any]) -> None:
-    """Show what each column would be taken as, and the funnel's counts."""
+    """Show each column's detected type, and the counts of impressions, clicks and conversions."""
     from esmm.data.log import Log
     from esmm.training.preparation import prepare
 
-    chosen = Settings.of(settings)
-    check_all_used(settings.keys() - {"action"}, chosen)  # the funnel counts the actions
-    with progress.shown(not chosen.quiet), Scratch(chosen.scratch) as scratch:
-        prepared = prepare(Log.open(data, chosen), chosen, scratch)
+    parsed = Settings.of(settings)
+    check_all_used(settings.keys() - {"action"}, parsed)  # the funnel counts the actions
+    with progress.shown(not parsed.quiet), Scratch(parsed.scratch) as scratch:
+        prepared = prepare(Log.open(data, parsed), parsed, scratch)
     print(f"{prepared.dataset.funnel}\n{prepared.column_table()}")
     if objection := prepared.objection():
         print(f"\nTraining would stop. {objection}")
@@ -112,9 +112,9 @@ def train(data: Data, /, *, out: Path, settings: dict[str, Any]) -> None:
     """
     from esmm.data.log import input_files
 
-    check_replaceable(out, MODEL, input_files(data, chosen := Settings.of(settings)))
+    check_replaceable(out, MODEL, input_files(data, parsed := Settings.of(settings)))
     with under_torchrun():
-        start_early(chosen.workers)
+        start_early(parsed.workers)
         from esmm.estimator import ESMM
 
         model = ESMM(**settings).fit(data)
@@ -125,7 +125,7 @@ def train(data: Data, /, *, out: Path, settings: dict[str, Any]) -> None:
 
 
 @app.command(sort_key=4)
-@with_settings(OF_PREDICT, defaults=False)
+@with_settings(PREDICT_SETTINGS, defaults=False)
 def predict(
     model: ModelPath,
     data: Data,
@@ -135,10 +135,10 @@ def predict(
     keep: Columns = None,
     settings: dict[str, Any],
 ) -> None:
-    """Write pctr, pcvr and pctcvr for each row, in the rows' order.
+    """Write pctr, pcvr and pctcvr for each row, in the order of the input.
 
     Args:
-        out: The scores, as .csv, .tsv or .parquet.
+        out: The file of scores to write, as .csv, .tsv or .parquet.
         keep: Copy this column to the output, in front of the scores.
     """
     check_output(out, [model])
@@ -152,7 +152,7 @@ def predict(
 
 
 @app.command(sort_key=5)
-@with_settings(OF_EVALUATE, defaults=False)
+@with_settings(EVALUATE_SETTINGS, defaults=False)
 def evaluate(
     model: ModelPath,
     data: Data,
@@ -164,22 +164,22 @@ def evaluate(
     report: Annotated[Path | None, Parameter(metavar="FILE.html")] = None,
     settings: dict[str, Any],
 ) -> None:
-    """Show AUC, log loss and calibration on a labelled log, with their intervals.
+    """Show AUC, log loss and calibration on a labelled log, with confidence intervals.
 
-    Labels, weights and the group are found as in training, unless flags say otherwise.
+    The label, weight and group columns are those used in training, unless flags name others.
 
     Args:
         as_json: Print one JSON object with the keys ctr, cvr and ctcvr.
-        by: Also give figures for each of this column's values.
-        against: Also give paired differences from this model.
-        report: Also write a page with curves, slices and the columns that matter.
+        by: Also report the metrics for each value of this column.
+        against: Also report paired differences from this baseline model.
+        report: Also write an HTML report with curves, slices and feature importances.
     """
     from esmm.estimator import load
 
     if report:
         check_output(report, [model])
-    figures = load(model).evaluate(data, by=by or (), against=against, report=report, **settings)
-    print(json.dumps(figures.to_dict(), indent=2) if as_json else figures)
+    metrics = load(model).evaluate(data, by=by or (), against=against, report=report, **settings)
+    print(json.dumps(metrics.to_dict(), indent=2) if as_json else metrics)
     if report:
         print(f"Wrote {report}.", file=sys.stderr)
 
@@ -198,27 +198,27 @@ def compare(
     as_json: Json = False,
     settings: dict[str, Any],
 ) -> None:
-    """Train several methods on one log, and judge them on another.
+    """Train several methods on one log, and evaluate them on another.
 
     Args:
-        test: The rows to judge on.
-        method: As for train. By default the paper's seven and, without a preset, esmm-plus;
-            with --action, esm2 too.
-        repeats: Runs of each method, each with its own seed.
-        fraction: Train on this share of the rows. Several give accuracy against training size.
-        plot: Where that plot goes. By default esmm-compare.svg, or the next free name.
+        test: The test data.
+        method: A method to compare. By default these are the paper's seven, plus esmm-plus unless
+            there is a preset, and esm2 if there is an --action.
+        repeats: The number of runs of each method, each with its own seed.
+        fraction: Train on this share of the rows. Give several to plot a learning curve.
+        plot: The plot to write. By default it is esmm-compare.svg, or the next free name.
         as_json: Print one JSON object, with each method's means and runs.
     """
     from esmm import comparison
     from esmm.comparison.results import check_plot
     from esmm.data.log import input_files
 
-    if method:  # flags win over the config's method, and over what only that method would use
+    if method:  # the flags override the file's method, and settings that only it would use
         settings = without_method(settings, method)
     if plot := plot or (free_name(Path("esmm-compare.svg")) if fraction else None):
         check_plot(plot, input_files([*data, *test], Settings.parsed(settings)))
-    found = comparison.compare(data, test, method or (), repeats, fraction or (), **settings)
-    print(json.dumps(found.to_dict(), indent=2) if as_json else found)
+    results = comparison.compare(data, test, method or (), repeats, fraction or (), **settings)
+    print(json.dumps(results.to_dict(), indent=2) if as_json else results)
     if plot:
-        found.plot(plot)
+        results.plot(plot)
         print(f"Wrote {plot}.", file=sys.stderr)

@@ -1,4 +1,4 @@
-"""The commands that put a model to work elsewhere. Each needs an extra."""
+"""The commands that deploy a model. Each needs an optional extra of the package."""
 
 import os
 from pathlib import Path
@@ -13,10 +13,10 @@ from esmm.runtime.files import check_output
 
 @app.command(sort_key=7)
 def export(model: ModelPath, /, *, out: Path) -> None:
-    """Write one ONNX file that takes raw values, once it has been checked against the model.
+    """Export a model as one ONNX file that takes raw values, and verify its scores.
 
     Args:
-        out: The file, as .onnx.
+        out: The .onnx file to write.
     """
     check_output(out, [model])
     from esmm.estimator import load
@@ -37,18 +37,18 @@ def serve(
     token: str | None = None,
     no_token: bool = False,
 ) -> None:
-    """Answer POST /predict, and take up the model file again whenever it changes.
+    """Serve scores at POST /predict, and reload the model file whenever it changes.
 
     Args:
-        host: The address to listen on. Off loopback, requests need a token.
-        port: 0 takes any free port.
-        token: The bearer token to require. ESMM_TOKEN gives it without showing it to other users.
-        no_token: Require none, even off loopback.
+        host: The address to listen on. Unless it is a loopback address, requests need a token.
+        port: The port to listen on. 0 picks a free port.
+        token: The bearer token to require. Set ESMM_TOKEN instead to hide it from other users.
+        no_token: Require no token, whatever the address.
     """
     token = os.environ.get("ESMM_TOKEN") if token is None else token
     if token is not None and (no_token or not token.strip()):
-        raise SettingsError("The token is empty, or --no-token is given beside it.")
+        raise SettingsError("The token is empty, or is given together with --no-token.")
     with needing_extra("serve"):
-        from esmm import serving as server
+        from esmm import serving
 
-    server.serve(model, host, port, token and token.strip(), open_to_all=no_token)
+    serving.serve(model, host, port, token and token.strip(), open_to_all=no_token)

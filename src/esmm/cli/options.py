@@ -1,4 +1,4 @@
-"""Flags made from the settings, so that each is defined once."""
+"""Command-line flags, generated from `Settings` so that each setting is defined once."""
 
 import inspect
 import tomllib
@@ -12,7 +12,7 @@ from cyclopts import Group, Parameter
 from esmm.errors import SettingsError
 from esmm.runtime.files import check_output
 from esmm.settings import Settings
-from esmm.settings.unused import OF_COLUMN_NAMES, unused_settings
+from esmm.settings.unused import COLUMN_SETTINGS, unused_settings
 from esmm.settings.values import Flag, many
 
 Command = Callable[..., None]
@@ -26,7 +26,7 @@ FLAGS = {
 _GROUPS = {
     name: Group.create_ordered(name) for name in dict.fromkeys(f.group for f in FLAGS.values())
 }
-_CONFIG = Parameter(metavar="FILE.toml", help="Settings under the flags' names. Flags win.")
+_CONFIG = Parameter(metavar="FILE.toml", help="Read settings from this file. Flags override them.")
 
 
 def with_settings(
@@ -35,29 +35,30 @@ def with_settings(
     """Give a command `--config` and the flags `names`, and pass it what was set as `settings`.
 
     Flags stay text here; `Settings` converts and checks them as it does Python's and TOML's.
-    `defaults` says whether the help shows them. `from_config` are taken from the file alone.
+    `defaults` says whether the help shows default values. The settings `from_config` get no flag,
+    and are read only from the file.
     """
 
     def decorate(command: Command) -> Command:
         @wraps(command)
         def with_flags(*arguments: Any, config: Path | None = None, **options: Any) -> None:
-            stored = read_config(config) if config else {}
+            from_file = read_config(config) if config else {}
             # One file serves every command, so each takes the settings that apply to it.
-            Settings.parsed(stored)
+            Settings.parsed(from_file)
             settings = {
-                name: value for name, value in stored.items() if name in (*names, *from_config)
+                name: value for name, value in from_file.items() if name in (*names, *from_config)
             }
             flags = {name: options.pop(name) for name in names if name in options}
-            settings = _under_flags(settings, flags)
+            settings = _merged(settings, flags)
             if config and (out := options.get("out")):
                 check_output(out, [config])
             command(*arguments, **options, settings=settings)
 
-        own = [p for p in inspect.signature(command).parameters.values() if p.name != "settings"]
+        declared = inspect.signature(command).parameters.values()
         added = {"config": Annotated[Path | None, _CONFIG]} | {
             name: _flag(name, defaults) for name in names
         }
-        parameters = own + [
+        parameters = [p for p in declared if p.name != "settings"] + [
             inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=kind)
             for name, kind in added.items()
         ]
@@ -69,21 +70,21 @@ def with_settings(
     return decorate
 
 
-def _under_flags(config: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
-    """Flags win, also over a setting of the file that only a flag leaves without effect."""
+def _merged(config: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
+    """Flags override the file. A file's setting that a flag leaves without effect is dropped."""
     if not (config and flags):
         return config | flags
     for label in ("click", "conversion"):
         if label in flags:
             config = {name: value for name, value in config.items() if name != f"{label}s"}
     settings = config | flags
-    by_flags = unused_settings(config, Settings.parsed(settings)).keys() - flags.keys()
-    by_flags -= {*unused_settings(config, Settings.parsed(config)), *OF_COLUMN_NAMES}
-    return _without(settings, by_flags)
+    disabled = unused_settings(config, Settings.parsed(settings)).keys() - flags.keys()
+    disabled -= {*unused_settings(config, Settings.parsed(config)), *COLUMN_SETTINGS}
+    return _without(settings, disabled)
 
 
 def without_method(settings: dict[str, Any], methods: Collection[str]) -> dict[str, Any]:
-    """For `compare`, whose flags name the `methods` in place of the file's."""
+    """Drop the file's method, since the flags of `compare` name the `methods` to use."""
     loses_action = settings.get("method") == "esm2" and "esm2" not in methods
     return _without(settings, {"method", "action"} if loses_action else {"method"})
 
@@ -91,13 +92,13 @@ def without_method(settings: dict[str, Any], methods: Collection[str]) -> dict[s
 def _without(settings: dict[str, Any], names: Collection[str]) -> dict[str, Any]:
     kept = {name: value for name, value in settings.items() if name not in names}
     if "action" in names and (action := settings.get("action")):
-        # It follows the click, so it must not become a feature.
+        # The action happens after the click, so it must not become a feature.
         kept["ignore"] = [*many(settings.get("ignore", ())), action]
     return kept
 
 
 def read_config(path: Path) -> dict[str, Any]:
-    """A TOML file's settings, named as in Python or as flags."""
+    """Read a TOML file of settings, whose names may have dashes or underscores."""
     try:
         table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except ValueError as error:

@@ -1,4 +1,4 @@
-"""Scores over HTTP."""
+"""The HTTP server behind `esmm serve`."""
 
 import gc
 import ipaddress
@@ -23,26 +23,26 @@ SHUTDOWN_SECONDS = 20  # for the requests under way; Kubernetes kills after 30
 def serve(
     model: Path, host: str, port: int, token: str | None, *, open_to_all: bool = False
 ) -> None:
-    """Off loopback, a token is made where none is given, unless `open_to_all`."""
+    """Serve until stopped. A non-loopback address gets a generated token, unless `open_to_all`."""
     try:
         family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
     except (OSError, OverflowError, UnicodeError) as error:
         raise SettingsError(f"Can't listen on {host!r}: {error}.") from None
     logger.addHandler(logging.StreamHandler(sys.stderr))
     logger.setLevel(logging.INFO)
-    pa.set_cpu_count(1)  # a request is too small to gain from more
+    pa.set_cpu_count(1)  # a request is too small to gain from more threads
     app_token = token
     if token is None and not open_to_all and not ipaddress.ip_address(address[0]).is_loopback:
         app_token = secrets.token_urlsafe(32)
     app = create_app(Watched(model), app_token)
-    gc.freeze()  # or a collection would walk every module in the middle of a request
+    gc.freeze()  # otherwise a collection would walk every module in the middle of a request
 
-    # Only now, so that nothing connects to a model that isn't warm.
+    # The port opens only now, so that no client connects before the model is warmed up.
     try:
         listener = socket.create_server(address, family=family, backlog=2048)
     except OSError as error:
         raise SettingsError(f"Can't listen on {host}, port {port}: {error.strerror}.") from None
-    # Or each answer's body would wait 40 ms for its headers to be acknowledged.
+    # Without this, each response's body would wait 40 ms for its headers to be acknowledged.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     if app_token != token:
         logger.info("Off loopback, requests need a token. This run's is %s", app_token)
@@ -55,5 +55,5 @@ def serve(
         log_level="warning",
         access_log=False,
     )
-    with suppress(KeyboardInterrupt):  # raised again by Uvicorn, once the last answer has gone
+    with suppress(KeyboardInterrupt):  # Uvicorn raises it again after the last response
         uvicorn.Server(config).run([listener])

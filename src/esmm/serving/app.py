@@ -1,4 +1,4 @@
-"""The routes."""
+"""The server's routes."""
 
 import asyncio
 import secrets
@@ -39,13 +39,14 @@ def create_app(watched: Watched, token: str | None) -> FastAPI:
         yield
         following.cancel()
 
-    # Plain routes, since the columns change with the model and are checked as a file's are.
+    # The routes have no request schemas, since the columns change with the model. Values are
+    # validated by the same parsers as a file's.
     app = FastAPI(lifespan=lifespan, openapi_url=None, telemetry=_NO_TELEMETRY)
-    app.add_route("/predict", routes.guarded(routes.predict), ["POST"])
+    app.add_route("/predict", routes.authorized(routes.predict), ["POST"])
     app.add_route("/health", routes.health)
-    app.add_route("/metrics", routes.guarded(routes.metrics))
-    app.add_route("/openapi.json", routes.guarded(routes.openapi))
-    app.add_route("/docs", routes.guarded(routes.openapi))
+    app.add_route("/metrics", routes.authorized(routes.metrics))
+    app.add_route("/openapi.json", routes.authorized(routes.openapi))
+    app.add_route("/docs", routes.authorized(routes.openapi))
     return app
 
 
@@ -54,7 +55,7 @@ class _Routes:
         self.watched, self.token, self.monitoring = watched, token, Monitoring(watched)
         self.warnings = DataWarnings()
 
-    def guarded(self, endpoint: Endpoint) -> Endpoint:
+    def authorized(self, endpoint: Endpoint) -> Endpoint:
         async def with_token(request: Request) -> Response:
             if self._is_trusted(request):
                 return await endpoint(request)
@@ -77,7 +78,7 @@ class _Routes:
             response = JSONResponse({"detail": str(error)}, _STATUSES.get(type(error), 422))
             if isinstance(error, StalledError):
                 response.headers["Connection"] = "close"
-        except asyncio.CancelledError:  # by Uvicorn, which would else log a traceback
+        except asyncio.CancelledError:  # at shutdown; Uvicorn would otherwise log a traceback
             response = JSONResponse({"detail": "The server has stopped."}, 503)
         except ClientDisconnect:
             response = Response(status_code=400)
@@ -87,13 +88,13 @@ class _Routes:
 
     async def health(self, request: Request) -> Response:
         served, error = self.watched.current, self.watched.error
-        more = {
+        details = {
             "sha256": served.sha256,
             "drift": list(served.alarms().values()),
             "warnings": self.warnings.recent(),
             "reload_error": error or None,
         }
-        return JSONResponse({"status": "ok"} | (more if self._is_trusted(request) else {}))
+        return JSONResponse({"status": "ok"} | (details if self._is_trusted(request) else {}))
 
     async def metrics(self, _: Request) -> Response:
         return Response(generate_latest(self.monitoring.registry), media_type=CONTENT_TYPE_LATEST)
@@ -114,7 +115,7 @@ class _Routes:
     def _is_trusted(self, request: Request) -> bool:
         if self.token is None:
             return True
-        scheme, _, given = request.headers.get("authorization", "").partition(" ")
+        scheme, _, token = request.headers.get("authorization", "").partition(" ")
         return scheme.lower() == "bearer" and secrets.compare_digest(
-            given.strip().encode("latin-1"), self.token.encode()
+            token.strip().encode("latin-1"), self.token.encode()
         )

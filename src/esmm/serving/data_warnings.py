@@ -7,11 +7,11 @@ import time
 from esmm.serving.served import logger
 
 KEPT_SECONDS = 600
-MOST_SUBJECTS = 50
+MAX_SUBJECTS = 50
 
 
 class DataWarnings:
-    """One warning for each column is logged and kept, and then none for `KEPT_SECONDS`."""
+    """Logs and keeps one warning for each column, and drops further ones for `KEPT_SECONDS`."""
 
     def __init__(self) -> None:
         self._lock, self._by_subject = threading.Lock(), dict[str, tuple[float, str]]()
@@ -26,10 +26,12 @@ class DataWarnings:
         subject = column[1] if column else re.sub(r"'[^']*'|[\d,.]+", "", message)
         with self._lock:
             self._forget_old()
-            if subject not in self._by_subject and len(self._by_subject) < MOST_SUBJECTS:
+            if subject not in self._by_subject and len(self._by_subject) < MAX_SUBJECTS:
                 self._by_subject[subject] = time.monotonic(), message
                 logger.warning(message)
 
     def _forget_old(self) -> None:
         oldest = time.monotonic() - KEPT_SECONDS
-        self._by_subject = {key: at for key, at in self._by_subject.items() if at[0] > oldest}
+        self._by_subject = {
+            subject: entry for subject, entry in self._by_subject.items() if entry[0] > oldest
+        }

@@ -8,7 +8,7 @@ from prometheus_client.registry import Collector
 
 from esmm.serving.served import Watched
 
-_SECONDS = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 5)
+_LATENCY_BUCKETS = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 5)
 
 
 class Monitoring(Collector):
@@ -19,7 +19,10 @@ class Monitoring(Collector):
         )
         self.rows = Counter("esmm_rows", "Rows scored.", registry=registry)
         self.seconds = Histogram(
-            "esmm_request_seconds", "Time to answer /predict.", buckets=_SECONDS, registry=registry
+            "esmm_request_seconds",
+            "Time to answer /predict.",
+            buckets=_LATENCY_BUCKETS,
+            registry=registry,
         )
         ProcessCollector(registry=registry)
         registry.register(self)
@@ -34,8 +37,8 @@ class Monitoring(Collector):
         gauges = [
             GaugeMetricFamily(name, meaning, labels=["column"])
             for name, meaning in {
-                "esmm_unseen_or_missing_share": "Of a column's recent values.",
-                "esmm_unseen_or_missing_usual_share": "As validation showed it.",
+                "esmm_unseen_or_missing_share": "The share among a column's recent values.",
+                "esmm_unseen_or_missing_usual_share": "The same share at validation.",
                 "esmm_drift": "1 where a column's recent values differ from training's.",
             }.items()
         ]
@@ -44,6 +47,8 @@ class Monitoring(Collector):
         for column, shares in served.pipeline.drift.shares().items():
             for gauge, value in zip(gauges, (*shares, column in alarms), strict=True):
                 gauge.add_metric([column], value)
-        for key in alarms.keys() - served.pipeline.drift.check.names:  # of a side table
+        for key in (
+            alarms.keys() - served.pipeline.drift.check.names
+        ):  # alarms about a side table's key
             gauges[-1].add_metric([key], 1)
         yield from gauges

@@ -10,7 +10,7 @@ _TIMED_OUT = b"HTTP/1.1 408 Request Timeout\r\nContent-Length: 0\r\nConnection: 
 
 
 class ImpatientProtocol(HttpToolsProtocol):
-    """It drops a client that stalls in its headers, or in a body that was refused unread.
+    """Drops a client that stalls in its headers, or in a body that was refused without reading.
 
     It overrides only the callbacks that asyncio and httptools document.
     """

@@ -1,4 +1,4 @@
-"""From a request's body to a batch of columns, or to a refusal that names the row and column."""
+"""Turns a request's body into a batch of columns. An error names the row and the column."""
 
 import asyncio
 import re
@@ -17,7 +17,7 @@ from esmm.features.given_lists import GivenLists
 from esmm.model.model import Model
 
 MOST_BYTES, MOST_ROWS = 16 << 20, 10_000
-STALL_SECONDS = 8  # without a byte of a request that has begun
+STALL_SECONDS = 8  # how long to wait for the next byte of a request
 _ABSENT, _REQUIRED, _CONTEXT = object(), object(), "the context"
 _STRINGS = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"?', re.DOTALL)
 _SHAPE = 'Send {"rows": [{column: value, ...}, ...]}, with an optional "context": {column: value}.'
@@ -26,7 +26,7 @@ Row = dict[str, Any]
 
 
 class TooLargeError(DataError):
-    """A request is past a limit."""
+    """A request exceeds a size limit."""
 
 
 class MalformedError(DataError):
@@ -38,11 +38,11 @@ class StalledError(DataError):
 
 
 async def read_body(length: str | None, chunks: AsyncIterator[bytes]) -> bytes:
-    """It stops as soon as the body shows itself to be too large."""
+    """Read a request's body, and stop as soon as it proves to be too large."""
     too_long = TooLargeError(f"A body may have {MOST_BYTES >> 20} MB. Send fewer rows at a time.")
     if int(length or 0) > MOST_BYTES:
         raise too_long
-    body, braces, looked_at = bytearray(), 0, 0
+    body, braces, checked_bytes = bytearray(), 0, 0
     try:
         async with asyncio.timeout(STALL_SECONDS) as limit:
             async for chunk in chunks:
@@ -50,10 +50,10 @@ async def read_body(length: str | None, chunks: AsyncIterator[bytes]) -> bytes:
                 braces += chunk.count(b"{")
                 if len(body) > MOST_BYTES:
                     raise too_long
-                if braces > MOST_ROWS and len(body) > 1.5 * looked_at:
+                if braces > MOST_ROWS and len(body) > 1.5 * checked_bytes:
                     _check_count(_rows_begun(body))
-                    looked_at = len(body)
-                if chunk:  # a slow upload may take any time in all
+                    checked_bytes = len(body)
+                if chunk:  # a slow upload may take any total time, as long as data keeps coming
                     limit.reschedule(asyncio.get_running_loop().time() + STALL_SECONDS)
     except TimeoutError:
         raise StalledError(f"No part of the body came for {STALL_SECONDS} s.") from None
@@ -61,7 +61,7 @@ async def read_body(length: str | None, chunks: AsyncIterator[bytes]) -> bytes:
 
 
 def parse(body: bytes) -> tuple[list[Row], Row]:
-    """The rows and the context."""
+    """Return a request's rows and its context."""
     try:
         request = pydantic_core.from_json(body)
     except ValueError as error:
@@ -75,22 +75,30 @@ def parse(body: bytes) -> tuple[list[Row], Row]:
         raise DataError(f"The body has an unknown key, {excerpt(key)}. {_SHAPE}")
     _check_count(len(rows))
     if set(map(type, rows)) - {dict}:
-        index = next(at for at, row in enumerate(rows) if not isinstance(row, dict))
+        index = next(index for index, row in enumerate(rows) if not isinstance(row, dict))
         raise DataError(f"{_place(index)} is not an object. {_SHAPE}")
     return rows, context or {}
 
 
 def batch_of(rows: list[Row], context: Row, model: Model) -> tuple[Batch, dict[str, GivenLists]]:
-    """A row's own value goes before the context's. The context's lists come apart, and once."""
-    own, given = Names(set().union(*rows)), Names(context)
-    if any(own.find_holder(name) or given.find_holder(name) for name in model.nested_columns):
+    """Build a request's batch. A row's value takes precedence over the context's.
+
+    The context's lists are returned separately, so that each is encoded once and not for each row.
+    """
+    row_names, context_names = Names(set().union(*rows)), Names(context)
+    if any(
+        row_names.find_holder(name) or context_names.find_holder(name)
+        for name in model.nested_columns
+    ):
         rows, context = with_fields(rows, context, model.nested_columns, _place)
-        own, given = Names(set().union(*rows)), Names(context)
+        row_names, context_names = Names(set().union(*rows)), Names(context)
     columns, lists, needed = {}, {}, model.columns
     # The parts of a key are joined row by row, unless the context alone has them all.
-    row_keys = Names(n for side in model.sides if any(map(own.find, side.key)) for n in side.key)
+    row_keys = Names(
+        n for side in model.sides if any(map(row_names.find, side.key)) for n in side.key
+    )
     for name, role in (needed | model.optional_columns).items():
-        in_rows, in_context = own.find(name), given.find(name)
+        in_rows, in_context = row_names.find(name), context_names.find(name)
         if in_context is None:
             if in_rows is not None or name in needed:
                 default = _REQUIRED if name in needed else None
@@ -125,14 +133,14 @@ def _column(name: str, cells: list[Any]) -> Column:
 
 
 def _given_lists(name: str, shared: Any, cells: list[Any], rows: int) -> GivenLists:
-    """The context's list, and then those of the rows that have their own."""
-    with_own = [row for row, cell in enumerate(cells) if cell is not _ABSENT]
+    """The first cell is the context's list, and the others are the lists that rows bring."""
+    rows_with_list = [row for row, cell in enumerate(cells) if cell is not _ABSENT]
     cell_of_row = np.zeros(rows, np.int64)
-    cell_of_row[with_own] = 1 + np.arange(len(with_own))
-    values = from_values([shared, *(cells[row] for row in with_own)])
+    cell_of_row[rows_with_list] = 1 + np.arange(len(rows_with_list))
+    values = from_values([shared, *(cells[row] for row in rows_with_list)])
 
     def place(cell: int) -> str:
-        return _place(with_own[cell - 1]) if cell else _CONTEXT
+        return _place(rows_with_list[cell - 1]) if cell else _CONTEXT
 
     return GivenLists(Column(name, values, place, unrelated=True), cell_of_row)
 
@@ -152,7 +160,7 @@ def _check_count(rows: int) -> None:
 
 
 def _rows_begun(body: bytearray) -> int:
-    """In the beginning of a body: the objects that open in a list in the outermost object."""
+    """Count the rows in a partial body: the objects that open in a list of the outermost object."""
     marks = np.frombuffer(re.sub(rb"[^][{}]+", b"", _STRINGS.sub(b"", body)), np.uint8)
     depth = np.where(np.isin(marks, list(b"[{")), np.int8(1), np.int8(-1)).cumsum(dtype=np.int32)
     return int(((marks == ord("{")) & (depth == 3)).sum())

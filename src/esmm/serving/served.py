@@ -15,18 +15,18 @@ from esmm.io.model_file import load_model
 from esmm.model.pipeline import Pipeline, Scores
 from esmm.serving.requests import Row, batch_of
 
-SECONDS_BETWEEN_LOOKS = 0.25
+POLL_SECONDS = 0.25
 
 logger = logging.getLogger("esmm.serving")
 
 
 class Served:
-    """One model, warm."""
+    """A loaded model whose kernels are compiled, ready for requests."""
 
     def __init__(self, path: Path) -> None:
         if not path.is_file():
             raise ModelFileError(f"There is no model file at {path}.")
-        # From a copy, since a mapped file that is overwritten while it is read kills the process.
+        # Load a copy, since overwriting a memory-mapped file while it is read kills the process.
         with tempfile.TemporaryDirectory() as folder:
             copy = Path(shutil.copyfile(path, Path(folder) / "model"))
             self.model = model = load_model(copy, shown_as=path)
@@ -51,19 +51,19 @@ class Served:
 
 
 class Watched:
-    """Requests under way keep the model that they began with."""
+    """Reloads the model when its file changes. A request keeps the model that it began with."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self.stamp = path, _stamp(path)
+        self.path, self.version = path, _file_version(path)
         self.current, self.error = Served(path), ""
         self.reloads = {"loaded": 0, "refused": 0}
 
     async def follow(self) -> None:
         while True:
-            await asyncio.sleep(SECONDS_BETWEEN_LOOKS)
-            if (stamp := _stamp(self.path)) == self.stamp:
+            await asyncio.sleep(POLL_SECONDS)
+            if (version := _file_version(self.path)) == self.version:
                 continue
-            self.stamp = stamp
+            self.version = version
             try:
                 self.current, self.error = await asyncio.to_thread(Served, self.path), ""
                 logger.info("Took up the new %s.", self.path)
@@ -73,7 +73,7 @@ class Watched:
             self.reloads["refused" if self.error else "loaded"] += 1
 
 
-def _stamp(path: Path) -> tuple[int, ...]:
+def _file_version(path: Path) -> tuple[int, ...]:
     try:
         status = path.stat()
     except OSError:

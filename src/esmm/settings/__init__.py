@@ -34,15 +34,17 @@ PAPER = {
 PAPER_DIM = 18
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 
-# What the calls on a trained model take.
-_OF_READING = ("join", "encoding", "date_order", "scratch", "quiet")
-OF_PREDICT = (*_OF_READING, "workers")
-_OF_LABELS = ("click", "conversion", "clicks", "conversions", "converted_at", "window", "as_of")
-OF_EVALUATE = (*_OF_LABELS, "weight", "unclicked_kept", "group", *_OF_READING)
+# The settings that a trained model's `predict` and `evaluate` accept.
+_READING_SETTINGS = ("join", "encoding", "date_order", "scratch", "quiet")
+PREDICT_SETTINGS = (*_READING_SETTINGS, "workers")
+_LABEL_SETTINGS = (
+    "click", "conversion", "clicks", "conversions", "converted_at", "window", "as_of",
+)  # fmt: skip
+EVALUATE_SETTINGS = (*_LABEL_SETTINGS, "weight", "unclicked_kept", "group", *_READING_SETTINGS)
 
-# What a later call never takes over.
-_OF_ONE_RUN = "join", "valid", "encoding", "date_order", "as_of", "init", "checkpoints", "workers"
-# What a model's columns and shapes follow from.
+# These apply to one run, so later calls on the model don't inherit them.
+_PER_RUN = "join", "valid", "encoding", "date_order", "as_of", "init", "checkpoints", "workers"
+# These determine a model's columns and shapes, so an update can't change them.
 _FIXED = (
     "feature", "categorical", "numeric", "list", "time", "group", "position", "window",
     "method", "preset", "dim", "hidden", "members", "pooling", "statistics", "crosses",
@@ -54,7 +56,7 @@ MethodName = Literal[
     "esm2", "escm2-ips", "escm2-dr", "mmoe", "ple",
 ]  # fmt: skip
 METHOD_NAMES: tuple[str, ...] = get_args(MethodName)
-# Of several, validation chooses.
+# The default values of `strength`. Where a method has several, validation chooses one.
 STRENGTHS: dict[str, tuple[float, ...]] = {
     "aman": (0.1, 0.2, 0.5, 1),
     "oversampling": (2, 3, 5, 10),
@@ -69,172 +71,224 @@ class Settings(BaseModel):
         extra="forbid", frozen=True, allow_inf_nan=False, hide_input_in_errors=True
     )
 
-    click: Annotated[str, Flag("Labels", "COL")] = Field("click", description="The click label.")
+    click: Annotated[str, Flag("Labels", "COL")] = Field(
+        "click", description="The column of click labels."
+    )
     conversion: Annotated[str, Flag("Labels", "COL")] = Field(
-        "conversion", description="The conversion label."
+        "conversion", description="The column of conversion labels."
     )
     clicks: Annotated[Keyed | None, Flag("Labels", "TABLE:KEY[,KEY]")] = Field(
-        None, description="Take clicks from this table of events."
+        None, description="Take the clicks from this event table, matched on the key columns."
     )
     conversions: Annotated[Keyed | None, Flag("Labels", "TABLE:KEY[,KEY]")] = Field(
-        None, description="Take conversions from this table of events."
+        None, description="Take the conversions from this event table, matched on the key columns."
     )
     action: Annotated[str | None, Flag("Labels", "COL")] = Field(
-        None, description="A stage between click and conversion, such as add-to-cart, for esm2."
+        None,
+        description="The label of a step between click and conversion, such as add-to-cart. Only "
+        "esm2 uses it.",
     )
     converted_at: Annotated[str | None, Flag("Labels", "COL")] = Field(
-        None, description="When the conversion came, so that fresh clicks aren't taken as failures."
+        None,
+        description="The column of conversion times. With it, recent clicks that may still "
+        "convert are not treated as negatives.",
     )
     window: Annotated[
         str, Field(pattern=r"^(\d*[1-9]\d*(\.\d+)?|0\.\d*[1-9]\d*)[smhdw]$"), Flag("Labels", "7d")
-    ] = Field("7d", description="A later conversion counts as none. In s, m, h, d or w.")
+    ] = Field(
+        "7d",
+        description="The attribution window: a conversion that comes later than this counts as "
+        "none. The unit is s, m, h, d or w.",
+    )
     as_of: Annotated[str | None, BeforeValidator(as_text), Flag("Labels", "TIME")] = Field(
         None,
         exclude=True,
-        description="When the labels were taken. By default the log's last time.",
+        description="The time at which the labels were extracted. By default it is the log's last "
+        "time.",
     )
 
     feature: Annotated[Names, Flag("Columns", "COL", repeats=True)] = Field(
         (), description="Use only these columns as features."
     )
     ignore: Annotated[Names, Flag("Columns", "COL", repeats=True)] = Field(
-        (), description="Leave this column out."
+        (), description="Don't use this column as a feature."
     )
     categorical: Annotated[Names, Flag("Columns", "COL", repeats=True)] = Field(
-        (), description="Take this column as ids."
+        (), description="Treat this column as categorical."
     )
     numeric: Annotated[Names, Flag("Columns", "COL", repeats=True)] = Field(
-        (), description="Take this column as amounts."
+        (), description="Treat this column as numeric."
     )
     list: Annotated[Names, Flag("Columns", "COL", repeats=True)] = Field(
-        (), description="Take this column as lists of ids."
+        (), description="Treat this column as lists of ids."
     )
     trust: Annotated[Names, Flag("Columns", "COL", repeats=True)] = Field(
-        (), description="Keep a column that a check on the data stopped."
+        (),
+        description="Use this column even though a data check, such as the leak check, rejects it.",
     )
     time: Annotated[str | None, Flag("Columns", "COL")] = Field(
         None,
-        description="When the impression happened. By default the column that the log's times "
-        "make evident.",
+        description="The column of impression times. By default it is detected.",
     )
     group: Annotated[str | None, Flag("Columns", "COL")] = Field(
         None,
-        description="Rows that belong together, such as a search: never split apart. "
-        "evaluate gives the AUC within them.",
+        description="The column whose rows belong together, such as a search id. A group is never "
+        "split between folds, and evaluate reports the AUC within groups.",
     )
     position: Annotated[str | None, Flag("Columns", "COL")] = Field(
-        None, description="The slot shown. Scoring takes the first slot where it is absent."
+        None,
+        description="The column of display positions. Without it, scoring assumes the first "
+        "position.",
     )
     weight: Annotated[str | None, Flag("Columns", "COL")] = Field(
-        None, description="Row weights: 2 counts as the row written twice."
+        None, description="The column of sample weights. A weight of 2 counts the row twice."
     )
     unclicked_kept: Annotated[float, Field(ge=1e-6, le=1), Flag("Columns", "X")] = Field(
-        1, description="The share of unclicked rows that a down-sampled log kept."
+        1,
+        description="For a log with down-sampled negatives, the share of unclicked rows that was "
+        "kept.",
     )
     join: Annotated[
         tuple[Keyed, ...], BeforeValidator(many), Flag("Columns", "TABLE:KEY", repeats=True)
-    ] = Field((), exclude=True, description="A side table of features, which the model keeps.")
+    ] = Field(
+        (),
+        exclude=True,
+        description="Join this side table of features on the key column. The model stores the "
+        "table.",
+    )
     encoding: Annotated[str | None, Flag("Columns", "NAME")] = Field(
-        None, exclude=True, description="The text files' encoding, where it is not recognised."
+        None,
+        exclude=True,
+        description="The character encoding of text files, in case it is not detected.",
     )
     date_order: Annotated[DateOrder | None, Flag("Columns", "dmy|mdy|ymd")] = Field(
-        None, exclude=True, description="How to read dates such as 01/02/24."
+        None,
+        exclude=True,
+        description="The order of day, month and year in dates such as 01/02/24.",
     )
 
     method: Annotated[MethodName, Flag("Model", "NAME")] = Field(
-        "esmm-plus", description=f"What is trained: {', '.join(METHOD_NAMES)}."
+        "esmm-plus", description=f"The method to train: {', '.join(METHOD_NAMES)}."
     )
     strength: Annotated[PositiveFloat | None, Flag("Model", "X")] = Field(
         None,
-        description="The rate of aman or the factor of oversampling, which validation chooses by "
-        "default; or the weight of escm2's term (0.1).",
+        description="The sampling rate of aman or the factor of oversampling, both chosen by "
+        "validation by default; or the weight of escm2's debiasing loss, 0.1 by default.",
     )
-    objective: Callable[..., Any] | None = Field(None, exclude=True)  # a loss of the user's own
+    objective: Callable[..., Any] | None = Field(None, exclude=True)  # a custom loss function
     preset: Annotated[Literal["paper"] | None, Flag("Model", "paper")] = Field(
-        None, description="The paper's model, with nothing added."
+        None,
+        description="Train the model exactly as the ESMM paper describes it, with none of the "
+        "additions.",
     )
     dim: Annotated[
         dict[str, PositiveInt], BeforeValidator(dims), Flag("Model", "N|COL=N", repeats=True)
-    ] = Field({}, description=f"Embedding width of all columns ({DEFAULT_DIM}), or of one.")
+    ] = Field(
+        {},
+        description=f"The embedding size of all columns ({DEFAULT_DIM} by default), or of one "
+        "column.",
+    )
     hidden: Annotated[
         tuple[PositiveInt, ...], BeforeValidator(comma_separated), Flag("Model", "N,N")
-    ] = Field((64, 32), description="Widths of each tower's hidden layers.")
+    ] = Field((64, 32), description="The sizes of each tower's hidden layers.")
     members: Annotated[PositiveInt | None, Flag("Model", "N")] = Field(
-        None, description="Networks that are averaged. By default 5, or 1 on a large log."
+        None,
+        description="The number of networks in the ensemble. By default it is 5, or 1 on a large "
+        "log.",
     )
     loss_weights: Annotated[
         tuple[NonNegativeFloat, PositiveFloat],
         BeforeValidator(comma_separated),
         Flag("Model", "X,X"),
-    ] = Field((1, 1), description="Weights of the CTR and CTCVR terms.")
+    ] = Field((1, 1), description="The weights of the CTR loss and the CTCVR loss.")
     pooling: Annotated[Literal["mean", "sum"], Flag("Model", "mean|sum")] = Field(
-        "mean", description="How a list's weighted embeddings become one."
+        "mean", description="How the weighted embeddings of a list's ids are pooled."
     )
     min_count: Annotated[PositiveInt | None, Flag("Model", "N")] = Field(
-        None, description="A rarer value counts as unseen. By default 2, or 1 on a small log."
+        None,
+        description="Values that occur fewer times than this are treated as unseen. By default it "
+        "is 2, or 1 on a small log.",
     )
     statistics: Annotated[bool, Flag("Model", "true|false")] = Field(
-        True, description="Give the towers each value's rates and effects, from other folds."
+        True,
+        description="Use out-of-fold target statistics: target encodings and an additive model.",
     )
     crosses: Annotated[int, Field(ge=0, le=32), Flag("Model", "N")] = Field(
-        6, description="At most this many pairs of columns get effects, for each label."
+        6, description="The largest number of feature crosses (pairs of columns) for each label."
     )
     calibrate: Annotated[bool, Flag("Model", "true|false")] = Field(
-        True, description="Fit a last correction on held-out rows."
+        True, description="Calibrate the probabilities on held-out rows."
     )
 
     epochs: Annotated[PositiveInt, Flag("Training", "N")] = Field(
-        30, description="At most this many passes; training stops once validation does not gain."
+        30,
+        description="The largest number of epochs. Training stops early once the validation loss "
+        "stops improving.",
     )
     batch_size: Annotated[PositiveInt | None, Flag("Training", "N")] = Field(
-        None, description="Rows per step. By default 64 to 2,048, by the log's size."
+        None,
+        description="The number of rows in each training step. By default it is 64 to 2,048, "
+        "depending on the log's size.",
     )
     learning_rate: Annotated[PositiveFloat, Flag("Training", "X")] = Field(
-        0.002, description="Adam's rate for the towers. The embeddings' rate follows it."
+        0.002,
+        description="Adam's learning rate for the towers. The embeddings' rate is scaled with it.",
     )
     dropout: Annotated[Share, Flag("Training", "X")] = Field(
-        0, description="Share of hidden units dropped at each step."
+        0, description="The dropout rate of the hidden layers."
     )
     unseen_rate: Annotated[Share, Flag("Training", "X")] = Field(
-        0.1, description="How often an id is hidden, to learn how unseen ids score."
+        0.1,
+        description="How often training replaces an id with the unknown id, to learn how to score "
+        "unseen ids.",
     )
     averaging: Annotated[bool, Flag("Training", "true|false")] = Field(
-        True, description="Keep a running average of the towers' weights."
+        True, description="Use a moving average of the towers' weights."
     )
     seed: Annotated[int, Field(ge=0, lt=2**63), Flag("Training", "N")] = Field(
-        0, description="The same seed gives the same model."
+        0, description="The random seed. The same seed gives the same model."
     )
     valid: Annotated[Any, Flag("Training", "DATA")] = Field(
-        None, exclude=True, description="Validate on these rows, and train on the whole log."
+        None, exclude=True, description="Validate on this data, and train on the whole log."
     )
     init: Annotated[Any, Flag("Training", "MODEL")] = Field(
-        None, exclude=True, description="Go on from this model, with the rows that are new to it."
+        None,
+        exclude=True,
+        description="Update this model with the rows that it has not been trained on.",
     )
     forget_after: Annotated[int, Field(ge=1, le=60_000), Flag("Training", "N")] = Field(
-        90, description="An update drops the ids that so many updates in a row have not seen."
+        90, description="An update drops the ids that were absent from this many updates in a row."
     )
     checkpoints: Annotated[Path | None, Flag("Running", "DIR")] = Field(
-        None, exclude=True, description="Save progress here. The same command then resumes."
+        None,
+        exclude=True,
+        description="Save checkpoints in this folder. Running the same command again resumes from "
+        "them.",
     )
     device: Annotated[
         str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$"), Flag("Running", "auto|cpu|cuda")
-    ] = Field("auto", exclude=True, description="Where to train.")
+    ] = Field("auto", exclude=True, description="The device to train on.")
     workers: Annotated[int, Field(ge=1, le=256), Flag("Running", "N")] = Field(
-        1, exclude=True, description="Processes that share the work, and this machine's cores."
+        1,
+        exclude=True,
+        description="The number of worker processes. They share this machine's cores.",
     )
     precision: Annotated[
         Literal["auto", "float32", "bfloat16"], Flag("Running", "auto|float32|bfloat16")
     ] = Field(
         "auto",
         exclude=True,
-        description="Of the hidden layers in training. auto is bfloat16 for layers of 128 or more, "
-        "on a CPU that has it.",
+        description="The precision of the hidden layers in training. auto uses bfloat16 for "
+        "layers of 128 units or more, on a CPU that supports it.",
     )
     scratch: Annotated[Path | None, Flag("Running", "DIR")] = Field(
-        None, exclude=True, description="Where encoded rows go. By default the temporary folder."
+        None,
+        exclude=True,
+        description="The folder for temporary files, such as encoded rows. By default it is the "
+        "system's temporary folder.",
     )
     quiet: Annotated[bool, Flag("Running", "")] = Field(
-        False, exclude=True, description="Show no progress or notices, only warnings."
+        False, exclude=True, description="Hide progress and notices. Warnings are still shown."
     )
 
     @model_validator(mode="before")
@@ -244,28 +298,28 @@ class Settings(BaseModel):
 
     @classmethod
     def parsed(cls, given: Mapping[str, Any]) -> Self:
-        """Check each of `given` by itself, and word what is wrong for a user."""
+        """Validate each setting by itself. An invalid one raises a readable `SettingsError`."""
         try:
             return cls(**given)
         except ValidationError as error:
-            fault = error.errors()[0]
-            name = str(fault["loc"][0])
-            if fault["type"] == "extra_forbidden":
+            first_error = error.errors()[0]
+            name = str(first_error["loc"][0])
+            if first_error["type"] == "extra_forbidden":
                 message = f"Unknown setting {name!r}. {choices(name, cls.model_fields)}"
             else:
-                reason = fault["msg"].removeprefix("Value error, ")
+                reason = first_error["msg"].removeprefix("Value error, ")
                 message = f"The setting {name!r} can't be {excerpt(given[name])}: {reason}."
             raise SettingsError(message) from None
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> Self:
-        """As `parsed`, and check that the method has what it needs."""
+        """Validate the settings, and check that the method has the settings that it needs."""
         settings = cls.parsed(given)
-        if settings.init is not None:  # the rest is checked beside that model's settings
+        if settings.init is not None:  # `for_update` checks them with the old model's settings
             return settings
         if settings.method == "esm2" and not settings.action:
             raise SettingsError(
-                "The method esm2 needs --action, the column of a stage between click and "
+                "The method esm2 needs --action, the column of a step between click and "
                 "conversion, such as add-to-cart."
             )
         if settings.strength and settings.method not in STRENGTHS:
@@ -285,25 +339,29 @@ class Settings(BaseModel):
         return float(self.window[:-1]) * _SECONDS[self.window[-1]]
 
     def for_other_rows(self, given: Mapping[str, Any]) -> Self:
-        """A trained model's settings, with those that a later call gives laid over them."""
-        return self._under(given).model_copy(update={"action": None})
+        """Return a trained model's settings for a later call, which overrides those in `given`."""
+        return self._overridden(given).model_copy(update={"action": None})
 
     def for_update(self, given: Mapping[str, Any]) -> Self:
-        """Its `model_fields_set` has the names in `given`, and a window that is not the default."""
-        own = self._under({"quiet": False, **given, "init": None})
-        fixed = {name: getattr(own, name) == getattr(self, name) for name in _FIXED}
-        fixed["converted_at"] = bool(own.converted_at) == bool(self.converted_at)
-        for name in (name for name, same in fixed.items() if not same):
+        """Return a trained model's settings for an update, which overrides those in `given`.
+
+        The result's `model_fields_set` holds the names in `given`, and `window` if the model's is
+        not the default.
+        """
+        updated = self._overridden({"quiet": False, **given, "init": None})
+        unchanged = {name: getattr(updated, name) == getattr(self, name) for name in _FIXED}
+        unchanged["converted_at"] = bool(updated.converted_at) == bool(self.converted_at)
+        for name in (name for name, same in unchanged.items() if not same):
             raise SettingsError(
                 f"An update can't change --{name.replace('_', '-')}, which the model has as "
                 f"{getattr(self, name)!r}. Leave it out, or train without --init."
             )
         has_window = self.window != type(self).model_fields["window"].default
         names = {*given, "window"} if has_window else set(given)
-        return self.model_construct(names, **dict(own) | {"init": True})
+        return self.model_construct(names, **dict(updated) | {"init": True})
 
-    def _under(self, given: Mapping[str, Any]) -> Self:
+    def _overridden(self, given: Mapping[str, Any]) -> Self:
         # A label column named now takes the place of the event table used in training.
         replaced = {f"{label}s": None for label in ("click", "conversion") if label in given}
-        own = {name: value for name, value in self if name not in _OF_ONE_RUN}
-        return self.of(own | replaced | dict(given))
+        inherited = {name: value for name, value in self if name not in _PER_RUN}
+        return self.of(inherited | replaced | dict(given))

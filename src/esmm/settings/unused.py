@@ -6,8 +6,9 @@ from collections.abc import Collection, Iterator, Sequence
 from esmm.errors import SettingsError
 from esmm.settings import EVERY_COLUMN, Settings
 
-_OF_FEATURES = "feature", "categorical", "numeric", "list", "trust", "dim"  # each names features
-OF_COLUMN_NAMES = (*_OF_FEATURES, "ignore")
+# The settings whose values are names of feature columns.
+_FEATURE_SETTINGS = "feature", "categorical", "numeric", "list", "trust", "dim"
+COLUMN_SETTINGS = (*_FEATURE_SETTINGS, "ignore")
 
 
 def check_all_used(given: Collection[str], *runs: Settings) -> None:
@@ -22,7 +23,7 @@ def check_all_used(given: Collection[str], *runs: Settings) -> None:
 
 
 def unused_settings(given: Collection[str], settings: Settings) -> dict[str, str]:
-    """Those among `given` that have no effect, each with a message that says why."""
+    """Return the settings among `given` that have no effect, each with a message saying why."""
     fields = Settings.model_fields
     return {
         name: message
@@ -36,7 +37,7 @@ def _without_effect(settings: Settings) -> Iterator[tuple[str, str]]:
         if getattr(settings, f"{label}s"):
             yield (
                 label,
-                (f"--{label} names a column and --{label}s a table of events. Give one of them."),
+                f"--{label} names a column and --{label}s a table of events. Give one of them.",
             )
     if settings.method != "esm2":
         yield (
@@ -54,26 +55,28 @@ def _without_effect(settings: Settings) -> Iterator[tuple[str, str]]:
     if settings.objective:
         for name in ("loss_weights", "strength"):
             yield name, f"{name} weighs terms of a method's loss, which the objective replaces."
-    yield from _of_columns_that_are_no_features(settings)
+    yield from _naming_non_features(settings)
 
 
-def _of_columns_that_are_no_features(settings: Settings) -> Iterator[tuple[str, str]]:
-    def holds(names: Sequence[str | None], column: str) -> bool:
+def _naming_non_features(settings: Settings) -> Iterator[tuple[str, str]]:
+    """Yield the settings that name a column which another setting keeps from being a feature."""
+
+    def includes(names: Sequence[str | None], column: str) -> bool:
         return column.casefold() in (name.casefold() for name in names if name)
 
     def is_chosen(column: str) -> bool:
-        """--feature may name it, the record or vector that holds it, or one of its fields."""
+        """--feature may name the column, the record or vector that it is in, or a field."""
         holders = [re.split(r"[.\[]", name)[0] for name in (column, *settings.feature)]
-        return not settings.feature or holds([*holders[1:], settings.group], holders[0])
+        return not settings.feature or includes([*holders[1:], settings.group], holders[0])
 
-    for name in _OF_FEATURES:
+    for name in _FEATURE_SETTINGS:
         for column in getattr(settings, name):
-            if holds(settings.ignore, column):
+            if includes(settings.ignore, column):
                 message = f"Both --{name} and --ignore name {column!r}. Take it out of one of them."
                 yield from ((name, message), ("ignore", message))
-            elif name != "feature" and holds([settings.position], column):
+            elif name != "feature" and includes([settings.position], column):
                 yield name, f"--{name} has no effect on {column!r}, which is the --position."
-            elif name in ("numeric", "list") and holds([settings.group], column):
+            elif name in ("numeric", "list") and includes([settings.group], column):
                 yield name, f"--{name} has no effect on {column!r}: a --group is read as ids."
             elif column != EVERY_COLUMN and not is_chosen(column):
                 yield name, f"--{name} has no effect on {column!r}, which --feature leaves out."

@@ -1,4 +1,4 @@
-"""The kinds of value that settings have, each read alike from a flag, from TOML and from Python."""
+"""The value types of settings. Each is parsed the same way from a flag, from TOML and in Python."""
 
 import os
 from collections.abc import Mapping
@@ -15,6 +15,7 @@ class KeyedTable(NamedTuple):
 
 
 def many(value: Any) -> Any:
+    """Accept a single value where a list is expected."""
     return [value] if isinstance(value, str | int) else value
 
 
@@ -37,10 +38,11 @@ def _without_frame(keyed: KeyedTable) -> tuple[str | None, tuple[str, ...]]:
 
 
 def as_text(value: Any) -> Any:
-    return None if value is None else str(value)  # TOML and Python have times of their own
+    return None if value is None else str(value)  # TOML and Python may give a datetime
 
 
 def dims(value: Any) -> Any:
+    """Parse the entries N and COL=N into a dict from column to embedding size."""
     if isinstance(value, Mapping):
         return value
     widths: dict[str, str] = {}
