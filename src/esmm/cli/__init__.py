@@ -12,8 +12,7 @@ from cyclopts import CycloptsError
 
 from esmm.cli import deploy as deploy  # adds its commands
 from esmm.cli.commands import app
-from esmm.distributed.memory import is_out_of_memory
-from esmm.errors import DataWarning, EsmmError
+from esmm.errors import DataWarning, EsmmError, is_out_of_memory
 
 BAD_INPUT, BAD_USAGE, INTERRUPTED = 1, 2, 130
 

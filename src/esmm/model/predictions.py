@@ -52,7 +52,7 @@ def prediction_batches(
     def to_record_batch(scored: ScoredBatch) -> pa.RecordBatch:
         batch = scored.batch
         columns = batch.columns | batch.carried if isinstance(batch, JoinedBatch) else batch.columns
-        originals = [columns[name].original for name in keep]
+        originals = [columns[name].for_output() for name in keep]
         kept = [
             array if array.type == kept_type else as_text_cells(array).cast(pa.string())
             for array, kept_type in zip(originals, kept_types.values(), strict=True)

@@ -45,7 +45,7 @@ def serve(
     # Without this, each response's body would wait 40 ms for its headers to be acknowledged.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     if app_token != token:
-        logger.info("Off loopback, requests need a token. This run's is %s", app_token)
+        logger.info("On a non-loopback address, requests need a token. This run's is %s", app_token)
     shown = f"[{address[0]}]" if family == socket.AF_INET6 else address[0]
     logger.info("Serving %s on http://%s:%d", model, shown, listener.getsockname()[1])
     config = uvicorn.Config(

@@ -66,7 +66,7 @@ class Watched:
             self.version = version
             try:
                 self.current, self.error = await asyncio.to_thread(Served, self.path), ""
-                logger.info("Took up the new %s.", self.path)
+                logger.info("Loaded the new %s.", self.path)
             except Exception as error:  # whatever is wrong with the new model, the old one works
                 self.error = str(error) or repr(error)
                 logger.warning("Keeping the old model. %s", self.error)
