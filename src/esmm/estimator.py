@@ -1,4 +1,4 @@
-"""`ESMM`: the public face. The command line is a thin layer over it."""
+"""The public estimator, `ESMM`. The command line is a thin layer over it."""
 
 import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -41,7 +41,7 @@ Columns = str | int | Sequence[str | int] | None
 
 
 class ESMM:
-    """Click and conversion probabilities from a raw impression log.
+    """Predicts click and conversion probabilities from a raw impression log.
 
     Settings are those of `esmm train`, with underscores for dashes. They may be given here or to
     `fit`. `data` is a file, folder or glob, a pandas, Polars or Arrow table, or a list of them.
@@ -51,63 +51,65 @@ class ESMM:
     """
 
     summary_: "Summary | None" = None
-    """How training went. None for a loaded model, or after an update that found nothing new."""
+    """How training went. It is None for a loaded model, and after an update with no new rows."""
     outcome_: str = ""
     """What the last `fit` did, in words: the summary, or why an update learned nothing."""
 
     def __init__(self, **settings: Any) -> None:
         Settings.of(settings)
-        self._given = settings
-        self._stored: dict[str, Any] = {}  # all the settings of a loaded model
+        self._init_settings = settings
+        self._loaded_settings: dict[str, Any] = {}
         self._fitted: Model | None = None
         self._last_pipeline: Pipeline | None = None
-        self._inputs: list[Path] = []
+        self._inputs: list[Path] = []  # the files trained on, which no output may overwrite
 
     def fit(self, data: Any, **settings: Any) -> Self:
-        """Train from scratch, or go on from `init`. `settings` hold for this call alone."""
+        """Train a new model, or update the model `init`. `settings` apply to this call only."""
         from esmm.training.update import settings_of_update
 
-        given = self._stored | self._given | settings
-        chosen, old = Settings.of(given), None
-        inputs = input_files(data, chosen)
-        if chosen.init is not None:
-            old = _opened(chosen.init)._model
-            chosen = settings_of_update(old, given)
-            inputs += input_files(data, chosen)
-        check_all_used(self._given | settings, chosen)
-        self._fitted, result = together(chosen.workers, partial(_train, data, chosen, old))
+        given = self._loaded_settings | self._init_settings | settings
+        resolved, old = Settings.of(given), None
+        inputs = input_files(data, resolved)
+        if resolved.init is not None:
+            old = _as_estimator(resolved.init)._model
+            resolved = settings_of_update(old, given)
+            inputs += input_files(data, resolved)
+        check_all_used(self._init_settings | settings, resolved)
+        self._fitted, result = together(resolved.workers, partial(_train, data, resolved, old))
         self.summary_, self.outcome_ = (None if isinstance(result, str) else result), str(result)
         self._inputs = [path.resolve() for path in inputs]
         return self
 
     def predict(self, data: Any, keep: Columns = (), **settings: Any) -> Any:
-        """The columns `keep`, then pctr, pcvr and pctcvr, one row for each row of `data`.
+        """Return the columns `keep`, then pctr, pcvr and pctcvr, for each row of `data`.
 
         The result is the kind of frame that came in, or an Arrow table for files.
         """
-        chosen, keep = self._settings_for(settings, PREDICT_SETTINGS), _names(keep)
+        resolved, keep = self._settings_for(settings, PREDICT_SETTINGS), _names(keep)
         if isinstance(data, list) and not data:
             return []
         pipeline = self._pipeline
         names = pipeline.output_names
         if not keep and settings.keys() <= {"quiet"} and is_frame(data):
             data = frame_part(data, "the table")
-            with progress.shown(not chosen.quiet):
+            with progress.shown(not resolved.quiet):
                 if (batch := single_batch(pipeline.model, data)) is not None:
                     return data.like(None, names, pipeline.score(batch))
-        table, first = together(chosen.workers, partial(_predict, pipeline, data, keep, chosen))
-        if not isinstance(first, FramePart):
+        table, first_part = together(
+            resolved.workers, partial(_predict, pipeline, data, keep, resolved)
+        )
+        if not isinstance(first_part, FramePart):
             return table
         scores = np.array([table[name].to_numpy() for name in names])
-        return first.like(table.drop_columns(list(names)), names, scores)
+        return first_part.like(table.drop_columns(list(names)), names, scores)
 
     def predict_to(self, data: Any, out: PathLike, keep: Columns = (), **settings: Any) -> int:
-        """As `predict`, streamed to a CSV or Parquet file. Returns the number of rows."""
-        chosen = self._settings_for(settings, PREDICT_SETTINGS)
-        check_table_output(Path(out), [*input_files(data, chosen), *self._inputs])
+        """Stream the result of `predict` to a CSV or Parquet file. Returns the number of rows."""
+        resolved = self._settings_for(settings, PREDICT_SETTINGS)
+        check_table_output(Path(out), [*input_files(data, resolved), *self._inputs])
         check_is_no_log(Path(out), self._model.columns, self._pipeline.output_names)
-        job = partial(_predict_to, self._pipeline, data, Path(out), _names(keep), chosen)
-        return together(chosen.workers, job)
+        job = partial(_predict_to, self._pipeline, data, Path(out), _names(keep), resolved)
+        return together(resolved.workers, job)
 
     def evaluate(
         self,
@@ -118,32 +120,32 @@ class ESMM:
         report: PathLike | None = None,
         **settings: Any,
     ) -> Evaluation:
-        """AUC, log loss and calibration. Labels are found as in training, unless told otherwise.
+        """Compute AUC, log loss and calibration. Labels are read as in training, by default.
 
         Args:
-            by: columns whose values each get figures of their own.
-            against: another model, or its file, to take paired differences from.
+            by: columns to slice the metrics by.
+            against: a baseline model, or its file, to report paired differences from.
             report: an HTML page to write.
         """
-        other = None if against is None else _opened(against)._pipeline
-        chosen = self._settings_for(settings, EVALUATE_SETTINGS)
-        check_all_used(settings, chosen)
+        other = None if against is None else _as_estimator(against)._pipeline
+        resolved = self._settings_for(settings, EVALUATE_SETTINGS)
+        check_all_used(settings, resolved)
         labels = (
             differing_labels(self._model.settings, other.model.settings, settings) if other else []
         )
-        with _working(chosen) as scratch:
-            log = Log.open(data, chosen)
+        with _workspace(resolved) as scratch:
+            log = Log.open(data, resolved)
             if report is not None:
                 models = [Path(against)] if isinstance(against, str | os.PathLike) else []
-                inputs = [*input_files(data, chosen), *self._inputs, *models]
+                inputs = [*input_files(data, resolved), *self._inputs, *models]
                 check_replaceable(Path(report), REPORT, inputs)
-            by, chosen = _names(by), fitted_to(log, chosen, settings, self._model.encoder.time)
-            if chosen.window != self._model.settings.window and not chosen.converted_at:
+            by, resolved = _names(by), fitted_to(log, resolved, settings, self._model.encoder.time)
+            if resolved.window != self._model.settings.window and not resolved.converted_at:
                 raise SettingsError(
                     "--window needs each conversion's time here. Name it with --converted-at."
                 )
             usual_ctr = None if "unclicked_kept" in settings else self._model.record.ctr
-            run = evaluate_log(self._pipeline, log, chosen, scratch, by, other, usual_ctr)
+            run = evaluate_log(self._pipeline, log, resolved, scratch, by, other, usual_ctr)
             run = run._replace(metrics=replace(run.metrics, other_labels=labels))
             if report is not None:
                 from esmm.report import write_report
@@ -152,11 +154,12 @@ class ESMM:
         return run.metrics
 
     def save(self, path: PathLike) -> None:
+        """Write the model file, which `esmm.load` opens."""
         check_replaceable(Path(path), MODEL, self._inputs)
         save_model(self._model, Path(path))
 
     def export(self, path: PathLike) -> float:
-        """Write one ONNX file that takes raw values. Returns how far its scores were off."""
+        """Write one ONNX file that takes raw values. Returns its largest score difference."""
         check_replaceable(Path(path), ONNX, self._inputs)
         with needing_extra("onnx"), progress.shown(not self._model.settings.quiet):
             from esmm.export import export
@@ -169,7 +172,7 @@ class ESMM:
 
     @property
     def network_(self) -> "ESMMNetwork":
-        """A copy, in PyTorch."""
+        """A PyTorch copy of the network."""
         from esmm.stages.torch_backend import TorchBackend
 
         return TorchBackend(self._model.architecture, self._model.weights).network
@@ -180,7 +183,10 @@ class ESMM:
         return sorted(self._model.columns)
 
     def __repr__(self) -> str:
-        shown = (f"{name}={value!r}" for name, value in (self._stored | self._given).items())
+        shown = (
+            f"{name}={value!r}"
+            for name, value in (self._loaded_settings | self._init_settings).items()
+        )
         return f"ESMM({', '.join(shown)})"
 
     @property
@@ -203,18 +209,18 @@ class ESMM:
 
 
 @contextmanager
-def _working(settings: Settings) -> Iterator[Scratch]:
+def _workspace(settings: Settings) -> Iterator[Scratch]:
     with progress.shown(not settings.quiet), Scratch(settings.scratch) as scratch:
         yield scratch
 
 
 def _train(data: Any, settings: Settings, old: Model | None) -> tuple[Model, "Summary | str"]:
-    """An update that learns nothing gives back `old`, and a sentence that says why."""
+    """An update that learns nothing returns `old`, and a sentence that says why."""
     from esmm.training.run import run
     from esmm.training.update.unlearned import NothingNewError
 
     try:
-        with _working(settings) as scratch:
+        with _workspace(settings) as scratch:
             return run(data, settings, old, scratch)
     except NothingNewError as reason:
         assert old is not None
@@ -224,7 +230,7 @@ def _train(data: Any, settings: Settings, old: Model | None) -> tuple[Model, "Su
 def _predict(
     pipeline: Pipeline, data: Any, keep: Sequence[str], settings: Settings
 ) -> tuple[pa.Table, Part]:
-    with _working(settings) as scratch:
+    with _workspace(settings) as scratch:
         log = Log.open(data, settings)
         batches = prediction_batches(pipeline, log, keep, settings, scratch)
         return pa.Table.from_batches(batches), log.parts[0]
@@ -233,7 +239,7 @@ def _predict(
 def _predict_to(
     pipeline: Pipeline, data: Any, out: Path, keep: Sequence[str], settings: Settings
 ) -> int:
-    with _working(settings) as scratch, ExitStack() as stack:
+    with _workspace(settings) as scratch, ExitStack() as stack:
         log = Log.open(data, settings)
         writer = (
             stack.enter_context(table_writer(out)) if current_process_group().is_leader else None
@@ -245,11 +251,11 @@ def _predict_to(
 
 
 def _names(columns: Columns) -> list[str]:
-    """pandas lets a column be called by a number."""
+    """Names are converted to text, since a pandas column's label may be a number."""
     return [] if columns is None else list(map(str, many(columns)))
 
 
-def _opened(model: ESMM | PathLike) -> ESMM:
+def _as_estimator(model: ESMM | PathLike) -> ESMM:
     return model if isinstance(model, ESMM) else load(model)
 
 
@@ -257,5 +263,5 @@ def load(path: PathLike) -> ESMM:
     """Open a model that `ESMM.save` or `esmm train` wrote."""
     model = load_model(Path(path))
     estimator = ESMM()
-    estimator._fitted, estimator._stored = model, model.settings.model_dump()
+    estimator._fitted, estimator._loaded_settings = model, model.settings.model_dump()
     return estimator

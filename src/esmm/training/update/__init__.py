@@ -57,7 +57,7 @@ def prepare_update(old: Model, log: Log, settings: Settings, scratch: Scratch) -
     """Columns are read as `old` reads them."""
     learned = old.record.learned
     assert learned is not None
-    labeller = Labeller(log, settings)
+    labeller = Labeller(log, settings, old.goals)
     labeller.check_first_rows()
     known = Names([*learned.columns, *old.optional_columns, *labeller.columns, *settings.ignore])
     if learned.columns and (new := [name for name in log.columns if not known.find_holder(name)]):
