@@ -64,6 +64,6 @@ def _replaced_side(stored: Sequence[StoredSideTable], fresh: SideTable) -> int:
     if not matching:
         keys = "; ".join(",".join(side.key) for side in stored) or "none"
         raise SettingsError(
-            f"The model has no side table on {','.join(fresh.key)}. Its side tables' keys are: {keys}."
+            f"The model has no side table on {','.join(fresh.key)}. Its tables' keys: {keys}."
         )
     return min(matching, key=columns_lacking)
