@@ -92,5 +92,5 @@ def _package(namespace: dict[str, Any]) -> str:
 def _names(code: CodeType) -> Iterator[str]:
     yield from code.co_names
     for constant in code.co_consts:
-        if isinstance(constant, CodeType):  # a comprehension or an inner function
+        if isinstance(constant, CodeType):  # This is a comprehension or an inner function.
             yield from _names(constant)

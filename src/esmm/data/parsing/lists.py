@@ -119,5 +119,5 @@ def _from_weighted_text(entries: Column) -> tuple[Distinct, NDArray[np.float32]]
 
 
 def _as_weights(values: NDArray[np.float64]) -> NDArray[np.float32]:
-    with np.errstate(over="ignore"):  # the infinities are refused by name
+    with np.errstate(over="ignore"):  # An infinite weight is refused later, with its row.
         return values.astype(np.float32)
