@@ -11,6 +11,7 @@ from helpers import fit, labelled
 import esmm
 from esmm.data.log import Log
 from esmm.model import sketch
+from esmm.model.pipeline import Pipeline
 
 QUICK = {"members": 1, "epochs": 1, "statistics": False}
 STORED = Path(__file__).parent / "stored"
@@ -113,7 +114,7 @@ def test_hashes_stay_as_stored_models_have_them():
     rows = pd.read_csv(STORED / "format-3.csv", dtype=str)[:2]
     [batch] = Log.open(rows, model.settings).batches(list(model.columns))
     hashes = sketch.RowSketch.empty(model.encoder, timed=True).hashes(
-        model.encode(batch), np.array([1.7e9, np.nan])
+        Pipeline(model).encode(batch), np.array([1.7e9, np.nan])
     )
     assert next(hashes).tolist() == [1352113602, 2674725402]
 
