@@ -111,7 +111,10 @@ def test_a_model_of_one_column_exports(column):
 
 
 def test_a_file_that_disagrees_is_not_kept(trained, monkeypatch):
-    monkeypatch.setattr("esmm.export.columns.DAY", 80_000)
+    def always_unknown(self, graph, raw, field):
+        return graph.Expand(0, graph.Shape(raw))
+
+    monkeypatch.setattr("esmm.kinds.impression_time.ImpressionTime.onnx_codes", always_unknown)
     with pytest.raises(esmm.EsmmError, match="is not written"):
         trained.export("m.onnx")
     assert not list(Path().iterdir())

@@ -55,10 +55,11 @@ def _trace_once():
     """Tracing takes seconds, and these tests change only the look-ups in front of it."""
     graphs = {}
 
-    def traced(trainable):
-        if trainable.model not in graphs:
-            graphs[trainable.model] = network.traced(trainable)
-        return graphs[trainable.model]
+    def traced(backend):
+        encoder = backend.architecture.encoder
+        if id(encoder) not in graphs:  # the encoder is kept, so that its id is not used again
+            graphs[id(encoder)] = encoder, network.traced(backend)
+        return graphs[id(encoder)][1]
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("esmm.export.traced", traced)

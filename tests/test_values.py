@@ -21,7 +21,8 @@ from esmm.data.parsing.numbers import numbers
 from esmm.data.parsing.times import seconds
 from esmm.data.profiling.profile import ColumnProfile
 from esmm.export.check import session
-from esmm.kinds.roles import Role, role_of
+from esmm.io.upgrade import upgrade
+from esmm.kinds import Role, role_of
 
 ROWS = 3000
 QUICK = {"members": 1, "epochs": 1}
@@ -164,7 +165,9 @@ def test_a_time_scores_the_same_as_an_excel_serial_or_a_date(spell):
 
 
 def test_a_count_of_seconds_is_never_an_excel_serial():
-    stored = Role.model_validate({"name": "t", "source": "t", "kind": "time", "relative": True})
+    old_role = {"name": "t", "source": "t", "kind": "time", "relative": True}
+    upgrade(3, {"time": old_role, "fields": [], "scales": [], "record": {}}, {})
+    stored = Role.model_validate(old_role)
     for detected in role(np.arange(0, 90_000, 50), kind="time"), stored:
         assert seconds(column([45_000]), detected.date_order)[0] == 45_000
 

@@ -1,4 +1,4 @@
-"""A log's rows sorted by a column's values: into groups, or into slices to report on."""
+"""Divides a log's rows by a column's values, into groups or into slices to report on."""
 
 from itertools import pairwise
 
@@ -14,8 +14,8 @@ from esmm.data.parsing.text import Distinct, as_numpy
 from esmm.errors import DataError
 from esmm.features.encoded import chunks
 from esmm.features.store import ArrayFiles, written
-from esmm.kinds.roles import Role
-from esmm.metrics.tasks import Classes
+from esmm.kinds import Role, kind_of
+from esmm.metrics.outcomes import Classes
 from esmm.runtime.files import Scratch
 
 MOST_SLICES, RANGES = 40, 5
@@ -42,30 +42,30 @@ class Sorter:
         self.count += len(values)
 
     def _finish(self) -> tuple[pa.Array, NDArray[np.int32], NDArray[np.int32]]:
-        """The distinct values; `of_code[of_row]` is each row's among them."""
-        values, of_code = Distinct.of(pa.concat_arrays(self.values))
-        return values, of_code, self.file.finish()[0]
+        """Return the distinct values and two arrays. A row's value is `value_of_code[of_row]`."""
+        values, value_of_code = Distinct.of(pa.concat_arrays(self.values))
+        return values, value_of_code, self.file.finish()[0]
 
 
 class Grouper(Sorter):
     def classes(self) -> Classes:
         """A row with no value is a group by itself."""
-        values, of_code, of_row = self._finish()
+        values, value_of_code, of_row = self._finish()
         missing, count, pieces = values.index("").as_py(), len(values), ArrayFiles(self.scratch, 1)
-        for at in chunks(len(of_row)):
-            own = of_code[of_row[at]]
-            alone = np.flatnonzero(own == missing)
-            own[alone], count = count + np.arange(len(alone)), count + len(alone)
-            pieces.append([own])
+        for chunk in chunks(len(of_row)):
+            groups = value_of_code[of_row[chunk]]
+            alone = np.flatnonzero(groups == missing)
+            groups[alone], count = count + np.arange(len(alone)), count + len(alone)
+            pieces.append([groups])
         return Classes(pieces.finish()[0], range(count))
 
 
 class Slicer(Sorter):
-    """A time is taken as its day."""
+    """Divides the rows into slices to report on. A time counts as its day."""
 
     def __init__(self, role: Role | None, scratch: Scratch) -> None:
         super().__init__(scratch)
-        self.role, self.is_time = role, role and role.kind in ("time", "date") and not role.relative
+        self.role, self.is_time = role, role and kind_of(role).is_time and not role.relative
 
     def add(self, column: Column) -> None:
         if self.is_time is None:
@@ -77,52 +77,55 @@ class Slicer(Sorter):
         super().add(column)
 
     def classes(self) -> Classes:
-        """One for each value. Of too many, days and numbers go into ranges, rare words into one."""
-        values, of_code, of_row = self._finish()
+        """Give each value a slice. If they are too many, use ranges or merge the rare ones."""
+        values, value_of_code, of_row = self._finish()
         counts = np.zeros(len(values), np.int64)
-        for at in chunks(len(of_row)):
-            np.add.at(counts, of_code[of_row[at]], 1)
-        amounts, is_word, _ = try_numbers(Column("", values))
-        holds_ids = is_word.any() or (self.role and self.role.kind == "category")
+        for chunk in chunks(len(of_row)):
+            np.add.at(counts, value_of_code[of_row[chunk]], 1)
+        numbers, is_word, _ = try_numbers(Column("", values))
+        kind = kind_of(self.role) if self.role else None
+        holds_ids = is_word.any() or (kind is not None and kind.has_one_id and not kind.has_numbers)
         if self.is_time:
-            slice_of, names = _periods(amounts)
+            slice_of, names = _periods(numbers)
         elif len(values) > MOST_SLICES and not holds_ids:
-            slice_of, names = _ranges(amounts, counts)
+            slice_of, names = _ranges(numbers, counts)
         else:
-            slice_of, names = _commonest(values, amounts, counts)
+            slice_of, names = _commonest(values, numbers, counts)
         used, slice_of = np.unique(slice_of, return_inverse=True)
-        of_code = slice_of.astype(np.int32)[of_code]
-        of_row = written((of_code[of_row[at]] for at in chunks(len(of_row))), self.scratch)
-        return Classes(of_row, [names[at] for at in used])
+        value_of_code = slice_of.astype(np.int32)[value_of_code]
+        of_row = written(
+            (value_of_code[of_row[chunk]] for chunk in chunks(len(of_row))), self.scratch
+        )
+        return Classes(of_row, [names[index] for index in used])
 
 
-def _commonest(values: pa.Array, amounts: NDArray[np.float64], counts: Counts) -> Slicing:
+def _commonest(values: pa.Array, numbers: NDArray[np.float64], counts: Counts) -> Slicing:
     kept = np.argsort(-counts, kind="stable")[:MOST_SLICES]
-    kept = kept[np.lexsort([as_numpy(values.take(kept)).astype(str), amounts[kept]])]
+    kept = kept[np.lexsort([as_numpy(values.take(kept)).astype(str), numbers[kept]])]
     slice_of = np.full(len(values), len(kept))
     slice_of[kept] = np.arange(len(kept))
-    own = values.take(kept).to_pylist()
-    names = [repr(name) if name in (MISSING, OTHERS) else name or MISSING for name in own]
+    texts = values.take(kept).to_pylist()
+    names = [repr(name) if name in (MISSING, OTHERS) else name or MISSING for name in texts]
     return slice_of, [*names, OTHERS]
 
 
-def _ranges(amounts: NDArray[np.float64], counts: Counts) -> Slicing:
-    """Each takes its share of the rows that are left, so that one common value can't fill all."""
-    known = np.flatnonzero(~np.isnan(amounts))
-    known = known[amounts[known].argsort()]
+def _ranges(numbers: NDArray[np.float64], counts: Counts) -> Slicing:
+    """Each range takes a share of the remaining rows, so one common value can't fill them all."""
+    known = np.flatnonzero(~np.isnan(numbers))
+    known = known[numbers[known].argsort()]
     below, firsts = np.append(0, counts[known].cumsum()), [0]
     for left in range(RANGES, 1, -1):
         first = below.searchsorted(below[firsts[-1]] + (below[-1] - below[firsts[-1]]) / left)
         if first < len(known):
             firsts.append(int(first))
-    starts = np.unique(amounts[known[firsts]])
+    starts = np.unique(numbers[known[firsts]])
     texts = [f"{start:.15g}" for start in starts]
     names = [*(f"{a} to under {b}" for a, b in pairwise(texts)), f"{texts[-1]} and over", MISSING]
-    return np.where(np.isnan(amounts), len(texts), starts[1:].searchsorted(amounts, "right")), names
+    return np.where(np.isnan(numbers), len(texts), starts[1:].searchsorted(numbers, "right")), names
 
 
 def _periods(days: NDArray[np.float64]) -> Slicing:
-    """Days, or as few whole weeks at a time as give no more slices than are shown."""
+    """Slice by day or, if that gives too many slices, by the fewest whole weeks that don't."""
     known = days[~np.isnan(days)]
     first, span = (int(known.min()), int(np.ptp(known)) + 1) if len(known) else (0, 0)
     length = 1 if len(known) <= MOST_SLICES else 7 * -(-span // (7 * MOST_SLICES))

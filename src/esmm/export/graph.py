@@ -1,6 +1,6 @@
-"""A small way to write an ONNX graph: `graph.Add(x, 1.0)` adds a node and returns its output."""
+"""A small ONNX graph builder: `graph.Add(x, 1.0)` adds a node and returns its output."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import count
 from typing import Any
 
@@ -10,49 +10,51 @@ from numpy.typing import NDArray
 from onnx import TensorProto, helper, numpy_helper
 
 from esmm.errors import EsmmError
+from esmm.kinds.graph import Value
 
-OPSETS = {"": 20, "ai.onnx.ml": 4}  # 19 has no StringSplit
+__all__ = ["OPSETS", "Graph", "Value"]
+
+OPSETS = {"": 20, "ai.onnx.ml": 4}  # opset 19 has no StringSplit
 IR_VERSION = 9
-FLOAT, DOUBLE, INT64 = TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.INT64
-STRING = TensorProto.STRING
 LARGEST_FILE = 2**31 - 2**24  # bytes: the limit of a protocol buffer, less room for the operators
 
 
-class Value(str):
-    """A tensor's name. A plain `str` among a node's inputs is a constant."""
-
-
 class Graph:
+    """The implementation of `esmm.kinds.graph.Graph`."""
+
     def __init__(self, prefix: str) -> None:
         """No input's name may begin with `prefix`."""
         self.proto, self.prefix, self._numbers = onnx.GraphProto(name="esmm"), prefix, count()
-        self._bytes = 0  # of all its tensors
+        self._bytes = 0  # the size of all its tensors
 
     def __getattr__(self, operator: str) -> Callable[..., Value]:
         return lambda *inputs, **attributes: self.node(operator, inputs, 1, **attributes)[0]
 
     def node(self, operator: str, inputs: Any, outputs: int, **attributes: Any) -> list[Value]:
         names = [self._name() for _ in range(outputs)]
-        sources = [own if isinstance(own, Value) else self.constant(own) for own in inputs]
+        sources = [x if isinstance(x, Value) else self.constant(x) for x in inputs]
         self.proto.node.append(helper.make_node(operator, sources, names, **attributes))
         return names
 
     def constant(self, value: Any, name: str | None = None) -> Value:
-        """Python's floats are doubles, and its integers int64."""
+        """Add a constant. A Python float becomes a double, and a Python integer an int64."""
         array = np.asarray(value, object if isinstance(value, str) else None)
         self.proto.initializer.append(self._tensor(array, name := name or self._name()))
         return Value(name)
 
-    def input(self, name: str, kind: int, rows: str = "rows") -> Value:
-        self.proto.input.append(helper.make_tensor_value_info(name, kind, [rows]))
+    def cast(self, value: Value, dtype: type[np.generic]) -> Value:
+        return self.Cast(value, to=_tensor_type(dtype))
+
+    def input(self, name: str, dtype: type[np.generic], shape: Sequence[str | int]) -> Value:
+        self.proto.input.append(helper.make_tensor_value_info(name, _tensor_type(dtype), shape))
         return Value(name)
 
     def output(self, name: str, value: Value) -> None:
         self.proto.node.append(helper.make_node("Identity", [value], [name]))
-        self.proto.output.append(helper.make_tensor_value_info(name, FLOAT, ["rows"]))
+        self.proto.output.append(helper.make_tensor_value_info(name, TensorProto.FLOAT, ["rows"]))
 
     def look_up(self, keys: Value, known: Any, values: Any, default: int) -> Value:
-        """`known` is an array of int64, of doubles or of Python strings."""
+        """Map keys to integers. `known` is an array of int64, doubles or Python strings."""
         if not len(known):
             return self.Expand(default, self.Shape(keys))
         return self.LabelEncoder(
@@ -73,7 +75,7 @@ class Graph:
             )
 
     def splice(self, other: onnx.GraphProto, inputs: list[Value]) -> Value:
-        """Run `other` on `inputs`. Returns its one output. The caller reserves its tensors."""
+        """Run `other` on `inputs`, and return its output. The caller reserves its bytes."""
         other = onnx.compose.add_prefix_graph(other, f"{self._name()}/")
         for source, target in zip(inputs, other.input, strict=True):
             self.proto.node.append(helper.make_node("Identity", [source], [target.name]))
@@ -97,3 +99,7 @@ class Graph:
 
     def _name(self) -> Value:
         return Value(f"{self.prefix}{next(self._numbers)}")
+
+
+def _tensor_type(dtype: type[np.generic]) -> int:
+    return helper.np_dtype_to_tensor_dtype(np.dtype(dtype))

@@ -1,8 +1,6 @@
-"""The second pass over a log: how often each id occurs, and a sample of each amount."""
+"""The second pass over a log: how often each id occurs, and a sample of each numeric input."""
 
-from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -16,14 +14,13 @@ from esmm.data.parsing.numbers import numbers
 from esmm.data.parsing.text import Distinct
 from esmm.impressions.joined import records
 from esmm.impressions.schema import Schema
-from esmm.kinds.roles import Role
-from esmm.kinds.values import Aspect, aspects, is_shared, read_values
+from esmm.kinds import Aspect, Role, is_shared, kind_of, read_values
 from esmm.runtime.files import Scratch
 from esmm.runtime.threads import for_each
 from esmm.settings import Settings
 
 SAMPLE_ROWS = 50_000
-SMALL_LOG = 1_000_000  # rows; past it, values seen once would fill the memory
+SMALL_LOG = 1_000_000  # rows; in a larger log, the ids that occur once would fill the memory
 
 _PARTIAL = pa.schema({"field": pa.int32(), "value": pa.string(), "n": pa.int64()})
 _TOTALS = (
@@ -47,61 +44,67 @@ class Counts(NamedTuple):
 NO_COUNTS = Counts(pa.array([], pa.large_string()), 0, 0)
 
 
-@dataclass
-class Amounts:
-    """A fair sample of a column, and its extremes from all rows."""
+class NumberSample(NamedTuple):
+    """A uniform sample of a column's numeric inputs, and their extremes over all the rows."""
 
-    samples: list[NDArray[np.float32]]
-    low: float = np.inf
-    high: float = -np.inf
-    has_gaps: bool = False
+    pieces: list[NDArray[np.float32]]  # each is [width, sampled rows of one batch]
+    low: NDArray[np.float32]  # [width]; infinite if no value is present
+    high: NDArray[np.float32]
+    has_missing: NDArray[np.bool_]
 
     @classmethod
-    def of(cls, amounts: NDArray[np.float32], sampled: NDArray[np.int64]) -> "Amounts":
-        low, high = (
-            np.fmin.reduce(amounts, initial=np.inf),
-            np.fmax.reduce(amounts, initial=-np.inf),
-        )
-        return cls([amounts[sampled]], float(low), float(high), bool(np.isnan(amounts).any()))
+    def of(cls, values: NDArray[np.float32], sampled: NDArray[np.int64]) -> "NumberSample":
+        low = np.fmin.reduce(values, axis=1, initial=np.inf)
+        high = np.fmax.reduce(values, axis=1, initial=-np.inf)
+        return cls([values[:, sampled]], low, high, np.asarray(np.isnan(values).any(axis=1)))
 
-    def merge(self, other: "Amounts") -> None:
-        self.samples += other.samples
-        self.low, self.high = min(self.low, other.low), max(self.high, other.high)
-        self.has_gaps |= other.has_gaps
+    def merged(self, other: "NumberSample") -> "NumberSample":
+        low, high = np.minimum(self.low, other.low), np.maximum(self.high, other.high)
+        has_missing = self.has_missing | other.has_missing
+        return NumberSample(self.pieces + other.pieces, low, high, has_missing)
+
+    def sorted_values(self, index: int) -> NDArray[np.float32]:
+        """Return one input's sampled values, without the missing ones."""
+        values = np.concatenate([piece[index] for piece in self.pieces])
+        return np.sort(values[~np.isnan(values)])
 
 
 class _Counted(NamedTuple):
-    """Of one batch."""
+    """What one batch adds."""
 
     counts: list[pa.RecordBatch]
-    amounts: dict[str, Amounts]
+    samples: dict[str, NumberSample]
     links: tuple[NDArray[np.int64], ...]
 
 
-def _least(role: Role, schema: Schema, settings: Settings) -> int:
-    """How many rows a value needs to be in the vocabulary."""
+def _min_count(role: Role, schema: Schema, settings: Settings) -> int:
+    """Return how many rows an id needs to get into the vocabulary."""
     if role.name == schema.group:  # any two rows of a group must stay together
         return 2
-    # One row says something to the statistics, and nothing to an embedding.
+    # One row is of use to the target statistics, but is too little to train an embedding.
     is_small = (schema.impressions.log.rows or 0) <= SMALL_LOG
     return settings.min_count or (
-        1 if is_small and settings.statistics and role.kind != "list" else 2
+        1 if is_small and settings.statistics and not kind_of(role).has_lists else 2
     )
 
 
 class ValueCounts:
-    """Counts go to disk batch by batch and are summed there, since an id may never repeat."""
+    """Each batch's counts go to disk and are summed there, since ids may never repeat."""
 
     def __init__(self, schema: Schema, settings: Settings, scratch: Scratch) -> None:
         self.impressions = impressions = schema.impressions
         self.position = schema.position
-        keys = [(role.name, aspect) for role in impressions.roles for aspect in aspects(role)]
+        keys = [
+            (role.name, aspect) for role in impressions.roles for aspect in kind_of(role).aspects
+        ]
         self._field = {key: index for index, key in enumerate(keys)}
-        self.amounts: dict[str, Amounts] = defaultdict(lambda: Amounts([]))
+        self.samples: dict[str, NumberSample] = {}
         self.counts = dict.fromkeys(keys, NO_COUNTS)
 
         least = [
-            _least(role, schema, settings) for role in impressions.roles for _ in aspects(role)
+            _min_count(role, schema, settings)
+            for role in impressions.roles
+            for _ in kind_of(role).aspects
         ]
         limits = {"least": [*least, 0]}  # never empty, so that it has a type
         partial = on_disk(self._partial_counts(), _PARTIAL, scratch)
@@ -117,29 +120,28 @@ class ValueCounts:
 
     def _partial_counts(self) -> Iterator[pa.RecordBatch]:
         impressions, rows = self.impressions, self.impressions.log.rows or 0
-        # Sampled by row number, so that neither the format nor the batches change the sample.
+        # Rows are sampled by number, so that neither the format nor the batches change the sample.
         sample = np.sort(np.random.default_rng(0).choice(rows, min(rows, SAMPLE_ROWS), False))
         uses = [np.zeros(len(side) + 1, np.int64) for side in impressions.sides]
-        own = [role for role in impressions.roles if not is_shared(role)]
+        roles = [role for role in impressions.roles if not is_shared(role)]
 
-        def counted(batch: Batch) -> _Counted:
+        def count_batch(batch: Batch) -> _Counted:
             first, end = np.searchsorted(sample, [batch.start, batch.start + len(batch)])
-            found, sampled = read_values(own, batch), sample[first:end] - batch.start
-            amounts = {n: v.amounts for n, v in found.items() if v.amounts is not None}
+            parsed, sampled = read_values(roles, batch).items(), sample[first:end] - batch.start
+            inputs = {name: values.numbers for name, values in parsed if values.numbers is not None}
             if self.position:
-                amounts[self.position] = numbers(batch[self.position]).astype(np.float32)
-            ids = [(n, aspect, ids) for n, v in found.items() for aspect, ids in v.ids.items()]
-            counts = for_each(lambda own: self._count(*own), ids, len(batch))
-            return _Counted(
-                counts, {n: Amounts.of(a, sampled) for n, a in amounts.items()}, batch.links
-            )
+                inputs[self.position] = numbers(batch[self.position]).astype(np.float32)[None]
+            fields = [(name, *field) for name, values in parsed for field in values.ids.items()]
+            counts = for_each(lambda field: self._count(*field), fields, len(batch))
+            samples = {name: NumberSample.of(values, sampled) for name, values in inputs.items()}
+            return _Counted(counts, samples, batch.links)
 
-        for counts, amounts, links in impressions.map(
-            "Counting", counted, [self.position] if self.position else []
-        ):
+        extra_columns = [self.position] if self.position else []
+        for counts, samples, links in impressions.map("Counting", count_batch, extra_columns):
             yield from counts
-            for name, more in amounts.items():
-                self.amounts[name].merge(more)
+            for name, piece in samples.items():
+                earlier = self.samples.get(name)
+                self.samples[name] = earlier.merged(piece) if earlier else piece
             for side_uses, link in zip(uses, links, strict=True):
                 np.add.at(side_uses, link, 1)
         for side, side_uses in enumerate(uses):

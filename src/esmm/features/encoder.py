@@ -1,10 +1,14 @@
-"""The fitted encoder: raw values to codes and normal scores."""
+"""The fitted encoder, which turns raw columns into blocks: id fields, numeric inputs and id lists.
+
+Each block is tagged with the role of its source column. The column's kind parses the cells, and the
+encoder maps the ids to codes and the numbers to normal scores.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -18,17 +22,16 @@ from esmm.features.store import RaggedFile
 from esmm.impressions.joined import records
 from esmm.impressions.side_tables import SideTable
 from esmm.jit import kernel
-from esmm.kinds.roles import Role
-from esmm.kinds.values import CYCLIC, Aspect, Values, is_shared, read_values
+from esmm.kinds import Aspect, Kind, Role, Values, is_shared, kind_of, read_values
+from esmm.kinds.graph import UNKNOWN as UNKNOWN
 from esmm.runtime.files import Scratch
 from esmm.runtime.threads import for_each
 
-UNKNOWN = 0  # the code of every value that is not in its field's vocabulary
-OPEN_ENDED = 200  # a field with more values than this will meet new ones
+OPEN_ENDED = 200  # a field with more values than this will meet new ones at scoring
 
 
 class TableKey(NamedTuple):
-    """Fields that agree in this share an embedding table."""
+    """Fields with the same key share an embedding table."""
 
     is_list: bool
     shared_side: int  # -1 where the ids lie in the impressions' own rows
@@ -37,7 +40,7 @@ class TableKey(NamedTuple):
 
 @dataclass(frozen=True)
 class Field:
-    """Something that gets an embedding: a column's ids, or an aspect of a time."""
+    """Ids that get embeddings: a column's values, or an aspect of them such as a time's hour."""
 
     role: Role
     aspect: Aspect
@@ -46,16 +49,22 @@ class Field:
 
     @property
     def size(self) -> int:
+        """The number of codes, with the unknown one."""
         return len(self.vocabulary) + 1
 
     @property
     def count(self) -> int:
+        """The number of known ids."""
         return int(len(self.vocabulary) - self.vocabulary.null_count)
+
+    @cached_property
+    def kind(self) -> Kind:
+        return kind_of(self.role)
 
     @cached_property
     def table(self) -> TableKey:
         side = self.role.side if is_shared(self.role) else None
-        return TableKey(self.role.kind == "list", -1 if side is None else side, self.dim)
+        return TableKey(self.kind.has_lists, -1 if side is None else side, self.dim)
 
     @cached_property
     def index(self) -> Index:
@@ -63,30 +72,57 @@ class Field:
 
     @cached_property
     def missing_code(self) -> int:
-        """-1 where gaps were too rare for a code of their own."""
+        """The code of a missing value, or -1 if such values were too rare to get one."""
         return int(self.index.codes(pa.array([""]))[0]) or -1
 
     @cached_property
-    def cyclic_codes(self) -> NDArray[np.int32]:
-        return self.index.codes(CYCLIC)
+    def _fixed_codes(self) -> NDArray[np.int32] | None:
+        return None if self.kind.fixed_ids is None else self.index.codes(self.kind.fixed_ids)
 
     def codes(self, values: Values) -> NDArray[np.int32]:
         ids = values.ids[self.aspect]
-        return self.index.codes(ids) if self.aspect == "value" else self.cyclic_codes[ids.of_row]
+        return self.index.codes(ids) if self._fixed_codes is None else self._fixed_codes[ids.of_row]
 
 
 @dataclass(frozen=True)
 class Scale:
-    """A column's amounts as normal scores, so that neither skew nor outliers matter."""
+    """One numeric input's quantile transform to normal scores, which tames skew and outliers."""
 
     role: Role
-    knots: NDArray[np.float64]  # quantiles
-    scores: NDArray[np.float64]
-    has_gaps: bool
+    knots: NDArray[np.float64]  # quantiles of the training values
+    scores: NDArray[np.float64]  # the normal score at each knot
+    has_gaps: bool  # whether any value was missing in training
 
-    def apply(self, values: Values) -> NDArray[np.float32]:
-        assert values.amounts is not None
-        return _interpolated(values.amounts, self.knots, self.scores)
+
+class NumericBlock:
+    """The numeric inputs of one column, which lie side by side in `Encoded.numbers`."""
+
+    def __init__(self, scales: Sequence[Scale], start: int) -> None:
+        self.role, self.scales = scales[0].role, scales
+        self.columns = slice(start, start + len(scales))
+        self._tables = padded_tables(scales, max(len(scale.knots) for scale in scales))
+
+    def normal_scores(self, values: Values) -> NDArray[np.float32]:
+        """Return the transformed numbers, [width, rows]."""
+        assert values.numbers is not None
+        return _interpolated_block(values.numbers, *self._tables)
+
+    @property
+    def labels(self) -> list[str]:
+        """A name for each input: the column's, with an index if it gives several."""
+        name, width = self.role.name, len(self.scales)
+        return [name] if width == 1 else [f"{name}[{index}]" for index in range(width)]
+
+
+def padded_tables(
+    scales: Sequence[Scale], length: int
+) -> tuple[NDArray[np.float64], NDArray[np.float64], NDArray[np.int64]]:
+    """Return the knots and the scores, each [scales, length], and each scale's number of knots."""
+    knots, scores = np.full((len(scales), length), np.inf), np.zeros((len(scales), length))
+    counts = np.array([len(scale.knots) for scale in scales])
+    for index, (scale, count) in enumerate(zip(scales, counts, strict=True)):
+        knots[index, :count], scores[index, :count] = scale.knots, scale.scores
+    return knots, scores, counts
 
 
 @dataclass(frozen=True)
@@ -97,7 +133,7 @@ class Position:
     slots: NDArray[np.float64]  # in order; each stands for the positions up to the next
 
     def apply(self, batch: Batch) -> NDArray[np.uint8]:
-        """The first slot, wherever the batch doesn't say."""
+        """Return each row's slot, which is the first where the batch gives no position."""
         if self.column not in batch.columns:
             return np.zeros(len(batch), np.uint8)
         shown = np.nan_to_num(numbers(batch[self.column]), nan=-np.inf)
@@ -107,7 +143,7 @@ class Position:
 @dataclass(frozen=True)
 class Encoder:
     fields: Sequence[Field]  # in the order of their tables, so those with one id come first
-    scales: Sequence[Scale]
+    scales: Sequence[Scale]  # one for each numeric input; a column's are consecutive
     time: Role | None
     position: Position | None
 
@@ -115,16 +151,24 @@ class Encoder:
     def roles(self) -> list[Role]:
         """The columns that scoring needs."""
         used = [field.role for field in self.fields] + [scale.role for scale in self.scales]
-        if self.time is not None and any(role.kind == "date" for role in used):
+        if self.time is not None and any(kind_of(role).is_age for role in used):
             used.append(self.time)
         return list(dict.fromkeys(used))
 
     @cached_property
-    def _own_roles(self) -> list[Role]:
+    def _unshared_roles(self) -> list[Role]:
         return [role for role in self.roles if not is_shared(role)]
 
     @cached_property
+    def numeric_blocks(self) -> list[NumericBlock]:
+        blocks: list[NumericBlock] = []
+        for _, scales in groupby(self.scales, lambda scale: scale.role.name):
+            blocks.append(NumericBlock(list(scales), blocks[-1].columns.stop if blocks else 0))
+        return blocks
+
+    @cached_property
     def singles(self) -> list[Field]:
+        """The fields that have one id in each row."""
         return [field for field in self.fields if not field.table.is_list]
 
     @cached_property
@@ -153,8 +197,8 @@ class Encoder:
         return [self.position.column] if self.position else []
 
     def read(self, batch: Batch) -> dict[str, Values]:
-        """Each column's ids and amounts, except for a side table's lists."""
-        return read_values(self._own_roles, batch)
+        """Parse each column's ids and numbers, except for a side table's lists."""
+        return read_values(self._unshared_roles, batch)
 
     def encode(
         self,
@@ -162,17 +206,24 @@ class Encoder:
         shared: Mapping[TableKey, Ragged],
         values: Mapping[str, Values] | None = None,
     ) -> Encoded:
-        """`shared` is what `encode_shared` gave, and `values` what `read` gave, if it was called.
+        """Encode a batch, given the results of `encode_shared` and, if it was called, of `read`.
 
-        A column that is no list or key may have one value, which then holds for all rows.
+        A column that is neither a list nor a key may have one cell, which holds for all the rows.
         """
         rows = len(batch)
         values = self.read(batch) if values is None else values
         codes = for_each(lambda field: field.codes(values[field.role.name]), self.singles, rows)
-        scores = for_each(lambda scale: scale.apply(values[scale.role.name]), self.scales, rows)
+        blocks = self.numeric_blocks
+        scores = for_each(lambda block: block.normal_scores(values[block.role.name]), blocks, rows)
+        code_matrix = np.empty((len(codes), rows), np.int32)
+        for index, field_codes in enumerate(codes):
+            code_matrix[index] = field_codes
+        score_matrix = np.empty((len(self.scales), rows), np.float32)
+        for block, block_scores in zip(blocks, scores, strict=True):
+            score_matrix[block.columns] = block_scores
         return Encoded(
-            _side_by_side(codes, rows, np.int32),
-            _side_by_side(scores, rows, np.float32),
+            np.ascontiguousarray(code_matrix.T),
+            np.ascontiguousarray(score_matrix.T),
             self.position.apply(batch) if self.position else np.zeros(rows, np.uint8),
             [
                 shared[key]._replace(owners=batch.links[key.shared_side])
@@ -183,7 +234,7 @@ class Encoder:
         )
 
     def encode_shared(self, sides: Sequence[SideTable], scratch: Scratch) -> dict[TableKey, Ragged]:
-        """The side tables' lists, once for all the impressions that link to them."""
+        """Encode the side tables' lists once, for all the impressions that link to them."""
         shared = {}
         for key, fields in self.list_tables.items():
             if key.shared_side < 0:
@@ -198,43 +249,51 @@ class Encoder:
 
 
 @kernel
-def _interpolated(
-    amounts: NDArray[np.float32], knots: NDArray[np.float64], scores: NDArray[np.float64]
+def _interpolated_block(
+    values: NDArray[np.float32],
+    knots: NDArray[np.float64],
+    scores: NDArray[np.float64],
+    counts: NDArray[np.int64],
 ) -> NDArray[np.float32]:
-    """As `numpy.interp`, whose search is several times slower on values in no order."""
-    below, last = np.zeros(len(amounts), np.uint32), len(knots) - 1
+    result = np.empty((len(counts), values.shape[1]), np.float32)
+    for index, count in enumerate(counts):
+        column = _interpolated(values[index], knots[index, :count], scores[index, :count])
+        for row, score in enumerate(column):
+            result[index, row] = score
+    return result
+
+
+@kernel
+def _interpolated(
+    values: NDArray[np.float32], knots: NDArray[np.float64], scores: NDArray[np.float64]
+) -> NDArray[np.float32]:
+    """Do what `numpy.interp` does, whose search is several times slower on unsorted values."""
+    below, last = np.zeros(len(values), np.uint32), len(knots) - 1
     left = last
     while left > 1:  # all rows take each halving together, so that none waits for a branch
         half = np.uint32(left // 2)
-        for row in range(len(amounts)):
-            below[row] += half * np.uint32(knots[below[row] + half] <= amounts[row])
+        for row in range(len(values)):
+            below[row] += half * np.uint32(knots[below[row] + half] <= values[row])
         left -= left // 2
-    found = np.empty_like(amounts)
-    for row, amount in enumerate(amounts):
+    result = np.empty_like(values)
+    for row, value in enumerate(values):
         low, high = below[row], min(below[row] + 1, last)
-        if amount <= knots[0] or amount >= knots[last]:
-            found[row] = scores[0 if amount <= knots[0] else last]
-        else:  # a gap comes here too, and stays one
+        if value <= knots[0] or value >= knots[last]:
+            result[row] = scores[0 if value <= knots[0] else last]
+        else:  # a missing value comes here too, and stays NaN
             slope = (scores[high] - scores[low]) / (knots[high] - knots[low])
-            found[row] = slope * (amount - knots[low]) + scores[low]
-    return found
-
-
-def _side_by_side(columns: Sequence[NDArray[Any]], rows: int, kind: type) -> NDArray[Any]:
-    matrix: NDArray[Any] = np.empty((len(columns), rows), kind)
-    for index, column in enumerate(columns):
-        matrix[index] = column
-    return np.ascontiguousarray(matrix.T)
+            result[row] = slope * (value - knots[low]) + scores[low]
+    return result
 
 
 def _ragged(fields: Sequence[Field], values: Mapping[str, Values], rows: int) -> Ragged:
-    """The fields' lists, interleaved row by row."""
+    """Encode the fields' lists, and interleave them row by row."""
     codes = for_each(lambda field: field.codes(values[field.role.name]), fields, rows)
-    lists = [found for field in fields if (found := values[field.role.name].lists) is not None]
-    offsets = np.append(0, np.column_stack([found.lengths for found in lists]).cumsum())
+    lists = [parsed for field in fields if (parsed := values[field.role.name].lists) is not None]
+    offsets = np.append(0, np.column_stack([parsed.lengths for parsed in lists]).cumsum())
     all_codes, weights = np.empty(offsets[-1], np.int32), np.empty(offsets[-1], np.float32)
-    for index, (lengths, _, own_weights) in enumerate(lists):
+    for index, (lengths, _, field_weights) in enumerate(lists):
         shift = offsets[index : -1 : len(fields)] - (lengths.cumsum() - lengths)
-        places = np.repeat(shift, lengths) + np.arange(len(own_weights))
-        all_codes[places], weights[places] = codes[index], own_weights
+        positions = np.repeat(shift, lengths) + np.arange(len(field_weights))
+        all_codes[positions], weights[positions] = codes[index], field_weights
     return Ragged(len(fields), all_codes, offsets, weights)

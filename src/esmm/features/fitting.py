@@ -1,4 +1,4 @@
-"""From a log's counts to an encoder, without the columns that can't hold for a later row."""
+"""Fits an encoder to a log's counts, and leaves out the columns that can't help on later rows."""
 
 from dataclasses import replace
 from statistics import NormalDist
@@ -7,12 +7,11 @@ import numpy as np
 
 from esmm.data.parsing.columns import Names
 from esmm.errors import DataError
-from esmm.features.counting import NO_COUNTS, Amounts, Counts, ValueCounts
+from esmm.features.counting import NO_COUNTS, Counts, NumberSample, ValueCounts
 from esmm.features.encoded import FOLDS
 from esmm.features.encoder import Encoder, Field, Position, Scale
 from esmm.impressions.schema import Schema
-from esmm.kinds.roles import Role
-from esmm.kinds.values import aspects, has_amounts
+from esmm.kinds import Role, kind_of
 from esmm.runtime.files import Scratch
 from esmm.settings import Settings
 
@@ -20,13 +19,13 @@ LEAST_REPEATED = 0.02  # below this share of rows, ids are taken never to repeat
 MOST_SLOTS = 200
 MANY_WHOLE_NUMBERS, MOST_UNEVEN = 500, 0.15
 _EDGE = 3.0  # the largest normal score
-_LEVELS = np.array([NormalDist().cdf(score) for score in np.linspace(-_EDGE, _EDGE, 61)])
+_QUANTILE_LEVELS = np.array([NormalDist().cdf(score) for score in np.linspace(-_EDGE, _EDGE, 61)])
 
 
 def fit_encoder(
     schema: Schema, settings: Settings, scratch: Scratch
 ) -> tuple[Encoder, dict[str, str]]:
-    """Also the columns that turn out to be of no use, with the reason."""
+    """Return the encoder, and the reason for each column that turned out to be of no use."""
     value_counts = ValueCounts(schema, settings, scratch)
     widths = Names(settings.dim)
     fields, scales, left_out = [], [], {}
@@ -35,29 +34,31 @@ def fit_encoder(
             continue
         named = widths.find_holder(role.name)
         dim = settings.dim[named] if named else settings.default_dim
-        counts = {aspect: value_counts.counts[role.name, aspect] for aspect in aspects(role)}
-        faults = {aspect: _fault(role, found) for aspect, found in counts.items()}
-        own_fields = [
+        kind = kind_of(role)
+        counts = {aspect: value_counts.counts[role.name, aspect] for aspect in kind.aspects}
+        reasons = {aspect: _why_unusable(role, counts[aspect]) for aspect in kind.aspects}
+        new_fields = [
             Field(role, aspect, dim, counts[aspect].vocabulary)
-            for aspect, fault in faults.items()
-            if fault is None
+            for aspect, reason in reasons.items()
+            if reason is None
         ]
-        fault = next((fault for fault in faults.values() if fault), "constant")
         is_id = role.name in schema.serial and counts["value"].repeated < LEAST_REPEATED
-        scale = _scale(role, value_counts.amounts[role.name]) if has_amounts(role) else None
-        if scale is not None and not is_id:
-            counts_up = role.kind == "whole" and _counts_up(scale, counts["value"].distinct)
-            scales.append(_within_range(scale) if counts_up else scale)
-        elif not own_fields:
-            left_out[role.name] = fault
-        fields += own_fields
+        has_numbers = kind.has_numbers and not is_id
+        new_scales = _scales(role, value_counts.samples[role.name]) if has_numbers else []
+        if kind.numbers_may_be_ids:
+            distinct = counts["value"].distinct
+            new_scales = [_within_range(s) if _is_counter(s, distinct) else s for s in new_scales]
+        if not (new_fields or new_scales):
+            left_out[role.name] = next(filter(None, reasons.values()), "constant")
+        fields += new_fields
+        scales += new_scales
     if (
         schema.group
         and value_counts.counts.get((schema.group, "value"), NO_COUNTS).distinct < FOLDS
     ):
         raise DataError(f"--group needs {FOLDS} groups or more, and {schema.group!r} has fewer.")
     position = (
-        _position(schema.position, value_counts.amounts[schema.position])
+        _position(schema.position, value_counts.samples[schema.position])
         if schema.position
         else None
     )
@@ -65,49 +66,56 @@ def fit_encoder(
     return Encoder(fields, scales, schema.time, position), left_out
 
 
-def _fault(role: Role, counts: Counts) -> str | None:
-    """Why these ids get no embedding, if they don't."""
+def _why_unusable(role: Role, counts: Counts) -> str | None:
+    """Return the reason why these ids get no embeddings, or None if they do."""
     if not counts.distinct:
         return "always empty"
-    if role.kind != "list" and counts.distinct == 1:
+    if not kind_of(role).has_lists and counts.distinct == 1:
         return "constant"
-    if role.kind != "list" and counts.repeated < LEAST_REPEATED:
+    if not kind_of(role).has_lists and counts.repeated < LEAST_REPEATED:
         return "a row number, or ids that never repeat"
     return None if len(counts.vocabulary) else "no value is as frequent as --min-count"
 
 
-def _position(column: str, positions: Amounts) -> Position:
+def _position(column: str, positions: NumberSample) -> Position:
     if not np.isfinite([positions.low, positions.high]).all():
         raise DataError(f"--position needs slot numbers, and {column!r} is empty or infinite.")
-    sample = np.sort(np.concatenate(positions.samples))
-    sample = sample[~np.isnan(sample)]
-    slots = np.append(sample[:: len(sample) // MOST_SLOTS + 1], np.float64(positions.low))
+    sample = positions.sorted_values(0)
+    slots = np.append(sample[:: len(sample) // MOST_SLOTS + 1], positions.low.astype(np.float64))
     return Position(column, np.unique(slots))
 
 
-def _scale(role: Role, amounts: Amounts) -> Scale | None:
-    """None where the column holds no information."""
-    if amounts.low > amounts.high or (amounts.low == amounts.high and not amounts.has_gaps):
-        return None
-    sample = np.concatenate([*amounts.samples, [amounts.low, amounts.high]])
-    sample = np.sort(sample[~np.isnan(sample)])
-    knots = np.unique([amounts.low, *sample[(_LEVELS * len(sample)).astype(int)], amounts.high])
+def _scales(role: Role, sample: NumberSample) -> list[Scale]:
+    """Fit a scale to each of a column's numeric inputs, or none if the whole column is constant."""
+    varies = (sample.low < sample.high) | ((sample.low == sample.high) & sample.has_missing)
+    return [_scale(role, sample, index) for index in range(role.width)] if varies.any() else []
+
+
+def _scale(role: Role, inputs: NumberSample, index: int) -> Scale:
+    low, high = float(inputs.low[index]), float(inputs.high[index])
+    if low > high:  # this input is always missing
+        low = high = 0
+    sample = np.concatenate([[low], inputs.sorted_values(index), [high]], dtype=np.float64)
+    knots = np.unique([low, *sample[(_QUANTILE_LEVELS * len(sample)).astype(int)], high])
     # Tied values share the middle of their ranks.
     ranks = (sample.searchsorted(knots, "left") + sample.searchsorted(knots, "right")) / 2
     scores = np.array([NormalDist().inv_cdf(rank) for rank in ranks / len(sample)])
-    return Scale(role, knots, scores, amounts.has_gaps)
+    return Scale(role, knots, scores, bool(inputs.has_missing[index]))
 
 
-def _counts_up(scale: Scale, distinct: int) -> bool:
+def _is_counter(scale: Scale, distinct: int) -> bool:
     """Whether many values fill their range, or spread evenly over it, as a counter's ids do."""
     ranks = np.array([NormalDist().cdf(score) for score in scale.scores])
-    places = (scale.knots - scale.knots[0]) / (np.ptp(scale.knots) or 1)
-    is_even = np.abs(ranks - places).max() < MOST_UNEVEN
+    positions = (scale.knots - scale.knots[0]) / (np.ptp(scale.knots) or 1)
+    is_even = np.abs(ranks - positions).max() < MOST_UNEVEN
     return distinct > MANY_WHOLE_NUMBERS and bool(is_even or 2 * distinct > np.ptp(scale.knots))
 
 
 def _within_range(scale: Scale) -> Scale:
-    """Past its range, the amount is missing. Or all later ids would get the last few's luck."""
+    """Treat a value past the scale's range as missing.
+
+    Clipping would give every new id the noisy effect of the largest known ids.
+    """
     knots, scores = scale.knots, scale.scores
     return replace(
         scale,

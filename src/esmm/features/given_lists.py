@@ -16,7 +16,7 @@ from esmm.features.encoded import Encoded, Ragged, Rows, chunks
 from esmm.features.encoder import Encoder, Field
 from esmm.features.store import RaggedFile
 from esmm.impressions.joined import Impressions
-from esmm.kinds.values import Values, is_shared, read_values
+from esmm.kinds import Values, is_shared, read_values
 from esmm.runtime.files import Scratch
 
 _NO_IDS = Distinct(pa.array([], pa.string()), np.empty(0, np.int32))

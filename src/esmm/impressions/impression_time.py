@@ -1,4 +1,4 @@
-"""Which of a log's times is the impression's. It must be evident, or the user is asked."""
+"""Finds which of a log's times is the impression's, and asks the user if that is not evident."""
 
 import re
 import shlex
@@ -14,18 +14,18 @@ from esmm.data.parsing.ids import ids
 from esmm.data.parsing.times import DAY, seconds
 from esmm.data.profiling.profile import ColumnProfile
 from esmm.errors import DataError
-from esmm.kinds.roles import Role
+from esmm.kinds import Role, kind_of
 
 SAMPLE_ROWS = 50_000
 LEAST_FILLED = 0.8
 NEARLY_ALL = 0.98
 LEAST_DISTINCT = 20
 OFTEN = 0.2
-SAME_EVENT = 1.5 * DAY  # apart at most: a date beside its time, or the same time in another zone
-_OF_ANY_TIME = {"time", "timestamp", "ts", "date", "datetime", "dt", "day", "hour", "at", "on"}
-_OF_ANY_TIME |= {"epoch", "unix", "utc", "local", "s", "ms", "us", "ns", "stamp"}
-_OF_IMPRESSIONS = {"event", "impression", "imp", "request", "shown", "served", "display", "log"}
-_OF_OTHER_EVENTS = re.compile(
+SAME_EVENT = 1.5 * DAY  # closer times may be a date and its time, or one time in two zones
+_TIME_WORDS = {"time", "timestamp", "ts", "date", "datetime", "dt", "day", "hour", "at", "on"}
+_TIME_WORDS |= {"epoch", "unix", "utc", "local", "s", "ms", "us", "ns", "stamp"}
+_IMPRESSION_WORDS = {"event", "impression", "imp", "request", "shown", "served", "display", "log"}
+_OTHER_EVENTS = re.compile(
     r"sign ?up|signed ?up|regist|\bjoin|birth|\bdob\b|\bborn|publish|upload|releas|launch|expir"
     r"|install|\bsince\b|\bfirst\b|\blast\b|(account|user|item|product) creat|check ?(in|out)\b"
 )
@@ -39,31 +39,31 @@ def impression_time(
     profiles: Mapping[str, ColumnProfile],
     ignored: Collection[str],
 ) -> Role | None:
-    """None where the log has no such column."""
-    own_roles = {name: role for name, role in roles.items() if role.side is None}
+    """Return the column that says when the impression happened, or None if there is none."""
+    log_roles = {name: role for name, role in roles.items() if role.side is None}
     candidates = [
         name
-        for name, role in own_roles.items()
-        if role.kind == "date"
+        for name, role in log_roles.items()
+        if kind_of(role).is_time
         and profiles[name].filled >= LEAST_FILLED * profiles[name].rows
-        and not _OF_OTHER_EVENTS.search(" ".join(_words(name)))
+        and not _OTHER_EVENTS.search(" ".join(_words(name)))
     ]
     if len(candidates) <= 1:
         return roles[candidates[0]] if candidates else None
 
-    sample = _Sample(log, own_roles, candidates)
+    sample = _Sample(log, log_roles, candidates)
     candidates.sort(key=lambda n: (not profiles[n].has_clock, n in ignored, sample.coarseness(n)))
     candidates = sample.first_of_each_event(candidates)
-    signs: list[Callable[[str], bool]] = [
+    tests: list[Callable[[str], bool]] = [
         lambda name: not sample.describes_an_id(name, candidates),
-        lambda name: set(_words(name)) <= _OF_ANY_TIME | _OF_IMPRESSIONS,
+        lambda name: set(_words(name)) <= _TIME_WORDS | _IMPRESSION_WORDS,
         sample.is_sorted,
         lambda name: sample.follows_the_others(name, candidates),
         lambda name: name not in ignored,
     ]
-    for sign in signs:
+    for test in tests:
         if len(candidates) > 1:
-            candidates = list(filter(sign, candidates)) or candidates
+            candidates = list(filter(test, candidates)) or candidates
     if len(candidates) > 1:
         flags = " or ".join(f"--time {shlex.quote(name)}" for name in candidates)
         raise DataError(
@@ -81,7 +81,7 @@ class _Sample:
     """The log's first rows."""
 
     def __init__(self, log: Log, roles: Mapping[str, Role], candidates: Sequence[str]) -> None:
-        id_names = [name for name, role in roles.items() if role.kind in ("category", "whole")]
+        id_names = [name for name, role in roles.items() if kind_of(role).has_one_id]
         batch = next(log.batches([*candidates, *id_names]))
         columns = {
             name: replace(column, original=column.original[:SAMPLE_ROWS])
@@ -97,16 +97,18 @@ class _Sample:
         return -round(np.log2(len(np.unique(times)) + 1)), times.sum()
 
     def first_of_each_event(self, names: Sequence[str]) -> list[str]:
-        """Without the columns that tell of the same moment as an earlier one of `names`."""
+        """Drop the columns that record the same moment as an earlier one of `names`."""
         kept: list[str] = []
         for name in names:
-            gaps = (np.abs(self.times[name] - self.times[other]) for other in kept)
-            if not any(_nearly_all(gap[~np.isnan(gap)] < SAME_EVENT) for gap in gaps):
+            distances = (np.abs(self.times[name] - self.times[other]) for other in kept)
+            if not any(
+                _nearly_all(distance[~np.isnan(distance)] < SAME_EVENT) for distance in distances
+            ):
                 kept.append(name)
         return kept
 
     def describes_an_id(self, name: str, candidates: Sequence[str]) -> bool:
-        """Whether it is fixed for some id while another time moves, as a sign-up time is."""
+        """Whether a time is fixed for each id while another time varies, as a sign-up time is."""
         if len(np.unique(self.times[name])) < LEAST_DISTINCT:
             return False
         return any(
@@ -116,7 +118,7 @@ class _Sample:
 
     @cached_property
     def _moves(self) -> list[dict[str, float]]:
-        """For each id column and time: how often the time differs between two rows of one id."""
+        """For each id column, how often each time differs between two rows with the same id."""
         shares = []
         for column in self.ids:
             order = np.argsort(codes := ids(column).of_row, kind="stable")
@@ -131,7 +133,7 @@ class _Sample:
         return _nearly_all(steps > 0) or _nearly_all(steps < 0)
 
     def follows_the_others(self, name: str, candidates: Sequence[str]) -> bool:
-        """Whether it is the latest, and lies in the shortest period, as a log's own time does."""
+        """Whether a time is the latest and spans the shortest period, as an impression's does."""
         others = [self.times[other] for other in candidates if other != name]
         return all(
             _nearly_all(~(self.times[name] < other - DAY))

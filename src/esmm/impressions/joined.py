@@ -9,13 +9,13 @@ import numpy as np
 from esmm.data.log import Log, Result
 from esmm.data.parsing.columns import Batch, Column
 from esmm.impressions.side_tables import SideTable, StoredSideTable
-from esmm.kinds.roles import Role
+from esmm.kinds import Role, is_shared
 from esmm.runtime import progress
 
 
 @dataclass(frozen=True)
 class JoinedBatch(Batch):
-    """`carried` are the side tables' columns that the rows had themselves, as they had them."""
+    """A batch with its side tables' columns. `carried` has the rows' own versions of those."""
 
     carried: dict[str, Column] = field(default_factory=dict)
 
@@ -25,11 +25,11 @@ class Impressions:
     log: Log
     sides: Sequence[SideTable]
     roles: Sequence[Role]
-    reported: bool = False  # whether a pass has told of the keys that side tables lack
+    reported: bool = False  # whether a pass has reported the keys that side tables lack
 
     @property
     def carried(self) -> list[Role]:
-        """The kept side tables' columns that the log has too. No training log has any."""
+        """The stored side tables' columns that the log has too. A training log has none."""
         return [
             role
             for role in self.roles
@@ -41,26 +41,25 @@ class Impressions:
     def map(
         self, label: str, work: Callable[[Batch], Result], also: Sequence[str] = ()
     ) -> Iterator[Result]:
-        """As `Log.map`, on batches with each role's column and the log's columns `also`.
+        """Do what `Log.map` does, on batches with each role's column and the columns `also`.
 
         A side table's lists are not copied into the rows; the batch's links lead to them.
         """
-        own = [role.name for role in self.roles if role.side is None]
-        own += [name for side in self.sides for name in side.key]
+        needed = [role.name for role in self.roles if role.side is None]
+        needed += [name for side in self.sides for name in side.key]
         self.log.expect_vectors({role.name: role.vector_length for role in self.roles})
-        for name in own:
+        for name in needed:
             self.log.require(name, "The model needs it. ")
-        own += (carried := [role.name for role in self.carried])
+        needed += (carried := [role.name for role in self.carried])
         self.log.optional.update(set(carried) - set(also))
 
         def on_joined(batch: Batch) -> tuple[Result, list[int]]:
-            links = zip(
-                self.sides, (whole := joined(batch, self.sides, self.roles)).links, strict=True
-            )
-            return work(whole), [int((link == len(side)).sum()) for side, link in links]
+            batch = joined(batch, self.sides, self.roles)
+            links = zip(self.sides, batch.links, strict=True)
+            return work(batch), [int((link == len(side)).sum()) for side, link in links]
 
         unmatched = [0] * len(self.sides)
-        for result, counts in self.log.map(label, on_joined, list(dict.fromkeys([*own, *also]))):
+        for result, counts in self.log.map(label, on_joined, list(dict.fromkeys([*needed, *also]))):
             unmatched = list(map(add, unmatched, counts))
             yield result
         for side, count in zip(self.sides, unmatched, strict=True):
@@ -73,14 +72,17 @@ class Impressions:
 
 
 def records(label: str, side: SideTable, roles: Sequence[Role]) -> Iterator[Batch]:
-    """A side table's own rows, with the columns of `roles`."""
+    """Yield a side table's own rows, with the columns of `roles`."""
     batches = side.table.batches([role.source for role in roles])
     for batch in progress.track(label, batches, len(side)):
         yield replace(batch, columns={role.name: batch[role.source] for role in roles})
 
 
 def joined(batch: Batch, sides: Sequence[SideTable], roles: Sequence[Role]) -> Batch:
-    """A row's own value goes before its side table's. A key may have one value for all rows."""
+    """Add the side tables' columns, where the rows have no value of their own.
+
+    A key column may have one cell, which holds for all the rows.
+    """
     if not sides:
         return batch
     links = [side.link(batch) for side in sides]
@@ -88,8 +90,8 @@ def joined(batch: Batch, sides: Sequence[SideTable], roles: Sequence[Role]) -> B
         role.name: side.column(role, link, batch.columns.get(role.name))
         for index, (side, link) in enumerate(zip(sides, links, strict=True))
         for role in roles
-        if role.side == index and role.kind != "list" and isinstance(side, StoredSideTable)
+        if role.side == index and not is_shared(role) and isinstance(side, StoredSideTable)
     }
     carried = {name: batch[name] for name in columns.keys() & batch.columns.keys()}
-    of_rows = tuple(link if len(link) > 1 else np.repeat(link, batch.rows) for link in links)
-    return JoinedBatch(batch.columns | columns, batch.start, batch.rows, of_rows, carried)
+    row_links = tuple(link if len(link) > 1 else np.repeat(link, batch.rows) for link in links)
+    return JoinedBatch(batch.columns | columns, batch.start, batch.rows, row_links, carried)

@@ -5,10 +5,11 @@ from collections.abc import Container
 from esmm.data.log import Log
 from esmm.data.parsing.columns import Names, folded, holders
 from esmm.errors import SettingsError, choices
-from esmm.kinds.roles import Kind
+from esmm.kinds import KINDS
+from esmm.kinds.category import Category
+from esmm.kinds.impression_time import ImpressionTime
+from esmm.kinds.number import Number
 from esmm.settings import EVERY_COLUMN, Settings
-
-_KIND_SETTINGS: dict[str, Kind] = {"categorical": "category", "numeric": "number", "list": "list"}
 
 
 class ColumnOverrides:
@@ -26,12 +27,12 @@ class ColumnOverrides:
             return [c for name in wanted for c in _columns(name, setting, log, names, labels)]
 
         self.time = log.require(settings.time, "--time names it. ") if settings.time else None
-        self.kinds: dict[str, Kind] = {self.time: "time"} if self.time else {}
+        self.kinds: dict[str, str] = {self.time: ImpressionTime.name} if self.time else {}
         self.group = log.require(settings.group, "--group names it. ") if settings.group else None
         self.position = settings.position and log.require(
             settings.position, "--position names it. "
         )
-        for setting, kind in _KIND_SETTINGS.items():
+        for kind, setting in _kind_settings():
             for name in resolve(setting):
                 if self.kinds.setdefault(name, kind) != kind:
                     raise SettingsError(
@@ -40,7 +41,7 @@ class ColumnOverrides:
         features = resolve("feature")
         self.named = {*features, *self.kinds, *resolve("trust"), *resolve("dim")}
         for name in filter(log.vector_length, names.exact):
-            self.kinds.setdefault(name, "number")  # also an entry that happens to be whole
+            self.kinds.setdefault(name, Number.name)  # also an entry that happens to be whole
 
         for name in self.named.intersection(labels):
             raise SettingsError(f"{name!r} is {labels[name]}, so it can't be a feature.")
@@ -51,13 +52,19 @@ class ColumnOverrides:
         self.unwanted = [name for name in others + self.ignored if name not in labels]
         if self.position:
             self.not_features[self.position] = "the position, a term of its own on the click logit"
-        if self.group:  # encoded as ids, to draw the folds by
-            self.kinds[self.group] = "category"
+        if self.group:  # it is encoded as ids, by which the folds are drawn
+            self.kinds[self.group] = Category.name
             self.not_features.pop(self.group, None)
 
 
+def _kind_settings() -> list[tuple[str, str]]:
+    """Return each kind that a user can request, with its setting, in the order of the settings."""
+    kinds = {kind.setting: kind.name for kind in KINDS.values()}
+    return [(kinds[setting], setting) for setting in Settings.model_fields if setting in kinds]
+
+
 def _columns(name: str, setting: str, log: Log, names: Names, labels: Container[str]) -> list[str]:
-    """A record or a vector stands for its columns, but for any label among them."""
+    """Resolve a name in a setting. A record's name stands for its fields, except for labels."""
     if column := names.find(name):
         return [column]
     inner = [column for column in names.exact if folded(name) in holders(folded(column))]
@@ -70,7 +77,7 @@ def _columns(name: str, setting: str, log: Log, names: Names, labels: Container[
 
 
 def label_columns(settings: Settings) -> dict[str, str]:
-    """The log's columns that hold labels and weights, by what they are."""
+    """Return the columns that hold labels and weights, each under a description of it."""
     wanted = {
         "click label": None if settings.clicks else settings.click,
         "conversion label": None if settings.conversions else settings.conversion,

@@ -1,4 +1,4 @@
-"""Which columns of a log and its side tables become features, and as what."""
+"""Decides which columns of a log and its side tables become features, and of which kind."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -7,13 +7,15 @@ from itertools import islice
 
 from esmm.data.log import Log
 from esmm.data.parsing.columns import Names, folded
+from esmm.data.profiling.numbering import is_serial
 from esmm.data.profiling.profile import ColumnProfile, profile_columns
 from esmm.errors import DataError
 from esmm.impressions.impression_time import impression_time
 from esmm.impressions.joined import Impressions
 from esmm.impressions.overrides import ColumnOverrides
 from esmm.impressions.side_tables import CommonRecords, SideTable, StoredSideTable
-from esmm.kinds.roles import Role, is_serial, looks_like_time, role_of
+from esmm.kinds import Role, kind_of, looks_like_time, role_of
+from esmm.kinds.impression_time import ImpressionTime
 from esmm.runtime import progress
 from esmm.settings import Settings
 
@@ -21,11 +23,11 @@ from esmm.settings import Settings
 @dataclass(frozen=True)
 class Schema:
     impressions: Impressions
-    time: Role | None  # also where it is no feature, since events are matched by it
-    left_out: Mapping[str, str]  # with the reason
+    time: Role | None  # it is set even if it is no feature, since events are matched by it
+    left_out: Mapping[str, str]  # the reason for each column that is no feature
     position: str | None
     group: str | None
-    serial: set[str]  # whole numbers that are ids, should they turn out never to repeat
+    serial: set[str]  # whole numbers that are taken as ids if they turn out never to repeat
     group_is_feature: bool = True  # False where the user has left it out
 
 
@@ -44,7 +46,7 @@ def find_schema(log: Log, settings: Settings) -> Schema:
             left_out[side.key[0]] = "the key of the common records"
     # A time that is no feature still says when the impression happened.
     unused_times = {overrides.time} if overrides.time else _times_among(log, overrides.unwanted)
-    profiles = _survey(log, sides, sources, set(left_out) - unused_times)
+    profiles = _profile_tables(log, sides, sources, set(left_out) - unused_times)
 
     roles = _roles(log, profiles, sources, overrides, left_out)
     for name, role in roles.items():
@@ -58,18 +60,19 @@ def find_schema(log: Log, settings: Settings) -> Schema:
     if time is not None:
         if time.relative:
             progress.notice(f"{time.name!r} holds no dates, so it is read as a count of seconds.")
-        roles[time.name] = time = time.model_copy(update={"kind": "time"})
+        roles[time.name] = time = time.model_copy(update={"kind": ImpressionTime.name})
     else:
-        dates = [name for name, role in roles.items() if role.kind == "date"]
+        dates = [name for name, role in roles.items() if kind_of(role).is_age]
         left_out |= dict.fromkeys(dates, "a time, and --time names none for the impression")
-    # In order of name, so that the order of a file's columns doesn't change the model.
+    # The roles are sorted by name, so that the order of a file's columns doesn't change the model.
     used = [roles[name] for name in sorted(roles, key=folded) if name not in left_out]
-    if time and time not in used and any(role.kind == "date" for role in used):
+    if time and time not in used and any(kind_of(role).is_age for role in used):
         used.append(time)
     for index, side in enumerate(sides):
         if not isinstance(side, CommonRecords):
             sides[index] = StoredSideTable.of(side, [role for role in used if role.side == index])
-    serial = {role.name for role in used if role.kind == "whole" and is_serial(profiles[role.name])}
+    may_be_ids = (role.name for role in used if kind_of(role).numbers_may_be_ids)
+    serial = {name for name in may_be_ids if is_serial(profiles[name])}
     impressions = Impressions(log, sides, used)
     is_feature = overrides.group not in overrides.unwanted
     return Schema(
@@ -84,7 +87,7 @@ def _roles(
     overrides: ColumnOverrides,
     left_out: dict[str, str],
 ) -> dict[str, Role]:
-    """Columns that get no role are added to `left_out`."""
+    """Give each column its role, and add those that get none to `left_out`."""
     roles = {}
     for name, profile in profiles.items():
         side, source = sources[name]
@@ -102,17 +105,17 @@ def _roles(
 
 
 def _times_among(log: Log, names: Sequence[str]) -> set[str]:
-    """Those whose first rows look like times."""
+    """Return those of `names` whose first rows look like times."""
     everywhere = set(names) & set(log.columns)
     for part in log.parts:
         everywhere = set(filter(part.names.find_holder, everywhere))
-    found = set()
+    times = set()
     for batch in islice(log.batches(sorted(everywhere)), 1) if everywhere else ():
         for name, column in batch.columns.items():
             with suppress(DataError):
                 (profile := ColumnProfile()).add(replace(column, original=column.original[:1000]))
-                found |= {name} if looks_like_time(name, profile) else set()
-    return found
+                times |= {name} if looks_like_time(name, profile) else set()
+    return times
 
 
 def _is_date(name: str, profile: ColumnProfile) -> bool:
@@ -121,7 +124,7 @@ def _is_date(name: str, profile: ColumnProfile) -> bool:
 
 
 def _sources(log: Log, sides: list[SideTable]) -> dict[str, tuple[int | None, str]]:
-    """Each column's side table and its name there. A name already taken gets its key in front."""
+    """Map each column to its side table and its name there. A taken name gets a key prefix."""
     sources: dict[str, tuple[int | None, str]] = {name: (None, name) for name in log.columns}
     for index, side in enumerate(sides):
         for name in side.key:
@@ -136,7 +139,7 @@ def _sources(log: Log, sides: list[SideTable]) -> dict[str, tuple[int | None, st
     return sources
 
 
-def _survey(
+def _profile_tables(
     log: Log,
     sides: list[SideTable],
     sources: dict[str, tuple[int | None, str]],
@@ -144,7 +147,11 @@ def _survey(
 ) -> dict[str, ColumnProfile]:
     profiles: dict[str, ColumnProfile] = {}
     for index, table in [(None, log), *enumerate(side.table for side in sides)]:
-        own = {s: name for name, (at, s) in sources.items() if at == index and name not in skipped}
-        found = profile_columns(table, list(own))
-        profiles |= {own[source]: profile for source, profile in found.items()}
+        names = {
+            source: name
+            for name, (side, source) in sources.items()
+            if side == index and name not in skipped
+        }
+        table_profiles = profile_columns(table, list(names))
+        profiles |= {names[source]: profile for source, profile in table_profiles.items()}
     return profiles

@@ -11,16 +11,13 @@ from numpy.typing import NDArray
 
 from esmm.data.log import Log
 from esmm.data.parsing.columns import Batch, Column, folded
-from esmm.data.parsing.ids import ids, keys, numbered_ids, raw_ids
+from esmm.data.parsing.ids import ids, keys, raw_ids
 from esmm.data.parsing.index import Index
-from esmm.data.parsing.lists import lists
-from esmm.data.parsing.numbers import numbers
 from esmm.data.parsing.text import Distinct
-from esmm.data.parsing.times import seconds
 from esmm.data.readers import aliccp
 from esmm.data.readers.frames import frame_part
 from esmm.errors import DataError
-from esmm.kinds.roles import Role
+from esmm.kinds import Role, stored_column
 
 
 class SideTable:
@@ -48,19 +45,19 @@ class SideTable:
 
     @cached_property
     def keys(self) -> pa.Array:
-        """Each row's."""
+        """Each row's key, as text."""
         chunks = [keys(list(b.columns.values())).expand() for b in self.table.batches(self.key)]
-        found = pa.chunked_array(chunks, pa.string()).combine_chunks()
-        if (empty := found.index("").as_py()) >= 0:
+        all_keys = pa.chunked_array(chunks, pa.string()).combine_chunks()
+        if (empty := all_keys.index("").as_py()) >= 0:
             self._refuse(empty, "is no key. Give the row its key, or remove it.")
-        of_row = Distinct.of(found).of_row  # numbered in the order of their first rows
+        of_row = Distinct.of(all_keys).of_row  # numbered in the order of their first rows
         if len(repeats := 1 + np.flatnonzero(of_row[1:] <= np.maximum.accumulate(of_row)[:-1])):
             self._refuse(
                 repeats.min(),
                 f"repeats an earlier row's key, as {len(repeats):,} rows do in all. A side table "
                 "needs one row per key.",
             )
-        return found
+        return all_keys
 
     def _refuse(self, row: int, problem: str) -> None:
         for batch in self.table.batches(self.key):
@@ -69,7 +66,7 @@ class SideTable:
 
 
 class StoredSideTable(SideTable):
-    """A side table in memory, each column read by its role: the form that a model stores."""
+    """A side table as a model stores it: in memory, with each column parsed by its role."""
 
     def __init__(self, values: pa.Table, key: Sequence[str]) -> None:
         super().__init__(Log([frame_part(values, "the model's side table")]), key)
@@ -83,30 +80,34 @@ class StoredSideTable(SideTable):
         chunks = [
             pa.record_batch(
                 {name: ids(batch[name]).expand() for name in side.key}
-                | {role.source: _settled(batch[role.source], role) for role in roles}
+                | {role.source: stored_column(batch[role.source], role) for role in roles}
             )
             for batch in side.table.batches([*side.key, *(role.source for role in roles)])
         ]
-        kept = cls(pa.Table.from_batches(chunks), side.key)
-        kept.keys = side.keys
-        return kept
+        stored = cls(pa.Table.from_batches(chunks), side.key)
+        stored.keys = side.keys
+        return stored
 
     def only(self, roles: Sequence[Role]) -> Self:
-        """Without the columns that the model has no use for, which may be personal."""
+        """Drop the columns that the model does not use, since they may hold personal data."""
         names = [*self.key, *(role.source for role in roles)]
         return type(self)(self.values.select(names), self.key)
 
     def column(self, role: Role, link: NDArray[np.int64], carried: Column | None = None) -> Column:
-        """The table fills the gaps of `carried`. That or `link` may have one entry for all rows."""
+        """Return a column for the impressions that `link` leads to.
+
+        `carried` is the impressions' own column of that name, if they have one; the table then
+        only fills its missing values. Either argument may have one entry for all the rows.
+        """
         if carried is not None:
-            given = _settled(carried, role)
-            is_text = pa.types.is_string(given.type)
-            is_missing = pc.equal(given, "") if is_text else given.is_null(nan_is_null=True)
+            values = stored_column(carried, role)
+            is_text = pa.types.is_string(values.type)
+            is_missing = pc.equal(values, "") if is_text else values.is_null(nan_is_null=True)
             if not is_missing.true_count:
-                return Column(role.name, given)
+                return Column(role.name, values)
             if is_missing.false_count:
-                kept = self.column(role, np.broadcast_to(link, len(given))).original
-                return Column(role.name, pc.if_else(is_missing, kept, given))
+                stored = self.column(role, np.broadcast_to(link, len(values))).original
+                return Column(role.name, pc.if_else(is_missing, stored, values))
         rows = pa.array(link, mask=link == len(self))
         return Column(role.name, self.values[role.source].chunk(0).take(rows))
 
@@ -116,7 +117,7 @@ class CommonRecords(SideTable):
 
     @classmethod
     def beside(cls, log: Log) -> list[Self]:
-        """Those of `log`: none, unless it is Ali-CCP."""
+        """Return the common records of `log`, which has none unless it is Ali-CCP."""
         skeletons = [part.path for part in log.parts if isinstance(part, aliccp.AliCcpPart)]
         for path in map(aliccp.common_path, skeletons):
             if not path.is_file():
@@ -128,21 +129,3 @@ class CommonRecords(SideTable):
         link = super().link(batch)
         batch[aliccp.KEY].refuse(link == len(self), f"has no record in {self.table.name}.")
         return link
-
-
-def _settled(column: Column, role: Role) -> pa.Array:
-    column = column.in_seconds() if role.durations_in_seconds else column
-    match role.kind:
-        case "category":
-            return ids(column).expand()
-        case "list":
-            return lists(
-                column, commas=role.commas, weighted=role.weighted, separator=role.separator
-            ).to_arrow()
-        case "whole" if role.numbered:
-            return pa.array(numbered_ids(column, role.decimal_comma)[1])
-        case "number" | "whole":
-            return pa.array(numbers(column, role.decimal_comma))
-        case "time" | "date":
-            microseconds = pa.array(seconds(column, role.date_order) * 1e6, from_pandas=True)
-            return microseconds.cast(pa.int64(), safe=False).cast(pa.timestamp("us"))

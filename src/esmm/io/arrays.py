@@ -10,14 +10,13 @@ from pydantic import BaseModel
 
 from esmm.features.encoder import Encoder, Field, Position, Scale
 from esmm.impressions.side_tables import StoredSideTable
-from esmm.kinds.roles import Role
-from esmm.kinds.values import Aspect
+from esmm.kinds import KINDS, Aspect, Role
 
 Arrays = dict[str, NDArray[Any]]
 
 
 class Columns(BaseModel):
-    """All of an encoder but its arrays."""
+    """The parts of an encoder that are stored as JSON, which is all but its arrays."""
 
     time: Role | None
     fields: list[tuple[Role, Aspect, int]]
@@ -26,7 +25,7 @@ class Columns(BaseModel):
     position: tuple[str, list[float]] | None
 
     @classmethod
-    def of(cls, encoder: Encoder, sides: Sequence[StoredSideTable], **more: Any) -> Self:
+    def of(cls, encoder: Encoder, sides: Sequence[StoredSideTable], **other_fields: Any) -> Self:
         position = encoder.position
         return cls(
             time=encoder.time,
@@ -34,27 +33,34 @@ class Columns(BaseModel):
             scales=[(scale.role, scale.has_gaps) for scale in encoder.scales],
             side_keys=[side.key for side in sides],
             position=(position.column, position.slots.tolist()) if position else None,
-            **more,
+            **other_fields,
         )
 
     def encoder(self, arrays: Mapping[str, NDArray[Any]]) -> Encoder:
         fields = [
-            Field(role, aspect, dim, table_of(arrays[f"vocabulary.{at}"])["value"].combine_chunks())
-            for at, (role, aspect, dim) in enumerate(self.fields)
+            Field(
+                role, aspect, dim, table_of(arrays[f"vocabulary.{index}"])["value"].combine_chunks()
+            )
+            for index, (role, aspect, dim) in enumerate(self.fields)
         ]
         scales = [
-            Scale(role, arrays[f"scale.{at}"][0], arrays[f"scale.{at}"][1], has_gaps)
-            for at, (role, has_gaps) in enumerate(self.scales)
+            Scale(role, arrays[f"scale.{index}"][0], arrays[f"scale.{index}"][1], has_gaps)
+            for index, (role, has_gaps) in enumerate(self.scales)
         ]
         if not all(len(scale.knots) for scale in scales):  # the kernel checks no index
             raise ValueError("a scale is empty")
         position = Position(self.position[0], np.array(self.position[1])) if self.position else None
-        return Encoder(fields, scales, self.time, position)
+        encoder = Encoder(fields, scales, self.time, position)
+        if any(role.kind not in KINDS for role in (*encoder.roles, self.time) if role):
+            raise ValueError("a column's kind is not registered")
+        if any(len(block.scales) != block.role.width for block in encoder.numeric_blocks):
+            raise ValueError("a column has the wrong number of scales")
+        return encoder
 
     def sides(self, arrays: Mapping[str, NDArray[Any]]) -> list[StoredSideTable]:
         return [
-            StoredSideTable(table_of(arrays[f"side.{at}"]), key)
-            for at, key in enumerate(self.side_keys)
+            StoredSideTable(table_of(arrays[f"side.{index}"]), key)
+            for index, key in enumerate(self.side_keys)
         ]
 
 
@@ -75,7 +81,7 @@ def json_bytes(description: BaseModel) -> NDArray[np.uint8]:
 
 def table_of(data: NDArray[np.uint8]) -> pa.Table:
     table = pa.ipc.open_stream(pa.py_buffer(data)).read_all()
-    table.validate(full=True)  # a stranger's offsets could point anywhere
+    table.validate(full=True)  # the offsets in an untrusted file could point anywhere
     return table
 
 

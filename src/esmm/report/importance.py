@@ -1,6 +1,7 @@
-"""Which columns matter: how much the log loss grows when a column is shuffled among the rows."""
+"""Permutation importance: how much the log loss grows when a column's values are shuffled."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,6 +9,7 @@ from numpy.typing import NDArray
 from esmm.dataset.dataset import Dataset
 from esmm.features.encoded import Encoded, Ragged, Rows, sample_of
 from esmm.features.encoder import Encoder, Field, Scale
+from esmm.goals import depends_on_delay
 from esmm.metrics.measures import log_loss
 from esmm.model.model import Model
 from esmm.runtime import progress
@@ -16,57 +18,53 @@ SAMPLE_ROWS, SAMPLE_IDS = 20_000, 4_000_000
 
 
 def importance(model: Model, dataset: Dataset) -> dict[str, dict[str, float]]:
-    """For clicks and for conversions, each column's rise as a share of the log loss."""
+    """For each goal, return each column's rise in log loss, as a share of the log loss."""
     labels, funnel, features = dataset.labels, dataset.funnel, dataset.features
     most = min(SAMPLE_ROWS, SAMPLE_IDS / max(features.ids_per_row, 1))
 
-    def settled_clicks(rows: Rows) -> Rows:
-        return rows.compress(labels.click[rows] & (dataset.maturity[rows] == 1))
+    def settled_trials(goal: int, rows: Rows) -> Rows:
+        rows = dataset.eligible(goal, rows)
+        return rows[dataset.maturity[rows] == 1] if depends_on_delay(dataset.goals, goal) else rows
 
-    samples = {
-        "clicks": (labels.click, sample_of(len(dataset), lambda rows: rows, most / funnel.rows)),
-        "conversions": (
-            labels.conversion,
-            sample_of(len(dataset), settled_clicks, most / max(funnel.clicks, 1)),
-        ),
-    }
-    return {
-        name: dict(_rises(model, features, rows, stage, label[rows], labels.weight[rows]))
-        for stage, (name, (label, rows)) in enumerate(samples.items())
-        if labels.weight[rows].any()
-    }
+    rises = {}
+    for index, goal in enumerate(dataset.goals):
+        share = most / max(funnel.eligible(index), 1)
+        rows = sample_of(len(dataset), partial(settled_trials, index), share)
+        if (weight := labels.weight[rows]).any():
+            label = labels.positive[rows, index]
+            rises[goal.plural] = dict(_rises(model, features, rows, index, label, weight))
+    return rises
 
 
 def _rises(
     model: Model,
     features: Encoded,
     rows: Rows,
-    stage: int,
+    goal: int,
     label: NDArray[np.bool_],
     weight: NDArray[np.float32],
 ) -> Iterator[tuple[str, float]]:
     def loss(column: str | None) -> float:
         mixed = _mixed(model.encoder, features, rows, others, column)
-        return float(log_loss(label, model.score(mixed)[stage]) @ weight)
+        return float(log_loss(label, model.score(mixed)[goal]) @ weight)
 
     others = np.random.default_rng(0).permutation(rows)
-    whole, encoder = loss(None), model.encoder
-    names = dict.fromkeys(
-        [f.role.name for f in encoder.fields] + [s.role.name for s in encoder.scales]
-    )
+    baseline, encoder = loss(None), model.encoder
+    blocks: list[Field | Scale] = [*encoder.fields, *encoder.scales]
+    names = dict.fromkeys(block.role.name for block in blocks)
     with progress.bar("Weighing the columns", len(names) * len(rows)) as advance:
         for name in names:
-            yield name, loss(name) / whole - 1
+            yield name, loss(name) / baseline - 1
             advance(len(rows))
 
 
 def _mixed(
     encoder: Encoder, encoded: Encoded, rows: Rows, others: Rows, column: str | None
 ) -> Encoded:
-    """`rows`, with the values that `others` have in `column`."""
+    """Return `rows`, but with the values that the rows `others` have in `column`."""
 
     def sources(parts: Sequence[Field | Scale]) -> Rows:
-        """[rows, parts]"""
+        """Return the row that each part takes its value from, [rows, parts]."""
         shuffled = np.array([part.role.name == column for part in parts], bool)
         return np.where(shuffled, others[:, None], rows[:, None])
 

@@ -1,4 +1,4 @@
-"""The OpenAPI document, and a page that shows it, from the model's own columns."""
+"""Builds the OpenAPI document from the model's columns, and a page that shows it."""
 
 import json
 from importlib.metadata import version
@@ -6,24 +6,13 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader
 
-from esmm.model.model import SCORES
+from esmm.kinds import kind_of
+from esmm.kinds.base import JsonValue
 from esmm.serving.requests import MOST_BYTES, MOST_ROWS, STALL_SECONDS
 from esmm.serving.served import Served
 
-_KINDS: dict[str, tuple[list[str], str, Any]] = {
-    "category": (["string", "integer"], "An id or a category.", "a"),
-    "whole": (["integer"], "A whole number.", 1),
-    "number": (["number"], "A number.", 1.5),
-    "list": (["array", "string"], "Ids, as an array or as a|b. With weights, a:3|b:1.", ["a", "b"]),
-    "time": (
-        ["string", "number"],
-        "When it is shown, in ISO 8601 or Unix seconds.",
-        "2025-03-17T20:00:00",
-    ),
-    "date": (["string", "number"], "A time, in ISO 8601 or Unix seconds.", "2025-01-31"),
-    "key": (["string", "integer"], "The key of a side table.", "a"),
-    "position": (["number"], "Optional: the slot shown. By default the first.", 1),
-}
+_KEY = JsonValue(["string", "integer"], "The key of a side table.", "a")
+_POSITION = JsonValue(["number"], "Optional: the slot shown. By default the first.", 1)
 _REFUSALS = {
     "400": "The body is not JSON.",
     "401": "The bearer token is missing or wrong.",
@@ -34,18 +23,22 @@ _REFUSALS = {
 
 
 def openapi(served: Served, *, needs_token: bool) -> dict[str, Any]:
-    kinds = {name: role.kind if role else "key" for name, role in served.model.columns.items()}
-    kinds |= dict.fromkeys(served.model.encoder.optional_columns, "position")
-    columns = {name: _KINDS[kind] for name, kind in kinds.items()}
-    example = {"rows": [{name: value for name, (_, _, value) in columns.items()}]}
-    for name, role in served.model.optional_columns.items():
+    model, output_names = served.model, served.pipeline.output_names
+    columns = {
+        name: kind_of(role).json_value(role) if role else _KEY
+        for name, role in model.columns.items()
+    }
+    columns |= dict.fromkeys(model.encoder.optional_columns, _POSITION)
+    example = {"rows": [{name: value.example for name, value in columns.items()}]}
+    for name, role in model.optional_columns.items():
         if role is not None:
-            types, about, value = _KINDS[role.kind]
-            columns[name] = types, f"Optional, in place of the side table's. {about}", value
+            value = kind_of(role).json_value(role)
+            description = f"Optional, in place of the side table's. {value.description}"
+            columns[name] = value._replace(description=description)
     row = _object(
         {
-            name: {"type": [*types, "null"], "description": about}
-            for name, (types, about, _) in columns.items()
+            name: {"type": [*types, "null"], "description": description, **constraints}
+            for name, (types, description, _, constraints) in columns.items()
         }
     )
     row["description"] = (
@@ -56,7 +49,7 @@ def openapi(served: Served, *, needs_token: bool) -> dict[str, Any]:
     request = _object({"rows": rows, "context": row}, "rows") | {"additionalProperties": False}
     rates = {"type": "array", "items": {"type": "number", "minimum": 0, "maximum": 1}}
     refusal = _json(_object({"detail": {"type": "string"}}, "detail"))
-    scores = _json(_object(dict.fromkeys(SCORES, rates), *SCORES))
+    scores = _json(_object(dict.fromkeys(output_names, rates), *output_names))
     security = [{"bearer": list[str]()}] * needs_token
     predict = {
         "summary": "pCTR, pCVR and pCTCVR for each row, in the rows' order.",
@@ -87,7 +80,7 @@ def openapi(served: Served, *, needs_token: bool) -> dict[str, Any]:
 
 
 def page(document: dict[str, Any]) -> str:
-    """FastAPI's own page would have the browser load its scripts from another host."""
+    """Render the document as HTML. FastAPI's own page would load scripts from another host."""
     body = document["paths"]["/predict"]["post"]["requestBody"]["content"]["application/json"]
     templates = Environment(loader=PackageLoader("esmm.serving", "."), autoescape=True)
     return templates.get_template("docs.html").render(
@@ -101,5 +94,5 @@ def _object(properties: dict[str, Any], *required: str) -> dict[str, Any]:
     return {"type": "object", "properties": properties, "required": list(required)}
 
 
-def _json(schema: dict[str, Any], **more: Any) -> dict[str, Any]:
-    return {"application/json": {"schema": schema, **more}}
+def _json(schema: dict[str, Any], **extras: Any) -> dict[str, Any]:
+    return {"application/json": {"schema": schema, **extras}}

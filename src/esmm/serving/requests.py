@@ -14,6 +14,7 @@ from esmm.data.readers.frames import from_values
 from esmm.data.records.nested import with_fields
 from esmm.errors import DataError, excerpt
 from esmm.features.given_lists import GivenLists
+from esmm.kinds import kind_of
 from esmm.model.model import Model
 
 MOST_BYTES, MOST_ROWS = 16 << 20, 10_000
@@ -106,7 +107,7 @@ def batch_of(rows: list[Row], context: Row, model: Model) -> tuple[Batch, dict[s
             continue
         shared = context[in_context]
         cells = [] if in_rows is None else _cells(rows, in_rows, _ABSENT)
-        if role is not None and role.kind == "list":
+        if role is not None and kind_of(role).has_lists:
             lists[name] = _given_lists(name, shared, cells, len(rows))
         elif cells or row_keys.find(name):
             _check_repeats(name, shared, len(rows))

@@ -1,8 +1,8 @@
-"""The check for columns that give a label away, because they were written after it was known."""
+"""Finds columns that leak a label, because they were written after the label was known."""
 
 import shlex
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,11 +12,12 @@ from esmm.data.parsing.columns import Names
 from esmm.dataset.dataset import Dataset
 from esmm.features.encoded import Encoded, Ragged, Rows, chunks, sampling_rng
 from esmm.features.encoder import Encoder
-from esmm.kinds.roles import Role
+from esmm.goals import delayed_goal
+from esmm.kinds import Role, kind_of
 from esmm.runtime.threads import for_each
 from esmm.training.leak_rules import MISSING, Sample, leak_reason
 
-SAMPLE_ROWS = 50_000  # of each class
+SAMPLE_ROWS = 50_000  # for each depth that a row can reach in the funnel
 STEPS_PER_DEVIATION, LARGEST_SCORE = 1024, 6  # normal scores are rounded to whole steps
 MOSTLY = 0.9
 
@@ -30,28 +31,33 @@ class Leak(NamedTuple):
 class _Column(NamedTuple):
     role: Role
     is_ordered: bool
-    values: Callable[[], NDArray[Any]]  # from MISSING up
+    values: Callable[[], NDArray[Any]]  # whole numbers from MISSING up
 
 
 def find_leaks(encoder: Encoder, dataset: Dataset, trusted: Names) -> list[Leak]:
     rows, weight = _stratified_sample(dataset)
-    clicked, converted = dataset.labels.click[rows], dataset.labels.conversion[rows]
+    goals, positive = dataset.goals, dataset.labels.positive[rows].T.copy()
+    eligible = [
+        np.ones(len(rows), bool) if goal.parent is None else positive[goal.parent] for goal in goals
+    ]
+
+    def is_event_time(role: Role, is_set: NDArray[np.bool_]) -> bool:
+        """Whether a column is a time that is set only where the delayed goal happened."""
+        if (index := delayed_goal(goals)) is None or not kind_of(role).is_age:
+            return False
+        negatives = is_set[eligible[index] & ~positive[index]]
+        is_rare_elsewhere = negatives.sum() < (1 - MOSTLY) * len(negatives)
+        return bool(role.side is None and is_set[positive[index]].all() and is_rare_elsewhere)
 
     def leak_of(column: _Column) -> Leak | None:
-        role, values = column.role, column.values().astype(np.int64)
-        samples = [
-            Sample(values[clicked], converted[clicked], weight[clicked], "conversions", "clicks"),
-            Sample(values, clicked, weight, "clicks", "rows"),
-        ]
-        for sample in samples:
+        values = column.values().astype(np.int64)
+        for index, goal in reversed(list(enumerate(goals))):
+            trials = slice(None) if goal.parent is None else eligible[index]
+            rows_are = "rows" if goal.parent is None else goals[goal.parent].plural
+            labels = positive[index][trials]
+            sample = Sample(values[trials], labels, weight[trials], goal.plural, rows_are)
             if reason := leak_reason(sample, is_ordered=column.is_ordered):
-                is_set = values != MISSING
-                is_conversion_time = (
-                    (role.kind, role.side) == ("date", None)
-                    and is_set[converted].all()
-                    and is_set[clicked & ~converted].mean() < 1 - MOSTLY
-                )
-                return Leak(role.name, reason, bool(is_conversion_time))
+                return Leak(column.role.name, reason, is_event_time(column.role, values != MISSING))
         return None
 
     columns = _columns(encoder, dataset.features, rows)
@@ -63,7 +69,7 @@ def find_leaks(encoder: Encoder, dataset: Dataset, trusted: Names) -> list[Leak]
 def leaks_message(
     log: str, leaks: Sequence[Leak], *, can_ignore: bool = True, has_delays: bool = False
 ) -> str:
-    """`has_delays` says that the conversions' times are known already."""
+    """Explain the leaks. `has_delays` says that the conversions' times are known already."""
     lines = [
         f"In {log}, these columns give a label away:",
         *(f"  {leak.column!r} {leak.reason}" for leak in leaks),
@@ -85,20 +91,25 @@ def leaks_message(
 
 
 def _stratified_sample(dataset: Dataset) -> tuple[Rows, NDArray[np.float64]]:
-    """Rows from each stage of the funnel, and how many rows each stands for."""
-    click, conversion, funnel = dataset.labels.click, dataset.labels.conversion, dataset.funnel
-    classes = funnel.rows - funnel.clicks, funnel.clicks - funnel.conversions, funnel.conversions
-    chance, rng = np.minimum(1, SAMPLE_ROWS / np.maximum(classes, 1)), sampling_rng()
-    sampled = []
-    for at in chunks(len(dataset)):
-        stage = click[at].astype(np.uint8) + conversion[at]
-        sampled.append(at.start + np.flatnonzero(rng.random(len(stage)) < chance[stage]))
+    """Sample rows by their number of positive goals, and return each one's sampling weight."""
+    positive, funnel = dataset.labels.positive, dataset.funnel
+    # In a chain of goals, these are the numbers of rows that reach each depth and go no further.
+    reached = np.array([funnel.rows, *sorted(funnel.positives, reverse=True), 0])
+    chance, rng = np.minimum(1, SAMPLE_ROWS / np.maximum(-np.diff(reached), 1)), sampling_rng()
+
+    def depths(rows: slice | Rows) -> NDArray[np.uint8]:
+        return np.asarray(reduce(np.add, positive[rows].view(np.uint8).T))
+
+    sampled = [
+        chunk.start + np.flatnonzero(rng.random(chunk.stop - chunk.start) < chance[depths(chunk)])
+        for chunk in chunks(len(dataset))
+    ]
     rows = dataset.first_seen(np.concatenate(sampled))
-    return rows, 1 / chance[click[rows].astype(np.uint8) + conversion[rows]]
+    return rows, 1 / chance[depths(rows)]
 
 
 def _columns(encoder: Encoder, encoded: Encoded, rows: Rows) -> Iterator[_Column]:
-    def amounts(index: int) -> NDArray[Any]:
+    def numbers(index: int) -> NDArray[Any]:
         steps = (encoded.numbers[rows, index] + LARGEST_SCORE) * STEPS_PER_DEVIATION
         return np.where(np.isnan(steps), MISSING, steps.clip(1))
 
@@ -113,7 +124,7 @@ def _columns(encoder: Encoder, encoded: Encoded, rows: Rows) -> Iterator[_Column
         return np.where(start == stop, MISSING, ids + 1)
 
     for index, scale in enumerate(encoder.scales):
-        yield _Column(scale.role, True, partial(amounts, index))
+        yield _Column(scale.role, True, partial(numbers, index))
     for index, field in enumerate(encoder.singles):
         yield _Column(field.role, False, partial(codes, index))
     # An event that follows the impression is added at one end of a list.

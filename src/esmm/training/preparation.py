@@ -17,7 +17,7 @@ from esmm.features.fitting import fit_encoder
 from esmm.impressions.labels import Labeller
 from esmm.impressions.schema import find_schema
 from esmm.impressions.side_tables import StoredSideTable
-from esmm.kinds.roles import Role
+from esmm.kinds import Role, kind_of
 from esmm.model.learned import Learned
 from esmm.runtime import progress
 from esmm.runtime.files import Scratch
@@ -35,16 +35,15 @@ class Prepared:
     encoder: Encoder
     sides: list[StoredSideTable]
     dataset: Dataset
-    learned: Learned  # once these rows are
+    learned: Learned  # what the model will have learned once it is trained on these rows
     left_out: dict[str, str]
     leaks: Sequence[Leak] = ()
     needs_actions: bool = False
-    chosen: Mapping[str, str] = dataclasses.field(
-        default_factory=dict
-    )  # settings that the data decided
+    # The settings that the data decided.
+    chosen: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
     def columns(self) -> dict[str, str]:
-        """What each column was taken as, or why it was left out."""
+        """Say what each column was taken as, or why it was left out."""
         taken = {role.name: self._describe(role) for role in self.encoder.roles}
         unused = {
             name: reason if reason.startswith("the ") else f"left out: {reason}"
@@ -58,19 +57,11 @@ class Prepared:
         return f"Columns:\n{Table([], rows, labels=3)}"
 
     def objection(self) -> str | None:
-        """Why nothing true can be learned from this log, if that is so."""
+        """Return the reason why this log can't be trained on, or None if it can."""
         funnel = self.dataset.funnel
-        if funnel.conversions and not funnel.conversion_weight:
-            return f"In {self.name}, every conversion has a weight of 0. Check --weight."
-        if funnel.late_conversions and not funnel.conversions:
-            return f"In {self.name}, every conversion is too late. Check --window and --as-of."
-        if not funnel.click_weight:
-            return f"{self.name} has no clicks in its {funnel.rows:,} rows. Check --click."
-        if not funnel.conversion_weight:
-            return (
-                f"{self.name} has no conversions among its {funnel.clicks:,} clicks. Check "
-                "--conversion, or use a longer log."
-            )
+        for index in range(len(funnel.goals)):
+            if problem := self._why_no_positives(index):
+                return problem
         if self.needs_actions and not funnel.action_weight:
             return f"{self.name} has no actions among its {funnel.clicks:,} clicks. Check --action."
         if funnel.rows < LEAST_ROWS:
@@ -81,18 +72,28 @@ class Prepared:
             return leaks_message(self.name, self.leaks, has_delays=bool(self.dataset.delays))
         return None
 
+    def _why_no_positives(self, index: int) -> str | None:
+        funnel, goals = self.dataset.funnel, self.dataset.goals
+        goal, positives = goals[index], funnel.positives[index]
+        if funnel.positive_weights[index]:
+            return None
+        if positives:
+            return f"In {self.name}, every {goal.name} has a weight of 0. Check --weight."
+        if goal.delayed and funnel.late_conversions:
+            return f"In {self.name}, every {goal.name} is too late. Check --window and --as-of."
+        if goal.parent is None:
+            rows = f"{funnel.rows:,} rows"
+            return f"{self.name} has no {goal.plural} in its {rows}. Check --{goal.name}."
+        return (
+            f"{self.name} has no {goal.plural} among its {funnel.eligible(index):,} "
+            f"{goals[goal.parent].plural}. Check --{goal.name}, or use a longer log."
+        )
+
     def _describe(self, role: Role) -> str:
-        fields = [field for field in self.encoder.fields if field.role == role]
-        values = f"{sum(field.count for field in fields):,} values"
-        is_amount = any(scale.role == role for scale in self.encoder.scales)
-        text = {
-            "category": f"category, {values}",
-            "number": "number",
-            "whole": " and ".join(["number"] * is_amount + [f"category, {values}"] * bool(fields)),
-            "list": f"{'weighted ' * role.weighted}list, {values}",
-            "time": ", ".join(["time of the impression", *(field.aspect for field in fields)]),
-            "date": "time, as its age at the impression",
-        }[role.kind]
+        fields, blocks = self.encoder.fields, self.encoder.numeric_blocks
+        id_counts = {field.aspect: field.count for field in fields if field.role.name == role.name}
+        has_numbers = any(block.role.name == role.name for block in blocks)
+        text = kind_of(role).describe(role, id_counts, has_numbers=has_numbers)
         return text if role.side is None else f"{text} (side table)"
 
 

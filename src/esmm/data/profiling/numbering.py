@@ -1,4 +1,4 @@
-"""Whether a column's numbers are ids or amounts, which settles what a word among them means."""
+"""Tells ids from quantities in a column of numbers, which decides what a word among them means."""
 
 import re
 
@@ -10,7 +10,7 @@ from esmm.runtime import progress
 MANY_IDS = 100  # more than there are ages or percentages
 MOST_UNEVEN = 0.15  # the Kolmogorov-Smirnov distance from a uniform distribution
 LONG_ID = 100_000
-RECURRING = 0.005  # a word in a larger share of the rows is no slip
+RECURRING = 0.005  # a word in a larger share of the rows is no typing error
 FEW_ROUNDED, MOSTLY_ROUNDED = 0.1, 0.9  # shares of a column's values
 _VERSION = re.compile(r"v?\d+(\.\d+){2,}([-+ ]?\w+)?|\d+\.\d+[-+ ]?(a|b|rc|alpha|beta)\.?\d*")
 _ID_NAME = re.compile(
@@ -35,8 +35,8 @@ def has_id_name(name: str) -> bool:
 def holds_ids(name: str, profile: ColumnProfile) -> bool:
     """Whether the numbers look like those that a counter or a hash hands out.
 
-    Amounts thin out towards their extremes, while ids spread evenly or share one long width. Few
-    ids and evenly spread amounts can't be told apart that way, so a telling name goes first.
+    Quantities thin out towards their extremes, while ids spread evenly or share one long width. Few
+    ids and evenly spread quantities can't be told apart that way, so a clear name decides first.
     """
     if profile.fractional or profile.formatted or not profile.numbers:
         return False
@@ -59,8 +59,14 @@ def holds_ids(name: str, profile: ColumnProfile) -> bool:
     return bool(uneven < MOST_UNEVEN)
 
 
+def is_serial(profile: ColumnProfile) -> bool:
+    """Whether whole numbers that never repeat are row numbers or ids, rather than quantities."""
+    is_dense = profile.high - profile.low < 2 * profile.numbers
+    return profile.increasing or is_dense or max(-profile.low, profile.high) >= 1e9
+
+
 def holds_versions(name: str, profile: ColumnProfile) -> bool:
-    """Whether 17.4 stands beside 17.4.1 too often for that to be a mistyped amount."""
+    """Whether 17.4 stands beside 17.4.1 too often for that to be a mistyped number."""
     versions = sum(bool(_VERSION.fullmatch(word.strip())) for word in profile.examples)
     if "version" in name_words(name):
         return True
@@ -74,7 +80,7 @@ def _words_recur(profile: ColumnProfile) -> bool:
 
 
 def check_digits(name: str, profile: ColumnProfile, *, are_ids: bool) -> None:
-    """Ids that went through a float or a spreadsheet have merged, and won't be found again."""
+    """Refuse or warn of ids that lost digits in a float or a spreadsheet, and so have merged."""
     if profile.first_rounded is None:
         return
     share = profile.rounded / profile.filled

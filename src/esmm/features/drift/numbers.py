@@ -1,4 +1,4 @@
-"""A column's numbers against the quantiles that its scale keeps from training."""
+"""Compares a numeric input's values with the quantiles that its scale keeps from training."""
 
 from statistics import NormalDist
 from typing import NamedTuple
@@ -8,11 +8,12 @@ from numpy.typing import NDArray
 
 from esmm.features.drift.profile import Profile
 from esmm.features.encoder import Scale
+from esmm.kinds import kind_of
 
 TAIL = 0.002  # training's share on each side of the usual range
 FAR = 5  # ranges beyond the lowest or highest value of training
 MOST_GROWTH = 30  # for a number that rose in training; a change to cents is a factor of 100
-MOST_GROWTH_UNKNOWN = 8  # for a model that doesn't say whether it did
+MOST_GROWTH_UNKNOWN = 8  # for a number whose trend in training is unknown
 MOST_DISTANCE = 0.5  # Kolmogorov-Smirnov, between the two distributions
 MOST_KUIPER = 0.8  # its two-sided form, for values that have shrunk to the middle
 LEAST_DRAWS = 40  # independent rows, for a change within the usual range
@@ -29,17 +30,19 @@ class Change(NamedTuple):
 
 class NumberCheck:
     def __init__(
-        self, scale: Scale, profile: Profile, latest: float | None, *, may_be_id: bool
+        self, scale: Scale, label: str, profile: Profile, latest: float | None, *, may_be_id: bool
     ) -> None:
-        """`latest` is the median in the last update, if there was one."""
+        """`label` names the input, and `latest` is its median in the last update, if any."""
         self.role, self.profile, self.may_be_id = scale.role, profile, may_be_id
-        # Without a profile, a whole number may be an hour, and one of few values a daily figure.
-        is_unknown = profile.trend is None and (self.role.kind == "whole" or len(scale.knots) < 32)
-        self.may_follow_time = profile.follows_time or self.role.kind == "date" or is_unknown
-        real = np.isfinite(scale.scores)  # a counter's scale has knots past its range
-        self.knots = scale.knots[real]
-        # Training's share below each knot, with half of those equal to it.
-        self.ranks = np.array([NormalDist().cdf(score) for score in scale.scores[real]])
+        self.label, self.kind = label, kind_of(scale.role)
+        # With no known trend, a whole number may be an hour, and one of few values a daily rate.
+        may_be_periodic = self.kind.numbers_may_be_ids or len(scale.knots) < 32
+        is_unknown = profile.trend is None and may_be_periodic
+        self.may_follow_time = profile.follows_time or self.kind.is_age or is_unknown
+        in_range = np.isfinite(scale.scores)  # a counter's scale has knots past its range
+        self.knots = scale.knots[in_range]
+        # This is training's share below each knot, with half of the values that equal it.
+        self.ranks = np.array([NormalDist().cdf(score) for score in scale.scores[in_range]])
         self.lowest, self.highest = self.knots[[0, -1]]
         inner = self.ranks.searchsorted([TAIL, 1 - TAIL]) - [1, 0]
         self.low, self.high = self.knots[inner.clip(0, len(self.knots) - 1)]
@@ -53,26 +56,26 @@ class NumberCheck:
         self.spread = last - first
         self.clearly_above = 2 * self.high - self.low
         self.clearly_below = self.low / 2 if self.low > 0 else 2 * self.low - self.high
-        # Beyond these, one value is evidence enough.
-        margin = TEN_YEARS if self.role.kind == "date" else FAR * (self.highest - self.lowest)
+        # A single value beyond these bounds is enough to show a change.
+        margin = TEN_YEARS if self.kind.is_age else FAR * (self.highest - self.lowest)
         self.far_below, self.far_above = self.lowest - margin, self.highest + margin
-        if self.lowest > 0 and self.role.kind != "date" and profile.trend != -1:
+        if self.lowest > 0 and not self.kind.is_age and profile.trend != -1:
             self.far_below = max(self.far_below, self.lowest / 1000)
 
     def quantiles(self, *levels: float) -> Floats:
         return np.asarray(np.interp(levels, self.other_ranks, self.other_knots))
 
     def share_of(self, value: float) -> float:
-        """At most so many of training's rows had this value."""
+        """Return an upper bound on the share of the training rows that had this value."""
         above, below = self.knots.searchsorted(value, "right"), self.knots.searchsorted(value)
         if above == below:
-            return 0.05  # or it would be one of the quantiles
+            return 0.05  # a more common value would be one of the quantiles
         bounds = np.array([0, *self.ranks, 1])
         return float(2 * np.diff(bounds[below : below + 3]).min())
 
     def change(self, values: Floats, draws: float) -> Change | None:
-        """`values` are sorted and not missing, and amount to `draws` independent rows."""
-        if self.role.numbered:  # its size means nothing
+        """Look for a change in sorted, present values that count as `draws` independent rows."""
+        if self.role.numbered:  # the size of an id means nothing
             return None
         if len(outliers := self._outliers(values, draws)):
             if self.has_moved_on(values, outliers):
@@ -82,7 +85,7 @@ class NumberCheck:
                 f"range of {self.low:.6g} to {self.high:.6g}, typically {_middle(outliers):.6g}"
             )
             # Whole numbers that are only shifted may be a new run of ids.
-            is_shifted = self.role.kind == "whole" and self._keeps_spread(values)
+            is_shifted = self.kind.numbers_may_be_ids and self._keeps_spread(values)
             return self._change(
                 "above" if _middle(outliers) > self.high else "below",
                 text,
@@ -96,19 +99,21 @@ class NumberCheck:
             comparisons.append((others, self.other_knots, self.other_ranks, "non-zero values"))
         for part, knots, ranks, noun in comparisons:
             now = (part.searchsorted(knots) + part.searchsorted(knots, "right")) / (2 * len(part))
-            at = np.abs(now - ranks).argmax()
-            is_far = abs(now[at] - ranks[at]) > MOST_DISTANCE or np.ptp(now - ranks) > MOST_KUIPER
+            worst = np.abs(now - ranks).argmax()
+            is_far = (
+                abs(now[worst] - ranks[worst]) > MOST_DISTANCE or np.ptp(now - ranks) > MOST_KUIPER
+            )
             if is_far and not self.has_moved_on(values, part):
                 return self._change(
-                    "above" if now[at] < ranks[at] else "below",
-                    f"{now[at]:.0%} of its {noun} are below {knots[at]:.6g}, against "
-                    f"{ranks[at]:.0%} in training",
+                    "above" if now[worst] < ranks[worst] else "below",
+                    f"{now[worst]:.0%} of its {noun} are below {knots[worst]:.6g}, against "
+                    f"{ranks[worst]:.0%} in training",
                 )
         return None
 
     def has_moved_on(self, values: Floats, unusual: Floats) -> bool:
         """Whether time explains the `unusual` ones of `values`, as for an age or a counter."""
-        if self.role.kind == "date":
+        if self.kind.is_age:
             return False
         profile, latest, typical = self.profile, self.latest, _middle(unusual)
         rises, width = typical > self.median, self.high - self.low
@@ -125,9 +130,9 @@ class NumberCheck:
         return may_shift and self._keeps_spread(values)
 
     def _outliers(self, values: Floats, draws: float) -> Floats:
-        """The values outside the usual range, if they are too many or too far for chance."""
+        """Return the values outside the usual range, if they are too many or too far out."""
         rows, far = len(values), _outside(values, self.far_below, self.far_above)
-        if self.role.kind == "date":  # an age may be anything but decades off
+        if self.kind.is_age:  # an age may be anything but decades off
             return far if len(far) >= max(3, rows / 2) else far[:0]
         clearly = _outside(values, self.clearly_below, self.clearly_above)
         outside = _outside(values, self.low, self.high)
@@ -149,7 +154,10 @@ class NumberCheck:
         return bool(self.spread / 2 <= spread <= 2 * self.spread)
 
     def _change(self, kind: str, text: str, *, is_severe: bool = True) -> Change:
-        message = f"Column {self.role.name!r} has changed: {text}. Check its unit and its source."
+        where = "" if self.label == self.role.name else f" in {self.label}"
+        message = (
+            f"Column {self.role.name!r} has changed{where}: {text}. Check its unit and its source."
+        )
         return Change(kind, message, is_severe)
 
 
@@ -158,5 +166,5 @@ def _outside(values: Floats, low: float, high: float) -> Floats:
 
 
 def _middle(values: Floats) -> float:
-    """Of sorted values."""
+    """Return the median of sorted values."""
     return float(values[len(values) // 2])

@@ -1,4 +1,4 @@
-"""What the training rows show of each column, beyond the vocabularies and quantiles."""
+"""Records how each column behaved in training, beyond its vocabulary and quantiles."""
 
 from typing import Any
 
@@ -19,7 +19,7 @@ LEAST_TURNOVER = 0.15
 
 
 class Profile(BaseModel):
-    """The defaults are for a model that was stored without profiles."""
+    """One field's or numeric input's behaviour. The defaults say that nothing is known of it."""
 
     variety: float = 0  # how many distinct values `VARIETY_ROWS` random rows of one period have
     top_code: int = UNKNOWN  # of the most frequent id
@@ -27,37 +27,42 @@ class Profile(BaseModel):
     follows_time: bool = False  # whether the rows of one day or hour are much alike in it
     has_turnover: bool = False  # whether its ids come and go
     trend: int | None = None  # 1 for a number that rises with time, -1 for one that falls, or 0
+    is_measured: bool = True  # False if the variety was guessed from the vocabulary's size
 
 
 def profiles(encoder: Encoder, encoded: Encoded, time: NDArray[np.float64]) -> list[Profile]:
-    """Where the log has no times, the order of its rows stands in for them."""
+    """Profile each field and scale. In a log without times, the row order stands in for them."""
     rng = np.random.default_rng(0)
     rows = np.sort(rng.choice(encoded.rows, min(encoded.rows, PROFILED_ROWS), replace=False))
     shuffled = rng.permutation(len(rows))
-    codes, scores, when = (
+    codes, scores, times = (
         array[rows][shuffled] for array in (encoded.codes, encoded.numbers, time)
     )
-    has_times = np.isfinite(when).mean() > 0.5
-    order = np.argsort(when if has_times else shuffled, kind="stable").argsort()
+    has_times = np.isfinite(times).mean() > 0.5
+    order = np.argsort(times if has_times else shuffled, kind="stable").argsort()
     period = order * PERIODS // len(rows)
-    groupings = [period, when // DAY, when // 3600 % 24] if has_times else [period]
+    groupings = [period, times // DAY, times // 3600 % 24] if has_times else [period]
     pairs = [_pairs_within(groups) for groups in groupings]
 
-    of_ids = [_of_ids(column, period, pairs) for column in codes.T]
+    id_profiles = [_id_profile(column, period, pairs) for column in codes.T]
     # A list mostly holds the ids of another column, such as a history of items.
-    of_list = Profile(has_turnover=any(profile.has_turnover for profile in of_ids))
-    of_lists = [of_list] * (len(encoder.fields) - len(of_ids))
-    return [*of_ids, *of_lists, *(_of_number(column, period, pairs) for column in scores.T)]
+    list_profile = Profile(has_turnover=any(profile.has_turnover for profile in id_profiles))
+    list_profiles = [list_profile] * (len(encoder.fields) - len(id_profiles))
+    return [
+        *id_profiles,
+        *list_profiles,
+        *(_number_profile(column, period, pairs) for column in scores.T),
+    ]
 
 
 def _pairs_within(groups: NDArray[Any]) -> NDArray[np.int64]:
-    """[2, pairs] of rows that are in the same group."""
+    """Return pairs of rows that are in the same group, [2, pairs]."""
     order = np.argsort(groups, kind="stable")
     pairs = np.array([order[:-1], order[1:]])
     return pairs.compress(groups[pairs[0]] == groups[pairs[1]], axis=1)
 
 
-def _of_ids(
+def _id_profile(
     codes: NDArray[np.int32], period: NDArray[np.int64], pairs: list[NDArray[np.int64]]
 ) -> Profile:
     distinct, counts = np.unique(codes, return_counts=True)
@@ -69,11 +74,11 @@ def _of_ids(
         late = codes[known & (period >= PERIODS * 3 // 4)]
         return int(np.isin(late, codes[period < PERIODS // 4]).sum()) / max(len(late), 1)
 
-    # Against periods that are drawn at random, in which only rare ids are new.
+    # The baseline is periods that are drawn at random, in which only rare ids are new.
     has_turnover = share_not_new(period) < (1 - LEAST_TURNOVER) * share_not_new(np.sort(period))
-    at_a_time = codes[period == period.max()] if has_turnover else codes
+    concurrent = codes[period == period.max()] if has_turnover else codes
     return Profile(
-        variety=_variety(at_a_time),
+        variety=_variety(concurrent),
         top_code=int(distinct[counts.argmax()]),
         top_share=shares.max(),
         follows_time=_agree([codes[one] != codes[other] for one, other in pairs], differ),
@@ -81,7 +86,7 @@ def _of_ids(
     )
 
 
-def _of_number(
+def _number_profile(
     scores: NDArray[np.float32], period: NDArray[np.int64], pairs: list[NDArray[np.int64]]
 ) -> Profile:
     filled = scores[~np.isnan(scores)]

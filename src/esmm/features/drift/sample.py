@@ -16,10 +16,10 @@ from esmm.data.parsing.text import Distinct
 from esmm.features.encoded import Encoded, Ragged, Rows
 from esmm.features.encoder import UNKNOWN, Encoder, Field
 from esmm.jit import kernel
-from esmm.kinds.values import Values
+from esmm.kinds import Values
 
 SAMPLE_ROWS = 4000
-LIST_IDS = 100  # of a longer list, only so many are looked at
+LIST_IDS = 100  # only this many ids of a longer list are looked at
 _GOLDEN = (5**0.5 - 1) / 2
 
 Sample = NDArray[np.float64]
@@ -27,13 +27,13 @@ Sample = NDArray[np.float64]
 
 @kernel
 def spread_over(rows: int, count: int, phase: int) -> Rows:
-    """Up to `count` of `rows`. A fixed stride could fall in step with a list's slots."""
+    """Pick up to `count` rows evenly. A fixed stride could fall in step with a page's slots."""
     if rows <= count:
         return np.arange(rows)
-    # One from each of `count` equal stretches, so that none is taken twice.
+    # One row comes from each of `count` equal stretches, so that none is taken twice.
     starts = np.arange(count + 1) * rows // count
-    places = np.arange(phase, phase + count) * _GOLDEN % 1 * (starts[1:] - starts[:-1])
-    return starts[:-1] + places.astype(np.int64)
+    offsets = np.arange(phase, phase + count) * _GOLDEN % 1 * (starts[1:] - starts[:-1])
+    return starts[:-1] + offsets.astype(np.int64)
 
 
 def sample_of(
@@ -43,8 +43,8 @@ def sample_of(
     unmatched: Sequence[NDArray[np.bool_]],
     rows: Rows,
 ) -> Sample:
-    """`values` gave `encoded`, and `unmatched` marks the rows that each side table lacks."""
-    at = slice(None) if len(rows) == encoded.rows else rows
+    """Sample `rows`. `values` gave `encoded`; `unmatched` marks each side table's unknown keys."""
+    is_whole = len(rows) == encoded.rows
     first = len(encoder.singles)
     sample = np.empty((len(rows), len(encoder.fields) + len(encoder.scales) + len(unmatched)))
     for column in _copy_codes(encoded.codes, rows, encoder.missing_codes, sample):
@@ -53,17 +53,18 @@ def sample_of(
     for table in encoded.lists:
         sample[:, first : first + table.fields] = unseen_shares(table, rows)
         first += table.fields
-    for column, scale in enumerate(encoder.scales, first):
-        amounts = values[scale.role.name].amounts
-        assert amounts is not None
-        sample[:, column] = amounts if len(amounts) == 1 else amounts[at]
+    inputs = sample[:, first:].T
+    for block in encoder.numeric_blocks:
+        numbers = values[block.role.name].numbers
+        assert numbers is not None
+        inputs[block.columns] = numbers if is_whole or numbers.shape[1] == 1 else numbers[:, rows]
     for column, is_unmatched in enumerate(unmatched, first + len(encoder.scales)):
-        sample[:, column] = np.where(is_unmatched[at], np.nan, 0)
+        sample[:, column] = np.where(is_unmatched if is_whole else is_unmatched[rows], np.nan, 0)
     return sample
 
 
 def unseen_shares(table: Ragged, rows: Rows) -> Sample:
-    """[rows, fields], of each list's ids."""
+    """Return the share of each list's ids that are unseen, [rows, fields]."""
     records = rows if table.owners is None else table.owners[rows]
     by_field = records if records.ndim == 2 else records[:, None]
     return _unseen_shares(table.codes, table.offsets, by_field, table.fields)
@@ -77,7 +78,7 @@ class FileSample:
         self.size, self.rows = size, 0
 
     def rows_to_take(self, start: int, rows: int) -> Rows:
-        """Of a batch: enough, even if it should be the last."""
+        """Pick enough rows of a batch for the sample to be full even if no batch follows."""
         return spread_over(rows, -(-self.size * rows // (start + rows)), 0)
 
     def add(self, piece: Sample, rows: int) -> None:
@@ -90,13 +91,14 @@ class FileSample:
 
 
 def _code_of_unknown(field: Field, values: Values, rows: Rows) -> float:
-    """For rows that all have the unknown code: are they all missing, one new id, or several?
+    """Tell whether rows that all have the unknown code are missing, one new id, or several.
 
     One new id gets a negative code of its own, so that one new user's candidates count as one user.
     """
     ids = values.ids[field.aspect]
-    if isinstance(ids, Distinct):  # an hour or a weekday, of which the first stands for none
+    if field.kind.fixed_ids is not None:  # the first of these stands for a missing value
         return UNKNOWN if np.count_nonzero(ids.of_row) else np.nan
+    ids = ids.expand() if isinstance(ids, Distinct) else ids
     distinct = spelled(ids if len(ids) == 1 else ids.take(rows)).values
     if len(distinct) > 1:
         return UNKNOWN
@@ -108,7 +110,7 @@ def _code_of_unknown(field: Field, values: Values, rows: Rows) -> float:
 def _copy_codes(
     codes: NDArray[np.int32], rows: Rows, missing_codes: NDArray[np.int32], sample: Sample
 ) -> Rows:
-    """Returns the fields in which all of several rows have the unknown code."""
+    """Copy the codes, and return the fields in which several rows are all unknown."""
     is_unknown = np.full(codes.shape[1], len(rows) > 1)
     for index, row in enumerate(rows):
         for field in range(codes.shape[1]):

@@ -22,8 +22,8 @@ from esmm.impressions.joined import Impressions
 from esmm.impressions.labels import Labeller
 from esmm.impressions.schema import Schema
 from esmm.impressions.side_tables import StoredSideTable
-from esmm.kinds.roles import Role
-from esmm.kinds.values import Aspect, is_shared
+from esmm.kinds import Aspect, Role, is_shared
+from esmm.kinds.category import Category
 from esmm.model.model import Model
 from esmm.model.scoring import impressions_for
 from esmm.runtime import progress
@@ -69,7 +69,7 @@ def prepare_update(old: Model, log: Log, settings: Settings, scratch: Scratch) -
     group = learned.group if learned.group and log.names.find(learned.group) else None
     passing = []
     if group and all(role.name != group for role in impressions.roles):
-        passing = [Role(name=group, source=group, kind="category")]
+        passing = [Role(name=group, source=group, kind=Category.name)]
     impressions = replace(impressions, roles=[*impressions.roles, *passing])
 
     schema = Schema(impressions, old.encoder.time, {}, None, group, set())

@@ -1,4 +1,4 @@
-"""An update's new rows against training's, column by column."""
+"""Compares an update's new rows with the training rows, column by column."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -24,7 +24,7 @@ SAMPLE_ROWS = 20_000  # since most of the rows may have been learned before
 
 
 class SampledImpressions(Impressions):
-    """A pass over them also takes a sample, as `old` sees it. It saves reading the log again."""
+    """Impressions that are sampled as `old` encodes them, which saves another pass."""
 
     def __init__(self, impressions: Impressions, old: Model) -> None:
         super().__init__(impressions.log, impressions.sides, impressions.roles, reported=True)
@@ -42,7 +42,7 @@ class SampledImpressions(Impressions):
             yield result
 
     def of_new_rows(self, features: Encoded, is_new: NDArray[np.bool_]) -> Sample:
-        """`features` are of all the rows, and supply the lists."""
+        """Return the sample's new rows. `features` has all the rows, and supplies the lists."""
         sample = self.sample.finish()
         sample = sample[is_new[sample[:, -1].astype(np.int64)]]
         rows, singles = sample[:, -1].astype(np.int64), len(self.without_lists.fields)
@@ -50,7 +50,7 @@ class SampledImpressions(Impressions):
         return np.hstack([sample[:, :singles], *lists, sample[:, singles:-1]])
 
     def _sample_of(self, batch: Batch) -> Sample:
-        """Its last column is the row's number."""
+        """Sample a batch, and add each row's number as the last column."""
         rows = self.sample.rows_to_take(batch.start, len(batch))
         columns = {
             role.name: replace(batch[role.name], original=batch[role.name].original.take(rows))
@@ -67,7 +67,7 @@ def check_columns(
     """Stop where a column has changed badly. `ids` has each column's ids in the new log."""
     if not len(sample):
         return
-    changes = old.drift.check.changes(sample, Origin(is_log=len(sample) >= LEAST_ROWS))
+    changes = old.drift_check.changes(sample, Origin(is_log=len(sample) >= LEAST_ROWS))
     # New ids are what an update is for, unless they are another column's.
     unseen = [name for name, change in changes.items() if change.kind == "unseen"]
     changes = {name: change for name, change in changes.items() if name not in unseen}
@@ -90,10 +90,11 @@ def check_columns(
 
 
 def medians(old: Model, sample: Sample) -> dict[str, float]:
-    """Of each number that has values."""
-    columns = sample[:, len(old.encoder.fields) :].T
-    filled = zip(old.encoder.scales, (c[np.isfinite(c)] for c in columns), strict=False)
-    return {scale.role.name: float(np.median(values)) for scale, values in filled if len(values)}
+    """Return the median of each numeric input that has values."""
+    labels = [label for block in old.encoder.numeric_blocks for label in block.labels]
+    present = (column[np.isfinite(column)] for column in sample[:, len(old.encoder.fields) :].T)
+    inputs = zip(labels, present, strict=False)
+    return {label: float(np.median(values)) for label, values in inputs if len(values)}
 
 
 def _mostly_in(ids: pa.Array, field: Field) -> bool:

@@ -1,0 +1,197 @@
+"""The base class of the feature kinds, and the data that passes between a kind and the model.
+
+A kind turns one raw column into any of three sorts of block: id fields, numeric inputs and id
+lists. Everything after that works on the blocks, and asks the kind wherever it must know more.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+from pydantic import BaseModel, ConfigDict
+
+from esmm.data.parsing.columns import Column
+from esmm.data.parsing.lists import Lists
+from esmm.data.parsing.text import Distinct
+from esmm.data.parsing.times import TimeFormat
+from esmm.data.profiling.profile import ColumnProfile
+from esmm.kinds.graph import Graph, IdField, ListEntries, Value
+from esmm.settings import DateOrder
+
+Aspect = str  # names one of a column's id fields, such as a time's "hour"
+Times = NDArray[np.float64]  # Unix seconds, with NaN where a time is missing
+
+
+class Role(BaseModel):
+    """How a model reads one column. Training decides it, and it is stored with the model.
+
+    A kind may add settings of its own, as further JSON values, and finds them in `model_extra`.
+    """
+
+    model_config = ConfigDict(frozen=True, extra="allow")
+
+    name: str  # unique among the model's columns
+    source: str  # the column's name in its own table
+    kind: str  # the name of a registered kind
+    side: int | None = None  # the index of the side table that holds the column
+    width: int = 1  # how many numeric inputs the column gives, if it gives any
+
+    # These say how the cells are written, and are passed to the parsers in `esmm.data.parsing`.
+    commas: bool = False  # commas separate a list's ids
+    separator: str = ""  # another character that separates them, such as a space
+    weighted: bool = False  # a list's ids end in ":weight"
+    decimal_comma: bool = False
+    numbered: bool = False  # the whole numbers are ids, so a word among them is an id too
+    date_order: TimeFormat | None = None
+    relative: bool = False  # the times are seconds from an unknown start, and not dates
+    vector_length: int | None = None  # of the vector that the column is an entry of
+    durations_in_seconds: bool = True  # otherwise they are read as microseconds
+
+
+class Values(NamedTuple):
+    """What a kind reads from one batch of a column."""
+
+    ids: dict[Aspect, pa.Array | Distinct]  # an array is raw, and a `Distinct` is normalised
+    numbers: NDArray[np.float32] | None = None  # [role.width, rows], with NaN where missing
+    lists: Lists | None = None  # how `ids["value"]` is divided among the rows
+
+
+class JsonValue(NamedTuple):
+    """How the OpenAPI document describes a column."""
+
+    types: list[str]
+    description: str
+    example: Any
+    constraints: Mapping[str, Any] = {}  # further JSON Schema keywords
+
+
+class NumericKeys(NamedTuple):
+    """Those of a side table's keys that a numeric ONNX input can match."""
+
+    texts: pa.Array
+    numbers: NDArray[Any]  # each key as the input holds it
+
+
+class CheckSource(NamedTuple):
+    """What a kind makes its rows from, when an exported file is checked against its model."""
+
+    rng: np.random.Generator
+    ids: pa.Array  # an id from the column's vocabulary for each row
+    numbers: NDArray[np.float64]  # [rows, role.width], spread over the range seen in training
+    unseen: NDArray[np.bool_]  # the rows that should get an id that the model doesn't know
+    missing: NDArray[np.bool_]  # the rows that should get no value
+    now: float  # a typical time of an impression
+    field: IdField | None
+
+
+class Kind(ABC):
+    """One sort of column. To add a kind, subclass this in a file and register it in `KINDS`.
+
+    A kind has no state: whatever differs between its columns is in their `Role`.
+    """
+
+    name: ClassVar[str]
+    setting: ClassVar[str | None] = None  # the setting by which a user names such columns
+
+    # The blocks that the kind gives.
+    aspects: ClassVar[tuple[Aspect, ...]] = ()  # its id fields, which are the keys of `Values.ids`
+    has_numbers: ClassVar[bool] = False
+    has_lists: ClassVar[bool] = False  # its one field has a list of ids in each row
+    # If this is set, all ids are a `Distinct` of these values, the first of which is "" (missing).
+    fixed_ids: ClassVar[pa.Array | None] = None
+
+    # What its values mean.
+    is_time: ClassVar[bool] = False  # the raw values are points in time
+    is_impression_time: ClassVar[bool] = False  # its `times` are the `now` of the other columns
+    is_age: ClassVar[bool] = False  # the numbers are days before the impression's time
+    numbers_may_be_ids: ClassVar[bool] = False  # so a later value may lie far past training's
+
+    onnx_type: ClassVar[type[np.generic]] = np.object_  # `object_` is for strings
+
+    # Choosing the kind
+
+    def detect(self, name: str, profile: ColumnProfile) -> bool:
+        """Whether a column is of this kind, given that the kinds before it in `KINDS` said no."""
+        return False
+
+    def accepts(self, requested: "Kind", profile: ColumnProfile) -> bool:
+        """Whether this kind reads a column for which the user has requested a kind."""
+        return requested is self
+
+    def configure(
+        self, name: str, profile: ColumnProfile, date_order: DateOrder | None, *, requested: bool
+    ) -> dict[str, Any]:
+        """Return the settings for the column's `Role`, or refuse a column that can't be read."""
+        return {}
+
+    # Reading a column
+
+    @abstractmethod
+    def read(self, column: Column, role: Role, now: Times) -> Values:
+        """Parse a batch of the column. `now` has each impression's time.
+
+        A column from a request's context has one cell, which then holds for all the rows.
+        """
+
+    @abstractmethod
+    def store(self, column: Column, role: Role) -> pa.Array:
+        """Return the column as a model's side table keeps it. `read` must accept the result."""
+
+    def times(self, column: Column, role: Role) -> Times:
+        """Parse the column as times. A kind with `is_time` implements this."""
+        raise NotImplementedError
+
+    def unseen_limit(self, aspect: Aspect, known_ids: int) -> float | None:
+        """Return the share of unseen ids that is no sign of drift, or None for the usual rule."""
+        return None
+
+    # Describing a column
+
+    @abstractmethod
+    def describe(self, role: Role, id_counts: Mapping[Aspect, int], *, has_numbers: bool) -> str:
+        """Say what the column was taken as, given the blocks of it that training kept."""
+
+    @abstractmethod
+    def json_value(self, role: Role) -> JsonValue:
+        """Describe the column's value in an HTTP request."""
+
+    # ONNX. A kind implements the method for each sort of block that it gives, and `raw` is the
+    # column's input. Each must compute what `read` does, and every export checks that it does.
+
+    def onnx_shape(self, role: Role) -> tuple[int, ...]:
+        """Return the shape of one row of the column's input."""
+        return ()
+
+    def onnx_codes(self, graph: Graph, raw: Value, field: IdField) -> Value:
+        """Add the nodes that give a field's codes, as int64 [rows]."""
+        raise NotImplementedError
+
+    def onnx_numbers(self, graph: Graph, raw: Value, now: Value | None) -> Value:
+        """Add the nodes that give the numbers, as doubles [rows] or [rows, width]."""
+        return raw
+
+    def onnx_lists(self, graph: Graph, raw: Value, role: Role, field: IdField) -> ListEntries:
+        """Add the nodes that give the entries of the lists."""
+        raise NotImplementedError
+
+    def onnx_keys(self, texts: pa.Array, role: Role) -> NumericKeys:
+        """Read a side table's keys as the input holds them, for an input that is no string."""
+        raise NotImplementedError
+
+    @abstractmethod
+    def check_input(self, role: Role, source: CheckSource) -> NDArray[Any]:
+        """Make up an ONNX input with known, unseen and missing values."""
+
+    def check_column(self, values: NDArray[Any]) -> pa.Array:
+        """Return the column that means in Python what the input `values` means in ONNX."""
+        return pa.array(values)
+
+    # What follows from the attributes above
+
+    @property
+    def has_one_id(self) -> bool:
+        """Whether each cell is one id, such as a user's or an item's."""
+        return "value" in self.aspects and not self.has_lists
