@@ -25,12 +25,6 @@ class Labels(NamedTuple):
     def conversion(self) -> NDArray[np.bool_]:
         return self.positive[:, 1]
 
-    def at(
-        self, rows: NDArray[np.int64]
-    ) -> tuple[NDArray[np.bool_], NDArray[np.bool_], NDArray[np.float32]]:
-        """These rows' click, conversion and weight."""
-        return self.click[rows], self.conversion[rows], self.weight[rows]
-
 
 @dataclass
 class Funnel:
@@ -93,10 +87,6 @@ class Funnel:
     @property
     def conversions(self) -> int:
         return self.positives[self.goals.index(CONVERSION)]
-
-    @property
-    def conversions_without_click(self) -> int:
-        return self.without_parent[self.goals.index(CONVERSION)]
 
     @property
     def click_weight(self) -> float:
