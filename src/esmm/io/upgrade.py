@@ -44,7 +44,10 @@ def _from_format_3(description: Description, arrays: Arrays) -> None:
         role["durations_in_seconds"] = False  # they were read as microseconds
         if role.get("relative"):  # 45000 is then a count of seconds, and never an Excel date
             role["date_order"] = "seconds"
-    description["goals"] = [["click", None, "ctr", "ctr"], ["conversion", 0, "cvr", "ctcvr"]]
+    description["goals"] = [
+        {"name": "click", "parent": None, "rate": "ctr", "joint_rate": "ctr", "delayed": False},
+        {"name": "conversion", "parent": 0, "rate": "cvr", "joint_rate": "ctcvr", "delayed": True},
+    ]
     _guess_drift_baseline(description, arrays)
     if priors := description["record"].get("priors"):  # only the conversion's transfer was stored
         priors["transfer"] = [[0.0] * len(priors["transfer"]), priors["transfer"]]
