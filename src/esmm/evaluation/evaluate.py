@@ -13,7 +13,7 @@ from esmm.features.encoder import Position
 from esmm.features.store import ArrayFiles
 from esmm.impressions.funnel import Labels
 from esmm.impressions.labels import Labeller
-from esmm.kinds.roles import Role
+from esmm.kinds import Role, is_shared
 from esmm.metrics.evaluation import Evaluation, evaluation, without_log_loss_verdicts
 from esmm.metrics.outcomes import Outcomes, Rates
 from esmm.model.model import Model
@@ -44,7 +44,7 @@ def evaluate_log(
     model, other_model = pipeline.model, other.model if other else None
     roles = {role.name: role for role in (*model.encoder.roles, model.encoder.time) if role}
     joined = Names(
-        name for name, role in roles.items() if role.side is not None and role.kind != "list"
+        name for name, role in roles.items() if role.side is not None and not is_shared(role)
     )
 
     def column(name: str, flag: str) -> str:

@@ -15,7 +15,7 @@ from esmm.errors import DataError
 from esmm.features.encoded import Encoded, chunks
 from esmm.features.encoder import Encoder
 from esmm.features.store import ArrayFiles
-from esmm.kinds.roles import Role
+from esmm.kinds import Role
 from esmm.model.learned import Learned
 from esmm.model.sketch import MOST_COUNT, Entries
 from esmm.runtime import progress

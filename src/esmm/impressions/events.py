@@ -15,7 +15,8 @@ from esmm.data.parsing.times import DAY, seconds
 from esmm.data.profiling.profile import profile_columns
 from esmm.errors import DataError
 from esmm.impressions.impression_time import LEAST_FILLED
-from esmm.kinds.roles import Role, looks_like_time, role_of
+from esmm.kinds import Role, looks_like_time, role_of
+from esmm.kinds.date import Date
 from esmm.runtime import progress
 from esmm.runtime.files import Scratch
 from esmm.settings import DateOrder, Settings
@@ -131,7 +132,7 @@ def _time_of(
     profiles = profile_columns(table, columns) if time else {}
     namesake = table.names.find(named or time.name) if time else None
     roles = {
-        name: role_of(name, profile, "date", table.date_order)
+        name: role_of(name, profile, Date.name, table.date_order)
         for name, profile in profiles.items()
         if name == namesake or looks_like_time(name, profile)
     }

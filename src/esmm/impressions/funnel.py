@@ -21,10 +21,6 @@ class Labels(NamedTuple):
         """The first goal's labels, by which logs are down-sampled and rows are recognised."""
         return self.positive[:, 0]
 
-    @property
-    def conversion(self) -> NDArray[np.bool_]:
-        return self.positive[:, 1]
-
 
 @dataclass
 class Funnel:

@@ -20,7 +20,7 @@ from esmm.impressions.events import Matches, match
 from esmm.impressions.funnel import Funnel, Labels
 from esmm.impressions.overrides import label_columns
 from esmm.impressions.sampling import share_kept
-from esmm.kinds.roles import Role
+from esmm.kinds import Role
 from esmm.runtime import progress
 from esmm.runtime.files import Scratch
 from esmm.settings import Settings

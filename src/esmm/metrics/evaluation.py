@@ -65,7 +65,7 @@ class Evaluation:
             entries["other_labels"] = list(self.other_labels)
         if self.slices:
             entries["slices"] = {
-                column: {value: of_slice[task] for value, of_slice in slices.items()}
+                column: {value: sliced[task] for value, sliced in slices.items()}
                 for column, slices in self.slices.items()
             }
         if self.against:
@@ -137,11 +137,11 @@ class Evaluation:
 
     def slice_table(self, column: str) -> Table:
         rows = [
-            [value, f"{of_slice.ctr.rows:,}"]
-            + [f"{of_slice.tasks[goal.joint_rate].positives:,}" for goal in self.goals]
-            + [_with_interval(metrics, "auc", 3) for metrics in of_slice.tasks.values()]
-            + [cell(of_slice.tasks[goal.rate].calibration, 2) for goal in self.goals]
-            for value, of_slice in self.slices[column].items()
+            [value, f"{sliced.ctr.rows:,}"]
+            + [f"{sliced.tasks[goal.joint_rate].positives:,}" for goal in self.goals]
+            + [_with_interval(metrics, "auc", 3) for metrics in sliced.tasks.values()]
+            + [cell(sliced.tasks[goal.rate].calibration, 2) for goal in self.goals]
+            for value, sliced in self.slices[column].items()
         ]
         counts = (goal.plural for goal in self.goals)
         aucs = (f"{task.upper()} AUC" for task in self.tasks)

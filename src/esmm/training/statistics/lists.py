@@ -52,26 +52,20 @@ def _variance(lists: Ragged, field: int, residual: Floats, information: Floats) 
     """
     records = np.arange((len(lists.offsets) - 1) // lists.fields)
     by_field = Ragged(1, lists.codes, lists.offsets, lists.weights)
-    field_lists, _ = by_field.take(records * lists.fields + field)
+    bags, _ = by_field.take(records * lists.fields + field)
     # Rows with the same list count as one, since they are probably one user's and so correlated
     # anyway. The sum of the sines of a list's codes serves as its hash.
-    hashes = np.bincount(
-        records.repeat(np.diff(field_lists.offsets)), np.sin(field_lists.codes), len(records)
-    )
-    _, firsts, list_of_record = np.unique(hashes, return_index=True, return_inverse=True)
-    list_of_row = list_of_record if lists.owners is None else list_of_record[lists.owners]
-    field_lists, _ = field_lists.take(firsts)
-    lengths = np.diff(field_lists.offsets)
-    gradients = field_lists.weights * np.bincount(list_of_row, residual).repeat(lengths)
-    curvatures = field_lists.weights**2 * np.bincount(list_of_row, information).repeat(lengths)
-    id_gradient, id_curvature = (
-        np.bincount(field_lists.codes, gradients),
-        np.bincount(field_lists.codes, curvatures),
-    )
+    hashes = np.bincount(records.repeat(np.diff(bags.offsets)), np.sin(bags.codes), len(records))
+    _, firsts, bag_of_record = np.unique(hashes, return_index=True, return_inverse=True)
+    bag_of_row = bag_of_record if lists.owners is None else bag_of_record[lists.owners]
+    bags, _ = bags.take(firsts)
+    ids, lengths = bags.codes, np.diff(bags.offsets)
+    gradients = bags.weights * np.bincount(bag_of_row, residual).repeat(lengths)
+    curvatures = bags.weights**2 * np.bincount(bag_of_row, information).repeat(lengths)
+    id_gradient, id_curvature = np.bincount(ids, gradients), np.bincount(ids, curvatures)
     weight = 1 / (1 + id_curvature / 10) ** 2  # so that the commonest ids don't decide alone
-    covariance = weight * (id_gradient**2 - np.bincount(field_lists.codes, gradients**2))
-    pairs = weight * (id_curvature**2 - np.bincount(field_lists.codes, curvatures**2))
+    covariance = weight * (id_gradient**2 - np.bincount(ids, gradients**2))
+    pairs = weight * (id_curvature**2 - np.bincount(ids, curvatures**2))
     by_chance = np.sqrt(max(0, 2 * (weight * pairs).sum()))
-    return float(
-        np.clip((covariance.sum() - by_chance) / (pairs.sum() + 1e-9), 0, LARGEST_VARIANCE)
-    )
+    variance = (covariance.sum() - by_chance) / (pairs.sum() + 1e-9)
+    return float(np.clip(variance, 0, LARGEST_VARIANCE))

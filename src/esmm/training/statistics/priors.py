@@ -22,9 +22,9 @@ ROUNDS = 10
 INTERCEPT_VARIANCE, FIRST_VARIANCE = 0.1, 0.05
 # A column's variance is shrunk towards this with the weight of one coefficient. Most are near 0.
 TYPICAL_VARIANCE = 0.003
-FEW_NUMBERS = 10  # more numbers than this share these ones' typical variance, as most are noise
+FEW_NUMBERS = 10  # with more numbers, each one's typical variance shrinks, as most are noise
 # The prior variances of the transfer that all columns share, and of a column's deviation from it.
-COMMON_TRANSFER, OWN_TRANSFER = 0.25, 0.08
+COMMON_TRANSFER, COLUMN_TRANSFER = 0.25, 0.08
 CROSSED_TERMS = 24  # all pairs of this many of the strongest terms are tried as crosses
 MOST_TRENDS = 4
 LEAST_DISPERSION = 3  # the z-score that a cross or a trend needs
@@ -104,13 +104,12 @@ class _Fit:
         information = self.rates.step(
             self.codes[column], covariates, coefficients, prior_means, variance
         )
-        determined, deviations = (
-            information / (information + 1 / variance),
-            coefficients - prior_means,
-        )
-        self.prior.variances[column] = (_dot(deviations, deviations) + self.typical[column]) / (
-            determined.sum() + 1
-        )
+        # The share of each coefficient that the data determine. Their sum is the effective number
+        # of parameters, as in MacKay's update of a prior variance.
+        determined = information / (information + 1 / variance)
+        deviations = coefficients - prior_means
+        squares = _dot(deviations, deviations) + self.typical[column]
+        self.prior.variances[column] = squares / (determined.sum() + 1)
         self._refit_transfer(
             column,
             _dot(parent_coefficients, deviations) / variance,
@@ -125,14 +124,11 @@ class _Fit:
         """
         transfer = self.prior.transfer[column]
         self.unpooled_transfer[column] = transfer + gradient / (information + 1e-9)
-        self.transfer_precision[column] = information / (1 + information * OWN_TRANSFER)
-        common = (
-            self.transfer_precision
-            @ self.unpooled_transfer
-            / (self.transfer_precision.sum() + 1 / COMMON_TRANSFER)
-        )
-        gradient -= (transfer - common) / OWN_TRANSFER
-        self.prior.transfer[column] += gradient / (information + 1 / OWN_TRANSFER)
+        self.transfer_precision[column] = information / (1 + information * COLUMN_TRANSFER)
+        total_precision = self.transfer_precision.sum() + 1 / COMMON_TRANSFER
+        common = self.transfer_precision @ self.unpooled_transfer / total_precision
+        gradient -= (transfer - common) / COLUMN_TRANSFER
+        self.prior.transfer[column] += gradient / (information + 1 / COLUMN_TRANSFER)
 
     def crosses(self, most: int) -> list[Cross]:
         """The pairs of terms between whose values the residuals vary most."""

@@ -42,10 +42,9 @@ def fit_target_encodings(
             sums[entries, index] = totals[:, :, -1].T
             strength = _strength(positives[1:, -1], trials[1:, -1], task.base_rate)
             negatives = np.maximum(trials - positives, 0)
-            odds = (positives / task.base_rate + strength) / (
-                negatives / (1 - task.base_rate) + strength
-            )
-            rates[entries, :, index] = np.log(odds)
+            smoothed_positives = positives / task.base_rate + strength
+            smoothed_negatives = negatives / (1 - task.base_rate) + strength
+            rates[entries, :, index] = np.log(smoothed_positives / smoothed_negatives)
             if task.goal == CLICK:
                 # Counts are scaled up to all folds. Otherwise, values would look commoner in
                 # scoring than they did in training.
