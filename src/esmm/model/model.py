@@ -10,13 +10,11 @@ from numpy.typing import NDArray
 from esmm.data.parsing.columns import Batch, Names
 from esmm.data.records.nested import may_be_field
 from esmm.features.drift.checks import DriftCheck
-from esmm.features.drift.sample import Sample, sample_of, spread_over
-from esmm.features.drift.watch import LOG_ROWS, DriftWatch
+from esmm.features.drift.sample import Sample, sample_of
 from esmm.features.encoded import Encoded, Ragged, Rows, chunks
 from esmm.features.encoder import Encoder, TableKey
 from esmm.features.given_lists import GivenLists, carried_lists, read_others, with_given_lists
 from esmm.goals import FUNNEL, Goal
-from esmm.impressions.joined import joined
 from esmm.impressions.side_tables import SideTable, StoredSideTable
 from esmm.kinds.roles import Role
 from esmm.model.record import Record
@@ -32,7 +30,6 @@ from esmm.stages.statistics import TargetStatistics
 if TYPE_CHECKING:
     from esmm.stages.torch_backend import TorchBackend
 
-SCORES = "pctr", "pcvr", "pctcvr"
 SCORING_ROWS = 1024
 
 Floats = NDArray[np.float32]
@@ -107,10 +104,6 @@ class Model:
         return DriftCheck(self.encoder, self.sides, record.usual_gaps, record.profiles, medians)
 
     @cached_property
-    def drift(self) -> DriftWatch:
-        return DriftWatch(self.drift_check)
-
-    @cached_property
     def needs_records(self) -> bool:
         """Whether it was trained on Ali-CCP, whose common records come with each log."""
         return any(role.side == len(self.sides) for role in self.encoder.roles)
@@ -134,18 +127,6 @@ class Model:
         from esmm.stages.torch_backend import TorchBackend
 
         return TorchBackend(self.architecture, self.weights)
-
-    def encode(self, batch: Batch) -> Encoded:
-        """Rows that have `columns`, with the model's own side tables."""
-        return self.encode_and_sample(batch)[0]
-
-    def encode_and_sample(
-        self, batch: Batch, given: Mapping[str, GivenLists] | None = None
-    ) -> tuple[Encoded, Sample]:
-        """Also some of the rows, for `drift`. `given` go before the lists of `batch`."""
-        batch = joined(batch, self.sides, self.encoder.roles)
-        rows = spread_over(batch.rows, LOG_ROWS, 0)
-        return encode_joined(self.encoder, batch, self.sides, self.shared_lists, rows, given)
 
     def look_up(
         self, encoded: Encoded, rows: Rows, folds: NDArray[np.uint8] | None = None
