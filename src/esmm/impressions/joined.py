@@ -47,7 +47,6 @@ class Impressions:
         """
         needed = [role.name for role in self.roles if role.side is None]
         needed += [name for side in self.sides for name in side.key]
-        self.log.expect_vectors({role.name: role.vector_length for role in self.roles})
         for name in needed:
             self.log.require(name, "The model needs it. ")
         needed += (carried := [role.name for role in self.carried])

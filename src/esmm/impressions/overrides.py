@@ -8,7 +8,6 @@ from esmm.errors import SettingsError, choices
 from esmm.kinds import KINDS
 from esmm.kinds.category import Category
 from esmm.kinds.impression_time import ImpressionTime
-from esmm.kinds.number import Number
 from esmm.settings import EVERY_COLUMN, Settings
 
 
@@ -40,8 +39,6 @@ class ColumnOverrides:
                     )
         features = resolve("feature")
         self.named = {*features, *self.kinds, *resolve("trust"), *resolve("dim")}
-        for name in filter(log.vector_length, names.exact):
-            self.kinds.setdefault(name, Number.name)  # also an entry that happens to be whole
 
         for name in self.named.intersection(labels):
             raise SettingsError(f"{name!r} is {labels[name]}, so it can't be a feature.")

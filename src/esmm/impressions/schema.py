@@ -49,9 +49,6 @@ def find_schema(log: Log, settings: Settings) -> Schema:
     profiles = _profile_tables(log, sides, sources, set(left_out) - unused_times)
 
     roles = _roles(log, profiles, sources, overrides, left_out)
-    for name, role in roles.items():
-        table = log if role.side is None else sides[role.side].table
-        roles[name] = role.model_copy(update={"vector_length": table.vector_length(role.source)})
     time = (
         roles.get(overrides.time)
         if overrides.time

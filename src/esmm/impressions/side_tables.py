@@ -76,7 +76,6 @@ class StoredSideTable(SideTable):
     def of(cls, side: SideTable, roles: Sequence[Role]) -> Self:
         if not len(side):
             raise DataError(f"{side.table.name} has a header and no rows.")
-        side.table.expect_vectors({role.source: role.vector_length for role in roles})
         chunks = [
             pa.record_batch(
                 {name: ids(batch[name]).expand() for name in side.key}

@@ -47,7 +47,6 @@ class Role(BaseModel):
     numbered: bool = False  # the whole numbers are ids, so a word among them is an id too
     date_order: TimeFormat | None = None
     relative: bool = False  # the times are seconds from an unknown start, and not dates
-    vector_length: int | None = None  # of the vector that the column is an entry of
     durations_in_seconds: bool = True  # otherwise they are read as microseconds
 
 

@@ -81,21 +81,12 @@ class Model:
         return dict.fromkeys(self.encoder.optional_columns) | roles
 
     @cached_property
-    def nested_columns(self) -> dict[str, int | None]:
-        """Columns that may be a record's field or a vector's entry, with the vector's length."""
+    def nested_columns(self) -> list[str]:
+        """The columns that may be fields of a record."""
         # A side table's column such as item_id.price is not a field of the column item_id.
         required = Names(self.columns)
-        optional = {
-            name: role
-            for name, role in self.optional_columns.items()
-            if not required.find_holder(name)
-        }
-        roles = self.columns | optional
-        return {
-            name: role.vector_length if role else None
-            for name, role in roles.items()
-            if may_be_field(name)
-        }
+        optional = [name for name in self.optional_columns if not required.find_holder(name)]
+        return list(filter(may_be_field, [*self.columns, *optional]))
 
     @cached_property
     def drift_check(self) -> DriftCheck:

@@ -91,7 +91,7 @@ def batch_of(rows: list[Row], context: Row, model: Model) -> tuple[Batch, dict[s
         row_names.find_holder(name) or context_names.find_holder(name)
         for name in model.nested_columns
     ):
-        rows, context = with_fields(rows, context, model.nested_columns, _place)
+        rows, context = with_fields(rows, context, model.nested_columns)
         row_names, context_names = Names(set().union(*rows)), Names(context)
     columns, lists, needed = {}, {}, model.columns
     # The parts of a key are joined row by row, unless the context alone has them all.

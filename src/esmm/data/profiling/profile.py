@@ -1,4 +1,4 @@
-"""The first pass over a table: what each column's values look like, from all rows."""
+"""The first pass over a table, which records what each column's values look like."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -21,8 +21,9 @@ from esmm.data.parsing.numbers import (
     is_zero_padded,
     try_numbers,
 )
-from esmm.data.parsing.text import matches
+from esmm.data.parsing.text import as_numpy, matches
 from esmm.data.profiling.stamps import format_of
+from esmm.data.records.nested import FieldOfLists
 from esmm.distributed import current_process_group
 from esmm.errors import DataError
 from esmm.runtime.threads import for_each
@@ -35,13 +36,15 @@ SAMPLED_NUMBERS, SAMPLED_TEXTS = 20_000, 1000
 
 @dataclass
 class ColumnProfile:
-    """Evidence about one column. A word is any value that is neither missing nor a number."""
+    """A summary of all of a column's rows. A word is a value that is present and no number."""
 
     rows: int = 0
     numbers: int = 0
     words: int = 0
     first_word: Cell | None = None
     examples: dict[str, None] = field(default_factory=dict)  # the first distinct words
+    # The first words or lists, as the table has them, that hold more than zeros and punctuation.
+    first_cells: pa.Array | None = None
 
     low: float = np.inf
     high: float = -np.inf
@@ -59,6 +62,7 @@ class ColumnProfile:
     with_comma: int = 0
     typed_list: bool = False
     typed_weights: bool = False
+    in_list_of_records: bool = False  # the column is a field of a list of records
 
     times: dict[DateOrder, int] = field(default_factory=dict)  # how many parse, in each order
     first_non_time: dict[DateOrder, Cell] = field(default_factory=dict)
@@ -71,7 +75,7 @@ class ColumnProfile:
 
     @property
     def sample(self) -> NDArray[np.float64]:
-        """Distinct numbers in order, among them the lowest and the highest."""
+        """A sorted sample of distinct numbers, which includes the lowest and the highest."""
         return np.union1d(self.some_numbers, [self.low, self.high] if self.numbers else [])
 
     @property
@@ -83,12 +87,14 @@ class ColumnProfile:
 
     def add(self, column: Column) -> None:
         self.rows += len(column)
-        if column.is_duration:  # an amount, and never an id or a time
+        self.in_list_of_records |= isinstance(column, FieldOfLists)
+        if column.is_duration:  # a duration is a quantity, and never an id or a time
             column, self.fractional = column.in_seconds(), True
         if is_list(column.values.type):
             self.typed_list = True
             self.typed_weights |= pa.types.is_struct(column.values.type.value_type)
             self.words += len(column)
+            self._keep_first_cells(column.values)
             if pa.types.is_string(column.values.type.value_type):
                 self._keep_examples(column.values[:EXAMPLES].flatten())
             return
@@ -105,7 +111,7 @@ class ColumnProfile:
             self.first_non_time = dict.fromkeys(("dmy", "mdy", "ymd"), cell)
 
     def merge(self, other: "ColumnProfile") -> None:
-        """With another worker's, whose rows lie between these."""
+        """Add another worker's profile, whose rows are interleaved with this one's."""
         for name in ("rows", "numbers", "words", "rounded", "with_bar", "with_comma"):
             setattr(self, name, getattr(self, name) + getattr(other, name))
         for name in (
@@ -114,6 +120,8 @@ class ColumnProfile:
             "decimal_comma",
             "typed_list",
             "typed_weights",
+            "in_list_of_records",
+            "first_cells",
             "written_clock",
             "first_word",
             "first_rounded",
@@ -146,9 +154,9 @@ class ColumnProfile:
             self.some_numbers = np.union1d(self.some_numbers, pc.unique(present)[: FEW_NUMBERS + 1])
         if room > 0 and column.is_text:
             text = column.values[:SAMPLED_TEXTS].filter(~np.isnan(values[:SAMPLED_TEXTS]))
-            plain = matches(text, r"(?i)^\s*[-+]?\d*([.,]0+|\.\d*)?(e[-+]?\d+)?\s*$")
-            self.formatted.update(text.filter(~plain).to_pylist())
-            self.fractional |= any_written_as_duration(text.filter(~plain))
+            is_plain = matches(text, r"(?i)^\s*[-+]?\d*([.,]0+|\.\d*)?(e[-+]?\d+)?\s*$")
+            self.formatted.update(text.filter(~is_plain).to_pylist())
+            self.fractional |= any_written_as_duration(text.filter(~is_plain))
         if max(-low, high) >= SHORTENED and (lost := has_lost_digits(column.values)).any():
             self.rounded += int(lost.sum())
             self.first_rounded = self.first_rounded or column.cell(int(lost.argmax()))
@@ -169,6 +177,7 @@ class ColumnProfile:
         if column.is_text:
             words = column.values.filter(is_word)
             self._keep_examples(words)
+            self._keep_first_cells(words)
             self.with_bar += pc.match_substring(words, "|").true_count
             self.with_comma += pc.match_substring(words, ",").true_count
             if self.times or times.any_written_as_time(words[:64]):
@@ -185,6 +194,20 @@ class ColumnProfile:
                 self.first_non_time.setdefault(order, column.cell(int(bad.argmax())))
         if len(readings) == 2 and (differ := times.differ(*readings.values())).any():
             self.ambiguous_date = self.ambiguous_date or column.cell(int(differ.argmax()))
+
+    def _keep_first_cells(self, cells: pa.Array) -> None:
+        if self.first_cells:
+            return
+        if not is_list(cells.type):
+            rows = np.flatnonzero(matches(cells, r"[^][{}0.,|\s-]"))
+        elif pa.types.is_floating(cells.type.value_type):
+            is_nonzero = np.abs(as_numpy(cells.flatten())) > 0
+            lengths = as_numpy(pc.list_value_length(cells).fill_null(0))
+            filled = np.flatnonzero(lengths)
+            rows = filled[np.logical_or.reduceat(is_nonzero, (lengths.cumsum() - lengths)[filled])]
+        else:
+            rows = np.flatnonzero(as_numpy(pc.list_value_length(cells).fill_null(0)))
+        self.first_cells = cells.take(rows[:SAMPLED_TEXTS])
 
     def _keep_examples(self, words: pa.Array) -> None:
         if len(self.examples) < EXAMPLES:

@@ -1,4 +1,4 @@
-"""Lists whose ids are parted by a mark that ordinary text has too, such as a space."""
+"""Detects lists whose separator also occurs in ordinary text, such as a space."""
 
 import re
 
@@ -6,19 +6,19 @@ from esmm.data.parsing.lists import BRACKETED, WEIGHT
 from esmm.data.profiling.profile import ColumnProfile
 
 MOSTLY = 0.9
-LIST_SHARE = 0.005  # of the rows, at least, hold several ids
-SHARED = 0.2  # of the ids that come first in a list, at least, come later in another
+LIST_SHARE = 0.005  # at least this share of the rows must hold several ids
+SHARED = 0.2  # at least this share of the ids that begin a list must come later in another
 LONG_LIST, MANY_LENGTHS = 5, 3
 _MARKS = ";^ "
 
 
 def named_separator(profile: ColumnProfile) -> str:
-    """The mark in a column that is known to hold lists. "" where bars or commas part them."""
+    """Return the separator of a column that holds lists, or "" if it is a bar or a comma."""
     words = [word.strip() for word in (*profile.examples, *profile.formatted)]
     if profile.typed_list or any(re.match(BRACKETED, word) or "|" in word for word in words):
         return ""
     counts = {mark: sum(mark in word for word in words) for mark in "," + _MARKS}
-    # "New York, Boston" has spaces too, so they part ids only where nothing else does.
+    # "New York, Boston" has spaces too, so they separate ids only where nothing else does.
     mark = max(",;^", key=counts.__getitem__)
     return mark.strip(",") if counts[mark] else " " * bool(counts[" "])
 
@@ -45,7 +45,7 @@ def shows_lists(profile: ColumnProfile) -> bool:
 
 
 def _has_three_digit_ids(profile: ColumnProfile, mark: str) -> bool:
-    """As in "101 205 333", which reads as a number. Real amounts have shorter first groups too."""
+    """Detect "101 205 333", which reads as a number. Real ones may begin with a shorter group."""
     pattern = rf"\d{{3}}({re.escape(mark)}\d{{3}})+"
     values = [value.strip() for value in profile.formatted]
     has_long = any(value.count(mark) > 1 for value in values)

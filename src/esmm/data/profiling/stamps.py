@@ -1,4 +1,4 @@
-"""How a column of numbers writes its times, decided from a sorted sample of distinct values."""
+"""Decides how a column of numbers writes its times, from a sorted sample of distinct values."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,7 +16,7 @@ Sample = NDArray[np.float64]
 
 
 def format_of(sample: Sample) -> times.TimeFormat | None:
-    """None where each number says for itself what time it is."""
+    """Return the column's time format, or None if each number is unambiguous by itself."""
     filled = sample[np.isfinite(sample) & (sample != 0)]  # 0 may stand for a missing time
     if not len(filled):
         return "seconds" if len(sample) else None
@@ -24,10 +24,10 @@ def format_of(sample: Sample) -> times.TimeFormat | None:
     digits = np.log10(abs(filled[len(filled) // 2]))
     for stamp in (stamp for stamp in times.STAMPS if 0 < len(stamp) - digits < 2):
         dates = times.from_stamps(filled, stamp)
-        share, gaps = np.isfinite(dates).mean(), np.diff(dates[np.isfinite(dates)])
+        share, steps = np.isfinite(dates).mean(), np.diff(dates[np.isfinite(dates)])
         may_be_unix = len(stamp) > 8 and len(filled) <= BEYOND_CHANCE
         # Months or years between neighbours mean that the day comes first, or that these are codes.
-        is_sparse = len(gaps) and np.median(gaps) >= 28 * DAY
+        is_sparse = len(steps) and np.median(steps) >= 28 * DAY
         if share >= MOSTLY and share > long_share and not (may_be_unix or is_sparse):
             return stamp
     dates = times.from_numbers(filled)
@@ -37,10 +37,12 @@ def format_of(sample: Sample) -> times.TimeFormat | None:
     return "seconds" if times.from_numbers(sample[:1], "seconds")[0] < times.EARLIEST else None
 
 
-def follows_calendar(sample: Sample, written: times.TimeFormat | None, *, in_order: bool) -> bool:
+def follows_calendar(
+    sample: Sample, time_format: times.TimeFormat | None, *, in_order: bool
+) -> bool:
     """Whether digits such as 24102123 and 24102200 step through hours or days, as no ids do."""
-    dates = times.from_numbers(sample, written)
-    is_stamp = np.isfinite(dates) if written in times.STAMPS else _is_long_stamp(sample)
+    dates = times.from_numbers(sample, time_format)
+    is_stamp = np.isfinite(dates) if time_format in times.STAMPS else _is_long_stamp(sample)
     sample, dates = sample[is_stamp], dates[is_stamp]
     if is_stamp.mean() < MOSTLY or dates[0] < _YEAR_2012:
         return False
@@ -52,7 +54,7 @@ def follows_calendar(sample: Sample, written: times.TimeFormat | None, *, in_ord
 
 
 def _is_long_stamp(sample: Sample) -> NDArray[np.bool_]:
-    """With a year of four digits."""
+    """Mark the numbers that read as a timestamp with a four-digit year."""
     dates = times.from_numbers(sample)
     begins_with_year = np.any([times.has_year(sample, n) for n in times.LONG_STAMPS], axis=0)
     return np.asarray(begins_with_year & np.isfinite(dates) & (dates != sample))

@@ -1,1 +1,1 @@
-"""Nested values: the fields of records, and the entries of vectors."""
+"""Nested values: records, whose fields are read as columns of their own."""

@@ -1,10 +1,10 @@
-"""The fields of records and the entries of vectors, found by names such as `user.vector[3]`.
+"""Finds the fields of records by paths such as `user.device.os`.
 
 The name alone says how a column is read. So a model that has `prefs` as a weighted list reads the
 object whole, and one that has `prefs.sport` reads that field.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -18,27 +18,25 @@ from esmm.data.parsing.columns import Column, Names, holders
 from esmm.data.parsing.lists import is_list
 from esmm.data.parsing.text import Distinct, as_numpy, tidy
 from esmm.data.parsing.types import decoded, plain
-from esmm.data.records.objects import as_object, holds_objects, text_array, undivided
-from esmm.data.records.vectors import vector_entries
+from esmm.data.records.objects import as_object, holds_objects, is_list_of_objects, undivided
 
 Row = dict[str, Any]
 
 
 def may_be_field(name: str) -> bool:
-    return "." in name or "[" in name
+    return "." in name
 
 
 def first_step(names: Names, path: str) -> tuple[str, str] | None:
-    """The one of `names` that `path` is or lies in, and the rest: "", ".os" or "[3]"."""
+    """Return the one of `names` that `path` is or lies in, and the rest, such as "" or ".os"."""
     for holder in holders(path):
         if (name := names.find(holder)) is not None:
             return name, path[len(holder) :]
     return None
 
 
-def entry_index(rest: str) -> int | None:
-    """3 for "[3]"."""
-    return int(rest[1:-1]) if rest[:1] + rest[-1:] == "[]" and rest[1:-1].isdecimal() else None
+class FieldOfLists(Column):
+    """A field of a list of records. Its own lists have one entry for each record."""
 
 
 class Pairs(NamedTuple):
@@ -63,7 +61,7 @@ class Pairs(NamedTuple):
 
 
 def by_field(array: pa.Array) -> pa.StructArray | None:
-    """A list of records, such as a basket's items, as a record with a list for each field."""
+    """Turn a list of records, such as a basket's items, into a record with a list per field."""
     if isinstance(array, pa.StructArray) or not is_list((lists := plain(array)).type):
         return None
     if not pa.types.is_struct(kind := lists.type.value_type) or not kind.names:
@@ -75,7 +73,7 @@ def by_field(array: pa.Array) -> pa.StructArray | None:
 
 
 def not_records(array: pa.Array) -> NDArray[np.bool_]:
-    """Of a column that is not typed as records: the rows with neither an object nor a gap."""
+    """In a column that is not typed as records, mark the present cells that are no objects."""
     values = plain(undivided(array))
     if isinstance(values, pa.StringArray):
         values = tidy(pc.if_else(pc.equal(values, "[]"), None, values), amounts=True)
@@ -91,27 +89,29 @@ class Nested:
     def __init__(self, column: Column) -> None:
         self.column = column
         self._fields: dict[str, Nested] = {}
-        self._entries: dict[int, NDArray[np.float64]] = {}  # by the vectors' length
 
-    def inner(self, rest: str, vector_length: int | None) -> Column:
-        """`rest` is what `first_step` gave. A field that no row has is missing in all."""
+    def inner(self, rest: str, _: int | None = None) -> Column:
+        """Follow the path that `first_step` gave. A field that no row has is missing in all."""
         column = self.column
         if not rest:
             return replace(column, original=undivided(column.original))
-        if (index := entry_index(rest)) is not None:
-            length = max(vector_length or 0, index + 1)
-            if length not in self._entries:
-                self._entries[length] = vector_entries(self.inner("", None), length)
-            values = pa.array(self._entries[length][index], from_pandas=True)
-        elif step := first_step(self._keys, rest[1:]):
-            key, rest = step
-            if key not in self._fields:
-                field = replace(column, name=f"{column.name}.{key}", original=self._field(key))
-                self._fields[key] = Nested(field)
-            return self._fields[key].inner(rest, vector_length)
-        else:
-            values = pa.nulls(len(column), pa.string())
-        return replace(column, name=column.name + rest, original=values)
+        if not (step := first_step(self._keys, rest[1:])):
+            missing = pa.nulls(len(column), pa.string())
+            return replace(column, name=column.name + rest, original=missing)
+        key, rest = step
+        if key not in self._fields:
+            column_type = FieldOfLists if self._is_listed else type(column)
+            spelling = column.decimal_comma, column.date_order, column.unrelated
+            field = column_type(f"{column.name}.{key}", self._field(key), column.place, *spelling)
+            self._fields[key] = Nested(field)
+        return self._fields[key].inner(rest)
+
+    @cached_property
+    def _is_listed(self) -> bool:
+        array = decoded(self.column.original)
+        if holds_objects(array):
+            return is_list_of_objects(array)
+        return not isinstance(array, pa.StructArray)
 
     @cached_property
     def _records(self) -> pa.StructArray | Pairs | None:
@@ -123,7 +123,7 @@ class Nested:
                 return pairs
             if (lists := by_field(array)) is not None:
                 return lists
-        self.inner("", None).refuse(
+        self.inner("").refuse(
             not_records(array), "is not a record, as other values are. Give null for a missing one."
         )
         return Pairs.of(array)
@@ -139,22 +139,20 @@ class Nested:
         if isinstance(records, pa.StructArray):
             return pc.struct_field(records, [records.type.names.index(key)])
         assert records is not None
-        places = np.full(len(self.column), -1)
+        positions = np.full(len(self.column), -1)
         chosen = np.flatnonzero(records.keys.of_row == list(self._keys.exact).index(key))
-        places[records.rows[chosen]] = chosen
-        return records.values.take(pa.array(places, mask=places < 0))
+        positions[records.rows[chosen]] = chosen
+        return records.values.take(pa.array(positions, mask=positions < 0))
 
 
-def with_fields(
-    rows: list[Row], context: Row, fields: Mapping[str, int | None], place: Callable[[int], str]
-) -> tuple[list[Row], Row]:
-    """A request, with a flat key for each of `fields` that its records and vectors hold.
+def with_fields(rows: list[Row], context: Row, fields: Collection[str]) -> tuple[list[Row], Row]:
+    """Give a request a flat key for each of `fields` that its records hold.
 
-    `fields` gives the length of each entry's vector. As in a file, a field that only some of the
-    records leave out is missing there, unless the context has it.
+    As in a file, a field that only some of the records leave out is missing there, unless the
+    context has it.
     """
-    [context] = _flattened([context], fields, {}, lambda _: "the context")
-    return _flattened(rows, fields, context, place), context
+    [context] = _flattened([context], fields, {})
+    return _flattened(rows, fields, context), context
 
 
 _ABSENT, _LEFT_OUT = object(), object()  # a row has no such record; its record has no such field
@@ -164,40 +162,18 @@ def _is_given(value: Any) -> bool:
     return value is not _ABSENT and value is not _LEFT_OUT
 
 
-def _flattened(
-    rows: list[Row], fields: Mapping[str, int | None], context: Row, place: Callable[[int], str]
-) -> list[Row]:
-    given, shared = Names(set().union(*rows)), Names(context)
-    flat, vectors = [dict(row) for row in rows], dict[str, tuple[list[Any], Any]]()
-    for name, length in fields.items():
-        holder, bracket, index = name.rpartition("[")
-        if length and bracket:
-            if holder not in vectors:
-                vectors[holder] = _vectors(rows, holder, length, place)
-            cells, matrix = vectors[holder]
-            entries = zip(cells, matrix[int(index[:-1])].tolist(), strict=True)
-            values = [entry if _is_given(cell) else cell for cell, entry in entries]
-        else:
-            values = [_value(row, name) for row in rows]
+def _flattened(rows: list[Row], fields: Collection[str], context: Row) -> list[Row]:
+    in_rows, in_context = Names(set().union(*rows)), Names(context)
+    flat = [dict(row) for row in rows]
+    for name in fields:
+        values = [_value(row, name) for row in rows]
         has_some = any(map(_is_given, values))
-        left_out = None if has_some and not shared.find(name) else _ABSENT
-        key = given.find(name) or name
+        left_out = None if has_some and not in_context.find(name) else _ABSENT
+        key = in_rows.find(name) or name
         for row, value in zip(flat, values, strict=True):
             if (value := left_out if value is _LEFT_OUT else value) is not _ABSENT:
                 row.setdefault(key, value)
     return flat
-
-
-def _vectors(
-    rows: list[Row], name: str, length: int, place: Callable[[int], str]
-) -> tuple[list[Any], NDArray[np.float64]]:
-    cells = [_value(row, name) for row in rows]
-    given = [cell if _is_given(cell) else None for cell in cells]
-    try:
-        array = pa.array(given, pa.large_list(pa.float64()))
-    except (pa.ArrowException, OverflowError):  # text, or a fault that needs its place
-        array = text_array(given)
-    return cells, vector_entries(Column(name, array, place), length)
 
 
 def _value(record: Mapping[str, Any], path: str, absent: object = _ABSENT) -> Any:

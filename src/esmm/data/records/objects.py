@@ -1,4 +1,4 @@
-"""Python's and JSON's values as Arrow arrays. Those of mixed kinds go as text, as in a CSV file.
+"""Converts Python and JSON values to Arrow arrays. Mixed types become text, as in a CSV file.
 
 An object may be a record or a weighted list. Only the whole log, or the model, can tell which, so
 an array of objects holds both readings: its text as a list, and its keys and values.
@@ -12,7 +12,9 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
+from esmm.data.parsing.columns import encodable
 from esmm.data.parsing.lists import ESCAPES
 
 DEEPEST = 8  # levels of records within records
@@ -43,13 +45,8 @@ def text_array(values: Iterable[Any]) -> pa.Array:
         return pa.array([text and encodable(text) for text in texts], pa.string())
 
 
-def encodable(text: str) -> str:
-    """Half of a surrogate pair, which a cut emoji leaves, has no UTF-8. It stays as its escape."""
-    return text.encode(errors="backslashreplace").decode()
-
-
 def as_object(value: Any) -> dict[Any, Any] | None:
-    """A dict, or the one that a list of dicts stands for.
+    """Return a dict as it is, or the dict that a list of dicts stands for.
 
     [{"key": "page", "value": "home"}] is {"page": "home"}, and [{"id": 1}, {"id": 2}] is
     {"id": [1, 2]}.
@@ -66,7 +63,7 @@ def as_object(value: Any) -> dict[Any, Any] | None:
 
 
 def cell_array(values: Sequence[Any], depth: int = 0) -> pa.Array:
-    """Text or, if there are objects among `values`, an array of objects."""
+    """Return an array of text or, if there are objects among `values`, an array of objects."""
     try:
         return pa.array(values, pa.string())
     except (pa.ArrowException, UnicodeEncodeError):
@@ -93,8 +90,13 @@ def holds_objects(array: pa.Array) -> bool:
     return isinstance(array, pa.StructArray) and array.type.names == [AS_LIST, PAIRS]
 
 
+def is_list_of_objects(array: pa.Array) -> bool:
+    """Whether any cell of an array of objects was written as a list of them."""
+    return bool(pc.starts_with(undivided(array), "[{").true_count)
+
+
 def undivided(array: pa.Array) -> pa.Array:
-    """With each object as one value, a list's text."""
+    """Return the array with each object as one value, which is a list's text."""
     return array.flatten()[0] if holds_objects(array) else array
 
 
