@@ -147,10 +147,10 @@ class Columns:
         graph, role, time = self.graph, block.role, self.model.encoder.time
         kind, now = kind_of(role), self.raw.get(time.name) if time else None
         if role.name in self.raw:
-            numbers = kind.onnx_numbers(graph, self.raw[role.name], now)
+            numbers = kind.onnx_numbers(graph, self.raw[role.name], role, now)
         elif kind.is_age:  # an age depends on the impression, so it can't be computed in advance
             times = kind.times(self._side_batch(role)[role.name], role)
-            numbers = kind.onnx_numbers(graph, self._from_side(role, times), now)
+            numbers = kind.onnx_numbers(graph, self._from_side(role, times), role, now)
         else:
             table = self._side_values(role).numbers
             assert table is not None

@@ -10,7 +10,7 @@ from pydantic import BaseModel
 
 from esmm.features.encoder import Encoder, Field, Position, Scale
 from esmm.impressions.side_tables import StoredSideTable
-from esmm.kinds import KINDS, Aspect, Role
+from esmm.kinds import Aspect, Role, kind_of
 
 Arrays = dict[str, NDArray[Any]]
 
@@ -51,8 +51,8 @@ class Columns(BaseModel):
             raise ValueError("a scale is empty")
         position = Position(self.position[0], np.array(self.position[1])) if self.position else None
         encoder = Encoder(fields, scales, self.time, position)
-        if any(role.kind not in KINDS for role in (*encoder.roles, self.time) if role):
-            raise ValueError("a column's kind is not registered")
+        for role in filter(None, [*encoder.roles, self.time]):
+            kind_of(role)  # this fails if the kind is not registered
         if any(len(block.scales) != block.role.width for block in encoder.numeric_blocks):
             raise ValueError("a column has the wrong number of scales")
         return encoder

@@ -168,7 +168,7 @@ class Kind(ABC):
         """Add the nodes that give a field's codes, as int64 [rows]."""
         raise NotImplementedError
 
-    def onnx_numbers(self, graph: Graph, raw: Value, now: Value | None) -> Value:
+    def onnx_numbers(self, graph: Graph, raw: Value, role: Role, now: Value | None) -> Value:
         """Add the nodes that give the numbers, as doubles [rows] or [rows, width]."""
         return raw
 

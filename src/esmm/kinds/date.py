@@ -75,7 +75,7 @@ class Date(TimeKind):
     def json_value(self, role: Role) -> JsonValue:
         return JsonValue(["string", "number"], "A time, in ISO 8601 or Unix seconds.", "2025-01-31")
 
-    def onnx_numbers(self, graph: Graph, raw: Value, now: Value | None) -> Value:
+    def onnx_numbers(self, graph: Graph, raw: Value, role: Role, now: Value | None) -> Value:
         return graph.Div(graph.Sub(now, raw), float(DAY))
 
     def check_input(self, role: Role, source: CheckSource) -> NDArray[Any]:
