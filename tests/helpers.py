@@ -67,6 +67,8 @@ def through_onnx(runner, rows):
             return column.astype("Int64").fillna(-(2**63)).to_numpy(np.int64)
         if column.dtype.kind == "M":
             return (column - pd.Timestamp(0)).dt.total_seconds().to_numpy()
+        if column.dtype == object and np.ndim(column.iloc[0] if len(column) else 0):
+            return np.stack(column.tolist())
         return column.to_numpy(float, na_value=np.nan)
 
     inputs = [*runner.get_inputs(), *runner.get_overridable_initializers()]

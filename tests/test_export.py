@@ -138,7 +138,7 @@ def test_records_vectors_stamps_spaced_lists_and_keys_spelled_otherwise():
     model = fit(log, join=join, time="hour", list="seen", members=1, hidden=8)
     with pytest.warns(esmm.DataWarning, match="'(DE|FR|US)' and '(de|fr|us)'. In ONNX, 1 of"):
         model.export("m.onnx")
-    onnx_scores = through_onnx(session("m.onnx"), flat)
+    onnx_scores = through_onnx(session("m.onnx"), flat.assign(vector=log.vector))
     np.testing.assert_allclose(onnx_scores, scores(model, log), atol=1e-5)
 
 

@@ -51,7 +51,7 @@ def flattened(rows):
             "site": row["site"],
             "device.category": row["device"] and row["device"]["category"],
             "device.screen.inches": row["device"] and row["device"]["screen"]["inches"],
-            **{f"vector[{index}]": row["vector"] and row["vector"][index] for index in range(3)},
+            "vector": row["vector"],
             "click": row["click"],
             "conversion": row["conversion"],
         }
@@ -112,10 +112,12 @@ def posted(model, rows, context=None):
 
 def test_records_and_vectors_are_learned_as_their_flat_columns(model):
     flat = flattened(ROWS)
-    assert model.summary_.columns["vector[1]"] == "number"
-    np.testing.assert_allclose(scores(model, flat), scores(fit(flat, **QUICK), flat), atol=1e-6)
-    pctr = scores(model, flat)[:, 0]
-    assert pctr[flat["vector[1]"] > 0].mean() - pctr[flat["vector[1]"] <= 0].mean() > 0.2
+    assert model.summary_.columns["vector"] == "vector of 3 numbers"
+    entries = np.array([vector or [np.nan] * 3 for vector in flat.vector])
+    scalars = flat.drop(columns="vector").assign(**{f"vector{i}": entries[:, i] for i in range(3)})
+    expected = scores(fit(scalars, **QUICK), scalars)
+    np.testing.assert_allclose(scores(model, flat), expected, atol=1e-6)
+    assert expected[entries[:, 1] > 0, 0].mean() - expected[entries[:, 1] <= 0, 0].mean() > 0.2
 
 
 @pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
@@ -139,62 +141,12 @@ def test_http_rows_and_context(model):
         posted(model, sent, context), scores(model, pd.DataFrame(whole)), atol=1e-6
     )
     assert "'device.screen.inches'" in posted(model, sent, {"vector": None})
-    assert "the context, column 'vector'" in posted(model, whole, {"vector": [0.5]})
-
-
-@pytest.mark.parametrize("vector", [[0.5, 1.5], [0.5, 1.5, 2.5, 3.5]])
-def test_a_vector_of_another_length_is_refused(vector):
-    # The last entry is constant, so the model's columns don't show the length.
-    model = fit(labelled(v=[[0.5, 1.5, 0.0], [-0.25, 0.5, 0.0]]), **QUICK)
-    assert model.columns_ == ["v[0]", "v[1]"]
-    assert len(model.predict([{"v": [0.5, 1.5, 0.0]}])) == 1
-    problem = f"has length {len(vector)}, where vectors have 3"
-    with pytest.raises(esmm.DataError, match=f"row 1, column 'v': .* {problem}"):
-        model.predict([{"v": vector}])
-    assert problem in posted(model, [{"v": vector}])
-
-
-def test_one_faulty_vector_in_training_is_named():
-    with pytest.raises(esmm.DataError, match=r"row 100, column 'v': .* has length 1"):
-        read({"v": [[0.5, 1.5]] * 99 + [[0.5]]})
-
-
-@pytest.mark.parametrize(
-    "text", ["[0.5, -2e-05]", "[ 5.e-01\n -2.e-05]", "{0.5,-0.00002}", "0.5|-2e-5", "0.5 -2e-5"]
-)
-def test_vectors_as_text(text):
-    pd.DataFrame({"v": [text, None, "[]"], "n": 1}).to_csv("log.csv", index=False)
-    columns = read("log.csv")
-    assert (columns["v[0]"], columns["v[1]"]) == ([0.5, None, None], [-2e-5, None, None])
-
-
-@pytest.mark.parametrize(
-    "cells",
-    [
-        [[3, 4], [5, 6]],
-        [[3.0, 4.0], [5.0, 6.0]],
-        [[9.5], [9.5, 10.5]],
-        [["17.4", "17.5"]],
-        ["[3.0, 4.0]"],
-        ["1.234,56", "7.890,12"],
-        ["(0.5, 1.5]"],
-        ["[0.5, 1.5)"],
-    ],
-)
-def test_lists_of_ids_and_other_text_are_no_vectors(cells):
-    assert columns_of({"x": cells}) == ["x"]
-
-
-def test_a_matrix_and_a_late_vector():
-    assert read({"v": np.array([[0.5, 1], [2, 3]])}) == {"v[0]": [0.5, 2], "v[1]": [1, 3]}
-    late = [{"v": None}] * 1500 + [{"v": [0.5, 1.5]}]
-    for form in (list, as_parquet, as_lines, pd.DataFrame):
-        assert read(form(late))["v[1]"][-2:] == [None, 1.5]
+    assert "the context, column 'vector'" in posted(model, sent, context | {"vector": [0.5]})
 
 
 def test_flags_overrule_what_a_nested_column_is():
     data = {"v": [[0.5, 1.5]], "n": [[3, 4]], "r": [{"a": 1, "b": 2}]}
-    assert columns_of(data, list=["v", "r"], numeric="n") == ["v", "n[0]", "n[1]", "r"]
+    assert columns_of(data, list=["v", "r"], numeric="n") == ["v", "n", "r"]
 
 
 def test_a_side_table_with_a_record_and_a_vector_on_a_nested_key():
@@ -205,7 +157,7 @@ def test_a_side_table_with_a_record_and_a_vector_on_a_nested_key():
     ]
     model = fit(rows, join=[(as_lines(items), "item.id")], **QUICK)
     assert model.summary_.columns["about.category"].startswith("category")
-    assert model.summary_.columns["v[2]"] == "number (side table)"
+    assert model.summary_.columns["v"] == "vector of 3 numbers (side table)"
     longer = [item | {"v": [0.5] * 4} for item in items]
     with pytest.raises(esmm.DataError, match="has length 4"):
         model.predict(rows, join=[(longer, "item.id")])

@@ -17,6 +17,7 @@ from esmm.kinds.date import Date, looks_like_time
 from esmm.kinds.id_list import IdList
 from esmm.kinds.impression_time import ImpressionTime
 from esmm.kinds.number import Number
+from esmm.kinds.vector import Vector
 from esmm.kinds.whole_number import WholeNumber
 from esmm.runtime.threads import for_each
 from esmm.settings import DateOrder
@@ -39,6 +40,7 @@ __all__ = [
 KINDS: dict[str, Kind] = {
     kind.name: kind
     for kind in (
+        Vector(),
         Date(),
         Number(),
         IdList(),

@@ -1,0 +1,143 @@
+"""Vectors, such as embeddings: lists of numbers of one length. Each entry is a numeric input."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from esmm.data.parsing.columns import Column
+from esmm.data.parsing.lists import is_list
+from esmm.data.parsing.numbers import try_numbers
+from esmm.data.parsing.text import as_numpy, matches, tidy
+from esmm.data.profiling.profile import ColumnProfile
+from esmm.errors import DataError
+from esmm.kinds.base import Aspect, CheckSource, JsonValue, Kind, Role, Times, Values
+from esmm.kinds.number import Number, as_input
+from esmm.settings import DateOrder
+
+LONGEST = 5000
+MOSTLY = 0.9  # this share of the cells must have the usual length; the rest are refused by row
+_VECTOR_START = r"^\s*([\[{]\s*[-+.\d]|[-+]?\d*\.\d\S*?[|,\s]+[-+.\d])"
+
+
+class Vector(Kind):
+    name = "vector"
+    has_numbers = True
+    onnx_type = np.float64
+
+    def detect(self, name: str, profile: ColumnProfile) -> bool:
+        """Lists of whole numbers are taken as ids, unless the user calls them numeric."""
+        return not profile.in_list_of_records and _usual_length(profile, allow_whole=False) > 0
+
+    def accepts(self, requested: Kind, profile: ColumnProfile) -> bool:
+        return isinstance(requested, Number) and _usual_length(profile, allow_whole=True) > 0
+
+    def configure(
+        self, name: str, profile: ColumnProfile, date_order: DateOrder | None, *, requested: bool
+    ) -> dict[str, Any]:
+        if (length := _usual_length(profile, allow_whole=True)) > LONGEST:
+            raise DataError(
+                f"Column {name!r} has vectors of {length:,} numbers, and the limit is "
+                f"{LONGEST:,}. Shorten them, or leave the column out with --ignore."
+            )
+        return {"width": length}
+
+    def read(self, column: Column, role: Role, now: Times) -> Values:
+        is_present, entries = _parse(column, role.width)
+        numbers = np.full((role.width, len(column)), np.nan, np.float32)
+        numbers[:, is_present] = entries.T
+        return Values({}, numbers)
+
+    def store(self, column: Column, role: Role) -> pa.Array:
+        is_present, entries = _parse(column, role.width)
+        offsets = np.append(0, is_present.cumsum()) * role.width
+        return pa.LargeListArray.from_arrays(offsets, entries.ravel(), mask=pa.array(~is_present))
+
+    def describe(self, role: Role, id_counts: Mapping[Aspect, int], *, has_numbers: bool) -> str:
+        return f"vector of {role.width:,} number{'s' * (role.width > 1)}"
+
+    def json_value(self, role: Role) -> JsonValue:
+        items = {"type": ["number", "null"]}
+        return JsonValue(
+            ["array"],
+            f"A vector of {role.width:,} numbers.",
+            [0.5] * role.width,
+            {"items": items, "minItems": role.width, "maxItems": role.width},
+        )
+
+    def onnx_shape(self, role: Role) -> tuple[int, ...]:
+        return (role.width,)
+
+    def check_input(self, role: Role, source: CheckSource) -> NDArray[Any]:
+        return np.where(source.missing[:, None], np.nan, source.numbers)
+
+    def check_column(self, values: NDArray[Any]) -> pa.Array:
+        return pa.FixedSizeListArray.from_arrays(values.ravel(), values.shape[1])
+
+
+class _Cells(NamedTuple):
+    """A column as lists of numbers, of any length."""
+
+    lengths: NDArray[np.int64]  # [rows]; 0 where the cell is missing or empty
+    entries: NDArray[np.float64]  # of all the lists, end to end
+    bad: NDArray[np.bool_]  # [rows]; true where the cell is no list of numbers
+
+    @classmethod
+    def of(cls, column: Column) -> "_Cells":
+        lists = _split(column.values) if column.is_text else column.values
+        if not is_list(lists.type):
+            is_present = ~as_numpy(lists.is_null(nan_is_null=True))
+            return cls(np.zeros(len(lists), np.int64), np.empty(0), is_present)
+        lengths = as_numpy(pc.list_value_length(lists).fill_null(0)).astype(np.int64)
+        numbers = try_numbers(Column(column.name, lists.flatten()))
+        bad = np.zeros(len(lists), bool)
+        bad[lengths.cumsum().searchsorted(np.flatnonzero(numbers.bad), "right")] = True
+        return cls(lengths, numbers.values, bad)
+
+
+def _parse(column: Column, length: int) -> tuple[NDArray[np.bool_], NDArray[np.float32]]:
+    """Return which rows have a vector, and those vectors, [present rows, length]."""
+    lengths, entries, bad = _Cells.of(column)
+    remedy = "Give null for a missing one. If these are ids, train with --list for the column."
+    column.refuse(bad, f"is not a vector of {length:,} numbers. {remedy}")
+    if (wrong := (lengths != length) & (lengths > 0)).any():
+        column.refuse(
+            wrong,
+            f"has length {lengths[wrong][0]:,}, where vectors have {length:,} numbers. {remedy}",
+        )
+    return lengths > 0, as_input(entries).reshape(-1, length)
+
+
+def _usual_length(profile: ColumnProfile, *, allow_whole: bool) -> int:
+    """Return the length of the column's vectors, or 0 if it does not hold vectors."""
+    if not profile.first_cells or profile.words < MOSTLY * profile.filled:
+        return 0
+    column = Column("", profile.first_cells)
+    if column.is_text and not matches(column.values, _VECTOR_START).any():
+        return 0
+    if not column.is_text and pa.types.is_nested(column.values.type.value_type):
+        return 0
+    lengths, entries, bad = _Cells.of(column)
+    is_present = (lengths > 0) | bad
+    length = int(np.bincount(lengths[is_present], minlength=1).argmax())
+    is_usual = (lengths == length) & ~bad
+    if not length or is_usual.sum() < MOSTLY * is_present.sum():
+        return 0
+    vectors = entries[is_usual.repeat(lengths)].reshape(-1, length)
+    has_fractions = (np.floor(vectors) < vectors).any(axis=0)
+    if column.is_text and not matches(column.values, r"^\s*[\[{]").any():
+        return length if has_fractions.sum() >= 2 else 0  # without brackets, 1.234,56 is one number
+    has_text_entries = not column.is_text and pa.types.is_string(column.values.type.value_type)
+    return length if allow_whole or (has_fractions.any() and not has_text_entries) else 0
+
+
+def _split(text: pa.Array) -> pa.Array:
+    """Split vectors as JSON, Python, NumPy or PostgreSQL print them, or written as 0.1|0.2."""
+    text = tidy(pc.ascii_trim(text, "[]{} \t\r\n"), amounts=True)
+    text = pc.replace_substring(pc.replace_substring(text, ", ", "|"), ",", "|")
+    if pc.match_substring(text, " ").true_count:
+        text = pc.replace_substring_regex(text, r"\s*\|\s*|\s+", "|")
+    return pc.split_pattern(text, "|").cast(pa.large_list(pa.string()))
