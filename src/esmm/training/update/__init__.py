@@ -1,6 +1,6 @@
-"""Going on from an earlier model with new rows."""
+"""Updating a trained model with new rows (`train --init`): its settings and its dataset."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -18,6 +18,7 @@ from esmm.features.counting import ValueCounts
 from esmm.features.encoded import FOLDS, Encoded
 from esmm.features.encoder import Field
 from esmm.features.given_lists import with_carried_lists
+from esmm.goals import delayed_goal
 from esmm.impressions.joined import Impressions
 from esmm.impressions.labels import Labeller
 from esmm.impressions.schema import Schema
@@ -37,40 +38,41 @@ from esmm.training.update.unlearned import NothingNewError, unlearned
 
 
 def settings_of_update(old: Model, given: Mapping[str, Any]) -> Settings:
+    """Return the model's settings with `given` applied, or refuse what an update can't do."""
     if old.record.learned is None:
         raise ModelFileError(
             "That model does not record which rows it was trained on, so it can't be updated. "
             "Train once without --init; the new model can be updated."
         )
-    settings, used = old.settings.for_update(given), Names(r.name for r in old.encoder.roles)
+    settings = old.settings.for_update(given)
     if old.record.own_objective and settings.objective is None:
         raise SettingsError(
             "That model has a loss of your own. Update it in Python, with objective=."
         )
     for name in set(settings.ignore) - set(old.settings.ignore):
-        if any(map(Names([name]).find_holder, used.exact)):
+        if any(map(Names([name]).find_holder, (role.name for role in old.encoder.roles))):
             raise SettingsError(f"An update can't drop the column {name!r}. Train without --init.")
     return settings
 
 
 def prepare_update(old: Model, log: Log, settings: Settings, scratch: Scratch) -> Prepared:
-    """Columns are read as `old` reads them."""
+    """Grow the vocabularies of `old`, and encode the rows of `log` that it has not learned."""
     learned = old.record.learned
     assert learned is not None
     labeller = Labeller(log, settings, old.goals)
     labeller.check_first_rows()
     known = Names([*learned.columns, *old.optional_columns, *labeller.columns, *settings.ignore])
-    if learned.columns and (new := [name for name in log.columns if not known.find_holder(name)]):
-        progress.notice(f"An update takes up no new column, so it leaves out {excerpt(new, 200)}.")
+    if learned.columns and (added := [name for name in log.columns if not known.find_holder(name)]):
+        progress.notice(f"An update can't add columns, so it leaves out {excerpt(added, 200)}.")
     usual_ctr = None if "unclicked_kept" in settings.model_fields_set else old.record.ctr
     labeller.start(old.encoder.time, scratch, read_time=True, usual_ctr=usual_ctr)
     impressions = impressions_for(old.encoder, old.sides, log, settings)
-    # A group that is no feature is encoded only to draw the folds by.
+    # A group column that is not a feature is encoded only to assign the folds, and then dropped.
     group = learned.group if learned.group and log.names.find(learned.group) else None
-    passing = []
+    group_roles = []
     if group and all(role.name != group for role in impressions.roles):
-        passing = [Role(name=group, source=group, kind=Category.name)]
-    impressions = replace(impressions, roles=[*impressions.roles, *passing])
+        group_roles = [Role(name=group, source=group, kind=Category.name)]
+    impressions = replace(impressions, roles=[*impressions.roles, *group_roles])
 
     schema = Schema(impressions, old.encoder.time, {}, None, group, set())
     ids = _ids_in(schema, settings, scratch)
@@ -80,47 +82,53 @@ def prepare_update(old: Model, log: Log, settings: Settings, scratch: Scratch) -
     ]
     encoder = replace(old.encoder, fields=fields)
     sides = [side for side in impressions.sides if isinstance(side, StoredSideTable)]
-    of_group = [Field(role, "value", 1, ids[role.name, "value"]) for role in passing]
-    reading = replace(encoder, fields=[*of_group, *fields])
+    group_fields = [Field(role, "value", 1, ids[role.name, "value"]) for role in group_roles]
+    encoder_with_group = replace(encoder, fields=[*group_fields, *fields])
     sampled = SampledImpressions(impressions, old)
-    given = encode_dataset(reading, sampled, labeller, scratch)
-    given = replace(
-        given, features=with_carried_lists(reading, given.features, impressions, scratch)
-    )
-    sample = sampled.of_new_rows(given.features, new_rows(given, labeller, learned, scratch))
-    by_column = {name: values for (name, aspect), values in ids.items() if aspect == "value"}
-    check_columns(old, sample, by_column, Names(settings.trust), log.name)
+    all_rows = encode_dataset(encoder_with_group, sampled, labeller, scratch)
+    features = with_carried_lists(encoder_with_group, all_rows.features, impressions, scratch)
+    all_rows = replace(all_rows, features=features)
+    sample = sampled.of_new_rows(features, new_rows(all_rows, labeller, learned, scratch))
+    ids_by_column = {name: values for (name, aspect), values in ids.items() if aspect == "value"}
+    check_columns(old, sample, ids_by_column, Names(settings.trust), log.name)
 
-    def pcvr_so_far(encoded: Encoded) -> NDArray[np.float32]:
-        return np.asarray(grown.score(encoded._replace(codes=encoded.codes[:, len(passing) :]))[1])
+    def delayed_goal_rate(encoded: Encoded) -> NDArray[np.float32]:
+        scores = grown.score(encoded._replace(codes=encoded.codes[:, len(group_roles) :]))
+        return np.asarray(scores[delayed_goal(old.goals)])
 
     grown = grown_model(old, encoder)
-    dataset, learned = unlearned(given, labeller, learned, pcvr_so_far, scratch, encoder)
+    dataset, learned = unlearned(all_rows, labeller, learned, delayed_goal_rate, scratch, encoder)
     learned.medians = learned.medians | medians(old, sample)
     if len(dataset) < LEAST_ROWS:
         progress.notice(f"An update needs {LEAST_ROWS} new rows, so these wait for the next.")
         raise NothingNewError
-    has_groups = all(field.size > FOLDS for field in of_group)
-    dataset = with_folds(reading, dataset, group if has_groups else None, settings.seed, scratch)
-    dataset = without_columns(dataset, range(len(passing)), (), scratch)
+    has_groups = all(field.size > FOLDS for field in group_fields)
+    dataset = with_folds(
+        encoder_with_group, dataset, group if has_groups else None, settings.seed, scratch
+    )
+    dataset = without_columns(dataset, range(len(group_roles)), (), scratch)
 
-    stayed = sum(map(np.count_nonzero, map(old_codes, old.encoder.fields, fields)))
-    added, dropped = (sum(f.count for f in own) - stayed for own in (fields, old.encoder.fields))
-    progress.notice(f"{added:,} ids are new to the model, and {dropped:,} are forgotten.")
+    _report_vocabulary_changes(old.encoder.fields, fields)
     return Prepared(log.name, encoder, sides, dataset, learned, {})
+
+
+def _report_vocabulary_changes(before: Sequence[Field], after: Sequence[Field]) -> None:
+    kept = sum(map(np.count_nonzero, map(old_codes, before, after)))
+    added, dropped = (sum(field.count for field in fields) - kept for fields in (after, before))
+    progress.notice(f"{added:,} ids are new to the model, and {dropped:,} are forgotten.")
 
 
 def _ids_in(
     schema: Schema, settings: Settings, scratch: Scratch
 ) -> dict[tuple[str, Aspect], pa.Array]:
-    """Each field's ids in the new log, with those of a side table's lists that its rows carry."""
+    """Collect each field's ids in the new log, including side-table lists that its rows carry."""
     ids = {
         key: counts.vocabulary
         for key, counts in ValueCounts(schema, settings, scratch).counts.items()
     }
     carried = filter(is_shared, schema.impressions.carried)
     if roles := [role.model_copy(update={"side": None}) for role in carried]:
-        of_rows = replace(schema, impressions=Impressions(schema.impressions.log, [], roles))
-        for key, counts in ValueCounts(of_rows, settings, scratch).counts.items():
+        carried_schema = replace(schema, impressions=Impressions(schema.impressions.log, [], roles))
+        for key, counts in ValueCounts(carried_schema, settings, scratch).counts.items():
             ids[key] = pc.unique(pa.concat_arrays([ids[key], counts.vocabulary]))
     return ids
