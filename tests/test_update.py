@@ -46,6 +46,7 @@ def test_making_room_for_new_ids_changes_no_score():
     assert sum(f.size for f in encoder.fields) > 25 + sum(f.size for f in old.encoder.fields)
     before, after = esmm.ESMM(), esmm.ESMM()
     before._fitted, after._fitted = old, grown_model(old, encoder)
+    after._fitted.record = old.record  # predict needs it for the drift check
     rows = pd.concat([log, new])
     np.testing.assert_allclose(scores(after, rows), scores(before, rows), atol=1e-6)
 

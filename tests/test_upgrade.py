@@ -45,6 +45,11 @@ def test_a_goal_must_come_after_its_parent(parent):
         esmm.load(edited(4, lambda description: description.update(goals=goals)))
 
 
+def test_a_record_must_have_a_profile_for_each_input():
+    with pytest.raises(esmm.ModelFileError, match="damaged"):
+        esmm.load(edited(4, lambda description: description["record"]["profiles"].pop()))
+
+
 @pytest.mark.parametrize("version", [1, 2, 3])
 def test_an_old_model_scores_the_same_once_it_is_saved_in_the_current_format(version):
     old, rows = esmm.load(STORED / f"format-{version}.esmm"), STORED / f"format-{version}.csv"

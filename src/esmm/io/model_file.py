@@ -110,6 +110,8 @@ def _model_of(stored: _Description, arrays: Arrays) -> Model:
     if not (model.weights and model.backend):  # making the backend checks their shapes
         raise ValueError("it has no weights")
     model.record = stored.record
+    if len(model.drift_check.names) != len(stored.record.profiles):
+        raise ValueError("its training record doesn't fit its columns")
     if stored.record.learned:
         model.idle = [arrays[f"updates_since_seen.{index}"] for index in range(len(encoder.fields))]
         model.sums = arrays["running_counts"]
