@@ -2,10 +2,10 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -66,7 +66,6 @@ class Log:
             self.has_unnamed |= len(named_columns) < len(part.columns)
         self.names = _LogNames(top_level, self._layout)
         self._layouts: dict[str, Layout] = {}
-        self._expected_lengths: dict[str, int] = {}
         self.part_rows: list[int] = []  # This is filled in once the log has been read.
         row_counts = [part.rows for part in parts]
         self.rows = None if None in row_counts else sum(count or 0 for count in row_counts)
@@ -86,54 +85,40 @@ class Log:
             raise DataError("There are no rows to read: name a file that is not empty.")
         return cls(parts, settings)
 
-    @property
-    def columns(self) -> list[str]:
-        """With a record's fields and a vector's entries in its place. It reads rows to know."""
-        return list(self._vector_lengths)
-
-    def vector_length(self, name: str) -> int | None:
-        """Of the vector that this column is an entry of, if it is one."""
-        return self._expected_lengths.get(name) or self._vector_lengths.get(name)
-
-    def expect_vectors(self, lengths: Mapping[str, int | None]) -> None:
-        """From now on, refuse the vectors of these entries if they have another length."""
-        self._expected_lengths |= {name: length for name, length in lengths.items() if length}
-
     def kept_columns(self, names: Sequence[str]) -> list[str]:
         """Resolve --keep. A record in a JSON file has no Arrow type, so its fields are kept."""
         kept = []
         for name in (self.require(name, "--keep names it. ") for name in names):
             is_json = any(isinstance(part, JsonLinesPart) for part in self.parts)
-            inner = [c for c in self.columns if c.startswith(f"{name}.")] if is_json else []
-            if inner and name not in self._vector_lengths:
-                kept += [c.rpartition("[")[0] if self.vector_length(c) else c for c in inner]
-            else:
-                kept.append(name)
+            fields = (
+                [column for column in self.columns if column.startswith(f"{name}.")]
+                if is_json
+                else []
+            )
+            kept += fields if fields and name not in self.columns else [name]
         return list(dict.fromkeys(kept))
 
     @cached_property
-    def _vector_lengths(self) -> dict[str, int | None]:
-        """For every column."""
-        nested = Names(
-            name
-            for index, part in enumerate(self.parts)
-            for name in part.nested_columns(in_text=index == 0)
+    def columns(self) -> list[str]:
+        """The column names, with each record replaced by its fields. Finding them reads rows."""
+        nested = Names(name for part in self.parts for name in part.nested_columns())
+        fields_by_record = {
+            name: list(self._layout(name).columns())
+            for name in self.names.exact
+            if nested.find(name)
+        }
+        fields = Names(name for columns in fields_by_record.values() for name in columns)
+        # Another file may hold as a field what this one has as a column.
+        expanded = (
+            fields_by_record.get(name, [fields.find(name) or name]) for name in self.names.exact
         )
-        inner = {n: dict(self._layout(n).columns()) for n in self.names.exact if nested.find(n)}
-        fields = Names(name for columns in inner.values() for name in columns)
-        lengths: dict[str, int | None] = {}
-        for name in self.names.exact:
-            if name in inner:
-                lengths |= inner[name]
-            else:  # another file may hold as a field what this one has as a column
-                lengths.setdefault(fields.find(name) or name, None)
-        if len(lengths) > max(MAX_COLUMNS, len(self.names.exact)):
+        columns = list(dict.fromkeys(chain.from_iterable(expanded)))
+        if len(columns) > max(MAX_COLUMNS, len(self.names.exact)):
             raise DataError(
-                f"With the fields of its records and the entries of its vectors, {self.name} has "
-                f"{len(lengths):,} columns, and the limit is {MAX_COLUMNS:,}. Leave out a vector "
-                "with --ignore."
+                f"With the fields of its records, {self.name} has {len(columns):,} columns, and "
+                f"the limit is {MAX_COLUMNS:,}. Read a record as one column with --list."
             )
-        return lengths
+        return columns
 
     def _layout(self, name: str) -> Layout:
         if name not in self._layouts:
@@ -229,8 +214,7 @@ class Log:
             if rest:
                 if source not in nested:
                     nested[source] = Nested(Column(source, array, place, *notation))
-                length = self.vector_length(name) if rest.endswith("]") else None
-                columns[name] = nested[source].inner(rest, length)
+                columns[name] = nested[source].inner(rest)
             else:
                 columns[name] = Column(source, undivided(array), place, *notation)
                 if isinstance(part, PythonPart) and holds_objects(array):

@@ -112,11 +112,11 @@ def folded(name: str) -> str:
 
 
 def holders(name: str) -> Iterator[str]:
-    """Yield `name` and then the columns that could contain it. For a.b[0], those are a.b and a."""
+    """Yield `name` and then the columns that could contain it. For a.b.c, those are a.b and a."""
     end = len(name)
     while end > 0:
         yield name[:end]
-        end = max(name.rfind(".", 0, end), name.rfind("[", 0, end))
+        end = name.rfind(".", 0, end)
 
 
 class Names:

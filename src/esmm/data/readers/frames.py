@@ -60,7 +60,7 @@ class FramePart(Part):
         """Convert an Arrow table to this kind of frame."""
         return table
 
-    def nested_columns(self, *, in_text: bool) -> list[str]:
+    def nested_columns(self) -> list[str]:
         head, nested = frame_part(self.first_rows(), self.name), []
         for name in self.distinct_columns:
             # Such an error is reported later, if the column is used.

@@ -55,7 +55,7 @@ class JsonLinesPart(TextPart):
         self.columns = list(map(encodable, names))
         self.rows = sum(block.rows for block in self._blocks)
 
-    def nested_columns(self, *, in_text: bool) -> list[str]:
+    def nested_columns(self) -> list[str]:
         return [name for name in self.columns if name in self._nested]
 
     def place(self, row: int) -> str:

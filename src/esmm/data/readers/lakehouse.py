@@ -107,8 +107,8 @@ class DeltaPart(Part):
         stored = [self._stored_names[name] for name in columns if name in self._stored_names]
         return (partial(self._renamed, piece, columns) for piece in self._file.pieces(stored))
 
-    def nested_columns(self, *, in_text: bool) -> list[str]:
-        nested = self._file.nested_columns(in_text=in_text)
+    def nested_columns(self) -> list[str]:
+        nested = self._file.nested_columns()
         return [name for name, stored in self._stored_names.items() if stored in nested]
 
     def _renamed(self, piece: Piece, columns: Sequence[str]) -> pa.RecordBatch:

@@ -3,14 +3,13 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from itertools import islice
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from esmm.data.readers.part import Part, Piece, batch_rows, one_batch
-from esmm.data.records.layout import SAMPLE, may_nest
+from esmm.data.records.layout import may_nest
 from esmm.errors import DataError
 
 
@@ -21,15 +20,9 @@ class ParquetPart(Part):
             self._schema, self.rows = file.schema_arrow, file.metadata.num_rows
         self.columns = self._schema.names
 
-    def nested_columns(self, *, in_text: bool) -> list[str]:
+    def nested_columns(self) -> list[str]:
         types = {name: self._schema.field(name).type for name in self.distinct_columns}
-        nested = [name for name, dtype in types.items() if may_nest(pa.nulls(0, dtype))]
-        texts = [name for name, dtype in types.items() if dtype in (pa.string(), pa.large_string())]
-        if in_text and texts:
-            with self._open() as file:
-                for batch in islice(file.iter_batches(SAMPLE, columns=texts), 1):
-                    nested += [name for name in texts if may_nest(batch[name])]
-        return nested
+        return [name for name, dtype in types.items() if may_nest(pa.nulls(0, dtype))]
 
     def pieces(self, columns: Sequence[str]) -> Iterator[Piece]:
         with self._open() as file:

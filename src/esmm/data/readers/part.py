@@ -4,13 +4,11 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
-from itertools import islice
 from pathlib import Path
 
 import pyarrow as pa
 
 from esmm.data.parsing.columns import Names
-from esmm.data.records.layout import may_nest
 
 MAX_COLUMNS = 5000
 BATCH_ROWS = 1 << 17
@@ -44,13 +42,8 @@ class Part(ABC):
     def read(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
         return (piece() for piece in self.pieces(columns))
 
-    def nested_columns(self, *, in_text: bool) -> list[str]:
-        """List the columns that may be nested. `in_text` also inspects text columns.
-
-        That means reading the first rows, so a log asks for it only in its first part.
-        """
-        for batch in islice(self.read(self.distinct_columns), in_text):
-            return [name for name in self.distinct_columns if may_nest(batch[name])]
+    def nested_columns(self) -> list[str]:
+        """Return the columns that may hold records. A text file has none."""
         return []
 
     @property

@@ -94,11 +94,11 @@ class Layout:
             return all(inner.is_settled for inner in self.fields.values())
         return self.others > 0
 
-    def columns(self) -> Iterator[tuple[str, None]]:
+    def columns(self) -> Iterator[str]:
         """Yield the names of the columns that this one gives."""
         name, overrides = self.name, self.overrides
         if overrides.lists.find(name):
-            yield name, None
+            yield name
         elif self._is_record() and self.depth < DEEPEST:
             for inner in self.fields.values():
                 yield from inner.columns()
@@ -109,7 +109,7 @@ class Layout:
                     "fields that matter up, or name it with --ignore."
                 )
         else:
-            yield name, None
+            yield name
 
     def find(self, rest: str) -> str | None:
         """Return the full name of the field that a path such as ".os" leads to in this column."""

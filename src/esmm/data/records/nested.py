@@ -90,7 +90,7 @@ class Nested:
         self.column = column
         self._fields: dict[str, Nested] = {}
 
-    def inner(self, rest: str, _: int | None = None) -> Column:
+    def inner(self, rest: str) -> Column:
         """Follow the path that `first_step` gave. A field that no row has is missing in all."""
         column = self.column
         if not rest:
