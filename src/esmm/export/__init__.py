@@ -48,7 +48,7 @@ def _graph(model: Model) -> Graph:
         return graph.Unsqueeze(value, [1])
 
     integers = [*map(columns.codes, encoder.singles), columns.slots()]
-    floats = [as_column(columns.scores(scale)) for scale in encoder.scales]
+    floats = columns.numbers()
     backend = TorchBackend(model.architecture, model.weights)
     for fields, table in zip(encoder.list_tables.values(), backend.list_tables, strict=True):
         embeddings = np.split(table.weight.detach().numpy(), table.starts.tolist()[1:])

@@ -16,7 +16,7 @@ from esmm.data.parsing.ids import KEY_SEPARATOR
 from esmm.data.parsing.text import as_numpy
 from esmm.export.graph import Graph, Value
 from esmm.export.keys import MICROSECONDS, comparable, numeric_keys, other_spellings
-from esmm.features.encoder import Field, NumericBlock, Scale, padded_tables
+from esmm.features.encoder import Field, NumericBlock, padded_tables
 from esmm.goals import FUNNEL, outputs
 from esmm.impressions.side_tables import StoredSideTable
 from esmm.kinds import Role, Values, kind_of, read_values
@@ -69,10 +69,6 @@ class Columns:
     def numbers(self) -> list[Value]:
         """Return the normal scores as one tensor, [rows, scales], or none if there is no scale."""
         return [self._normal_scores] if self.model.encoder.scales else []
-
-    def scores(self, scale: Scale) -> Value:
-        index = next(i for i, other in enumerate(self.model.encoder.scales) if other is scale)
-        return self.graph.Gather(self._normal_scores, index, axis=1)
 
     def slots(self) -> Value:
         """Return each row's slot. The position input has a default, so a caller may omit it."""

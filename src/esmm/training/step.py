@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import reduce
 
 import numpy as np
 import torch
@@ -87,10 +88,8 @@ class Trainer:
         with torch.autocast(self.device.type, torch.bfloat16) if self.bfloat16 else nullcontext():
             self.trainable.logits(blocks)
         # The loss is a sum over rows, so that an id's step doesn't depend on the batch's size.
-        losses = self.objective(blocks, split, rows, subsample).of_goals
-        gradients = torch.autograd.grad(
-            losses, [*leaves, *self.adam.weights], materialize_grads=True
-        )
+        loss = reduce(torch.add, self.objective(blocks, split, rows, subsample).of_goals)
+        gradients = torch.autograd.grad(loss, [*leaves, *self.adam.weights], materialize_grads=True)
 
         rate, dense = self.settings.learning_rate, list(gradients[len(leaves) :])
         of_tables = list(zip(lookups, gradients, strict=False))
