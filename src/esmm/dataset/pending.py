@@ -31,7 +31,7 @@ SHORTEST_LOG = 2 * DAY  # in a shorter log, a fall can't be told from the time o
 SETTLED = 0.99  # a row that has had this much of its chance to convert counts as mature
 LEAST_LOSS = 0.1  # a smaller fall in the youngest rows' rate is ignored
 SHARED_FALL = 0.25  # the fall is real if the parent's rate shows this much of it, on the log scale
-DELAY_COST = 8  # in deviance, and equal to a linear trend's cost
+DELAY_COST = 10  # in deviance, as the other shapes' costs are
 
 
 def with_pending_conversions(dataset: Dataset, window: float, scratch: Scratch) -> Dataset:
