@@ -11,7 +11,7 @@ from helpers import SCORES, fit, labelled, scores, serving
 import esmm
 from esmm.data.log import Log
 from esmm.impressions.events import match
-from esmm.kinds.roles import Role
+from esmm.kinds import Role
 from esmm.runtime.files import Scratch
 from esmm.settings import Settings
 

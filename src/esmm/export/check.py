@@ -98,9 +98,8 @@ def _real_keys(model: Model, side: StoredSideTable, name: str, rows: NDArray[np.
             texts = pc.coalesce(in_log.cast(texts.type), texts)
         return _Sample(as_numpy(texts), texts)
     keys = numeric_keys(side, role)
-    positions = pc.index_in(
-        texts, keys.texts
-    )  # a key that is no number is given as a missing value
+    # A key that is no number is given as a missing value.
+    positions = pc.index_in(texts, keys.texts)
     numbers = pa.array(keys.numbers).take(positions)
     texts = keys.texts.take(positions)
     if dtype is np.int64:  # a log of whole numbers has no leading zeros, though its side table may

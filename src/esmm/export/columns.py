@@ -127,8 +127,8 @@ class Columns:
         values = graph.Min(graph.Max(values, knots[:, 0]), highest)
 
         # A binary search finds the last knot at or below each value, in the flattened table.
-        flat_knots, knot = graph.constant(knots.ravel()), np.arange(len(knots)) * 2**steps
-        below = graph.constant(knot)
+        flat_knots = graph.constant(knots.ravel())
+        below = graph.constant(np.arange(len(knots)) * 2**steps)
         for step in reversed(range(steps)):
             middle = graph.Add(below, 2**step)
             is_passed = graph.GreaterOrEqual(values, graph.Gather(flat_knots, middle))

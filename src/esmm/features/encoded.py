@@ -1,4 +1,4 @@
-"""Encoded rows: codes and numbers in flat arrays, in memory or mapped from disk."""
+"""Encoded rows, which are flat arrays of codes and numbers in memory or mapped from disk."""
 
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -20,10 +20,12 @@ class Ragged(NamedTuple):
     codes: NDArray[np.int32]
     offsets: NDArray[np.int64]
     weights: NDArray[np.float32]
-    owners: Rows | None = None  # [rows]; in scoring also [rows, fields], if the fields' differ
+    # If rows share lists, as those of a side table, this has each row's record. It is [rows], or
+    # at scoring [rows, fields] if a row's fields come from different records.
+    owners: Rows | None = None
 
     def take(self, rows: Rows, *, mean: bool = False) -> tuple["Ragged", NDArray[np.float32]]:
-        """These rows' lists, and the total weight of each, [rows, fields].
+        """Return these rows' lists, and the total weight of each list, [rows, fields].
 
         With `mean`, each list's weights are scaled to add up to one.
         """
@@ -50,37 +52,39 @@ class Encoded(NamedTuple):
 
     @property
     def ids_per_row(self) -> float:
-        """In its lists."""
-        return sum(len(own.codes) * own.fields / (len(own.offsets) - 1) for own in self.lists)
+        """The mean number of ids in all of a row's lists."""
+        return sum(len(t.codes) * t.fields / (len(t.offsets) - 1) for t in self.lists)
 
     def take(self, rows: Rows) -> "Encoded":
-        """Shared lists stay where they are."""
+        """Select rows. Shared lists are not copied, and only their owners are selected."""
         lists = [
-            own.take(rows)[0] if own.owners is None else own._replace(owners=own.owners[rows])
-            for own in self.lists
+            table.take(rows)[0]
+            if table.owners is None
+            else table._replace(owners=table.owners[rows])
+            for table in self.lists
         ]
         return Encoded(self.codes[rows], self.numbers[rows], self.slots[rows], lists)
 
 
 def chunks(rows: int, size: int = 1 << 16) -> Iterator[slice]:
-    """For work on mapped arrays in memory that doesn't follow their length."""
+    """Split rows into slices, so that work on mapped arrays needs a bounded amount of memory."""
     return (slice(start, min(start + size, rows)) for start in range(0, rows, size))
 
 
 def sampling_rng() -> np.random.Generator:
-    """With a seed that no user picks, so that a sample is independent of a log made with NumPy."""
+    """Use a seed that no user picks, so that samples are independent of a simulated log."""
     return np.random.default_rng(0x9E3779B97F4A7C15)
 
 
-def sample_of(rows: int, own: Callable[[Rows], Rows], share: float) -> Rows:
-    """In order, each of the rows that `own` keeps with the chance `share`."""
+def sample_of(rows: int, eligible: Callable[[Rows], Rows], share: float) -> Rows:
+    """Draw each of the rows that `eligible` keeps with the probability `share`, in order."""
     rng = sampling_rng()
-    pieces = (own(np.arange(at.start, at.stop)) for at in chunks(rows))
+    pieces = (eligible(np.arange(chunk.start, chunk.stop)) for chunk in chunks(rows))
     return np.concatenate([piece[rng.random(len(piece)) < share] for piece in pieces])
 
 
 def _read_only(array: NDArray[Any]) -> NDArray[Any]:
-    """As a memory map is, so that the kernel is compiled once for both."""
+    """Make an array read-only, as a memory map is, so that one compiled kernel serves both."""
     view = array.view()
     view.flags.writeable = False
     return view
@@ -101,7 +105,7 @@ def _take_lists(
     new_codes, new_weights = np.empty(entries, np.int32), np.empty(entries, np.float32)
     new_offsets = np.zeros(len(rows) * fields + 1, np.int64)
     totals = np.empty((len(rows), fields), np.float32)
-    at = 0
+    target = 0
     for index, row in enumerate(rows):
         for field in range(fields):
             first, end = offsets[row * fields + field], offsets[row * fields + field + 1]
@@ -110,7 +114,7 @@ def _take_lists(
                 total += abs(weights[entry])
             scale = 1 / total if mean and total > 0 else 1.0
             for entry in range(first, end):
-                new_codes[at], new_weights[at] = codes[entry], weights[entry] * scale
-                at += 1
-            new_offsets[index * fields + field + 1], totals[index, field] = at, min(total, 1e30)
+                new_codes[target], new_weights[target] = codes[entry], weights[entry] * scale
+                target += 1
+            new_offsets[index * fields + field + 1], totals[index, field] = target, min(total, 1e30)
     return new_codes, new_offsets, new_weights, totals

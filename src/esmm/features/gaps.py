@@ -1,6 +1,6 @@
-"""How many of each column's values a model can't use, since they are unseen or missing.
+"""Measures the share of each column's values that a model can't use: the unseen and the missing.
 
-Shares come in the order of the encoder's fields, and then of its numbers.
+The shares are in the order of the encoder's fields, followed by its numeric inputs.
 """
 
 from itertools import pairwise
@@ -18,8 +18,8 @@ Counts = NDArray[np.int64]
 Floats = NDArray[np.float64]
 
 
-def gap_counts(encoder: Encoder, encoded: Encoded) -> Floats:
-    """In rows. A list counts by the share of its ids that are unseen, and wholly if it is empty."""
+def _unusable_counts(encoder: Encoder, encoded: Encoded) -> Floats:
+    """Count rows. A list counts by the share of its ids that are unseen, or fully if empty."""
     unusable = (encoded.codes == UNKNOWN) | (encoded.codes == encoder.missing_codes)
     counts = [unusable.sum(axis=0)]
     for table in encoded.lists:
@@ -33,12 +33,14 @@ def gap_counts(encoder: Encoder, encoded: Encoded) -> Floats:
 
 def gap_shares(encoder: Encoder, encoded: Encoded) -> Floats:
     rows = np.arange(0, encoded.rows, encoded.rows // SAMPLE + 1)
-    pieces = (encoded.take(rows[at]) for at in chunks(len(rows), 4096))
-    return np.asarray(np.sum([gap_counts(encoder, piece) for piece in pieces], axis=0) / len(rows))
+    pieces = (encoded.take(rows[chunk]) for chunk in chunks(len(rows), 4096))
+    return np.asarray(
+        np.sum([_unusable_counts(encoder, piece) for piece in pieces], axis=0) / len(rows)
+    )
 
 
 def usual_gaps(encoder: Encoder, encoded: Encoded, folds: NDArray[np.uint8]) -> list[float]:
-    """The shares that held-out rows have: to them, a value of one fold alone is unseen."""
+    """Estimate the shares in held-out rows, to which an id that is in one fold only is unseen."""
     shares = gap_shares(encoder, encoded)
     for column, (_, counts) in enumerate(recurring(encoder, encoded, folds)):
         field = encoder.singles[column]
@@ -50,13 +52,13 @@ def usual_gaps(encoder: Encoder, encoded: Encoded, folds: NDArray[np.uint8]) -> 
 def recurring(
     encoder: Encoder, encoded: Encoded, folds: NDArray[np.uint8]
 ) -> list[tuple[Counts, Counts]]:
-    """For each field, how many rows each known value has, and the same with 0 if in one fold."""
+    """Count the rows of each field's known ids, and again without the ids of a single fold."""
     ends = np.cumsum([0, *(field.size for field in encoder.singles)])
     counts, seen_in = np.zeros(ends[-1], np.int64), np.zeros(ends[-1], np.uint16)
     _count(encoded.codes, folds, ends, counts, seen_in)
     counts[ends[:-1] + UNKNOWN] = 0
-    across = counts * (np.bitwise_count(seen_in) > 1)
-    return [(counts[start:end], across[start:end]) for start, end in pairwise(ends)]
+    across_folds = counts * (np.bitwise_count(seen_in) > 1)
+    return [(counts[start:end], across_folds[start:end]) for start, end in pairwise(ends)]
 
 
 @kernel

@@ -1,4 +1,4 @@
-"""Lists that take the place of encoded ones: a row's own, or the one in a request's context."""
+"""Replaces encoded lists with those that a row carries, or that a request's context gives."""
 
 from collections.abc import Container, Mapping, Sequence
 from typing import NamedTuple
@@ -30,7 +30,7 @@ class GivenLists(NamedTuple):
 
 
 def carried_lists(encoder: Encoder, batch: Batch) -> dict[str, GivenLists]:
-    """The side tables' list columns that `batch` has itself."""
+    """Return the side tables' list columns that `batch` has itself."""
     return {
         name: GivenLists(batch[name], np.arange(len(batch)))
         for fields in encoder.list_tables.values()
@@ -40,7 +40,7 @@ def carried_lists(encoder: Encoder, batch: Batch) -> dict[str, GivenLists]:
 
 
 def read_others(encoder: Encoder, batch: Batch, given: Container[str]) -> dict[str, Values]:
-    """As `Encoder.read`, with empty lists for the columns `given`, which `batch` need not have."""
+    """Do what `Encoder.read` does, but leave the `given` lists empty. `batch` may lack them."""
     roles = [role for role in encoder.roles if not is_shared(role)]
     lists = Lists(np.zeros(len(batch), np.int64), _NO_IDS, np.empty(0, np.float32))
     empty = {
@@ -52,7 +52,7 @@ def read_others(encoder: Encoder, batch: Batch, given: Container[str]) -> dict[s
 def with_given_lists(
     encoder: Encoder, encoded: Encoded, given: Mapping[str, GivenLists]
 ) -> Encoded:
-    """Where a given cell is missing, the encoded list stays. An empty list is not missing."""
+    """Replace the lists, except where a given cell is missing. An empty list is not missing."""
     if not given:
         return encoded
     tables = zip(encoder.list_tables.values(), encoded.lists, strict=True)
@@ -64,11 +64,11 @@ def with_given_lists(
 def with_carried_lists(
     encoder: Encoder, features: Encoded, impressions: Impressions, scratch: Scratch
 ) -> Encoded:
-    """The same for a whole log. A table with a carried column gets a list for each row."""
+    """Replace the lists of a whole log. A table with a carried column gets lists for each row."""
     names = {role.name for role in impressions.carried if is_shared(role)}
     files = {
-        at: RaggedFile(scratch)
-        for at, fields in enumerate(encoder.list_tables.values())
+        index: RaggedFile(scratch)
+        for index, fields in enumerate(encoder.list_tables.values())
         if any(field.role.name in names for field in fields)
     }
     if not files:
@@ -76,27 +76,30 @@ def with_carried_lists(
     for batch in impressions.log.batches(sorted(names)):
         encoded = features.take(batch.start + np.arange(len(batch)))
         tables = with_given_lists(encoder, encoded, carried_lists(encoder, batch)).lists
-        for at, file in files.items():
+        for index, file in files.items():
             for rows in chunks(len(batch), 1024):
-                file.append(_for_each_row(tables[at], rows))
-    lists = [files[at].finish() if at in files else t for at, t in enumerate(features.lists)]
+                file.append(_for_each_row(tables[index], rows))
+    lists = [
+        files[index].finish() if index in files else table
+        for index, table in enumerate(features.lists)
+    ]
     return features._replace(lists=lists)
 
 
 def _replaced(
     fields: Sequence[Field], table: Ragged, given: Mapping[str, GivenLists], rows: int
 ) -> Ragged:
-    """The given cells become further records, each with one field filled."""
+    """Add the given cells to a table as further records, each with one field filled."""
     if not any(field.role.name in given for field in fields):
         return table
     records = np.arange(rows)
     if not len(table.codes):  # one empty record serves all rows
         table = table._replace(offsets=table.offsets[: len(fields) + 1], owners=0 * records)
     elif table.owners is not None:
-        table, _ = table.take(records)  # not all of a large side table
+        table, _ = table.take(records)  # this avoids copying all of a large side table
     owners = np.repeat((records if table.owners is None else table.owners)[:, None], len(fields), 1)
     codes, lengths, weights = [table.codes], [np.diff(table.offsets)], [table.weights]
-    for at, field in enumerate(fields):
+    for index, field in enumerate(fields):
         if (name := field.role.name) not in given:
             continue
         cells, cell_of_row = given[name]
@@ -104,10 +107,10 @@ def _replaced(
         assert values.lists is not None
         first_record = sum(map(len, lengths)) // len(fields)
         is_given = _is_filled(cells)[cell_of_row]
-        owners[is_given, at] = first_record + cell_of_row[is_given]
+        owners[is_given, index] = first_record + cell_of_row[is_given]
         codes.append(field.codes(values))
         weights.append(values.lists.weights)
-        lengths.append(np.outer(values.lists.lengths, np.arange(len(fields)) == at).ravel())
+        lengths.append(np.outer(values.lists.lengths, np.arange(len(fields)) == index).ravel())
     offsets = np.append(0, np.concatenate(lengths).cumsum())
     return Ragged(len(fields), np.concatenate(codes), offsets, np.concatenate(weights), owners)
 

@@ -11,31 +11,31 @@ from esmm.runtime.files import Scratch, mapped
 
 
 class ArrayFiles:
-    """Several arrays with a file each. All must be appended to at least once."""
+    """Several arrays, each in its own file. `append` must be called at least once."""
 
     def __init__(self, scratch: Scratch, count: int) -> None:
         self.files = [scratch.file() for _ in range(count)]
-        self.forms: list[tuple[np.dtype[Any], tuple[int, ...]]] = []
+        self.layouts: list[tuple[np.dtype[Any], tuple[int, ...]]] = []
         self.lengths = [0] * count
 
     def append(self, arrays: Iterable[NDArray[Any]]) -> None:
-        self.forms = []
+        self.layouts = []
         for index, (file, array) in enumerate(zip(self.files, arrays, strict=True)):
             file.write(array.ravel().data)
-            self.forms.append((array.dtype, array.shape[1:]))
+            self.layouts.append((array.dtype, array.shape[1:]))
             self.lengths[index] += len(array)
 
     def finish(self) -> list[NDArray[Any]]:
         return [
             np.frombuffer(mapped(file), dtype).reshape(length, *shape)
             for file, (dtype, shape), length in zip(
-                self.files, self.forms, self.lengths, strict=True
+                self.files, self.layouts, self.lengths, strict=True
             )
         ]
 
 
 def written(arrays: Iterable[NDArray[Any]], scratch: Scratch) -> NDArray[Any]:
-    """One array on disk, from its pieces."""
+    """Write pieces to disk end to end, and return them as one mapped array."""
     file = ArrayFiles(scratch, 1)
     for array in arrays:
         file.append([array])
@@ -43,21 +43,21 @@ def written(arrays: Iterable[NDArray[Any]], scratch: Scratch) -> NDArray[Any]:
 
 
 class RaggedFile:
-    """One table's lists. Of shared lists, which are stored already, only the owners are added."""
+    """One table's lists on disk. Shared lists are stored already, so only their owners are."""
 
     def __init__(self, scratch: Scratch) -> None:
-        self.own, self.owners = ArrayFiles(scratch, 3), ArrayFiles(scratch, 1)
+        self.entries, self.owners = ArrayFiles(scratch, 3), ArrayFiles(scratch, 1)
 
     def append(self, lists: Ragged) -> None:
         self.last = lists
         if lists.owners is not None:
             self.owners.append([lists.owners])
             return
-        entries, offsets, _ = self.own.lengths
-        ends = lists.offsets[1:] + entries if offsets else lists.offsets  # one leading zero
-        self.own.append([lists.codes, ends, lists.weights])
+        codes, offsets, _ = self.entries.lengths
+        ends = lists.offsets[1:] + codes if offsets else lists.offsets  # keep only the first 0
+        self.entries.append([lists.codes, ends, lists.weights])
 
     def finish(self) -> Ragged:
         if self.last.owners is not None:
             return self.last._replace(owners=self.owners.finish()[0])
-        return Ragged(self.last.fields, *self.own.finish())
+        return Ragged(self.last.fields, *self.entries.finish())

@@ -98,14 +98,14 @@ class _Sample:
 
     def first_of_each_event(self, names: Sequence[str]) -> list[str]:
         """Drop the columns that record the same moment as an earlier one of `names`."""
-        kept: list[str] = []
+        distinct: list[str] = []
         for name in names:
-            distances = (np.abs(self.times[name] - self.times[other]) for other in kept)
+            distances = (np.abs(self.times[name] - self.times[other]) for other in distinct)
             if not any(
                 _nearly_all(distance[~np.isnan(distance)] < SAME_EVENT) for distance in distances
             ):
-                kept.append(name)
-        return kept
+                distinct.append(name)
+        return distinct
 
     def describes_an_id(self, name: str, candidates: Sequence[str]) -> bool:
         """Whether a time is fixed for each id while another time varies, as a sign-up time is."""

@@ -83,7 +83,7 @@ class CheckSource(NamedTuple):
     unseen: NDArray[np.bool_]  # the rows that should get an id that the model doesn't know
     missing: NDArray[np.bool_]  # the rows that should get no value
     now: float  # a typical time of an impression
-    field: IdField | None
+    field: IdField | None  # the column's first id field, if training kept one
 
 
 class Kind(ABC):

@@ -1,22 +1,20 @@
 """A trained model: its encoder, side tables, statistics and weights. It imports no PyTorch."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
-from esmm.data.parsing.columns import Batch, Names
+from esmm.data.parsing.columns import Names
 from esmm.data.records.nested import may_be_field
 from esmm.features.drift.checks import DriftCheck
-from esmm.features.drift.sample import Sample, sample_of
 from esmm.features.encoded import Encoded, Ragged, Rows, chunks
 from esmm.features.encoder import Encoder, TableKey
-from esmm.features.given_lists import GivenLists, carried_lists, read_others, with_given_lists
 from esmm.goals import FUNNEL, Goal
-from esmm.impressions.side_tables import SideTable, StoredSideTable
-from esmm.kinds.roles import Role
+from esmm.impressions.side_tables import StoredSideTable
+from esmm.kinds import Role
 from esmm.model.record import Record
 from esmm.runtime.files import Scratch
 from esmm.runtime.threads import for_each
@@ -140,22 +138,3 @@ class Model:
         threaded_rows = encoded.rows if backend is kernels else 0
         for_each(score_chunk, list(chunks(encoded.rows, SCORING_ROWS)), threaded_rows)
         return scores
-
-
-def encode_joined(
-    encoder: Encoder,
-    batch: Batch,
-    sides: Sequence[SideTable],
-    shared: Mapping[TableKey, Ragged],
-    sampled: Rows,
-    given: Mapping[str, GivenLists] | None = None,
-) -> tuple[Encoded, Sample]:
-    """A batch that is joined with `sides`, whose lists are `shared`, and its rows `sampled`."""
-    values = read_others(encoder, batch, given) if given else encoder.read(batch)
-    encoded = encoder.encode(batch, shared, values)
-    if shared or given:
-        encoded = with_given_lists(
-            encoder, encoded, {**carried_lists(encoder, batch), **(given or {})}
-        )
-    unmatched = [link == len(side) for side, link in zip(sides, batch.links, strict=True)]
-    return encoded, sample_of(encoder, encoded, values, unmatched, sampled)

@@ -19,9 +19,10 @@ from esmm.features.drift.sample import FileSample, Sample, spread_over
 from esmm.features.drift.watch import LOG_ROWS, DriftWatch
 from esmm.features.encoded import Encoded
 from esmm.features.given_lists import GivenLists
+from esmm.features.joined_batches import encode_joined
 from esmm.goals import outputs
 from esmm.impressions.joined import joined
-from esmm.model.model import Model, encode_joined
+from esmm.model.model import Model
 from esmm.model.scoring import impressions_for
 from esmm.runtime import progress
 from esmm.runtime.files import Scratch

@@ -1,4 +1,4 @@
-"""The signs that one column gives a label away. `docs/checks.md` lists them."""
+"""The rules that decide whether one column leaks a label. `docs/checks.md` lists them."""
 
 from typing import Any, NamedTuple
 
@@ -11,7 +11,9 @@ MISSING = 0  # the other values count up from 1
 LEAST_ROWS = 10
 LEAKING_AUC = 0.97  # an honest column has been seen to reach 0.92
 BINS, FEW_VALUES = 32, 40
-LEAST_IN_RANGE = 10  # distinct values. Fewer may be a few users' ids, written as numbers.
+LEAST_IN_RANGE = (
+    10  # distinct values in a range; fewer may be a few users' ids, written as numbers.
+)
 RARE = 0.02  # of the negatives
 DECISIVE_RATIO, RULING_OUT_RATIO = 200, 30
 _QUANTILES = np.linspace(0, 1, 51)  # of the positives' values, between which ranges are tried
@@ -23,28 +25,28 @@ class Sample(NamedTuple):
     values: NDArray[np.int64]
     label: NDArray[np.bool_]
     weight: Floats  # how many rows each stands for
-    positives_are: str
-    rows_are: str
+    positives_are: str  # what messages call the positives, such as "conversions"
+    rows_are: str  # and what they call all the rows, such as "clicks"
 
 
-class _Bar(NamedTuple):
-    """What a set of rows must reach to imply the label."""
+class _Thresholds(NamedTuple):
+    """The thresholds that a set of rows must reach to imply the label."""
 
     precision: float  # the share of positives among them
-    least_precision: float  # its lower confidence bound
-    least_ratio: float  # the same of their share of the positives over that of the negatives
-    least_share: float  # of the positives
+    precision_bound: float  # its lower confidence bound
+    ratio: float  # a lower confidence bound on their likelihood ratio
+    share: float  # of the positives
 
 
 # Thousands of values and ranges are tried for each column, so one of them must be nearly pure.
 # It must not be tiny either: a small placement whose every impression counts as a click is honest.
-_OF_ANY_VALUES = _Bar(0.98, 0.9, 8, 0.02)
+_FOR_ANY_VALUES = _Thresholds(0.98, 0.9, 8, 0.02)
 # An outcome has one value, such as 0 or empty, wherever nothing happened. That is a single test.
-_OF_DEPARTURES = _Bar(0.85, 0.5, 6, 0)
+_FOR_DEPARTURES = _Thresholds(0.85, 0.5, 6, 0)
 
 
 class _Counts:
-    """The negatives and positives that have each of a column's distinct values, in sorted order."""
+    """Counts of the negatives and positives with each of a column's sorted distinct values."""
 
     def __init__(self, sample: Sample) -> None:
         size = 2 * (sample.values.max() + 1)
@@ -53,17 +55,19 @@ class _Counts:
         self.values, self.rows = np.flatnonzero(occurs), rows[occurs]  # [values], [values, 2]
         self.of_row = (occurs.cumsum() - 1)[sample.values]
         self.totals = self.rows.sum(axis=0)
-        self.weights = np.bincount(sample.label, sample.weight) / self.totals  # of a row of each
+        self.weights = (
+            np.bincount(sample.label, sample.weight) / self.totals
+        )  # of a row of each class
 
-    def imply(self, rows: NDArray[Any], bar: _Bar) -> NDArray[np.bool_]:
-        """For sets of rows, [sets, 2]: whether each holds nearly only positives, beyond chance."""
+    def imply(self, rows: NDArray[Any], least: _Thresholds) -> NDArray[np.bool_]:
+        """Whether each set of rows, [sets, 2], is nearly all positives, beyond chance."""
         negatives, positives = rows.T
         most_negatives = _upper_bound(negatives)
         ratio = positives / most_negatives * self.totals[0] / self.totals[1]
-        is_certain = self.precision(most_negatives, positives) >= bar.least_precision
-        is_pure = self.precision(negatives, positives) >= bar.precision
-        is_clear = (ratio >= bar.least_ratio) & (is_certain | (ratio >= DECISIVE_RATIO))
-        return np.asarray(is_pure & is_clear & (positives >= bar.least_share * self.totals[1]))
+        is_certain = self.precision(most_negatives, positives) >= least.precision_bound
+        is_pure = self.precision(negatives, positives) >= least.precision
+        is_clear = (ratio >= least.ratio) & (is_certain | (ratio >= DECISIVE_RATIO))
+        return np.asarray(is_pure & is_clear & (positives >= least.share * self.totals[1]))
 
     def precision(self, negatives: Any, positives: Any) -> Any:
         weighted = positives * self.weights[1]
@@ -71,7 +75,7 @@ class _Counts:
 
 
 def leak_reason(sample: Sample, *, is_ordered: bool) -> str | None:
-    """How the column gives the label away, if it does, as the end of a sentence."""
+    """Say how the column leaks the label, as the end of a sentence, or return None."""
     if min(sample.label.sum(), (~sample.label).sum()) < LEAST_ROWS:
         return None
     counts = _Counts(sample)
@@ -84,14 +88,14 @@ def leak_reason(sample: Sample, *, is_ordered: bool) -> str | None:
 
 def _being_set(sample: Sample, counts: _Counts) -> str | None:
     rows = counts.rows[counts.values != MISSING].sum(axis=0)
-    of_negatives, of_positives = rows / counts.totals
-    rules_out = of_negatives > RULING_OUT_RATIO * _upper_bound(rows[1]) / counts.totals[1]
-    implies = counts.imply(rows, _OF_DEPARTURES if of_negatives < RARE else _OF_ANY_VALUES)
-    if not (implies or rules_out or abs(of_positives - of_negatives) >= 2 * LEAKING_AUC - 1):
+    negative_share, positive_share = rows / counts.totals
+    rules_out = negative_share > RULING_OUT_RATIO * _upper_bound(rows[1]) / counts.totals[1]
+    implies = counts.imply(rows, _FOR_DEPARTURES if negative_share < RARE else _FOR_ANY_VALUES)
+    if not (implies or rules_out or abs(positive_share - negative_share) >= 2 * LEAKING_AUC - 1):
         return None
     return (
-        f"is set in {_percent(of_positives)} of {sample.positives_are} and "
-        f"{_percent(of_negatives)} of other {sample.rows_are}"
+        f"is set in {_percent(positive_share)} of {sample.positives_are} and "
+        f"{_percent(negative_share)} of other {sample.rows_are}"
     )
 
 
@@ -120,7 +124,7 @@ def _separation(sample: Sample, counts: _Counts, *, is_ordered: bool) -> str | N
 def _implication(sample: Sample, counts: _Counts, *, is_ordered: bool) -> str | None:
     usual = counts.rows[:, 0].argmax()
     departures = counts.totals - counts.rows[usual]
-    if departures[0] < RARE * counts.totals[0] and counts.imply(departures, _OF_DEPARTURES):
+    if departures[0] < RARE * counts.totals[0] and counts.imply(departures, _FOR_DEPARTURES):
         implying = departures
     else:
         # In a column of many ids, a few that always click are bots or regulars, and no outcomes.
@@ -128,7 +132,7 @@ def _implication(sample: Sample, counts: _Counts, *, is_ordered: bool) -> str | 
         sets = counts.rows if has_few else counts.rows[counts.values == MISSING]
         if is_ordered:
             sets = np.vstack([sets, _ranges(counts, 1 if has_few else LEAST_IN_RANGE)])
-        if not len(sets := sets[counts.imply(sets, _OF_ANY_VALUES)]):
+        if not len(sets := sets[counts.imply(sets, _FOR_ANY_VALUES)]):
             return None
         implying = sets[sets[:, 1].argmax()]
     return (
@@ -138,16 +142,16 @@ def _implication(sample: Sample, counts: _Counts, *, is_ordered: bool) -> str | 
 
 
 def _ranges(counts: _Counts, least_values: int) -> NDArray[np.int64]:
-    """The negatives and positives between each two quantiles, [ranges, 2]."""
+    """Count the negatives and positives between each two quantiles, [ranges, 2]."""
     below = np.vstack([[0, 0], counts.rows[counts.values != MISSING].cumsum(axis=0)])
-    places = below[1:, 1].searchsorted(np.maximum(_QUANTILES * below[-1, 1], 1))
-    edges = np.unique([places, places + 1]).clip(max=len(below) - 1)
+    positions = below[1:, 1].searchsorted(np.maximum(_QUANTILES * below[-1, 1], 1))
+    edges = np.unique([positions, positions + 1]).clip(max=len(below) - 1)
     low, high = np.nonzero(edges - edges[:, None] >= least_values)
     return np.asarray(below[edges[high]] - below[edges[low]])
 
 
 def _upper_bound(count: Any) -> Any:
-    """Of a Poisson mean, three standard deviations up, on the square-root scale."""
+    """Return an upper bound on a Poisson mean: three standard deviations on the root scale."""
     return (np.sqrt(count + 1) + 1.5) ** 2
 
 

@@ -1,4 +1,4 @@
-"""Everything before the first step: read, profile, encode and check a log."""
+"""Everything that comes before the first training step: profiling, encoding and checking a log."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -12,6 +12,7 @@ from esmm.dataset.dataset import Dataset, encode_dataset
 from esmm.dataset.folds import with_folds, without_passing_ids
 from esmm.dataset.pending import with_pending_conversions
 from esmm.display.tables import Table
+from esmm.errors import SettingsError
 from esmm.features.encoder import Encoder
 from esmm.features.fitting import fit_encoder
 from esmm.impressions.labels import Labeller
@@ -21,10 +22,9 @@ from esmm.kinds import Role, kind_of
 from esmm.model.learned import Learned
 from esmm.runtime import progress
 from esmm.runtime.files import Scratch
-from esmm.settings import Settings
+from esmm.settings import EVERY_COLUMN, Settings
 from esmm.training.leaks import Leak, find_leaks, leaks_message
 from esmm.training.learned import learned_from
-from esmm.training.unused import check_settings_fit
 
 LEAST_ROWS = 10
 
@@ -110,7 +110,7 @@ def prepare(log: Log, settings: Settings, scratch: Scratch) -> Prepared:
     dataset = encode_dataset(encoder, impressions, labeller, scratch)
     dataset = with_folds(encoder, dataset, schema.group, settings.seed, scratch)
     encoder, dataset, passing = without_passing_ids(encoder, dataset, schema, scratch)
-    check_settings_fit(settings, encoder)
+    _check_settings_apply(settings, encoder)
     left_out = {**schema.left_out, **useless, **passing}
     leaks = find_leaks(encoder, dataset, Names(settings.trust))
     sides = [
@@ -132,3 +132,18 @@ def prepare(log: Log, settings: Settings, scratch: Scratch) -> Prepared:
     return Prepared(
         log.name, encoder, sides, dataset, learned, left_out, leaks, bool(settings.action), chosen
     )
+
+
+def _check_settings_apply(settings: Settings, encoder: Encoder) -> None:
+    """Refuse a setting that has no effect on this log."""
+    embedded = [field.role.name for field in encoder.fields]
+    for column in settings.dim:
+        if column != EVERY_COLUMN and not any(
+            Names([column]).find_holder(name) for name in embedded
+        ):
+            raise SettingsError(
+                f"--dim names {column!r}, which gets no embedding: it is a number, or was left "
+                "out. Leave it out of --dim, or take it as ids with --categorical."
+            )
+    if encoder.time is None and settings.window != Settings.model_fields["window"].default:
+        raise SettingsError("--window needs the time of the impression. Name it with --time.")

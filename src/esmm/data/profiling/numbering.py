@@ -17,7 +17,7 @@ _ID_NAME = re.compile(
     r"\b(u?ids?|key|code|sku|ean|zip|zipcode|postcode|(user|item|customer|visitor|member|account"
     r"|product|article|page|site|shop|store|seller|campaign|ad|category)(id)?)$"
 )
-_AMOUNT_NAME = re.compile(
+_QUANTITY_NAME = re.compile(
     r"\b(price|cost|amount|revenue|spend|bid|budget|income|salary|total|cents|value|count|quantity"
     r"|qty|age|score|size|length|weight|distance|duration|second|minute|day|view|visit)s?\b"
 )
@@ -42,7 +42,7 @@ def holds_ids(name: str, profile: ColumnProfile) -> bool:
         return False
     if has_id_name(name):
         return True
-    if _AMOUNT_NAME.search(" ".join(name_words(name))):
+    if _QUANTITY_NAME.search(" ".join(name_words(name))):
         return False
     # The sample is of the first rows, which in a sorted log hold only the lowest numbers.
     distinct = profile.some_numbers if profile.increasing else profile.sample

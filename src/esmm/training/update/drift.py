@@ -16,8 +16,9 @@ from esmm.features.drift.numbers import Change
 from esmm.features.drift.sample import FileSample, Sample, unseen_shares
 from esmm.features.encoded import Encoded
 from esmm.features.encoder import Field
+from esmm.features.joined_batches import encode_joined
 from esmm.impressions.joined import Impressions
-from esmm.model.model import Model, encode_joined
+from esmm.model.model import Model
 from esmm.runtime import progress
 
 SAMPLE_ROWS = 20_000  # since most of the rows may have been learned before
