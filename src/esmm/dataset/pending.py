@@ -31,7 +31,7 @@ SHORTEST_LOG = 2 * DAY  # in a shorter log, a fall can't be told from the time o
 SETTLED = 0.99  # a row that has had this much of its chance to convert counts as mature
 LEAST_LOSS = 0.1  # a smaller fall in the youngest rows' rate is ignored
 SHARED_FALL = 0.25  # the fall is real if the parent's rate shows this much of it, on the log scale
-DELAY_COST = 10  # in deviance, as the other shapes' costs are
+DELAY_COST = 8  # in deviance, as the other shapes' costs are
 
 
 def with_pending_conversions(dataset: Dataset, window: float, scratch: Scratch) -> Dataset:
@@ -47,8 +47,7 @@ def with_pending_conversions(dataset: Dataset, window: float, scratch: Scratch) 
     goal, parent_name = dataset.goals[index], "impression"
     if goal.parent is not None:
         parent_name = dataset.goals[goal.parent].name
-        parent_fall = _recent_fall(*_counts_by_age(dataset, goal.parent, bins))
-        if parent_fall is not None and np.log(parent_fall).sum() < SHARED_FALL * np.log(seen).sum():
+        if _shares_fall(*_counts_by_age(dataset, goal.parent, bins), seen):
             return dataset
 
     seen[seen > SETTLED] = 1
@@ -77,6 +76,17 @@ def _counts_by_age(dataset: Dataset, goal: int, bins: AgeBins) -> Floats:
         weight, time = weight[rows], labels.time[chunk][rows]
         counts += bins.sums(time, weight, weight * positive[rows, goal])
     return counts * dataset.funnel.clicks / (dataset.funnel.click_weight or 1)
+
+
+def _shares_fall(trials: Floats, positives: Floats, factors: Floats) -> bool:
+    """Whether this rate, too, is clearly lower in the bins where `factors` are below 1."""
+    falls, earlier = -np.log(factors), slice(BINS_IN_WINDOW, None)
+    weights = falls / falls.max()
+    observed = weights @ positives + 0.5
+    expected = weights @ trials * positives[earlier].sum() / trials[earlier].sum() + 0.5
+    standard_error = np.sqrt(1 / expected + 1 / positives[earlier].sum())
+    least = max(SHARED_FALL * np.average(falls, weights=weights), 3 * standard_error)
+    return bool(np.log(expected / observed) > least)
 
 
 def _recent_fall(trials: Floats, positives: Floats) -> Floats | None:
