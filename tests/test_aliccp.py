@@ -54,7 +54,7 @@ def test_every_id_and_weight_is_kept_and_a_record_is_stored_once():
     common = {"101": {"1": 1}, "109_14": {"7": 0.5, "8": 1, "9": 2}}
     assert rows[0] == common | {"205": {"40": 1}, "508": {"50": 0.25}}
     assert rows[1] == common | {"205": {"41": 1}, "508": {}}
-    assert [label.tolist() for label in prepared.dataset.labels[:2]] == [[True, False]] * 2
+    assert prepared.dataset.labels.positive.T.tolist() == [[True, False]] * 2
 
 
 def test_histories_are_learned_and_other_records_score():

@@ -162,6 +162,6 @@ def test_frames_http_and_onnx_agree(model, log):
 
 def test_a_rows_own_vector_replaces_the_side_tables(model):
     rows = pd.DataFrame({"v": [[0.5, 1.5, 0.0]] * 2, "item": "i5", "style": [None, [0.25, -0.5]]})
-    own, stored = scores(model, rows), scores(model, rows.drop(columns="style"))
-    np.testing.assert_allclose(own[0], stored[0], atol=1e-6)
-    assert np.abs(own[1] - stored[1]).max() > 1e-6
+    carried, stored = scores(model, rows), scores(model, rows.drop(columns="style"))
+    np.testing.assert_allclose(carried[0], stored[0], atol=1e-6)
+    assert np.abs(carried[1] - stored[1]).max() > 1e-6
