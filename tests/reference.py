@@ -8,7 +8,7 @@ from statistics import NormalDist
 
 import numpy as np
 import pyarrow as pa
-from made_up import sigmoid
+from synthetic_logs import sigmoid
 
 SINGLES = ["device", "user_id"]
 FEATURES = [*SINGLES, "history", "price"]

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 from helpers import fit
-from made_up import sigmoid
+from synthetic_logs import sigmoid
 
 from esmm.features.encoded import Encoded
 from esmm.goals import FUNNEL, Goal

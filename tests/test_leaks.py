@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pandas as pd
 import pytest
-from made_up import TRUTH, impressions, logit, sigmoid, with_delays, with_labels
+from synthetic_logs import TRUTH, impressions, logit, sigmoid, with_delays, with_labels
 
 
 @pytest.fixture

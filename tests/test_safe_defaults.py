@@ -4,7 +4,16 @@ import numpy as np
 import pandas as pd
 import pytest
 from helpers import fit, labelled, scores
-from made_up import TRUTH, impressions, logit, ratios, shifted, sigmoid, with_delays, with_labels
+from synthetic_logs import (
+    TRUTH,
+    impressions,
+    logit,
+    ratios,
+    shifted,
+    sigmoid,
+    with_delays,
+    with_labels,
+)
 
 import esmm
 

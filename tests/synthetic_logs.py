@@ -1,4 +1,4 @@
-"""Made-up logs of users and items, with each row's true rates beside it."""
+"""Synthetic logs of users and items, with each row's true rates beside it."""
 
 import numpy as np
 import pandas as pd

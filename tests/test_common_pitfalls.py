@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from helpers import SCORES, fit, in_new_process, labelled, scores
-from made_up import logit
+from synthetic_logs import logit
 
 import esmm
 
