@@ -13,8 +13,12 @@ from helpers import SCORES, fit, labelled, scores, serving
 import esmm
 from esmm.data.log import Log
 from esmm.export.check import session
+from esmm.impressions.labels import Labeller
 from esmm.impressions.schema import find_schema
 from esmm.kinds import read_values
+from esmm.model.scoring import encode_labelled
+from esmm.report.importance import importance
+from esmm.runtime.files import Scratch
 from esmm.settings import Settings
 
 QUICK = {"members": 1, "epochs": 1, "hidden": 8}
@@ -165,3 +169,13 @@ def test_a_rows_own_vector_replaces_the_side_tables(model):
     carried, stored = scores(model, rows), scores(model, rows.drop(columns="style"))
     np.testing.assert_allclose(carried[0], stored[0], atol=1e-6)
     assert np.abs(carried[1] - stored[1]).max() > 1e-6
+
+
+def test_a_vector_has_one_importance(model, log):
+    inner = model._model
+    with Scratch(None) as scratch:
+        labeller = Labeller(Log.open(log, inner.usual_settings), inner.usual_settings)
+        dataset = encode_labelled(inner.encoder, inner.sides, labeller, scratch)
+        rises = importance(inner, dataset)["clicks"]
+    assert rises.keys() == {"v", "style", "item"}
+    assert rises["v"] > 0.2 > 4 * max(rises["style"], rises["item"])
