@@ -26,7 +26,7 @@ from esmm.data.log import Log
 from esmm.dataset.splits import Split
 from esmm.goals import FUNNEL
 from esmm.io.model_file import load_model
-from esmm.jit.threads import on_pytorchs_threads
+from esmm.jit.threads import on_torch_threads
 from esmm.metrics.evaluation import evaluation
 from esmm.metrics.outcomes import Outcomes
 from esmm.runtime.files import Scratch
@@ -129,7 +129,7 @@ class Bench:
         print(
             f"  {sum(f.size for f in prepared.encoder.fields):,} ids, bfloat16: {trainer.bfloat16}"
         )
-        return on_pytorchs_threads()(lambda: trainer.step(split, next(batches), 1))
+        return on_torch_threads()(lambda: trainer.step(split, next(batches), 1))
 
     def epoch(self):
         log, test = self.log("fields", 2_000_000), self.log("fields", 200_000, seed=1)

@@ -27,14 +27,14 @@ def reference_scores(arrays, settings, rows):
         offsets, inputs = additive_model(arrays, singles, sizes, price)
         numbers.append(inputs)
         # A rare id has no embedding, so each field has fewer embeddings than ids.
-        places = np.split(arrays["statistics.embedded"][:, 0], np.cumsum(sizes[:-1]))
+        places = np.split(arrays["statistics.embedding_index"][:, 0], np.cumsum(sizes[:-1]))
         singles = np.column_stack(
             [field[ids] for field, ids in zip(places, singles.T, strict=True)]
         )
         sizes = [field.max() + 1 for field in places]
     offsets[0] += arrays["position_terms"][rows.position - 1]
 
-    embedded = arrays["network.embeddings.0.weight"][singles + np.cumsum([0, *sizes[:-1]])]
+    embedding_index = arrays["network.embeddings.0.weight"][singles + np.cumsum([0, *sizes[:-1]])]
     pooled = np.array([arrays["network.embeddings.1.weight"][ids].sum(0) for ids in histories])
     if settings.pooling == "mean":
         lengths = np.array(list(map(len, histories)))
@@ -44,12 +44,15 @@ def reference_scores(arrays, settings, rows):
     # An embedding holds every member's in turn. Where towers share none, the CVR towers' follow.
     members = settings.members
     copies = 2 * members if settings.method in SEPARATE_EMBEDDINGS else members
-    embedded, pooled = np.split(embedded, copies, axis=2), np.split(pooled, copies, axis=1)
+    embedding_index, pooled = (
+        np.split(embedding_index, copies, axis=2),
+        np.split(pooled, copies, axis=1),
+    )
     rates = []
     for member in range(members):
         inputs, starts = [], []
         for task, copy in enumerate([member, copies - members + member]):
-            fields = embedded[copy].reshape(len(rows), -1)
+            fields = embedding_index[copy].reshape(len(rows), -1)
             inputs.append(np.column_stack([fields, pooled[copy], *numbers]))
             starts.append(offsets[task] + pooled[copy] @ arrays["list_gains"][:, task])
         logits = network_logits(Member(arrays, member), settings.method, inputs, starts)
@@ -81,7 +84,7 @@ def additive_model(arrays, singles, sizes, price):
     intercepts = arrays["statistics.intercepts"][0]
     # MacKay's approximation of the mean of a sigmoid under a Gaussian.
     logits = (intercepts + means.sum(1)) / np.sqrt(1 + np.pi / 8 * variances.sum(1))
-    target_encodings = arrays["statistics.rates"][entries[:, : len(sizes)], 0]
+    target_encodings = arrays["statistics.target_encodings"][entries[:, : len(sizes)], 0]
     inputs = [part.reshape(len(price), -1) for part in (means, target_encodings)]
     return logits.T.astype(float), np.column_stack([*inputs, logits - intercepts])
 

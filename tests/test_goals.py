@@ -84,7 +84,7 @@ def test_the_additive_model_recovers_each_goals_rates():
     assert (conversion, review, share) == pytest.approx((0, 1, -1), abs=0.25)
 
     # Each target encoding is its own goal's, and the count comes last.
-    item_encodings = statistics.rates[features.codes[:, 0], -1]
+    item_encodings = statistics.target_encodings[features.codes[:, 0], -1]
     for goal, encoding in enumerate(item_encodings.T[:-1]):
         item_rate = pd.Series(true_rates[goal]).groupby(frame.item).transform("mean")
         assert np.corrcoef(encoding, item_rate)[0, 1] > 0.95

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from esmm.features.encoded import Ragged
 from esmm.features.encoder import _interpolated
-from esmm.jit.threads import on_pytorchs_threads
+from esmm.jit.threads import on_torch_threads
 from esmm.nn.embeddings import Bags, Table
 from esmm.nn.sparse_adagrad import INITIAL_SQUARES, KernelAdagrad, SparseAdagrad
 from esmm.nn.towers import Tower
@@ -24,7 +24,7 @@ def _threads(request):
     """Each kernel is compiled once for one thread, and once for several."""
     before = torch.get_num_threads()
     torch.set_num_threads(request.param)
-    with on_pytorchs_threads():
+    with on_torch_threads():
         yield
     torch.set_num_threads(before)
 
@@ -95,9 +95,9 @@ def test_looking_up_statistics_matches_tensor_operations(sizes, numbers, rows, g
     terms = Terms(sizes, numbers, [Cross(0, 2, 7, 66), Cross(1, 2, 131_071, 66)])
     entries, folds = sum(terms.sizes), 3
     shapes = (folds, goals), (entries, folds, 2 * goals), (sum(sizes), folds, goals + 1)
-    embedded = torch.randint(9, (sum(sizes), folds), dtype=torch.int32)
+    embedding_index = torch.randint(9, (sum(sizes), folds), dtype=torch.int32)
     target_statistics = TargetStatistics(
-        terms, *(torch.rand(shape).numpy() for shape in shapes), embedded.numpy()
+        terms, *(torch.rand(shape).numpy() for shape in shapes), embedding_index.numpy()
     )
     codes, scores = (
         (torch.rand(rows, len(sizes)) * torch.tensor(sizes)).int(),

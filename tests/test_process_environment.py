@@ -15,7 +15,7 @@ from rich.ansi import AnsiDecoder
 
 import esmm
 from esmm.data.database import database
-from esmm.distributed import ProcessGroup, as_part_of
+from esmm.distributed import ProcessGroup, use_process_group
 from esmm.runtime import cores, progress
 from esmm.runtime.files import Scratch
 from esmm.settings import Settings
@@ -112,7 +112,7 @@ def device_of(monkeypatch):
         monkeypatch.setattr(devices, "_gpu_count", lambda: gpus)
         problems = [devices._gpu_problem(name, other) for other in range(workers)]
         monkeypatch.setattr(ProcessGroup, "gather", lambda _, problem: problems)
-        with as_part_of(ProcessGroup(rank, workers, rank)):
+        with use_process_group(ProcessGroup(rank, workers, rank)):
             return str(devices.device_of(Settings.of({"device": name})))
 
     return choose
@@ -146,7 +146,7 @@ def test_threads_keep_to_a_containers_quota(quota, threads, monkeypatch, tmp_pat
     monkeypatch.setattr(cores, "QUOTA", tmp_path / "cpu.max")
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
     monkeypatch.setattr(os, "environ", {})
-    cores.keep_to_quota()
+    cores.respect_cpu_quota()
     assert os.environ.get("OMP_NUM_THREADS") == threads
 
 
@@ -155,7 +155,7 @@ def test_a_system_without_affinity_or_a_known_loopback(monkeypatch, tmp_path):
     monkeypatch.setattr(cores, "QUOTA", quota)
     monkeypatch.setattr(cores, "sys", SimpleNamespace(platform="win32"))
     monkeypatch.delattr(os, "sched_getaffinity")
-    cores.keep_to_quota()
+    cores.respect_cpu_quota()
     monkeypatch.setattr("socket.if_nameindex", lambda: [(1, "loopback_0"), (2, "ethernet_0")])
     with pytest.raises(esmm.SettingsError, match="Leave out --workers"):
         fit(LOG, workers=2)

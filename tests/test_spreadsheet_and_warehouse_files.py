@@ -25,7 +25,7 @@ import esmm
 from esmm.data.fingerprints import fingerprints
 from esmm.data.log import Log, input_files
 from esmm.data.readers import textfile
-from esmm.runtime.files import whole_file
+from esmm.runtime.files import atomic_write
 from esmm.settings import Settings
 
 HEADER = ["query", "price", "click", "conversion"]
@@ -478,13 +478,13 @@ def test_a_missing_extra_is_named(monkeypatch):
 
 def test_a_killed_write_is_cleared_by_the_next_and_a_live_one_is_not():
     script = (
-        "import os, pathlib, signal; from esmm.runtime.files import whole_file\n"
-        "with whole_file(pathlib.Path('a')): os.kill(os.getpid(), signal.SIGKILL)"
+        "import os, pathlib, signal; from esmm.runtime.files import atomic_write\n"
+        "with atomic_write(pathlib.Path('a')): os.kill(os.getpid(), signal.SIGKILL)"
     )
-    with whole_file(Path("live")) as live:
+    with atomic_write(Path("live")) as live:
         assert subprocess.run([sys.executable, "-c", script]).returncode == -signal.SIGKILL
         assert len(list(Path().glob(".*.part"))) == 2
-        with whole_file(Path("next")):
+        with atomic_write(Path("next")):
             live.write(b"whole")
         assert len(list(Path().glob(".*.part"))) == 1
     assert sorted(path.name for path in Path().iterdir()) == ["live", "next"]

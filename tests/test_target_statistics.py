@@ -170,5 +170,5 @@ def test_a_value_looks_no_commoner_in_scoring_than_in_training():
     target_statistics, _ = statistics_of(
         labelled(20_000, item=[f"i{n}" for n in rng.integers(0, 50, 20_000)])
     )
-    counts = target_statistics.rates[1:, :, 2].mean(axis=0)
+    counts = target_statistics.target_encodings[1:, :, 2].mean(axis=0)
     np.testing.assert_allclose(counts[:-1], counts[-1], atol=0.002)

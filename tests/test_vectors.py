@@ -16,7 +16,7 @@ from esmm.export.check import session
 from esmm.impressions.labels import Labeller
 from esmm.impressions.schema import find_schema
 from esmm.kinds import read_values
-from esmm.model.scoring import encode_labelled
+from esmm.model.new_logs import encode_labelled
 from esmm.report.importance import importance
 from esmm.runtime.files import Scratch
 from esmm.settings import Settings

@@ -15,7 +15,7 @@ import torch
 from helpers import KILLED, fit, in_new_process, scores
 
 import esmm
-from esmm.distributed.joining import together
+from esmm.distributed.launch import run_on_workers
 
 SHOP = {"users": 1500, "items": 400, "ctr": 0.2, "cvr": 0.3, "histories": True}
 
@@ -64,7 +64,7 @@ def test_a_fault_in_another_workers_share_is_one_clear_message(shop, trained):
 
 def test_a_warning_is_given_once_whichever_workers_raise_it(capfd):
     with pytest.warns(esmm.DataWarning) as caught, torch.inference_mode():
-        together(2, jobs.warn_alike_and_apart)
+        run_on_workers(2, jobs.warn_alike_and_apart)
     messages = [str(warning.message) for warning in caught]
     assert messages == ["Every worker saw this.", "Worker 0 saw this.", "Worker 1 saw this."]
     assert not capfd.readouterr().err
@@ -72,7 +72,7 @@ def test_a_warning_is_given_once_whichever_workers_raise_it(capfd):
 
 def test_another_workers_lack_of_memory_is_raised_in_the_caller(capfd):
     with pytest.raises(MemoryError):
-        together(2, jobs.exhaust_the_helper)
+        run_on_workers(2, jobs.exhaust_the_helper)
     assert not capfd.readouterr().err
 
 

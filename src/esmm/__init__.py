@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from esmm.errors import DataError, DataWarning, EsmmError, ModelFileError, SettingsError
-from esmm.runtime.cores import keep_to_quota
+from esmm.runtime.cores import respect_cpu_quota
 
 if TYPE_CHECKING:
     from esmm.comparison import compare
@@ -32,7 +32,7 @@ __all__ = [
     "simulate",
 ]
 
-keep_to_quota()
+respect_cpu_quota()
 
 # These names are imported from their modules on first use, so that `esmm --help` doesn't
 # wait for PyTorch.

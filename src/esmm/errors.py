@@ -34,7 +34,7 @@ class DataWarning(UserWarning):
 
 
 @contextmanager
-def needing_extra(name: str) -> Iterator[None]:
+def requiring_extra(name: str) -> Iterator[None]:
     """Turn a failed import into an error that names the optional extra to install."""
     try:
         yield
@@ -44,7 +44,7 @@ def needing_extra(name: str) -> Iterator[None]:
         ) from None
 
 
-def choices(unknown_name: str, valid_names: Iterable[str], limit: int = 40) -> str:
+def suggest_names(unknown_name: str, valid_names: Iterable[str], limit: int = 40) -> str:
     """Return the end of a message about an unknown name: the closest match and the valid names."""
     names = list(valid_names)
     nearest = "".join(

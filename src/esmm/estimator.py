@@ -16,8 +16,8 @@ from esmm.data.readers.frames import FramePart, frame_part, is_frame
 from esmm.data.readers.part import Part
 from esmm.data.writer import check_table_output, table_writer
 from esmm.distributed import current_process_group
-from esmm.distributed.joining import together
-from esmm.errors import EsmmError, SettingsError, choices, needing_extra
+from esmm.distributed.launch import run_on_workers
+from esmm.errors import EsmmError, SettingsError, requiring_extra, suggest_names
 from esmm.evaluation.evaluate import evaluate_log, fitted_to
 from esmm.evaluation.targets import differing_labels
 from esmm.io.model_file import load_model, save_model
@@ -75,7 +75,9 @@ class ESMM:
             resolved = settings_of_update(old, given)
             inputs += input_files(data, resolved)
         check_all_used(self._init_settings | settings, resolved)
-        self._fitted, result = together(resolved.workers, partial(_train, data, resolved, old))
+        self._fitted, result = run_on_workers(
+            resolved.workers, partial(_train, data, resolved, old)
+        )
         self.summary_, self.outcome_ = (None if isinstance(result, str) else result), str(result)
         self._inputs = [path.resolve() for path in inputs]
         return self
@@ -95,7 +97,7 @@ class ESMM:
             with progress.shown(not resolved.quiet):
                 if (batch := single_batch(pipeline.model, data)) is not None:
                     return data.like(None, names, pipeline.score(batch))
-        table, first_part = together(
+        table, first_part = run_on_workers(
             resolved.workers, partial(_predict, pipeline, data, keep, resolved)
         )
         if not isinstance(first_part, FramePart):
@@ -109,7 +111,7 @@ class ESMM:
         check_table_output(Path(out), [*input_files(data, resolved), *self._inputs])
         check_is_no_log(Path(out), self._model.columns, self._pipeline.output_names)
         job = partial(_predict_to, self._pipeline, data, Path(out), _names(keep), resolved)
-        return together(resolved.workers, job)
+        return run_on_workers(resolved.workers, job)
 
     def evaluate(
         self,
@@ -161,7 +163,7 @@ class ESMM:
     def export(self, path: PathLike) -> float:
         """Write one ONNX file that takes raw values. Returns its largest score difference."""
         check_replaceable(Path(path), ONNX, self._inputs)
-        with needing_extra("onnx"), progress.shown(not self._model.settings.quiet):
+        with requiring_extra("onnx"), progress.shown(not self._model.settings.quiet):
             from esmm.export import export
 
             return export(self._model, Path(path))
@@ -204,7 +206,9 @@ class ESMM:
     def _settings_for(self, given: Mapping[str, Any], allowed: Collection[str]) -> Settings:
         for name in given:
             if name not in allowed:
-                raise SettingsError(f"Unknown setting {name!r} here. {choices(name, allowed)}")
+                raise SettingsError(
+                    f"Unknown setting {name!r} here. {suggest_names(name, allowed)}"
+                )
         return self._model.settings.for_other_rows(given) if given else self._model.usual_settings
 
 

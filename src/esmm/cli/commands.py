@@ -11,11 +11,11 @@ from cyclopts import App, Parameter
 
 from esmm.cli.options import FLAGS, with_settings, without_method
 from esmm.distributed import current_process_group
-from esmm.distributed.joining import start_early, under_torchrun
+from esmm.distributed.launch import start_helpers_early, under_torchrun
 from esmm.errors import SettingsError
 from esmm.io.outputs import MODEL, check_replaceable
 from esmm.runtime import progress
-from esmm.runtime.files import Scratch, check_output, free_name
+from esmm.runtime.files import Scratch, check_output, unused_path
 from esmm.settings import EVALUATE_SETTINGS, PREDICT_SETTINGS, Settings
 from esmm.settings.unused import check_all_used
 from esmm.simulation.config import SimulatorConfig
@@ -114,7 +114,7 @@ def train(data: Data, /, *, out: Path, settings: dict[str, Any]) -> None:
 
     check_replaceable(out, MODEL, input_files(data, parsed := Settings.of(settings)))
     with under_torchrun():
-        start_early(parsed.workers)
+        start_helpers_early(parsed.workers)
         from esmm.estimator import ESMM
 
         model = ESMM(**settings).fit(data)
@@ -143,7 +143,7 @@ def predict(
     """
     check_output(out, [model])
     with under_torchrun():
-        start_early(Settings.of(settings).workers)
+        start_helpers_early(Settings.of(settings).workers)
         from esmm.estimator import load
 
         rows = load(model).predict_to(data, out, keep or (), **settings)
@@ -215,7 +215,7 @@ def compare(
 
     if method:  # the flags override the file's method, and settings that only it would use
         settings = without_method(settings, method)
-    if plot := plot or (free_name(Path("esmm-compare.svg")) if fraction else None):
+    if plot := plot or (unused_path(Path("esmm-compare.svg")) if fraction else None):
         check_plot(plot, input_files([*data, *test], Settings.parsed(settings)))
     results = comparison.compare(data, test, method or (), repeats, fraction or (), **settings)
     print(json.dumps(results.to_dict(), indent=2) if as_json else results)

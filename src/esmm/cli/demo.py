@@ -9,12 +9,12 @@ from esmm.goals import FUNNEL
 from esmm.io.outputs import REPORT, check_replaceable
 from esmm.metrics.evaluation import evaluation
 from esmm.metrics.outcomes import Outcomes
-from esmm.runtime.files import free_name
+from esmm.runtime.files import unused_path
 from esmm.simulation.simulator import simulate
 
 
 def run_demo(rows: int, seed: int, report: Path | None) -> None:
-    check_replaceable(report := report or free_name(Path("esmm-demo.html")), REPORT)
+    check_replaceable(report := report or unused_path(Path("esmm-demo.html")), REPORT)
     log, _ = simulate(rows, seed)
     test, truth = simulate(max(rows // 2, 10_000), seed + 1)
     model = ESMM(seed=seed).fit(log)

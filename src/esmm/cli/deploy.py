@@ -7,7 +7,7 @@ from typing import Annotated
 from cyclopts import Parameter, validators
 
 from esmm.cli.commands import ModelPath, app
-from esmm.errors import SettingsError, needing_extra
+from esmm.errors import SettingsError, requiring_extra
 from esmm.runtime.files import check_output
 
 
@@ -48,7 +48,7 @@ def serve(
     token = os.environ.get("ESMM_TOKEN") if token is None else token
     if token is not None and (no_token or not token.strip()):
         raise SettingsError("The token is empty, or is given together with --no-token.")
-    with needing_extra("serve"):
+    with requiring_extra("serve"):
         from esmm import serving
 
     serving.serve(model, host, port, token and token.strip(), open_to_all=no_token)

@@ -18,7 +18,7 @@ from esmm.features.encoded import chunks
 from esmm.goals import CLICK
 from esmm.metrics.evaluation import Evaluation, Slot, evaluation
 from esmm.metrics.outcomes import Outcomes
-from esmm.model.scoring import encode_labelled
+from esmm.model.new_logs import encode_labelled
 from esmm.runtime import progress
 from esmm.runtime.files import Scratch
 from esmm.settings import STRENGTHS, Settings
@@ -28,7 +28,7 @@ from esmm.training.preparation import Prepared
 from esmm.training.run import labeller_for, prepare_to_train
 from esmm.training.statistics import fit_statistics
 
-OF_THE_PAPER = "base", "aman", "oversampling", "unbias", "division", "esmm-ns", "esmm"
+PAPER_METHODS = "base", "aman", "oversampling", "unbias", "division", "esmm-ns", "esmm"
 
 _CANDIDATE_SETTINGS = "method", "strength", "objective"
 
@@ -86,7 +86,7 @@ def _candidates(
     """Each candidate's settings, by the name that the results will show."""
     wanted = [methods] if isinstance(methods, str) or callable(methods) else list(methods)
     if not wanted:
-        wanted = [*OF_THE_PAPER, *([] if settings.get("preset") else [Settings.of({}).method])]
+        wanted = [*PAPER_METHODS, *([] if settings.get("preset") else [Settings.of({}).method])]
         wanted += filter(None, [settings.get("action") and "esm2", settings.get("method")])
     wanted += filter(None, [settings.get("objective")])
     if (

@@ -10,13 +10,13 @@ from statistics import fmean, stdev
 from typing import Any
 
 from esmm.display.charts import Axis, line_chart
-from esmm.display.tables import Table, cell
+from esmm.display.tables import Table, format_metric
 from esmm.errors import DataError, SettingsError
 from esmm.goals import CLICK
 from esmm.io.outputs import PLOT, check_replaceable
 from esmm.metrics.evaluation import TITLES, Evaluation
 from esmm.metrics.measures import Measure
-from esmm.runtime.files import whole_file
+from esmm.runtime.files import atomic_write
 
 _CHART = 560, 420
 
@@ -89,7 +89,7 @@ class Comparison:
             chart = line_chart(title, lines, x, Axis(title), size=_CHART)
             charts.append(f'<svg x="{index * width}" width="{width}">{chart}</svg>')
         frame = f'xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {len(charts) * width} {height}"'
-        with whole_file(Path(path)) as file:
+        with atomic_write(Path(path)) as file:
             file.write(f"<svg {frame}>{''.join(charts)}</svg>\n".encode())
 
 
@@ -129,7 +129,7 @@ def _means(runs: list[Evaluation]) -> dict[str, Any]:
 
 def _cell(means: dict[str, Any], task: str, metric: str) -> str:
     digits, deviation = 4 - (metric == "calibration"), means[task]["spread"][metric]
-    mean = cell(means[task][metric], digits)
+    mean = format_metric(means[task][metric], digits)
     return mean if deviation is None else f"{mean} ± {deviation:.{digits}f}"
 
 

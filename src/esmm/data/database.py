@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import pyarrow as pa
 
-from esmm.runtime.files import Scratch, mapped
+from esmm.runtime.files import Scratch, memory_map
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
@@ -21,7 +21,7 @@ def on_disk(batches: Iterable[pa.RecordBatch], schema: pa.Schema, scratch: Scrat
     with pa.ipc.new_stream(file, schema) as writer:
         for batch in batches:
             writer.write_batch(batch)
-    return pa.ipc.open_stream(pa.py_buffer(mapped(file))).read_all()
+    return pa.ipc.open_stream(pa.py_buffer(memory_map(file))).read_all()
 
 
 @contextmanager

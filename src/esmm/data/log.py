@@ -21,7 +21,7 @@ from esmm.data.records.layout import Layout, Overrides
 from esmm.data.records.nested import Nested, first_step, may_be_field
 from esmm.data.records.objects import holds_objects, undivided
 from esmm.distributed import SINGLE_PROCESS, ProcessGroup, current_process_group
-from esmm.errors import DataError, choices
+from esmm.errors import DataError, suggest_names
 from esmm.runtime import progress
 from esmm.settings import Settings
 
@@ -142,7 +142,7 @@ class Log:
         """Return the log's spelling of a column's name, or raise an error that suggests others."""
         if (actual_name := self.names.find(name)) is None:
             raise DataError(
-                f"{self.name} has no column {name!r}. {remedy}{choices(name, self.columns)}"
+                f"{self.name} has no column {name!r}. {remedy}{suggest_names(name, self.columns)}"
             )
         return actual_name
 

@@ -15,10 +15,10 @@ import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet as pq
 
-from esmm.data.parsing.types import decoded, plain
+from esmm.data.parsing.types import decoded, normalize_type
 from esmm.data.readers.paths import PARQUET
 from esmm.errors import DataError, SettingsError
-from esmm.runtime.files import check_output, whole_file
+from esmm.runtime.files import atomic_write, check_output
 
 SEPARATORS = {".csv": ",", ".tsv": "\t"}
 
@@ -73,7 +73,7 @@ class TableWriter:
 def table_writer(path: Path) -> Iterator[TableWriter]:
     """Yield a writer whose file appears at `path` only if the block succeeds."""
     check_table_output(path)
-    with whole_file(path) as file, ExitStack() as stack, ThreadPoolExecutor(1) as thread:
+    with atomic_write(path) as file, ExitStack() as stack, ThreadPoolExecutor(1) as thread:
         yield (writer := TableWriter(file, path.suffix.lower(), stack, thread))
         writer.wait()
 
@@ -84,7 +84,7 @@ def as_text_cells(array: pa.Array) -> pa.Array:
         if isinstance(array := decoded(array), pa.StructArray):
             dump = partial(json.dumps, ensure_ascii=False, default=str)
             return pa.array([record and dump(record) for record in array.to_pylist()], pa.string())
-        array = plain(array)
+        array = normalize_type(array)
         if pa.types.is_nested(array.type):
             items = array.cast(pa.large_list(pa.string()))
             filled = pa.LargeListArray.from_arrays(items.offsets, items.values.fill_null(""))

@@ -18,8 +18,8 @@ from esmm.dataset.duplicates import has_copied_rows, mixed, row_hashes
 from esmm.features.encoded import FOLDS, chunks
 from esmm.features.encoder import UNKNOWN, Encoder, Field
 from esmm.features.fitting import LEAST_REPEATED
-from esmm.features.gaps import recurring
 from esmm.features.store import written
+from esmm.features.unusable_values import recurring
 from esmm.impressions.schema import Schema
 from esmm.runtime import progress
 from esmm.runtime.files import Scratch

@@ -47,7 +47,7 @@ def with_pending_conversions(dataset: Dataset, window: float, scratch: Scratch) 
     goal, parent_name = dataset.goals[index], "impression"
     if goal.parent is not None:
         parent_name = dataset.goals[goal.parent].name
-        if _shares_fall(*_counts_by_age(dataset, goal.parent, bins), seen):
+        if _shares_fall(seen, *_counts_by_age(dataset, goal.parent, bins)):
             return dataset
 
     seen[seen > SETTLED] = 1
@@ -78,7 +78,7 @@ def _counts_by_age(dataset: Dataset, goal: int, bins: AgeBins) -> Floats:
     return counts * dataset.funnel.clicks / (dataset.funnel.click_weight or 1)
 
 
-def _shares_fall(trials: Floats, positives: Floats, factors: Floats) -> bool:
+def _shares_fall(factors: Floats, trials: Floats, positives: Floats) -> bool:
     """Whether this rate, too, is clearly lower in the bins where `factors` are below 1."""
     falls, earlier = -np.log(factors), slice(BINS_IN_WINDOW, None)
     weights = falls / falls.max()

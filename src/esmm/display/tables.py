@@ -29,11 +29,13 @@ class Table(NamedTuple):
         return "\n".join("  ".join(map(padded, range(len(line)), line)).rstrip() for line in lines)
 
 
-def cell(value: float | None, digits: int, sign: str = "") -> str:
+def format_metric(value: float | None, digits: int, sign: str = "") -> str:
     """Format a metric to `digits` decimal places. Pass "+" as `sign` to always show the sign."""
     return "undefined" if value is None else f"{value:{sign}.{digits}f}"
 
 
-def ends(interval: tuple[float, float] | None, digits: int, sign: str = "") -> str:
+def format_interval(interval: tuple[float, float] | None, digits: int, sign: str = "") -> str:
     """Format a confidence interval as " [low, high]", or as nothing if there is none."""
-    return f" [{', '.join(cell(end, digits, sign) for end in interval)}]" if interval else ""
+    return (
+        f" [{', '.join(format_metric(end, digits, sign) for end in interval)}]" if interval else ""
+    )

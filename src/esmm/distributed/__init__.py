@@ -101,7 +101,7 @@ def current_process_group() -> ProcessGroup:
 
 
 @contextmanager
-def as_part_of(process_group: ProcessGroup) -> Iterator[None]:
+def use_process_group(process_group: ProcessGroup) -> Iterator[None]:
     """Make `process_group` the current one for the duration of the block."""
     token = _current.set(process_group)
     try:

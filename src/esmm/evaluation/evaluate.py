@@ -4,7 +4,7 @@ from collections.abc import Container, Iterator, Sequence
 from typing import NamedTuple
 
 from esmm.data.log import Log
-from esmm.data.parsing.columns import Batch, Names, folded
+from esmm.data.parsing.columns import Batch, Names, normalize_name
 from esmm.dataset.delays import delays_of, maturity
 from esmm.evaluation.overlap import OverlapCheck
 from esmm.evaluation.slices import Grouper, Slicer, Sorter
@@ -84,7 +84,7 @@ def evaluate_log(
     for _ in theirs.collect(_with_own_joins(other.model, model, settings)):
         pass
     metrics = evaluation(outcomes, slices, *theirs.finish("The other model", labels), slot)
-    if folded(ours.slot_column or "") != folded(theirs.slot_column or ""):
+    if normalize_name(ours.slot_column or "") != normalize_name(theirs.slot_column or ""):
         metrics = without_log_loss_verdicts(metrics)
     return EvaluationRun(metrics, outcomes, labeller)
 

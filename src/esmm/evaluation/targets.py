@@ -4,7 +4,7 @@ import os
 from collections.abc import Container
 from pathlib import Path
 
-from esmm.data.parsing.columns import folded
+from esmm.data.parsing.columns import normalize_name
 from esmm.errors import SettingsError
 from esmm.goals import FUNNEL, Goal
 from esmm.impressions.labels import event_table
@@ -29,7 +29,7 @@ def differing_labels(ours: Settings, theirs: Settings, given: Container[str]) ->
     for goal in FUNNEL:  # the goals whose labels' sources are settings
         label = goal.name
         one, other = (_source(settings, goal) for settings in (ours, theirs))
-        if folded(one) != folded(other):
+        if normalize_name(one) != normalize_name(other):
             # Each day's events may well have a file of their own.
             both_tables = event_table(ours, goal) and event_table(theirs, goal)
             is_settled = both_tables or label in given or goal.plural in given

@@ -13,7 +13,7 @@ from esmm.export.network import traced, traced_bytes
 from esmm.model.model import Model
 from esmm.nn.defaults import pytorch_defaults
 from esmm.runtime import progress
-from esmm.runtime.files import whole_file
+from esmm.runtime.files import atomic_write
 from esmm.stages.torch_backend import TorchBackend
 
 TOLERANCE = 1e-5
@@ -32,7 +32,7 @@ def export(model: Model, path: Path) -> float:
             progress.notice(
                 f"An output is called {name!r}, so that column's input is {input_name(name)!r}."
             )
-    with whole_file(path) as file:
+    with atomic_write(path) as file:
         file.write(contents)
     return difference
 

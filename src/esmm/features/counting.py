@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from esmm.data.database import database, on_disk
 from esmm.data.parsing.columns import Batch
-from esmm.data.parsing.ids import spelled
+from esmm.data.parsing.ids import canonical_ids
 from esmm.data.parsing.numbers import numbers
 from esmm.data.parsing.text import Distinct
 from esmm.impressions.joined import records
@@ -163,7 +163,7 @@ class ValueCounts:
         ids: pa.Array | Distinct,
         uses: NDArray[np.int64] | None = None,
     ) -> pa.RecordBatch:
-        ids = ids if isinstance(ids, Distinct) else spelled(ids)
+        ids = ids if isinstance(ids, Distinct) else canonical_ids(ids)
         counts = np.bincount(ids.of_row, uses, len(ids.values)).astype(np.int64)
         field = np.full(len(counts), self._field[name, aspect], np.int32)
         return pa.record_batch([field, ids.values, counts], _PARTIAL).filter(counts > 0)

@@ -91,7 +91,7 @@ class Scale:
     role: Role
     knots: NDArray[np.float64]  # quantiles of the training values
     scores: NDArray[np.float64]  # the normal score at each knot
-    has_gaps: bool  # whether any value was missing in training
+    has_missing: bool  # whether any value was missing in training
 
 
 class NumericBlock:

@@ -32,7 +32,7 @@ def fit_encoder(
     for role in schema.impressions.roles:
         if role.name in schema.left_out:  # a time that is read only to give other times their age
             continue
-        named = widths.find_holder(role.name)
+        named = widths.find_enclosing(role.name)
         dim = settings.dim[named] if named else settings.default_dim
         kind = kind_of(role)
         counts = {aspect: value_counts.counts[role.name, aspect] for aspect in kind.aspects}

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from esmm.features.encoded import Ragged
-from esmm.runtime.files import Scratch, mapped
+from esmm.runtime.files import Scratch, memory_map
 
 
 class ArrayFiles:
@@ -27,7 +27,7 @@ class ArrayFiles:
 
     def finish(self) -> list[NDArray[Any]]:
         return [
-            np.frombuffer(mapped(file), dtype).reshape(length, *shape)
+            np.frombuffer(memory_map(file), dtype).reshape(length, *shape)
             for file, (dtype, shape), length in zip(
                 self.files, self.layouts, self.lengths, strict=True
             )

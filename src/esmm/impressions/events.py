@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from esmm.data.database import database, on_disk
 from esmm.data.log import Log
 from esmm.data.parsing.columns import Batch
-from esmm.data.parsing.ids import KEY_SEPARATOR, keys, with_plain_times
+from esmm.data.parsing.ids import KEY_SEPARATOR, keys, with_canonical_times
 from esmm.data.parsing.times import DAY, seconds
 from esmm.data.profiling.profile import profile_columns
 from esmm.errors import DataError
@@ -163,7 +163,7 @@ def _keyed(
         times = np.where(np.isnan(times), missing_time, times)
         row = np.arange(batch.start, batch.start + len(batch))
         return pa.record_batch(
-            [with_plain_times(keys([batch[name] for name in key]).expand()), times, row], _KEYED
+            [with_canonical_times(keys([batch[name] for name in key]).expand()), times, row], _KEYED
         )
 
     columns = list(dict.fromkeys([*key, *([time.name] if time else [])]))

@@ -3,8 +3,8 @@
 from collections.abc import Container
 
 from esmm.data.log import Log
-from esmm.data.parsing.columns import Names, folded, holders
-from esmm.errors import SettingsError, choices
+from esmm.data.parsing.columns import Names, enclosing_names, normalize_name
+from esmm.errors import SettingsError, suggest_names
 from esmm.kinds import KINDS
 from esmm.kinds.category import Category
 from esmm.kinds.impression_time import ImpressionTime
@@ -64,11 +64,15 @@ def _columns(name: str, setting: str, log: Log, names: Names, labels: Container[
     """Resolve a name in a setting. A record's name stands for its fields, except for labels."""
     if column := names.find(name):
         return [column]
-    inner = [column for column in names.exact if folded(name) in holders(folded(column))]
+    inner = [
+        column
+        for column in names.exact
+        if normalize_name(name) in enclosing_names(normalize_name(column))
+    ]
     if not inner:
         raise SettingsError(
             f"--{setting} names {name!r}, and {log.name} has no such column. "
-            + choices(name, names.exact)
+            + suggest_names(name, names.exact)
         )
     return [column for column in inner if column not in labels]
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import islice
 
 from esmm.data.log import Log
-from esmm.data.parsing.columns import Names, folded
+from esmm.data.parsing.columns import Names, normalize_name
 from esmm.data.profiling.numbering import is_serial
 from esmm.data.profiling.profile import ColumnProfile, profile_columns
 from esmm.errors import DataError
@@ -62,7 +62,7 @@ def find_schema(log: Log, settings: Settings) -> Schema:
         dates = [name for name, role in roles.items() if kind_of(role).is_age]
         left_out |= dict.fromkeys(dates, "a time, and --time names none for the impression")
     # The roles are sorted by name, so that the order of a file's columns doesn't change the model.
-    used = [roles[name] for name in sorted(roles, key=folded) if name not in left_out]
+    used = [roles[name] for name in sorted(roles, key=normalize_name) if name not in left_out]
     if time and time not in used and any(kind_of(role).is_age for role in used):
         used.append(time)
     for index, side in enumerate(sides):
@@ -105,7 +105,7 @@ def _times_among(log: Log, names: Sequence[str]) -> set[str]:
     """Return those of `names` whose first rows look like times."""
     everywhere = set(names) & set(log.columns)
     for part in log.parts:
-        everywhere = set(filter(part.names.find_holder, everywhere))
+        everywhere = set(filter(part.names.find_enclosing, everywhere))
     times = set()
     for batch in islice(log.batches(sorted(everywhere)), 1) if everywhere else ():
         for name, column in batch.columns.items():
@@ -117,7 +117,7 @@ def _times_among(log: Log, names: Sequence[str]) -> set[str]:
 
 def _is_date(name: str, profile: ColumnProfile) -> bool:
     parts = {"year", "month", "day", "hour", "date", "dt", "ds"}
-    return folded(name) in parts or looks_like_time("date", profile)
+    return normalize_name(name) in parts or looks_like_time("date", profile)
 
 
 def _sources(log: Log, sides: list[SideTable]) -> dict[str, tuple[int | None, str]]:

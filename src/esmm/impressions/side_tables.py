@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from esmm.data.log import Log
-from esmm.data.parsing.columns import Batch, Column, folded
+from esmm.data.parsing.columns import Batch, Column, normalize_name
 from esmm.data.parsing.ids import ids, keys, raw_ids
 from esmm.data.parsing.index import Index
 from esmm.data.parsing.text import Distinct
@@ -32,7 +32,7 @@ class SideTable:
         return len(self.keys)
 
     def has_key(self, key: Sequence[str]) -> bool:
-        return set(map(folded, key)) == set(map(folded, self.key))
+        return set(map(normalize_name, key)) == set(map(normalize_name, self.key))
 
     def link(self, batch: Batch) -> NDArray[np.int64]:
         columns = [batch[name] for name in self.key]

@@ -30,7 +30,7 @@ class Columns(BaseModel):
         return cls(
             time=encoder.time,
             fields=[(field.role, field.aspect, field.dim) for field in encoder.fields],
-            scales=[(scale.role, scale.has_gaps) for scale in encoder.scales],
+            scales=[(scale.role, scale.has_missing) for scale in encoder.scales],
             side_keys=[side.key for side in sides],
             position=(position.column, position.slots.tolist()) if position else None,
             **other_fields,
@@ -44,8 +44,8 @@ class Columns(BaseModel):
             for index, (role, aspect, dim) in enumerate(self.fields)
         ]
         scales = [
-            Scale(role, arrays[f"scale.{index}"][0], arrays[f"scale.{index}"][1], has_gaps)
-            for index, (role, has_gaps) in enumerate(self.scales)
+            Scale(role, arrays[f"scale.{index}"][0], arrays[f"scale.{index}"][1], has_missing)
+            for index, (role, has_missing) in enumerate(self.scales)
         ]
         if not all(len(scale.knots) for scale in scales):  # the kernel checks no index
             raise ValueError("a scale is empty")

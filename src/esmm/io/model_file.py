@@ -16,7 +16,7 @@ from esmm.io.arrays import Arrays, Columns, arrays_of, json_bytes
 from esmm.io.upgrade import upgrade
 from esmm.model.model import Model
 from esmm.model.record import Record
-from esmm.runtime.files import whole_file
+from esmm.runtime.files import atomic_write
 from esmm.settings import Settings
 from esmm.stages.statistics import TABLES, TargetStatistics
 from esmm.stages.terms import EDGES, Cross, Terms
@@ -37,7 +37,7 @@ class _Description(Columns):
 def save_model(model: Model, path: Path) -> None:
     arrays = model_arrays(model)
     header = json.dumps({"format": FORMAT, "sha256": checksum(arrays)})
-    with whole_file(path) as file:
+    with atomic_write(path) as file:
         file.write(safetensors.numpy.save(arrays, {"esmm": header}))
 
 
@@ -56,8 +56,11 @@ def model_arrays(model: Model) -> Arrays:
     if model.target_statistics is not None:
         arrays |= {f"statistics.{name}": getattr(model.target_statistics, name) for name in TABLES}
     if model.record.learned:
-        arrays |= {f"updates_since_seen.{index}": idle for index, idle in enumerate(model.idle)}
-        arrays["running_counts"] = model.sums
+        arrays |= {
+            f"updates_since_seen.{index}": idle
+            for index, idle in enumerate(model.updates_since_seen)
+        }
+        arrays["running_counts"] = model.running_counts
     return arrays | model.weights
 
 
@@ -113,8 +116,10 @@ def _model_of(stored: _Description, arrays: Arrays) -> Model:
     if len(model.drift_check.names) != len(stored.record.profiles):
         raise ValueError("its training record doesn't fit its columns")
     if stored.record.learned:
-        model.idle = [arrays[f"updates_since_seen.{index}"] for index in range(len(encoder.fields))]
-        model.sums = arrays["running_counts"]
+        model.updates_since_seen = [
+            arrays[f"updates_since_seen.{index}"] for index in range(len(encoder.fields))
+        ]
+        model.running_counts = arrays["running_counts"]
     return model
 
 
@@ -133,7 +138,7 @@ def _check_layout(target_statistics: TargetStatistics, goals: int) -> None:
     fits &= all(0 < count <= len(EDGES) for count in terms.bins)
     for first, second, buckets, stride in terms.crosses:
         fits &= 0 <= first < second < single_terms and buckets > 0 and 0 < stride < 2**31
-    if not fits or (target_statistics.embedded < 0).any():
+    if not fits or (target_statistics.embedding_index < 0).any():
         raise ValueError("its tables don't fit its columns")
 
 

@@ -51,11 +51,18 @@ def _from_format_3(description: Description, arrays: Arrays) -> None:
     _guess_drift_baseline(description, arrays)
     if priors := description["record"].get("priors"):  # only the conversion's transfer was stored
         priors["transfer"] = [[0.0] * len(priors["transfer"]), priors["transfer"]]
+    field_names = {
+        "checks": "validation_losses",
+        "kept_epoch": "best_epoch",
+        "usual_gaps": "unseen_or_missing_shares",
+        "own_objective": "has_custom_objective",
+    }
+    _rename(description["record"], field_names)
     names = {
         "evidence.intercepts": "statistics.intercepts",
         "evidence.effects": "statistics.coefficients",
-        "evidence.rates": "statistics.rates",
-        "evidence.embedded": "statistics.embedded",
+        "evidence.rates": "statistics.target_encodings",
+        "evidence.embedded": "statistics.embedding_index",
         "correction.slots": "position_terms",
         "correction.of_lists": "list_gains",
         "correction.blend": "calibration",
@@ -63,7 +70,11 @@ def _from_format_3(description: Description, arrays: Arrays) -> None:
     }
     for index in range(len(description["fields"])):
         names[f"idle.{index}"] = f"updates_since_seen.{index}"
-    arrays.update({new: arrays.pop(old) for old, new in names.items() if old in arrays})
+    _rename(arrays, names)
+
+
+def _rename(entries: dict[str, Any], names: dict[str, str]) -> None:
+    entries.update({new: entries.pop(old) for old, new in names.items() if old in entries})
 
 
 def _roles(description: Description) -> Iterator[dict[str, Any]]:

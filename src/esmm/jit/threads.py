@@ -29,7 +29,7 @@ def threads() -> int:
 
 
 @contextmanager
-def on_pytorchs_threads() -> Iterator[None]:
+def on_torch_threads() -> Iterator[None]:
     """Within the block, run `numba.prange` loops on as many threads as PyTorch uses."""
     import torch
 

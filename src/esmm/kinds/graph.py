@@ -13,7 +13,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from esmm.data.parsing.index import BARE_UUID, UUID, Index
-from esmm.data.parsing.text import GAPS, as_numpy, matches
+from esmm.data.parsing.text import MISSING_VALUES, as_numpy, matches
 
 UNKNOWN = 0  # the code of every id that is not in its field's vocabulary
 UNSEEN_ID = "esmm-unseen-id"  # for the rows on which an export is checked
@@ -70,7 +70,11 @@ def normalised_ids(graph: Graph, text: Value) -> Value:
     for mark in ".,":
         is_whole = graph.RegexFullMatch(text, pattern=rf"-?\d+[{mark}]0+")
         text = graph.Where(is_whole, _first_piece(graph, text, delimiter=mark, maxsplit=1), text)
-    for words, meaning in {"true": "1", "false": "0", "|".join(map(re.escape, GAPS)): ""}.items():
+    for words, meaning in {
+        "true": "1",
+        "false": "0",
+        "|".join(map(re.escape, MISSING_VALUES)): "",
+    }.items():
         text = graph.Where(graph.RegexFullMatch(text, pattern=f"(?i)(?:{words})"), meaning, text)
     return text
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from esmm.data.parsing.columns import Column
 from esmm.data.parsing.index import Index
-from esmm.data.parsing.numbers import in_notation, numbers, try_numbers
+from esmm.data.parsing.numbers import numbers, try_numbers, with_trained_notation
 from esmm.data.parsing.text import as_numpy, matches
 from esmm.data.profiling.numbering import check_digits
 from esmm.data.profiling.profile import ColumnProfile
@@ -85,7 +85,7 @@ def as_input(values: NDArray[np.float64]) -> NDArray[np.float32]:
 
 def key_numbers(texts: pa.Array, role: Role) -> NDArray[np.float64]:
     """Return the number by which Python finds each of a side table's keys, or NaN if none does."""
-    values = try_numbers(in_notation(Column(role.name, texts), role.decimal_comma)).values
+    values = try_numbers(with_trained_notation(Column(role.name, texts), role.decimal_comma)).values
     if len(padded := np.flatnonzero(matches(texts, r"^-?0\d"))):  # 7 finds "007" only sometimes
         with warnings.catch_warnings(action="ignore", category=DataWarning):
             matched = Index(texts).codes(pa.array(values[padded])) - 1

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from esmm.data.parsing.columns import Column
 from esmm.data.parsing.lists import is_list
 from esmm.data.parsing.numbers import try_numbers
-from esmm.data.parsing.text import as_numpy, matches, tidy
+from esmm.data.parsing.text import as_numpy, matches, normalize_text
 from esmm.data.profiling.profile import ColumnProfile
 from esmm.errors import DataError
 from esmm.kinds.base import Aspect, CheckSource, JsonValue, Kind, Role, Times, Values
@@ -136,7 +136,7 @@ def _usual_length(profile: ColumnProfile, *, allow_whole: bool) -> int:
 
 def _split(text: pa.Array) -> pa.Array:
     """Split vectors as JSON, Python, NumPy or PostgreSQL print them, or written as 0.1|0.2."""
-    text = tidy(pc.ascii_trim(text, "[]{} \t\r\n"), amounts=True)
+    text = normalize_text(pc.ascii_trim(text, "[]{} \t\r\n"), numeric=True)
     text = pc.replace_substring(pc.replace_substring(text, ", ", "|"), ",", "|")
     if pc.match_substring(text, " ").true_count:
         text = pc.replace_substring_regex(text, r"\s*\|\s*|\s+", "|")

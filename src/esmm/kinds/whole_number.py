@@ -8,7 +8,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from esmm.data.parsing.columns import Column
-from esmm.data.parsing.ids import numbered_ids, whole_ids
+from esmm.data.parsing.ids import integer_ids, numbered_ids
 from esmm.data.parsing.index import Index
 from esmm.data.parsing.numbers import LARGEST_EXACT, numbers
 from esmm.data.profiling.numbering import check_digits, holds_ids
@@ -41,7 +41,7 @@ class WholeNumber(Kind):
         if role.numbered:
             ids, values = numbered_ids(column, role.decimal_comma)
         else:
-            ids = whole_ids(column, values := numbers(column, role.decimal_comma))
+            ids = integer_ids(column, values := numbers(column, role.decimal_comma))
         return Values({"value": ids}, as_input(values))
 
     def store(self, column: Column, role: Role) -> pa.Array:

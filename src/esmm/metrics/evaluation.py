@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
-from esmm.display.tables import Table, cell, ends
+from esmm.display.tables import Table, format_interval, format_metric
 from esmm.goals import CLICK, Goal, Output, outputs
 from esmm.metrics.outcomes import Classes, Outcomes, Rates
 from esmm.metrics.summary import Difference, TaskMetrics, differences, task_metrics
@@ -124,9 +124,9 @@ class Evaluation:
         rows = [
             [
                 f"{task.upper()} {title}" + (f", {self.slot_of(name)} slot" if self.slot else ""),
-                cell(getattr(self.tasks[task], name), 4),
-                cell(paired.other, 4),
-                f"{cell(paired.difference, 4, '+')}{ends(paired.interval, 4, '+')}",
+                format_metric(getattr(self.tasks[task], name), 4),
+                format_metric(paired.other, 4),
+                format_metric(paired.difference, 4, "+") + format_interval(paired.interval, 4, "+"),
                 _verdict(name, paired, self.tasks[task]),
             ]
             for task, by_metric in self.against.items()
@@ -140,7 +140,7 @@ class Evaluation:
             [value, f"{sliced.ctr.rows:,}"]
             + [f"{sliced.tasks[goal.joint_rate].positives:,}" for goal in self.goals]
             + [_with_interval(metrics, "auc", 3) for metrics in sliced.tasks.values()]
-            + [cell(sliced.tasks[goal.rate].calibration, 2) for goal in self.goals]
+            + [format_metric(sliced.tasks[goal.rate].calibration, 2) for goal in self.goals]
             for value, sliced in self.slices[column].items()
         ]
         counts = (goal.plural for goal in self.goals)
@@ -203,7 +203,9 @@ def without_log_loss_verdicts(paired: Evaluation) -> Evaluation:
 
 def _with_interval(metrics: TaskMetrics, name: str, digits: int = 4) -> str:
     digits -= name == "calibration"
-    return cell(getattr(metrics, name), digits) + ends(metrics.intervals[name], digits)
+    return format_metric(getattr(metrics, name), digits) + format_interval(
+        metrics.intervals[name], digits
+    )
 
 
 def _verdict(name: str, paired: Difference, metrics: TaskMetrics) -> str:

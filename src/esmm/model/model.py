@@ -52,8 +52,8 @@ class Model:
         self.record = Record()
         # Only updates use these: how many updates have passed since each id was last seen, and
         # the counts from which its target encodings are computed.
-        self.idle = [np.zeros(field.size, np.uint16) for field in encoder.fields]
-        self.sums = np.empty((0, len(goals), 3), np.float32)
+        self.updates_since_seen = [np.zeros(field.size, np.uint16) for field in encoder.fields]
+        self.running_counts = np.empty((0, len(goals), 3), np.float32)
 
     def set_weights(self, weights: dict[str, Floats], statistics: TargetStatistics | None) -> None:
         """Store the result of training."""
@@ -83,14 +83,16 @@ class Model:
         """The columns that may be fields of a record."""
         # A side table's column such as item_id.price is not a field of the column item_id.
         required = Names(self.columns)
-        optional = [name for name in self.optional_columns if not required.find_holder(name)]
+        optional = [name for name in self.optional_columns if not required.find_enclosing(name)]
         return list(filter(may_be_field, [*self.columns, *optional]))
 
     @cached_property
     def drift_check(self) -> DriftCheck:
         """It compares a sample of new rows with the training rows."""
         record, medians = self.record, self.record.learned.medians if self.record.learned else {}
-        return DriftCheck(self.encoder, self.sides, record.usual_gaps, record.profiles, medians)
+        return DriftCheck(
+            self.encoder, self.sides, record.unseen_or_missing_shares, record.profiles, medians
+        )
 
     @cached_property
     def needs_records(self) -> bool:

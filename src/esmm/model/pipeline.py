@@ -23,7 +23,7 @@ from esmm.features.joined_batches import encode_joined
 from esmm.goals import outputs
 from esmm.impressions.joined import joined
 from esmm.model.model import Model
-from esmm.model.scoring import impressions_for
+from esmm.model.new_logs import impressions_for
 from esmm.runtime import progress
 from esmm.runtime.files import Scratch
 from esmm.settings import Settings

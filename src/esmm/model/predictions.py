@@ -32,7 +32,7 @@ def single_batch(model: Model, frame: FramePart) -> Batch | None:
     if len(labels) > len(sources):
         find = frame.names.find
         sources |= {name: source for name in model.optional_columns if (source := find(name))}
-        if any(map(frame.names.find_holder, set(model.nested_columns) - sources.keys())):
+        if any(map(frame.names.find_enclosing, set(model.nested_columns) - sources.keys())):
             return None
     place = frame.place
     columns = {name: Column(source, frame.array(source), place) for name, source in sources.items()}

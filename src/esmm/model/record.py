@@ -8,7 +8,7 @@ from esmm.features.drift.profile import Profile
 from esmm.model.learned import Learned
 
 
-class Check(NamedTuple):
+class ValidationLoss(NamedTuple):
     """The validation loss at one point in training."""
 
     epoch: float
@@ -27,11 +27,11 @@ class Priors(BaseModel):
 class Record(BaseModel):
     """Training fills in the fields. Those that stay None are facts that the model doesn't have."""
 
-    checks: list[Check] = []
-    kept_epoch: float = 0
-    usual_gaps: list[float] = []  # each input's share of unseen or missing values
+    validation_losses: list[ValidationLoss] = []
+    best_epoch: float = 0
+    unseen_or_missing_shares: list[float] = []  # for each input
     profiles: list[Profile] = []  # each input's profile, for the drift check
     ctr: float | None = None  # the weighted click rate of the training rows
-    own_objective: bool = False  # whether the user gave a loss function
+    has_custom_objective: bool = False  # whether the user gave a loss function
     learned: Learned | None = None  # an update needs it
     priors: Priors | None = None

@@ -14,11 +14,11 @@ from esmm.impressions.labels import Labeller
 from esmm.metrics.curves import Curves
 from esmm.metrics.outcomes import Outcomes
 from esmm.model.model import Model
+from esmm.model.new_logs import encode_labelled
 from esmm.model.record import Record
-from esmm.model.scoring import encode_labelled
 from esmm.report.importance import importance
 from esmm.runtime import progress
-from esmm.runtime.files import Scratch, whole_file
+from esmm.runtime.files import Scratch, atomic_write
 
 MOST_COLUMNS = 20
 
@@ -55,10 +55,10 @@ def write_report(path: Path, model: Model, run: EvaluationRun, scratch: Scratch)
         metrics=metrics,
         ranking=_ranking_charts(ranked) if ranked else {},
         calibration={task: _calibration_chart(task, curve) for task, curve in curves.items()},
-        training=_training_chart(model.record) if model.record.checks else None,
+        training=_training_chart(model.record) if model.record.validation_losses else None,
         importances=importances,
     )
-    with whole_file(path) as file:
+    with atomic_write(path) as file:
         file.write(page.encode(errors="replace"))
 
 
@@ -110,7 +110,7 @@ def _calibration_chart(task: str, curves: Curves) -> str:
 
 
 def _training_chart(record: Record) -> str:
-    epochs, losses = zip(*record.checks, strict=True)
-    kept = "kept", ([record.kept_epoch] * 2, [min(losses), max(losses)])
+    epochs, losses = zip(*record.validation_losses, strict=True)
+    kept = "kept", ([record.best_epoch] * 2, [min(losses), max(losses)])
     lines = {"validation loss": (epochs, losses)}
     return line_chart("Training curve", lines, Axis("epoch"), Axis("loss", "{:.6g}".format), kept)

@@ -14,7 +14,7 @@ QUOTA = Path("/sys/fs/cgroup/cpu.max")
 _IMPORTING_PROCESS = os.getpid()
 
 
-def keep_to_quota() -> None:
+def respect_cpu_quota() -> None:
     """Limit the thread count to the container's CPU quota, which PyTorch and Arrow don't see.
 
     Both libraries read OMP_NUM_THREADS when they are imported, and the kernels follow PyTorch.

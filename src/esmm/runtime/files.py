@@ -33,7 +33,7 @@ def check_output(path: Path, inputs: Iterable[Path] = ()) -> None:
         raise SettingsError(f"Can't write {path}: it is an input of this run. Choose another name.")
 
 
-def free_name(path: Path) -> Path:
+def unused_path(path: Path) -> Path:
     """Return `path`, with a number added if it exists, so that a default name replaces nothing.
 
     If the folder is read-only, the result lies in a new temporary folder instead.
@@ -46,7 +46,7 @@ def free_name(path: Path) -> Path:
 
 
 @contextmanager
-def whole_file(path: Path) -> Iterator[BinaryIO]:
+def atomic_write(path: Path) -> Iterator[BinaryIO]:
     """Write a file atomically: it replaces `path` only once everything is on disk."""
     check_output(path)
     target = path.resolve()
@@ -116,7 +116,7 @@ class Scratch(ExitStack):
         return folder
 
 
-def mapped(file: BinaryIO) -> mmap.mmap | bytes:
+def memory_map(file: BinaryIO) -> mmap.mmap | bytes:
     """Memory-map what has been written to `file`. The map stays valid after the file is closed."""
     file.flush()
     return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if file.tell() else b""

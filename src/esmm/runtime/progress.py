@@ -24,7 +24,7 @@ _shown = ContextVar("shown", default=False)
 _handler = ContextVar[Callable[[str], None] | None]("handler", default=None)
 
 
-def plain_console(*, stderr: bool = False) -> Console:
+def literal_console(*, stderr: bool = False) -> Console:
     """Return a console that prints the user's text literally, without markup or emoji codes."""
     console = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
     if not console.is_terminal:
@@ -87,7 +87,7 @@ def bar(label: str, total: int | None) -> Iterator[Callable[[int], None]]:
     if not is_shown() or (total is not None and total < MIN_ROWS_FOR_BAR):
         yield lambda rows: None
         return
-    console = plain_console(stderr=True)
+    console = literal_console(stderr=True)
     animated = console.is_interactive or console.is_jupyter
     columns = TextColumn(label, markup=False), BarColumn(), _ThroughputColumn()
     progress = Progress(*columns, console=console, transient=True, redirect_stdout=False)

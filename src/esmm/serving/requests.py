@@ -88,7 +88,7 @@ def batch_of(rows: list[Row], context: Row, model: Model) -> tuple[Batch, dict[s
     """
     row_names, context_names = Names(set().union(*rows)), Names(context)
     if any(
-        row_names.find_holder(name) or context_names.find_holder(name)
+        row_names.find_enclosing(name) or context_names.find_enclosing(name)
         for name in model.nested_columns
     ):
         rows, context = with_fields(rows, context, model.nested_columns)

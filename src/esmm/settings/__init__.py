@@ -16,7 +16,7 @@ from pydantic import (
     model_validator,
 )
 
-from esmm.errors import SettingsError, choices, excerpt
+from esmm.errors import SettingsError, excerpt, suggest_names
 from esmm.settings.values import Flag, Keyed, Names, Share, as_text, comma_separated, dims, many
 
 EVERY_COLUMN = ""  # the key in `dim` for columns that it doesn't name
@@ -305,7 +305,7 @@ class Settings(BaseModel):
             first_error = error.errors()[0]
             name = str(first_error["loc"][0])
             if first_error["type"] == "extra_forbidden":
-                message = f"Unknown setting {name!r}. {choices(name, cls.model_fields)}"
+                message = f"Unknown setting {name!r}. {suggest_names(name, cls.model_fields)}"
             else:
                 reason = first_error["msg"].removeprefix("Value error, ")
                 message = f"The setting {name!r} can't be {excerpt(given[name])}: {reason}."

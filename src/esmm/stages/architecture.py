@@ -50,7 +50,7 @@ class Architecture:
 
         A number that was never missing in training has none, since its weights would be untrained.
         """
-        return [index for index, scale in enumerate(self.encoder.scales) if scale.has_gaps]
+        return [index for index, scale in enumerate(self.encoder.scales) if scale.has_missing]
 
     @cached_property
     def numeric_width(self) -> int:

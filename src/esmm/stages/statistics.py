@@ -15,7 +15,7 @@ from esmm.jit.threads import parallel_kernel
 from esmm.jit.vectors import prefetch
 from esmm.stages.terms import Terms
 
-TABLES = "intercepts", "coefficients", "rates", "embedded"
+TABLES = "intercepts", "coefficients", "target_encodings", "embedding_index"
 PREFETCHED_ROWS = 2  # the tables are far larger than the processor's cache
 
 Floats = NDArray[np.float32]
@@ -28,10 +28,10 @@ class TargetStatistics(NamedTuple):
     terms: Terms
     intercepts: Floats  # [folds, goals]
     coefficients: Floats  # [entries, folds, 2 * goals]: each goal's mean, then each one's variance
-    rates: Floats  # [fields' entries, folds, goals + 1]: the target encodings, then the count
-    embedded: (
-        Codes  # [fields' entries, folds]: the value's embedding, or 0 if it is too rare for one
+    target_encodings: (
+        Floats  # [fields' entries, folds, goals + 1]: the target encodings, then the count
     )
+    embedding_index: Codes  # [fields' entries, folds]: 0 for a value too rare for an embedding
 
     @property
     def width(self) -> int:
@@ -42,11 +42,14 @@ class TargetStatistics(NamedTuple):
     def embedding_rows(self) -> list[Codes]:
         """For each field, the embedding that each code uses."""
         fields = zip(self.terms.starts, self.terms.sizes[: self.terms.fields], strict=False)
-        return [self.embedded[start : start + size, -1] for start, size in fields]
+        return [self.embedding_index[start : start + size, -1] for start, size in fields]
 
     def of_all_folds(self) -> "TargetStatistics":
         """A copy with only the table that is made from all folds."""
-        tables = (table[:, -1:].copy() for table in (self.coefficients, self.rates, self.embedded))
+        tables = (
+            table[:, -1:].copy()
+            for table in (self.coefficients, self.target_encodings, self.embedding_index)
+        )
         return TargetStatistics._make([self.terms, self.intercepts[-1:].copy(), *tables])
 
     def look_up(
@@ -73,8 +76,8 @@ def _look_up(
     folds: NDArray[np.uint8],
     intercepts: Floats,
     coefficients: Floats,
-    rates: Floats,
-    embedded: Codes,
+    target_encodings: Floats,
+    embedding_index: Codes,
     inputs: Floats,
     logits: Floats,
     embedding_rows: Codes,
@@ -98,10 +101,10 @@ def _look_up(
             logits[goal, row] = (intercepts[fold, goal] + mean) / np.sqrt(1 + np.pi / 8 * variance)
             inputs[row, first_logit + goal] = logits[goal, row] - intercepts[fold, goal]
         for field in range(fields):
-            prefetch(rates, starts[field] + terms[later, field], folds[later], 0)
-            prefetch(embedded, starts[field] + terms[later, field], folds[later])
+            prefetch(target_encodings, starts[field] + terms[later, field], folds[later], 0)
+            prefetch(embedding_index, starts[field] + terms[later, field], folds[later])
             entry = np.uint64(starts[field] + terms[row, field])
-            embedding_rows[row, field] = embedded[entry, fold]
+            embedding_rows[row, field] = embedding_index[entry, fold]
             for index in range(goals + 1):
                 column = np.uint64(first_encoding + (goals + 1) * field + index)
-                inputs[row, column] = rates[entry, fold, np.uint64(index)]
+                inputs[row, column] = target_encodings[entry, fold, np.uint64(index)]

@@ -115,8 +115,8 @@ class TensorStatistics(nn.Module):
     starts: Tensor
     intercepts: Tensor
     coefficients: Tensor
-    rates: Tensor
-    embedded: Tensor
+    target_encodings: Tensor
+    embedding_index: Tensor
 
     def __init__(self, statistics: TargetStatistics) -> None:
         super().__init__()
@@ -134,9 +134,9 @@ class TensorStatistics(nn.Module):
         coefficients, intercepts = self.coefficients.flatten(0, 1)[entries], self.intercepts[folds]
         mean, variance = coefficients.sum(dim=1).chunk(2, dim=1)
         logits = (intercepts + mean) * (1 + math.pi / 8 * variance).rsqrt()
-        encodings = self.rates.flatten(0, 1)[field_entries].flatten(1)
+        encodings = self.target_encodings.flatten(0, 1)[field_entries].flatten(1)
         inputs = [coefficients[:, :, :goals].flatten(1), encodings, logits - intercepts]
-        return torch.cat(inputs, dim=1), logits.T, self.embedded.flatten()[field_entries]
+        return torch.cat(inputs, dim=1), logits.T, self.embedding_index.flatten()[field_entries]
 
     def _term_codes(self, codes: Tensor, scores: Tensor) -> Tensor:
         edges_below = (scores[:, :, None] > self.edges).sum(dim=2)

@@ -7,7 +7,7 @@ import torch
 
 from esmm.dataset.dataset import Dataset
 from esmm.dataset.splits import Split
-from esmm.jit.threads import on_pytorchs_threads
+from esmm.jit.threads import on_torch_threads
 from esmm.metrics.evaluation import Evaluation
 from esmm.model.model import Model
 from esmm.nn.defaults import pytorch_defaults
@@ -71,7 +71,7 @@ def fit(
     return max(map(with_strength, strengths), key=lambda fitted: fitted.validation.cvr.auc or 0)
 
 
-@on_pytorchs_threads()
+@on_torch_threads()
 def _fit(
     start: Callable[[Settings], Trainable],
     dataset: Dataset,
@@ -105,7 +105,7 @@ def _fit(
     model = trainable.finished()
     if (statistics := model.target_statistics) is not None and unseen is not None:
         statistics.coefficients[statistics.terms.starts, 0, : len(model.goals)] = unseen
-    model.record.checks, model.record.kept_epoch = history.checks, history.best.epoch
+    model.record.validation_losses, model.record.best_epoch = history.checks, history.best.epoch
     return Fitted(model, history, metrics)
 
 
@@ -121,12 +121,12 @@ def untrained(prepared: Prepared, statistics: Statistics | None, settings: Setti
         prepared.dataset.goals,
     )
     model.record.learned, model.record.ctr = prepared.learned, prepared.dataset.funnel.ctr
-    model.record.own_objective = settings.objective is not None
+    model.record.has_custom_objective = settings.objective is not None
     trainable = Trainable(model)
     start_at_base_rates(trainable, prepared.dataset.funnel)
     if statistics:
-        trainable.backend.position_terms.copy_(torch.from_numpy(statistics.of_slots))
-        model.sums, model.record.priors = statistics.sums, statistics.priors
+        trainable.backend.position_terms.copy_(torch.from_numpy(statistics.position_terms))
+        model.running_counts, model.record.priors = statistics.sums, statistics.priors
     if statistics and not settings.init:
         gains = list_gains(model, prepared.dataset, EMBEDDING_RATE * settings.learning_rate)
         trainable.backend.list_gains.copy_(torch.from_numpy(gains))

@@ -61,7 +61,7 @@ def find_leaks(encoder: Encoder, dataset: Dataset, trusted: Names) -> list[Leak]
         return None
 
     columns = _columns(encoder, dataset.features, rows)
-    checked = [column for column in columns if not trusted.find_holder(column.role.name)]
+    checked = [column for column in columns if not trusted.find_enclosing(column.role.name)]
     leaks = filter(None, for_each(leak_of, checked, len(rows)))
     return sorted({leak.column: leak for leak in reversed(list(leaks))}.values())
 

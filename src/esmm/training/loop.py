@@ -12,7 +12,7 @@ from esmm.dataset.splits import Split
 from esmm.distributed import current_process_group
 from esmm.errors import SettingsError
 from esmm.features.encoded import Rows, chunks
-from esmm.model.record import Check
+from esmm.model.record import ValidationLoss
 from esmm.runtime import progress
 from esmm.training.checkpoints import Checkpoints
 from esmm.training.checkpoints.state import TrainingState
@@ -31,8 +31,8 @@ LEAST_STEPS_WITH_LISTS = 300
 class History:
     """The validation losses, and the validation whose weights were kept."""
 
-    checks: list[Check]
-    best: Check
+    checks: list[ValidationLoss]
+    best: ValidationLoss
     rows_per_second: float
 
 

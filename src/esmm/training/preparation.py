@@ -136,10 +136,10 @@ def prepare(log: Log, settings: Settings, scratch: Scratch) -> Prepared:
 
 def _check_settings_apply(settings: Settings, encoder: Encoder) -> None:
     """Refuse a setting that has no effect on this log."""
-    embedded = [field.role.name for field in encoder.fields]
+    with_embeddings = [field.role.name for field in encoder.fields]
     for column in settings.dim:
         if column != EVERY_COLUMN and not any(
-            Names([column]).find_holder(name) for name in embedded
+            Names([column]).find_enclosing(name) for name in with_embeddings
         ):
             raise SettingsError(
                 f"--dim names {column!r}, which gets no embedding: it is a number, or was left "

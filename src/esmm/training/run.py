@@ -11,12 +11,12 @@ from esmm.errors import DataError
 from esmm.evaluation.evaluate import fitted_to
 from esmm.evaluation.overlap import warn_if_trained_on
 from esmm.features.drift.profile import profiles
-from esmm.features.gaps import gap_shares, usual_gaps
+from esmm.features.unusable_values import unusable_shares, usual_unusable_shares
 from esmm.impressions.funnel import Funnel
 from esmm.impressions.labels import Labeller
 from esmm.metrics.evaluation import Evaluation
 from esmm.model.model import Model
-from esmm.model.scoring import encode_labelled
+from esmm.model.new_logs import encode_labelled
 from esmm.nn.defaults import pytorch_defaults
 from esmm.runtime import progress
 from esmm.runtime.files import Scratch
@@ -84,13 +84,15 @@ def run(
 
     model, history, metrics = fit(start, dataset, valid, settings, checkpoints, expected)
     if valid:
-        model.record.usual_gaps = gap_shares(encoder, valid.features).tolist()
+        model.record.unseen_or_missing_shares = unusable_shares(encoder, valid.features).tolist()
     elif old:  # one day's folds say less than the first log's did
-        model.record.usual_gaps = old.record.usual_gaps
+        model.record.unseen_or_missing_shares = old.record.unseen_or_missing_shares
     else:
-        model.record.usual_gaps = usual_gaps(encoder, dataset.features, dataset.folds)
+        model.record.unseen_or_missing_shares = usual_unusable_shares(
+            encoder, dataset.features, dataset.folds
+        )
     if old:
-        model.idle = idle_after(old, encoder, dataset)
+        model.updates_since_seen = idle_after(old, encoder, dataset)
         model.record.profiles = old.record.profiles
     else:
         model.record.profiles = profiles(encoder, dataset.features, dataset.labels.time)

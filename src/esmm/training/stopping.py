@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from esmm.model.record import Check
+from esmm.model.record import ValidationLoss
 from esmm.nn.methods.competitors import SeparateNetworks
 from esmm.training.trainable import Trainable
 
@@ -43,10 +43,10 @@ class Stopping:
         return all(min(curve[-PATIENCE:]) >= min(curve[:-PATIENCE]) - least for curve in curves)
 
     @property
-    def checks(self) -> list[Check]:
-        return [Check(epoch, sum(losses)) for epoch, *losses in self.history]
+    def checks(self) -> list[ValidationLoss]:
+        return [ValidationLoss(epoch, sum(losses)) for epoch, *losses in self.history]
 
-    def restore(self) -> Check:
+    def restore(self) -> ValidationLoss:
         """Put the best weights back. Returns the validation that the last part's come from."""
         for best, part in zip(self.best, self.parts, strict=True):
             copy(best, part)

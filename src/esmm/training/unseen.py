@@ -81,7 +81,7 @@ def _likeness_to_new_ids(
     """Each row's weight. An id counts at most as an average one, however many rows it has."""
     start, size = statistics.terms.starts[field], statistics.terms.sizes[field]
     # The table holds (log1p(count) - a constant) / 3, for each value and fold.
-    log_counts = statistics.rates[start : start + size, :, -1]
+    log_counts = statistics.target_encodings[start : start + size, :, -1]
     counts = np.expm1(3 * (log_counts[:, -1] - log_counts[UNKNOWN, -1]).astype(float))
     codes, folds = dataset.features.codes[rows, field], dataset.folds[rows]
     # To a row, a value that no other fold has is unseen: it has a count of none.

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from esmm.data.parsing.types import duration_seconds, is_duration, plain
+from esmm.data.parsing.types import duration_seconds, is_duration, normalize_type
 from esmm.errors import DataError, excerpt
 from esmm.settings import DateOrder
 
@@ -39,7 +39,7 @@ class Column:
         """The cells, with Arrow's many types reduced to the few that the parsers handle."""
         try:
             if self._values is None:
-                self._values = plain(self.original)
+                self._values = normalize_type(self.original)
         except pa.ArrowException as error:
             raise DataError(
                 f"{self.place(0)}: column {self.name!r} can't be read: {error}"
@@ -106,12 +106,12 @@ def encodable(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
-def folded(name: str) -> str:
+def normalize_name(name: str) -> str:
     """Normalise a column name's letter case, Unicode form and padding, for loose matching."""
     return unicodedata.normalize("NFKC", encodable(name)).strip().casefold()
 
 
-def holders(name: str) -> Iterator[str]:
+def enclosing_names(name: str) -> Iterator[str]:
     """Yield `name` and then the columns that could contain it. For a.b.c, those are a.b and a."""
     end = len(name)
     while end > 0:
@@ -127,12 +127,12 @@ class Names:
 
     @cached_property
     def _by_normalized(self) -> dict[str, str]:
-        return {folded(name): name for name in reversed(self.exact)}
+        return {normalize_name(name): name for name in reversed(self.exact)}
 
     def find(self, name: str) -> str | None:
         """Return this set's spelling of `name`, or None if it has no such name."""
-        return name if name in self.exact else self._by_normalized.get(folded(name))
+        return name if name in self.exact else self._by_normalized.get(normalize_name(name))
 
-    def find_holder(self, name: str) -> str | None:
+    def find_enclosing(self, name: str) -> str | None:
         """Find `name`, or else the nested column that contains it."""
-        return next(filter(None, map(self.find, holders(name))), None)
+        return next(filter(None, map(self.find, enclosing_names(name))), None)

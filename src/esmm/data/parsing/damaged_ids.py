@@ -18,7 +18,7 @@ from esmm.data.parsing.ids import (
     has_lost_digits,
     map_components,
     with_canonical_numbers,
-    with_plain_times,
+    with_canonical_times,
 )
 from esmm.data.parsing.text import as_numpy, characters, matches
 from esmm.runtime import progress
@@ -228,7 +228,7 @@ def _may_be_padded(ids: pa.Array, text: bytes) -> bool:
 
 
 def _canonical_values(ids: pa.Array) -> pa.Array:
-    return with_plain_times(with_canonical_numbers(ids, trim=True))
+    return with_canonical_times(with_canonical_numbers(ids, trim=True))
 
 
 def _without_zeros(ids: pa.Array) -> pa.Array:

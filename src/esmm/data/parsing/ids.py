@@ -11,12 +11,20 @@ from numpy.typing import NDArray
 from esmm.data.parsing.columns import Column
 from esmm.data.parsing.numbers import (
     LARGEST_EXACT,
-    in_notation,
     is_zero_padded,
     numbers,
     try_numbers,
+    with_trained_notation,
 )
-from esmm.data.parsing.text import EMPTY_STRING, GAPS, Distinct, as_numpy, characters, matches, tidy
+from esmm.data.parsing.text import (
+    EMPTY_STRING,
+    MISSING_VALUES,
+    Distinct,
+    as_numpy,
+    characters,
+    matches,
+    normalize_text,
+)
 from esmm.data.parsing.times import readings
 
 TEXT = pa.StringArray, pa.LargeStringArray
@@ -24,14 +32,14 @@ KEY_SEPARATOR = "\x1f"  # joins the components of a composite key
 SCIENTIFIC = r"^-?\d(\.\d+[eE][-+]?|[eE][-+])\d\d?$"  # It excludes 12e45, which may be hex.
 ISO_TIME = r"^\d{4}-\d\d-\d\d([T ]\d\d:\d\d(:\d\d(\.\d{1,6}0*)?)? ?(Z|UTC|[-+]\d\d(:?\d\d)?)?)?$"
 SHORTENED = 1e11  # From this size on, Excel writes only six digits of a number.
-_SPECIAL_WORDS = map(re.escape, filter(None, ("true", "false", *GAPS)))
+_SPECIAL_WORDS = map(re.escape, filter(None, ("true", "false", *MISSING_VALUES)))
 _MAY_NOT_BE_CANONICAL = re.compile("|".join([r"[^\w-]", *_SPECIAL_WORDS]).encode())
 _LARGEST_EXACT = {16: 2**11, 32: 2**24, 64: LARGEST_EXACT}  # by the float's width in bits
 
 
 def ids(column: Column) -> Distinct:
     """Return each row's canonical id as text, with "" where it is missing."""
-    return spelled(raw_ids(column))
+    return canonical_ids(raw_ids(column))
 
 
 def raw_ids(column: Column) -> pa.Array:
@@ -67,7 +75,7 @@ def has_lost_digits(ids: pa.Array) -> NDArray[np.bool_]:
     return np.asarray(magnitudes >= np.where(has_few_digits, SHORTENED, LARGEST_EXACT))
 
 
-def whole_ids(column: Column, numeric_values: NDArray[np.float64]) -> pa.Array:
+def integer_ids(column: Column, numeric_values: NDArray[np.float64]) -> pa.Array:
     """Return the raw ids of a column that is also numeric, so that "1,000" is 1000 in both uses."""
     if pa.types.is_integer(column.values.type) or is_zero_padded(column):
         return column.values
@@ -79,7 +87,7 @@ def whole_ids(column: Column, numeric_values: NDArray[np.float64]) -> pa.Array:
 
 def _keep_original_text(raw: pa.Array, column: Column, rows: NDArray[np.bool_]) -> pa.Array:
     """Spell `raw` canonically, except that `rows` keep the column's own text."""
-    return pc.if_else(rows, column.values, spelled(raw).expand())
+    return pc.if_else(rows, column.values, canonical_ids(raw).expand())
 
 
 def numbered_ids(column: Column, decimal_comma: bool) -> tuple[pa.Array, NDArray[np.float64]]:
@@ -89,8 +97,8 @@ def numbered_ids(column: Column, decimal_comma: bool) -> tuple[pa.Array, NDArray
     """
     if not column.is_text:
         return raw_ids(column), numbers(column)
-    numeric_values, is_word, _ = try_numbers(in_notation(column, decimal_comma))
-    raw = whole_ids(column, numeric_values)
+    numeric_values, is_word, _ = try_numbers(with_trained_notation(column, decimal_comma))
+    raw = integer_ids(column, numeric_values)
     # Ids that have lost digits keep their text, so that a warning can quote them.
     if np.count_nonzero(numeric_values >= SHORTENED):
         is_word = is_word | has_lost_digits(column.values)
@@ -99,7 +107,7 @@ def numbered_ids(column: Column, decimal_comma: bool) -> tuple[pa.Array, NDArray
     return raw, numeric_values
 
 
-def spelled(raw: pa.Array) -> Distinct:
+def canonical_ids(raw: pa.Array) -> Distinct:
     """Convert raw ids to their canonical text. Doing so twice changes nothing."""
     values, indices = Distinct.of(raw)
     values = _canonical_text(values)
@@ -130,7 +138,7 @@ def map_components(keys: pa.Array, rewrite: Callable[[pa.Array], pa.Array]) -> p
     return pc.binary_join(rewritten, KEY_SEPARATOR)
 
 
-def with_plain_times(keys: pa.Array) -> pa.Array:
+def with_canonical_times(keys: pa.Array) -> pa.Array:
     """Rewrite ISO 8601 text in the canonical spelling of a typed timestamp."""
 
     def rewrite(text: pa.Array) -> pa.Array:
@@ -194,9 +202,9 @@ def _canonical_text(values: pa.Array) -> pa.Array:
         return (
             digits
             if is_whole.all()
-            else pc.if_else(is_whole, digits, tidy(values.cast(pa.string())))
+            else pc.if_else(is_whole, digits, normalize_text(values.cast(pa.string())))
         )
-    text = tidy(values if values.type == pa.string() else values.cast(pa.string()))
+    text = normalize_text(values if values.type == pa.string() else values.cast(pa.string()))
     if b".0" in (all_bytes := characters(text)) or b",0" in all_bytes:
         text = pc.replace_substring_regex(text, r"^(-?\d+)[.,]0+$", r"\1")
     return text

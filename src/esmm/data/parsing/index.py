@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from esmm.data.parsing.damaged_ids import DamagedIds, Find, retry_unknown
-from esmm.data.parsing.ids import TEXT, is_surely_canonical, spelled
+from esmm.data.parsing.ids import TEXT, canonical_ids, is_surely_canonical
 from esmm.data.parsing.text import Distinct, as_numpy, matches
 from esmm.jit import inlined, kernel
 
@@ -59,9 +59,9 @@ class Index:
             else:
                 codes = self._find(ids.cast(pa.large_string()))
             is_final = not self._damaged.may_be_whole_numbers or codes.all()
-            return codes if is_final else self.codes(spelled(ids))
+            return codes if is_final else self.codes(canonical_ids(ids))
         if not isinstance(ids, TEXT):
-            return self.codes(spelled(ids))
+            return self.codes(canonical_ids(ids))
         codes = self._find(ids)
         retry_unknown(ids, codes, self._codes_of_unknown)
         return codes
@@ -70,7 +70,7 @@ class Index:
         """Skip the conversion to canonical text if possible, since it dominates a small call."""
         if len(ids) <= SMALL_CALL_IDS and is_surely_canonical(ids) and not self._has_bare_uuids:
             return self._damaged.codes(ids)
-        return self.codes(spelled(ids))
+        return self.codes(canonical_ids(ids))
 
     def numbers(self) -> tuple[NDArray[np.int64], Codes]:
         """Return the known ids that fit in an int64, and their codes."""

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from esmm.data.parsing.columns import Column
 from esmm.data.parsing.ids import ids
 from esmm.data.parsing.numbers import try_numbers
-from esmm.data.parsing.text import Distinct, as_numpy, characters, matches, tidy
+from esmm.data.parsing.text import Distinct, as_numpy, characters, matches, normalize_text
 from esmm.data.parsing.types import as_weighted_lists
 
 LONGEST_LIST = 100_000
@@ -75,7 +75,7 @@ def split(column: Column, *, commas: bool, separator: str = "") -> pa.Array:
     # Polars makes structs of dicts with varying keys.
     if isinstance(column.values, pa.StructArray):
         return as_weighted_lists(column.values)
-    text = tidy(column.values if column.is_text else ids(column).expand())
+    text = normalize_text(column.values if column.is_text else ids(column).expand())
     if commas:
         text = pc.replace_substring(text, ",", "|")
     if pc.starts_with(text, "[").true_count or pc.starts_with(text, "{").true_count:

@@ -16,8 +16,8 @@ from esmm.data.parsing.text import (
     cast_failing_fast,
     characters,
     matches,
+    normalize_text,
     null_out,
-    tidy,
 )
 
 LARGEST_EXACT = 2**53  # From this size on, a float64 can't tell adjacent integers apart.
@@ -51,12 +51,12 @@ def numbers(column: Column, decimal_comma: bool = False) -> NDArray[np.float64]:
     """
     if isinstance(column.original, pa.FloatingPointArray | pa.IntegerArray):
         return as_numpy(column.original).astype(np.float64, copy=False)
-    parsed = try_numbers(in_notation(column, decimal_comma))
+    parsed = try_numbers(with_trained_notation(column, decimal_comma))
     column.refuse(parsed.bad, "is not a number. Correct it, or empty the cell.")
     return parsed.values
 
 
-def in_notation(column: Column, decimal_comma: bool) -> Column:
+def with_trained_notation(column: Column, decimal_comma: bool) -> Column:
     """Apply training's decimal commas to a column, unless it shows that it doesn't use them."""
     has_commas = decimal_comma and column.is_text and matches(column.values, ",").any()
     if has_commas or (decimal_comma and column.decimal_comma is None):
@@ -78,7 +78,7 @@ def try_numbers(column: Column) -> Numbers:
             )
             return Numbers(values, np.zeros(len(column), bool))
     distinct = Distinct.of(column.values)
-    text = tidy(distinct.values, amounts=True)
+    text = normalize_text(distinct.values, numeric=True)
     # PostgreSQL writes booleans as t and f.
     if not pc.is_in(text.drop_null(), pa.array(["t", "f"])).false_count:
         text = pc.if_else(pc.equal(text, "t"), "1", "0")

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-GAPS = ("", "null", "nan", "nat", "\\n", "<na>", "n/a", "#n/a", "(null)")
+MISSING_VALUES = ("", "null", "nan", "nat", "\\n", "<na>", "n/a", "#n/a", "(null)")
 # These mean missing only among numbers and times. As a category, "na" may be Namibia.
 MISSING_IF_NUMERIC = (
     *("na", "n.a.", "none", "undefined", "(none)", "(not set)"),
@@ -34,10 +34,10 @@ class Distinct(NamedTuple):
         return self.values.take(self.of_row)
 
 
-def tidy(text: pa.Array, *, amounts: bool = False) -> pa.Array:
+def normalize_text(text: pa.Array, *, numeric: bool = False) -> pa.Array:
     """Trim whitespace, write booleans as 1 and 0, and turn every missing value into null."""
     text = pc.utf8_trim_whitespace(text)
-    words, meanings = _special_words(amounts)
+    words, meanings = _special_words(numeric)
     word_index = pc.index_in(pc.ascii_lower(text), words)
     if word_index.null_count == len(text):
         return text
@@ -46,7 +46,9 @@ def tidy(text: pa.Array, *, amounts: bool = False) -> pa.Array:
 
 @cache
 def _special_words(numeric: bool) -> tuple[pa.Array, pa.Array]:
-    meanings = {"true": "1", "false": "0"} | dict.fromkeys(GAPS + MISSING_IF_NUMERIC * numeric)
+    meanings = {"true": "1", "false": "0"} | dict.fromkeys(
+        MISSING_VALUES + MISSING_IF_NUMERIC * numeric
+    )
     return pa.array(meanings), pa.array(meanings.values())
 
 

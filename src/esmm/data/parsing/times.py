@@ -13,7 +13,14 @@ from numpy.typing import ArrayLike, NDArray
 
 from esmm.data.parsing.columns import Column
 from esmm.data.parsing.numbers import try_numbers
-from esmm.data.parsing.text import Distinct, as_numpy, cast_failing_fast, matches, null_out, tidy
+from esmm.data.parsing.text import (
+    Distinct,
+    as_numpy,
+    cast_failing_fast,
+    matches,
+    normalize_text,
+    null_out,
+)
 from esmm.settings import DateOrder
 
 Stamp = Literal["yyMMdd", "yyMMddHH", "yyMMddHHmm", "yyMMddHHmmss"]
@@ -110,7 +117,7 @@ def readings(column: Column, time_format: TimeFormat | None) -> dict[DateOrder, 
     if (reading := _parse_unambiguous(column, time_format)) is not None:
         return dict.fromkeys(orders, reading)
     text, indices = Distinct.of(column.values)
-    text = pc.ascii_lower(tidy(text, amounts=True))
+    text = pc.ascii_lower(normalize_text(text, numeric=True))
     parts = pc.extract_regex(text, _PATTERN)
     is_present = as_numpy(text.is_valid())
     times_by_order = {order: _from_parts(parts, order) for order in orders}

@@ -23,7 +23,7 @@ def _normal_type(dtype: pa.DataType) -> pa.DataType:
     return pa.string() if dtype in texts or types.is_time(dtype) else dtype
 
 
-def plain(array: pa.Array) -> pa.Array:
+def normalize_type(array: pa.Array) -> pa.Array:
     """Convert an array to a type that the parsers handle. Durations become microseconds."""
     if type(array) in _ALREADY_NORMAL:
         return array
@@ -83,4 +83,4 @@ def is_duration(array: pa.Array) -> bool:
 
 
 def duration_seconds(array: pa.Array) -> pa.Array:
-    return pc.divide(plain(array).cast(pa.float64(), safe=False), 1e6)
+    return pc.divide(normalize_type(array).cast(pa.float64(), safe=False), 1e6)

@@ -15,7 +15,7 @@ import pyarrow as pa
 from esmm.data.readers import paths
 from esmm.data.readers.parquet import ParquetPart
 from esmm.data.readers.part import Part, Piece
-from esmm.errors import DataError, needing_extra
+from esmm.errors import DataError, requiring_extra
 
 _PHYSICAL_NAME = "delta.columnMapping.physicalName"
 
@@ -24,7 +24,7 @@ class DeltaTable:
     """The files and column names of a table's latest version, from its transaction log."""
 
     def __init__(self, root: Path) -> None:
-        with needing_extra("delta"):
+        with requiring_extra("delta"):
             import deltalake
 
         self.root = root

@@ -10,10 +10,10 @@ from typing import Any
 
 import pyarrow as pa
 
-from esmm.data.parsing.columns import folded
+from esmm.data.parsing.columns import normalize_name
 from esmm.data.readers.delimited import HEAD_LINES, DelimitedPart
 from esmm.data.readers.formats import check_archive
-from esmm.errors import DataError, needing_extra
+from esmm.errors import DataError, requiring_extra
 from esmm.runtime import progress
 
 # Larger numbers have lost digits, so they keep an exponent and can't pass for exact ids.
@@ -73,7 +73,7 @@ def open_workbook(path: Path) -> list[SheetPart]:
 
 def _read_sheets(path: Path) -> tuple[dict[str, list[list[Any]]], list[str]]:
     """Return the rows of each visible sheet that is not empty, and the hidden sheets' names."""
-    with needing_extra("excel"):
+    with requiring_extra("excel"):
         import python_calamine as calamine
 
     check_archive(path)
@@ -109,8 +109,8 @@ def _fill_down(
 
 def _has_header(rows: list[list[Any]], columns: list[str]) -> bool:
     """Whether an early row has most of `columns`. The log later reports any that are missing."""
-    names = {folded(name) for name in columns} - {""}
-    shared = (names & set(map(folded, row)) for row in _as_text(rows[:HEAD_LINES]))
+    names = {normalize_name(name) for name in columns} - {""}
+    shared = (names & set(map(normalize_name, row)) for row in _as_text(rows[:HEAD_LINES]))
     return any(len(common) > 0.7 * len(names) for common in shared)
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import pyarrow as pa
 
-from esmm.data.parsing.columns import Column, Names, holders
+from esmm.data.parsing.columns import Column, Names, enclosing_names
 from esmm.data.parsing.numbers import try_numbers
 from esmm.data.parsing.types import decoded
 from esmm.data.records.nested import Pairs, by_field, first_step, not_records
@@ -52,7 +52,7 @@ class Overrides:
         tables = settings and (settings.clicks, settings.conversions, *settings.join)
         named += [key for table in tables or () if table for key in table.keys]
         # A column with a field that the user names is a record, whatever its keys are.
-        self.records = Names(holder for name in named for holder in list(holders(name))[1:])
+        self.records = Names(holder for name in named for holder in list(enclosing_names(name))[1:])
 
 
 @dataclass
@@ -103,7 +103,7 @@ class Layout:
             for inner in self.fields.values():
                 yield from inner.columns()
         elif self._is_record():
-            if not overrides.ignored.find_holder(name):
+            if not overrides.ignored.find_enclosing(name):
                 progress.warn(
                     f"{name!r} is left out, since records may nest only {DEEPEST} deep. Move the "
                     "fields that matter up, or name it with --ignore."

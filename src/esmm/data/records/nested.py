@@ -14,10 +14,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from esmm.data.parsing.columns import Column, Names, holders
+from esmm.data.parsing.columns import Column, Names, enclosing_names
 from esmm.data.parsing.lists import is_list
-from esmm.data.parsing.text import Distinct, as_numpy, tidy
-from esmm.data.parsing.types import decoded, plain
+from esmm.data.parsing.text import Distinct, as_numpy, normalize_text
+from esmm.data.parsing.types import decoded, normalize_type
 from esmm.data.records.objects import as_object, holds_objects, is_list_of_objects, undivided
 
 Row = dict[str, Any]
@@ -29,7 +29,7 @@ def may_be_field(name: str) -> bool:
 
 def first_step(names: Names, path: str) -> tuple[str, str] | None:
     """Return the one of `names` that `path` is or lies in, and the rest, such as "" or ".os"."""
-    for holder in holders(path):
+    for holder in enclosing_names(path):
         if (name := names.find(holder)) is not None:
             return name, path[len(holder) :]
     return None
@@ -49,20 +49,20 @@ class Pairs(NamedTuple):
     @classmethod
     def of(cls, array: pa.Array) -> "Pairs | None":
         lists = array.flatten()[1] if holds_objects(array) else array
-        if isinstance(lists, pa.StructArray) or not is_list((lists := plain(lists)).type):
+        if isinstance(lists, pa.StructArray) or not is_list((lists := normalize_type(lists)).type):
             return None
         kind = lists.type.value_type
         if not (pa.types.is_struct(kind) and sorted(kind.names) == ["key", "value"]):
             return None
         lengths, pairs = as_numpy(pc.list_value_length(lists).fill_null(0)), lists.flatten()
         keys, values = (pc.struct_field(pairs, name) for name in ("key", "value"))
-        keys = Distinct.of(plain(keys).cast(pa.string()).fill_null(""))
+        keys = Distinct.of(normalize_type(keys).cast(pa.string()).fill_null(""))
         return cls(np.arange(len(lists)).repeat(lengths), keys, values)
 
 
 def by_field(array: pa.Array) -> pa.StructArray | None:
     """Turn a list of records, such as a basket's items, into a record with a list per field."""
-    if isinstance(array, pa.StructArray) or not is_list((lists := plain(array)).type):
+    if isinstance(array, pa.StructArray) or not is_list((lists := normalize_type(array)).type):
         return None
     if not pa.types.is_struct(kind := lists.type.value_type) or not kind.names:
         return None
@@ -74,9 +74,9 @@ def by_field(array: pa.Array) -> pa.StructArray | None:
 
 def not_records(array: pa.Array) -> NDArray[np.bool_]:
     """In a column that is not typed as records, mark the present cells that are no objects."""
-    values = plain(undivided(array))
+    values = normalize_type(undivided(array))
     if isinstance(values, pa.StringArray):
-        values = tidy(pc.if_else(pc.equal(values, "[]"), None, values), amounts=True)
+        values = normalize_text(pc.if_else(pc.equal(values, "[]"), None, values), numeric=True)
     elif is_list(values.type):
         return as_numpy(pc.list_value_length(values).fill_null(0)) > 0
     is_set = ~as_numpy(values.is_null(nan_is_null=True))

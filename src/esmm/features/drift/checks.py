@@ -37,16 +37,16 @@ class DriftCheck:
         self,
         encoder: Encoder,
         sides: Sequence[SideTable],
-        usual_gaps: Sequence[float],
+        usual_unusable_shares: Sequence[float],
         profiles: Sequence[Profile],
         medians: Mapping[str, float],
     ) -> None:
-        """`usual_gaps` are the unseen or missing shares at validation, in the sample's order."""
+        """The usual unseen or missing shares are those at validation, in the sample's order."""
         self.encoder, self.sides, fields = encoder, sides, encoder.fields
         self.roles = [field.role for field in fields] + [scale.role for scale in encoder.scales]
         self.names, self.kinds = [role.name for role in self.roles], list(map(kind_of, self.roles))
         self._name_array = np.array(self.names, object)
-        self.usual, self.profiles = np.array(usual_gaps), profiles
+        self.usual, self.profiles = np.array(usual_unusable_shares), profiles
         many_valued = {field.role.name for field in fields if field.size > OPEN_ENDED}
         labels = [label for block in encoder.numeric_blocks for label in block.labels]
         self.numbers = {

@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from esmm.data.parsing.ids import spelled
+from esmm.data.parsing.ids import canonical_ids
 from esmm.data.parsing.text import Distinct
 from esmm.features.encoded import Encoded, Ragged, Rows
 from esmm.features.encoder import UNKNOWN, Encoder, Field
@@ -99,7 +99,7 @@ def _code_of_unknown(field: Field, values: Values, rows: Rows) -> float:
     if field.kind.fixed_ids is not None:  # the first of these stands for a missing value
         return UNKNOWN if np.count_nonzero(ids.of_row) else np.nan
     ids = ids.expand() if isinstance(ids, Distinct) else ids
-    distinct = spelled(ids if len(ids) == 1 else ids.take(rows)).values
+    distinct = canonical_ids(ids if len(ids) == 1 else ids.take(rows)).values
     if len(distinct) > 1:
         return UNKNOWN
     text = distinct[0].as_py()

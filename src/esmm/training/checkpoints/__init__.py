@@ -16,7 +16,7 @@ import numpy as np
 from esmm.distributed import current_process_group
 from esmm.io.arrays import Arrays
 from esmm.runtime import progress
-from esmm.runtime.files import whole_file
+from esmm.runtime.files import atomic_write
 
 MOST_LOST = 0.05  # the share of the run's time so far that a kill may lose
 MOST_SAVING = 0.2  # the share of the time between saves that saving may take
@@ -55,7 +55,7 @@ class Checkpoints:
             is_current = entry.name.startswith(self._prefix) and entry.suffix != ".part"
             if _CHECKPOINT_NAME.fullmatch(entry.name) and not is_current:
                 shutil.rmtree(entry)
-        with whole_file(file) as out:
+        with atomic_write(file) as out:
             out.write(text.encode())
 
     def stage(

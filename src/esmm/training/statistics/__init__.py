@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from esmm.dataset.dataset import Dataset
 from esmm.distributed import current_process_group
 from esmm.features.encoder import Encoder
-from esmm.jit.threads import on_pytorchs_threads
+from esmm.jit.threads import on_torch_threads
 from esmm.model.record import Priors
 from esmm.settings import Settings
 from esmm.stages.statistics import TargetStatistics
@@ -31,12 +31,14 @@ MANY_NUMBERS, FEW_BINS = 64, (8,)
 
 class Statistics(NamedTuple):
     target_statistics: TargetStatistics
-    of_slots: NDArray[np.float32]  # each slot's term in the click logit, relative to the first slot
+    position_terms: NDArray[
+        np.float32
+    ]  # each slot's term in the click logit, relative to the first slot
     sums: NDArray[np.float32]  # the counts behind the target encodings, which an update adds to
     priors: Priors
 
 
-@on_pytorchs_threads()
+@on_torch_threads()
 def fit_statistics(encoder: Encoder, dataset: Dataset, settings: Settings) -> Statistics | None:
     if not settings.statistics:
         return None
@@ -52,8 +54,8 @@ def fit_statistics(encoder: Encoder, dataset: Dataset, settings: Settings) -> St
         partial(fit_priors, design, tasks, settings.crosses, may_trend)
     )
     start = partial(initial_posteriors, design, priors)
-    intercepts, coefficients, of_slots = fit_coefficients(design, tasks, start, settings.seed)
-    rates, embedded, sums = fit_target_encodings(sizes, tasks)
+    intercepts, coefficients, position_terms = fit_coefficients(design, tasks, start, settings.seed)
+    target_encodings, embedding_index, sums = fit_target_encodings(sizes, tasks)
     stored_priors = Priors(
         units=[task.unit_weight for task in tasks],
         rates=[task.base_rate for task in tasks],
@@ -61,8 +63,8 @@ def fit_statistics(encoder: Encoder, dataset: Dataset, settings: Settings) -> St
         trending=[column - FIRST_TERM for column in design.trending if column >= FIRST_TERM],
     )
     return Statistics(
-        TargetStatistics(design.terms, intercepts, coefficients, rates, embedded),
-        of_slots,
+        TargetStatistics(design.terms, intercepts, coefficients, target_encodings, embedding_index),
+        position_terms,
         sums,
         stored_priors,
     )

@@ -21,13 +21,13 @@ Floats = NDArray[np.float32]
 def fit_target_encodings(
     sizes: Sequence[int], tasks: Sequence[Task], before: Floats | None = None
 ) -> tuple[Floats, NDArray[np.int32], Floats]:
-    """Return the tables `rates` and `embedded`, and the running counts for the next update.
+    """Return the target encodings, the embedding index, and running counts for the next update.
 
     The counts are [entries, goals, 3]: positives, trials and rows. An update passes the old model's
     counts as `before`.
     """
-    rates = np.zeros((sum(sizes), FOLDS + 1, len(tasks) + 1), np.float32)
-    embedded = np.zeros(rates.shape[:2], np.int32)
+    target_encodings = np.zeros((sum(sizes), FOLDS + 1, len(tasks) + 1), np.float32)
+    embedding_index = np.zeros(target_encodings.shape[:2], np.int32)
     sums = np.zeros((sum(sizes), len(tasks), 3), np.float32) if before is None else before.copy()
     by_fold = np.empty((sum(sizes), FOLDS + 1, 3))
     starts = np.cumsum([0, *sizes])[:-1]
@@ -44,20 +44,20 @@ def fit_target_encodings(
             negatives = np.maximum(trials - positives, 0)
             smoothed_positives = positives / task.base_rate + strength
             smoothed_negatives = negatives / (1 - task.base_rate) + strength
-            rates[entries, :, index] = np.log(smoothed_positives / smoothed_negatives)
+            target_encodings[entries, :, index] = np.log(smoothed_positives / smoothed_negatives)
             if task.goal == CLICK:
                 # Counts are scaled up to all folds. Otherwise, values would look commoner in
                 # scoring than they did in training.
                 table_rows = np.maximum(rows.sum(axis=0, dtype=np.float64), 1)
                 counts = np.log1p(rows * (table_rows[-1] / table_rows))
                 typical = np.average(counts[:, -1], weights=rows[:, -1] + 1e-9)
-                rates[entries, :, -1] = (counts - typical) / 3
+                target_encodings[entries, :, -1] = (counts - typical) / 3
                 # Training hides no ids of a small field, so the towers never see its count of 0.
                 if size <= OPEN_ENDED:
-                    rates[start + UNKNOWN, :, -1] = 0
+                    target_encodings[start + UNKNOWN, :, -1] = 0
                 frequent = rows >= LEAST_EMBEDDED
-                embedded[entries] = frequent * frequent[:, -1].cumsum()[:, None]
-    return rates, embedded, sums
+                embedding_index[entries] = frequent * frequent[:, -1].cumsum()[:, None]
+    return target_encodings, embedding_index, sums
 
 
 def _sum_by_fold(task: Task, starts: NDArray[np.int64], sums: NDArray[np.float64]) -> None:

@@ -26,7 +26,7 @@ from esmm.impressions.side_tables import StoredSideTable
 from esmm.kinds import Aspect, Role, is_shared
 from esmm.kinds.category import Category
 from esmm.model.model import Model
-from esmm.model.scoring import impressions_for
+from esmm.model.new_logs import impressions_for
 from esmm.runtime import progress
 from esmm.runtime.files import Scratch
 from esmm.settings import Settings
@@ -45,12 +45,12 @@ def settings_of_update(old: Model, given: Mapping[str, Any]) -> Settings:
             "Train once without --init; the new model can be updated."
         )
     settings = old.settings.for_update(given)
-    if old.record.own_objective and settings.objective is None:
+    if old.record.has_custom_objective and settings.objective is None:
         raise SettingsError(
             "That model has a loss of your own. Update it in Python, with objective=."
         )
     for name in set(settings.ignore) - set(old.settings.ignore):
-        if any(map(Names([name]).find_holder, (role.name for role in old.encoder.roles))):
+        if any(map(Names([name]).find_enclosing, (role.name for role in old.encoder.roles))):
             raise SettingsError(f"An update can't drop the column {name!r}. Train without --init.")
     return settings
 
@@ -62,7 +62,9 @@ def prepare_update(old: Model, log: Log, settings: Settings, scratch: Scratch) -
     labeller = Labeller(log, settings, old.goals)
     labeller.check_first_rows()
     known = Names([*learned.columns, *old.optional_columns, *labeller.columns, *settings.ignore])
-    if learned.columns and (added := [name for name in log.columns if not known.find_holder(name)]):
+    if learned.columns and (
+        added := [name for name in log.columns if not known.find_enclosing(name)]
+    ):
         progress.notice(f"An update can't add columns, so it leaves out {excerpt(added, 200)}.")
     usual_ctr = None if "unclicked_kept" in settings.model_fields_set else old.record.ctr
     labeller.start(old.encoder.time, scratch, read_time=True, usual_ctr=usual_ctr)
@@ -78,7 +80,7 @@ def prepare_update(old: Model, log: Log, settings: Settings, scratch: Scratch) -
     ids = _ids_in(schema, settings, scratch)
     fields = [
         grown_field(field, ids[field.role.name, field.aspect], idle >= settings.forget_after)
-        for field, idle in zip(old.encoder.fields, old.idle, strict=True)
+        for field, idle in zip(old.encoder.fields, old.updates_since_seen, strict=True)
     ]
     encoder = replace(old.encoder, fields=fields)
     sides = [side for side in impressions.sides if isinstance(side, StoredSideTable)]

@@ -77,7 +77,9 @@ def check_columns(
         if all(_mostly_in(ids[one], known[other]) for one, other in (pair, pair[::-1])):
             for one, other in (pair, pair[::-1]):
                 changes[one] = Change("swapped", f"Column {one!r} holds the values of {other!r}.")
-    stops = [n for n, change in changes.items() if change.is_severe and not trusted.find_holder(n)]
+    stops = [
+        n for n, change in changes.items() if change.is_severe and not trusted.find_enclosing(n)
+    ]
     if stops:
         causes = "\n".join(f"  {changes[name].message}" for name in stops)
         flags = " ".join(f"--trust {name}" for name in stops)

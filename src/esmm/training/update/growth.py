@@ -48,7 +48,9 @@ def idle_after(old: Model, encoder: Encoder, dataset: Dataset) -> list[NDArray[n
     """For each field and code, the updates since its id was last seen."""
     idle = [
         np.minimum(counts[old_codes(before, after)], 60_000) + np.uint16(1)
-        for counts, before, after in zip(old.idle, old.encoder.fields, encoder.fields, strict=True)
+        for counts, before, after in zip(
+            old.updates_since_seen, old.encoder.fields, encoder.fields, strict=True
+        )
     ]
     features = dataset.features
     for chunk in chunks(len(dataset), 4096):
@@ -102,7 +104,11 @@ def grown_model(old: Model, encoder: Encoder) -> Model:
     if old.target_statistics is not None:
         terms, sources = grown_terms(old, encoder)
         of_fields, tables = sources[: sum(terms.sizes[: terms.fields])], old.target_statistics
-        rows = tables.coefficients[sources], tables.rates[of_fields], tables.embedded[of_fields]
+        rows = (
+            tables.coefficients[sources],
+            tables.target_encodings[of_fields],
+            tables.embedding_index[of_fields],
+        )
         target_statistics = TargetStatistics(terms, tables.intercepts, *rows)
     grown = Trainable(Model(old.settings, encoder, old.sides, target_statistics, old.goals))
     return with_weights_of(old, grown).finished()

@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 from esmm.dataset.dataset import Dataset
 from esmm.features.encoder import Encoder
 from esmm.goals import CLICK
-from esmm.jit.threads import on_pytorchs_threads
+from esmm.jit.threads import on_torch_threads
 from esmm.model.model import Model
 from esmm.stages.statistics import TargetStatistics
 from esmm.training.calibration import BETWEEN_UPDATES
@@ -23,7 +23,7 @@ KEPT, KEPT_OF_TRENDING = 0.99, 0.85
 Floats = NDArray[np.float32]
 
 
-@on_pytorchs_threads()
+@on_torch_threads()
 def continue_statistics(
     old: Model, encoder: Encoder, dataset: Dataset, seed: int
 ) -> Statistics | None:
@@ -66,6 +66,8 @@ def continue_statistics(
     ]
     intercepts, coefficients, _ = fit_coefficients(design, tasks, initialise, seed)
     sizes = terms.sizes[: terms.fields]
-    rates, embedded, sums = fit_target_encodings(sizes, tasks, old.sums[sources[: sum(sizes)]])
-    updated = TargetStatistics(terms, intercepts, coefficients, rates, embedded)
+    target_encodings, embedding_index, sums = fit_target_encodings(
+        sizes, tasks, old.running_counts[sources[: sum(sizes)]]
+    )
+    updated = TargetStatistics(terms, intercepts, coefficients, target_encodings, embedding_index)
     return Statistics(updated, position_terms, sums, priors)

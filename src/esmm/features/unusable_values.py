@@ -31,7 +31,7 @@ def _unusable_counts(encoder: Encoder, encoded: Encoded) -> Floats:
     return np.concatenate([*counts, np.isnan(encoded.numbers).sum(axis=0)], dtype=np.float64)
 
 
-def gap_shares(encoder: Encoder, encoded: Encoded) -> Floats:
+def unusable_shares(encoder: Encoder, encoded: Encoded) -> Floats:
     rows = np.arange(0, encoded.rows, encoded.rows // SAMPLE + 1)
     pieces = (encoded.take(rows[chunk]) for chunk in chunks(len(rows), 4096))
     return np.asarray(
@@ -39,9 +39,11 @@ def gap_shares(encoder: Encoder, encoded: Encoded) -> Floats:
     )
 
 
-def usual_gaps(encoder: Encoder, encoded: Encoded, folds: NDArray[np.uint8]) -> list[float]:
+def usual_unusable_shares(
+    encoder: Encoder, encoded: Encoded, folds: NDArray[np.uint8]
+) -> list[float]:
     """Estimate the shares in held-out rows, to which an id that is in one fold only is unseen."""
-    shares = gap_shares(encoder, encoded)
+    shares = unusable_shares(encoder, encoded)
     for column, (_, counts) in enumerate(recurring(encoder, encoded, folds)):
         field = encoder.singles[column]
         counts[max(field.missing_code, UNKNOWN)] = 0

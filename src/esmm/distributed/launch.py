@@ -12,7 +12,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeVar
 
-from esmm.distributed import ProcessGroup, as_part_of, current_process_group, pooled_warnings
+from esmm.distributed import ProcessGroup, current_process_group, pooled_warnings, use_process_group
 from esmm.errors import EsmmError, SettingsError, WorkerError, is_out_of_memory
 
 # This bounds the wait for a silent machine. A killed process is noticed at once.
@@ -20,7 +20,7 @@ COLLECTIVE_TIMEOUT = timedelta(minutes=10)
 RENDEZVOUS_TIMEOUT = timedelta(minutes=1)
 
 Result = TypeVar("Result")
-_HELPER_PROGRAM = "import esmm.estimator, esmm.training.run; esmm.distributed.joining.run_helper()"
+_HELPER_PROGRAM = "import esmm.estimator, esmm.training.run; esmm.distributed.launch.run_helper()"
 _OUT_OF_MEMORY = "out of memory"  # A helper prints this before it stops for lack of memory.
 _started_early: list["subprocess.Popen[bytes]"] = []
 
@@ -38,13 +38,13 @@ def under_torchrun() -> Iterator[None]:
         yield
 
 
-def start_early(workers: int) -> None:
+def start_helpers_early(workers: int) -> None:
     """Launch the helpers ahead of the job, so that they import PyTorch while this process does."""
     if current_process_group().size == 1:
         _started_early.extend(_start_helper(workers) for _ in range(workers - 1))
 
 
-def together(workers: int, job: Callable[[], Result]) -> Result:
+def run_on_workers(workers: int, job: Callable[[], Result]) -> Result:
     """Run `job` in this process and in `workers - 1` helper processes.
 
     The processes find each other through a file, and communicate over the loopback interface.
@@ -186,7 +186,7 @@ def _initialized(process_group: ProcessGroup, **rendezvous: Any) -> Iterator[Non
     except RuntimeError as error:
         raise WorkerError(f"The workers could not meet: {error}") from None
     try:
-        with as_part_of(process_group), pooled_warnings(process_group):
+        with use_process_group(process_group), pooled_warnings(process_group):
             yield
     finally:
         distributed.destroy_process_group()
