@@ -24,6 +24,7 @@ from commands import esmm_command, python
 import esmm
 from esmm.data.log import Log
 from esmm.dataset.splits import Split
+from esmm.features.encoded import chunks
 from esmm.goals import FUNNEL
 from esmm.io.model_file import load_model
 from esmm.jit.threads import on_torch_threads
@@ -31,6 +32,8 @@ from esmm.metrics.evaluation import evaluation
 from esmm.metrics.outcomes import Outcomes
 from esmm.runtime.files import Scratch
 from esmm.settings import Settings
+from esmm.stages.forward import LOOK_UP, SCORE, Blocks, run
+from esmm.stages.torch_backend import TorchBackend
 from esmm.training.fitting import untrained
 from esmm.training.preparation import prepare
 from esmm.training.step import Trainer
@@ -200,6 +203,25 @@ class Bench:
             callers = {name: caller(model, size) for name, model in models.items()}
             self.race(f"model.predict, {size} rows of pandas", repeats=300, **callers)
 
+    def backends(self):
+        """Time the forward pass with the NumPy backend's kernels against PyTorch's operations."""
+        model = load_model(self.trained("esmm", "narrow", 2_000_000))
+        log = Log.open(self.log("narrow", 2_000_000, seed=1), Settings.of({}))
+        encoded = model.encoder.encode(next(log.batches(list(model.columns))), {})
+        in_pytorch = TorchBackend(model.architecture, model.weights)
+
+        @torch.inference_mode()
+        def with_pytorch(rows):
+            for chunk in chunks(rows.rows, 4096):
+                codes, numbers, slots = (torch.from_numpy(array[chunk]) for array in rows[:3])
+                blocks = Blocks(codes, numbers, slots, torch.zeros_like(slots), [], [])
+                run([*LOOK_UP, *SCORE], in_pytorch, blocks)
+
+        for size, repeats in ((1, 300), (200, 300), (100_000, 9)):
+            rows = encoded.take(np.arange(size))
+            ours, peer = partial(model.score, rows), partial(with_pytorch, rows)
+            self.race(f"the forward pass, {size:,} rows", ours, repeats, pytorch_backend=peer)
+
     def stages(self):
         settings, rows = Settings.of({}), 2_000_000
 
@@ -242,7 +264,7 @@ class Bench:
             runs.append(
                 {job: esmm_command(job, *arguments, "--quiet") for job, arguments in jobs.items()}
             )
-        for job, small, large in zip(jobs, *(run.values() for run in runs), strict=True):
+        for job, small, large in zip(jobs, *(of_size.values() for of_size in runs), strict=True):
             print(
                 f"{job}, 2M to 20M rows: {small.seconds:.1f} to {large.seconds:.1f} s "
                 f"({large.seconds / small.seconds:.1f}x), {small.private_gb:.2f} to "
@@ -251,7 +273,7 @@ class Bench:
 
 
 SIZES = [("narrow", 10_000), ("narrow", 2_000_000), ("wide", 200_000), ("lists", 200_000)]
-JOBS = ["start", "step", "epoch", "train", "predict", "python", "stages", "growth"]
+JOBS = ["start", "step", "epoch", "train", "predict", "python", "backends", "stages", "growth"]
 
 
 def main():

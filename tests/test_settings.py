@@ -65,7 +65,7 @@ def test_what_other_calls_would_ignore(shop, trained):
 
 
 def test_an_action_adds_esm2_to_the_default_comparison(carts, monkeypatch):
-    monkeypatch.setattr("esmm.comparison.OF_THE_PAPER", ("esmm",))
+    monkeypatch.setattr("esmm.comparison.PAPER_METHODS", ("esmm",))
     settings = {"preset": "paper", "hidden": 4, "quiet": True, **QUICK}
     result = esmm.compare(carts[:1000], carts[1000:], repeats=1, action="cart", **settings)
     assert list(result.to_dict()) == ["esmm", "esm2"]

@@ -1,7 +1,8 @@
 """The fitted encoder, which turns raw columns into blocks: id fields, numeric inputs and id lists.
 
 Each block is tagged with the role of its source column. The column's kind parses the cells, and the
-encoder maps the ids to codes and the numbers to normal scores.
+encoder maps the ids to integer codes and the numbers to normal scores: their quantiles in the
+training log, mapped to a standard normal.
 """
 
 from collections.abc import Mapping, Sequence
@@ -27,14 +28,14 @@ from esmm.kinds.graph import UNKNOWN as UNKNOWN
 from esmm.runtime.files import Scratch
 from esmm.runtime.threads import for_each
 
-OPEN_ENDED = 200  # a field with more values than this will meet new ones at scoring
+OPEN_ENDED = 200  # above this size a field is high-cardinality: expect unseen ids in scoring
 
 
 class TableKey(NamedTuple):
     """Fields with the same key share an embedding table."""
 
     is_list: bool
-    shared_side: int  # -1 where the ids lie in the impressions' own rows
+    shared_side: int  # the index of the side table that holds the lists, or -1 for other fields
     dim: int
 
 
@@ -45,11 +46,11 @@ class Field:
     role: Role
     aspect: Aspect
     dim: int
-    vocabulary: pa.Array  # "" stands for a missing value, and a null for a code that is free
+    vocabulary: pa.Array  # "" is the missing value; a null is an id that an update dropped
 
     @property
     def size(self) -> int:
-        """The number of codes, with the unknown one."""
+        """The number of codes, including code 0 for unknown ids."""
         return len(self.vocabulary) + 1
 
     @property
@@ -130,10 +131,10 @@ class Position:
     """The slots in which an impression can be shown."""
 
     column: str
-    slots: NDArray[np.float64]  # in order; each stands for the positions up to the next
+    slots: NDArray[np.float64]  # each slot's lowest position, in ascending order
 
     def apply(self, batch: Batch) -> NDArray[np.uint8]:
-        """Return each row's slot, which is the first where the batch gives no position."""
+        """Return each row's slot index. A row without a position gets the first slot."""
         if self.column not in batch.columns:
             return np.zeros(len(batch), np.uint8)
         shown = np.nan_to_num(numbers(batch[self.column]), nan=-np.inf)
@@ -142,7 +143,7 @@ class Position:
 
 @dataclass(frozen=True)
 class Encoder:
-    fields: Sequence[Field]  # in the order of their tables, so those with one id come first
+    fields: Sequence[Field]  # sorted by `TableKey`, so single-id fields come before lists
     scales: Sequence[Scale]  # one for each numeric input; a column's are consecutive
     time: Role | None
     position: Position | None
@@ -173,6 +174,7 @@ class Encoder:
 
     @cached_property
     def open_ended(self) -> NDArray[np.int64]:
+        """The indices in `singles` of the high-cardinality fields."""
         return np.flatnonzero([field.size > OPEN_ENDED for field in self.singles])
 
     @cached_property
@@ -190,6 +192,7 @@ class Encoder:
 
     @property
     def slots(self) -> int:
+        """The number of slots, which is 1 without a position column."""
         return len(self.position.slots) if self.position else 1
 
     @cached_property
@@ -206,9 +209,9 @@ class Encoder:
         shared: Mapping[TableKey, Ragged],
         values: Mapping[str, Values] | None = None,
     ) -> Encoded:
-        """Encode a batch, given the results of `encode_shared` and, if it was called, of `read`.
+        """Encode a batch. `shared` comes from `encode_shared`, and `values`, if given, from `read`.
 
-        A column that is neither a list nor a key may have one cell, which holds for all the rows.
+        A column with a single cell is broadcast to all rows, unless it is a list or a join key.
         """
         rows = len(batch)
         values = self.read(batch) if values is None else values
@@ -270,7 +273,7 @@ def _interpolated(
     """Do what `numpy.interp` does, whose search is several times slower on unsorted values."""
     below, last = np.zeros(len(values), np.uint32), len(knots) - 1
     left = last
-    while left > 1:  # all rows take each halving together, so that none waits for a branch
+    while left > 1:  # a branch-free binary search, one step at a time for all rows
         half = np.uint32(left // 2)
         for row in range(len(values)):
             below[row] += half * np.uint32(knots[below[row] + half] <= values[row])

@@ -1,7 +1,8 @@
 """The base class of the feature kinds, and the data that passes between a kind and the model.
 
-A kind turns one raw column into any of three sorts of block: id fields, numeric inputs and id
-lists. Everything after that works on the blocks, and asks the kind wherever it must know more.
+A kind parses one raw column into model inputs, called blocks. There are three sorts: id fields (one
+id in each row), numeric inputs and id lists. Later code works on the blocks, and gets anything else
+that it needs from the kind's attributes and methods.
 """
 
 from abc import ABC, abstractmethod
@@ -21,14 +22,14 @@ from esmm.data.profiling.profile import ColumnProfile
 from esmm.kinds.graph import Graph, IdField, ListEntries, Value
 from esmm.settings import DateOrder
 
-Aspect = str  # names one of a column's id fields, such as a time's "hour"
+Aspect = str  # names one of a column's id fields: "value" for its own ids, or a time's "hour"
 Times = NDArray[np.float64]  # Unix seconds, with NaN where a time is missing
 
 
 class Role(BaseModel):
     """How a model reads one column. Training decides it, and it is stored with the model.
 
-    A kind may add settings of its own, as further JSON values, and finds them in `model_extra`.
+    `Kind.configure` may return further keys with JSON values. Pydantic keeps them in `model_extra`.
     """
 
     model_config = ConfigDict(frozen=True, extra="allow")
@@ -44,7 +45,7 @@ class Role(BaseModel):
     separator: str = ""  # another character that separates them, such as a space
     weighted: bool = False  # a list's ids end in ":weight"
     decimal_comma: bool = False
-    numbered: bool = False  # the whole numbers are ids, so a word among them is an id too
+    numbered: bool = False  # the integers are ids, so text among them is an id, not an error
     date_order: TimeFormat | None = None
     relative: bool = False  # the times are seconds from an unknown start, and not dates
     durations_in_seconds: bool = True  # otherwise they are read as microseconds
@@ -53,7 +54,7 @@ class Role(BaseModel):
 class Values(NamedTuple):
     """What a kind reads from one batch of a column."""
 
-    ids: dict[Aspect, pa.Array | Distinct]  # an array is raw, and a `Distinct` is normalised
+    ids: dict[Aspect, pa.Array | Distinct]  # raw ids, or a `Distinct` of normalised ones
     numbers: NDArray[np.float32] | None = None  # [role.width, rows], with NaN where missing
     lists: Lists | None = None  # how `ids["value"]` is divided among the rows
 
@@ -68,14 +69,14 @@ class JsonValue(NamedTuple):
 
 
 class NumericKeys(NamedTuple):
-    """Those of a side table's keys that a numeric ONNX input can match."""
+    """The keys of a side table that can be represented in a numeric ONNX input."""
 
     texts: pa.Array
     numbers: NDArray[Any]  # each key as the input holds it
 
 
 class CheckSource(NamedTuple):
-    """What a kind makes its rows from, when an exported file is checked against its model."""
+    """Random values from which `Kind.check_input` builds test rows for an ONNX export."""
 
     rng: np.random.Generator
     ids: pa.Array  # an id from the column's vocabulary for each row
@@ -90,23 +91,29 @@ class Kind(ABC):
     """One sort of column. To add a kind, subclass this in a file and register it in `KINDS`.
 
     A kind has no state: whatever differs between its columns is in their `Role`.
+
+    Set `name` and at least one of `aspects` and `has_numbers`; a list kind sets `has_lists` and
+    `aspects = ("value",)`. Implement `detect` and the abstract methods. ONNX export also needs
+    `onnx_codes` for id fields and `onnx_lists` for lists, and `onnx_numbers` unless the input
+    already holds the numbers.
     """
 
     name: ClassVar[str]
-    setting: ClassVar[str | None] = None  # the setting by which a user names such columns
+    setting: ClassVar[str | None] = None  # the `Settings` field that requests it, such as "list"
 
     # The blocks that the kind gives.
     aspects: ClassVar[tuple[Aspect, ...]] = ()  # its id fields, which are the keys of `Values.ids`
     has_numbers: ClassVar[bool] = False
     has_lists: ClassVar[bool] = False  # its one field has a list of ids in each row
-    # If this is set, all ids are a `Distinct` of these values, the first of which is "" (missing).
+    # For a closed set of ids, such as hours: all of them, starting with "" (missing). `read` must
+    # then return a `Distinct` that indexes this array.
     fixed_ids: ClassVar[pa.Array | None] = None
 
     # What its values mean.
     is_time: ClassVar[bool] = False  # the raw values are points in time
     is_impression_time: ClassVar[bool] = False  # its `times` are the `now` of the other columns
     is_age: ClassVar[bool] = False  # the numbers are days before the impression's time
-    numbers_may_be_ids: ClassVar[bool] = False  # so a later value may lie far past training's
+    numbers_may_be_ids: ClassVar[bool] = False  # if so, new values may lie far past training's
 
     onnx_type: ClassVar[type[np.generic]] = np.object_  # `object_` is for strings
 
@@ -117,7 +124,10 @@ class Kind(ABC):
         return False
 
     def accepts(self, requested: "Kind", profile: ColumnProfile) -> bool:
-        """Whether this kind reads a column for which the user has requested a kind."""
+        """Whether this kind handles a column that the user flagged as `requested`.
+
+        It may differ from the requested kind: `Vector` handles lists named by `--numeric`.
+        """
         return requested is self
 
     def configure(
@@ -144,14 +154,14 @@ class Kind(ABC):
         raise NotImplementedError
 
     def unseen_limit(self, aspect: Aspect, known_ids: int) -> float | None:
-        """Return the share of unseen ids that is no sign of drift, or None for the usual rule."""
+        """Return the largest share of unseen ids that is not drift, or None for the default."""
         return None
 
     # Describing a column
 
     @abstractmethod
     def describe(self, role: Role, id_counts: Mapping[Aspect, int], *, has_numbers: bool) -> str:
-        """Say what the column was taken as, given the blocks of it that training kept."""
+        """Return the column's description in `esmm inspect`, given the blocks that were kept."""
 
     @abstractmethod
     def json_value(self, role: Role) -> JsonValue:
@@ -177,15 +187,15 @@ class Kind(ABC):
         raise NotImplementedError
 
     def onnx_keys(self, texts: pa.Array, role: Role) -> NumericKeys:
-        """Read a side table's keys as the input holds them, for an input that is no string."""
+        """Read a side table's keys as the input holds them, if `onnx_type` is not a string."""
         raise NotImplementedError
 
     @abstractmethod
     def check_input(self, role: Role, source: CheckSource) -> NDArray[Any]:
-        """Make up an ONNX input with known, unseen and missing values."""
+        """Generate an ONNX input that tests the export: known, unseen and missing values."""
 
     def check_column(self, values: NDArray[Any]) -> pa.Array:
-        """Return the column that means in Python what the input `values` means in ONNX."""
+        """Convert the result of `check_input` to the equivalent column for `predict`."""
         return pa.array(values)
 
     # What follows from the attributes above

@@ -18,8 +18,9 @@ from esmm.kinds.base import Aspect, CheckSource, JsonValue, Kind, Role, Times, V
 from esmm.kinds.number import Number, as_input
 from esmm.settings import DateOrder
 
-LONGEST = 5000
-MOSTLY = 0.9  # this share of the cells must have the usual length; the rest are refused by row
+LONGEST = 5000  # entries in a vector
+MOSTLY = 0.9  # this share of cells must have the most common length; others fail in `read`
+# Text that starts with a bracket and a number, or with a decimal, a separator and another number.
 _VECTOR_START = r"^\s*([\[{]\s*[-+.\d]|[-+]?\d*\.\d\S*?[|,\s]+[-+.\d])"
 
 
@@ -29,7 +30,7 @@ class Vector(Kind):
     onnx_type = np.float64
 
     def detect(self, name: str, profile: ColumnProfile) -> bool:
-        """Lists of whole numbers are taken as ids, unless the user calls them numeric."""
+        """Lists of whole numbers are taken as ids, unless `--numeric` names the column."""
         return not profile.in_list_of_records and _usual_length(profile, allow_whole=False) > 0
 
     def accepts(self, requested: Kind, profile: ColumnProfile) -> bool:
@@ -83,7 +84,7 @@ class _Cells(NamedTuple):
 
     lengths: NDArray[np.int64]  # [rows]; 0 where the cell is missing or empty
     entries: NDArray[np.float64]  # of all the lists, end to end
-    bad: NDArray[np.bool_]  # [rows]; true where the cell is no list of numbers
+    bad: NDArray[np.bool_]  # [rows]; true where the cell is not a list of numbers
 
     @classmethod
     def of(cls, column: Column) -> "_Cells":
@@ -112,7 +113,11 @@ def _parse(column: Column, length: int) -> tuple[NDArray[np.bool_], NDArray[np.f
 
 
 def _usual_length(profile: ColumnProfile, *, allow_whole: bool) -> int:
-    """Return the length of the column's vectors, or 0 if it does not hold vectors."""
+    """Return the length of the column's vectors, or 0 if it does not hold vectors.
+
+    With `allow_whole`, lists of integers count as vectors too.
+    """
+    # `profile.words` counts the cells that are present and not a single number.
     if not profile.first_cells or profile.words < MOSTLY * profile.filled:
         return 0
     column = Column("", profile.first_cells)

@@ -1,4 +1,4 @@
-"""The one way from raw columns to scores, for files, frames, HTTP requests and evaluation.
+"""Turns raw columns into scores. It is shared by files, frames, HTTP requests and evaluation.
 
 Each batch takes the same steps: it is joined with the side tables, encoded, sampled for the drift
 check, and scored by the model. Callers only build the batches and present the results.
@@ -38,9 +38,10 @@ class ScoredBatch(NamedTuple):
 
 
 class Pipeline:
-    """A model in use. It remembers recent rows, for the drift check, and the notices it gave.
+    """Scores raw rows with a model. It keeps recent rows for the drift check.
 
-    Threads may share a pipeline. `on_drift` is given each new drift warning about small batches.
+    Threads may share a pipeline. `on_drift` is called with each new drift warning about small
+    batches; a large log's warnings go to `progress.warn`.
     """
 
     def __init__(self, model: Model, on_drift: Callable[[str], None] = progress.warn) -> None:
@@ -53,7 +54,7 @@ class Pipeline:
 
     @cached_property
     def drift(self) -> DriftWatch:
-        """It pools the small batches that were scored lately."""
+        """The drift check, which collects recent small batches until it has enough rows."""
         return DriftWatch(self.model.drift_check)
 
     def encode(self, batch: Batch) -> Encoded:
@@ -70,8 +71,8 @@ class Pipeline:
         """Score one batch that has the model's columns, with the model's own side tables.
 
         Args:
-            given_lists: lists that take the place of the batch's, such as a request's context has.
-            is_request: whether the rows are one request, whose columns may well be constant.
+            given_lists: list columns that override the batch's, as from a request's context.
+            is_request: whether the rows are one request, in which a constant column is not drift.
         """
         encoded, sample = self._encode(batch, given_lists)
         self._note_first_slot(batch.columns.__contains__)
@@ -91,8 +92,8 @@ class Pipeline:
         """Score a log of any size, and yield what `present` makes of each batch, in order.
 
         Args:
-            settings: their `join` tables take the place of the model's own side tables.
-            present: it runs in the thread or worker process that scored the batch.
+            settings: any tables in `settings.join` replace the model's own side tables.
+            present: turns a scored batch into a result, in the thread or process that scored it.
             extra_columns: the log's columns that `present` needs, beside the model's.
             note_first_slot: whether to tell the user if the log lacks the position column.
         """
@@ -130,11 +131,12 @@ class Pipeline:
         )
 
     def _watch_drift(self, sample: Sample, *, is_request: bool = False) -> None:
-        """Small batches are pooled, and a loop over them is warned of each change once."""
+        """Add a small batch to the drift check, which reports each change only once."""
         for message in self.drift.add(sample, is_request=is_request):
             self._on_drift(message)
 
     def _note_first_slot(self, has_column: Callable[[str], object]) -> None:
+        """Say once that rows without the position column are scored in the first slot."""
         position = self.model.encoder.position
         if position is None or self._has_noted_first_slot or not progress.is_shown():
             return

@@ -1,8 +1,11 @@
 """The forward pass, from encoded rows to probabilities. Training, scoring and ONNX all run it.
 
-It is a sequence of stages. Each reads some named blocks of a batch, and adds others. Stages use
+It is a sequence of stages. Each reads some arrays of a `Blocks`, and fills in others. Stages use
 only array functions that NumPy and PyTorch share, and leave five operations to a `Backend`: NumPy
 has Numba kernels for them, and PyTorch has differentiable tensor operations.
+
+In shapes, `goals` are the tasks (click, conversion), `members` are the ensemble's networks, and
+`outputs` are the scores (pctr, pcvr, pctcvr).
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -26,25 +29,25 @@ LOWEST_LOGIT = -700  # so that exp stays finite in double precision
 class Blocks:
     """A batch on its way through the stages. Embeddings are [members, rows, width]."""
 
-    # The encoder gives these.
+    # The inputs. The encoder gives all but `folds`.
     codes: Array  # [rows, fields with one id]
     normal_scores: Array  # [rows, numbers], NaN where missing
-    slots: Array  # [rows]
-    folds: Array  # [rows], each row's table of target statistics
-    lists: list[Any]  # for each table of lists, its ids and their weights
+    slots: Array  # [rows], the display position, from 0
+    folds: Array  # [rows], which fold's target statistics each row uses; 0 in scoring
+    lists: list[Any]  # for each embedding table of list fields, the codes and their weights
     list_totals: list[Array]  # for each table of lists, each list's total weight, [rows, fields]
 
     # The stages add these.
     statistics: list[Array] = field(default_factory=list)  # each [rows, width]
-    offsets: Array = None  # [goals, rows], the logits that the network adds to
+    offsets: Array = None  # [goals, rows], the additive model's logits plus the position term
     numeric_inputs: Array = None  # [rows, width]
     id_embeddings: list[Array] | None = None
     list_embeddings: list[Array] | None = None
     logits: Sequence[Array] = ()  # for each goal, [members, rows]
-    extra_head: Array = None  # what some methods' networks give their loss besides the logits
+    extra_head: Array = None  # a further network output, which only some methods' losses use
     probabilities: Array = None  # [outputs, rows]
 
-    # In training, only so many of the first rows may need the logits of the later goals.
+    # If training sets this to N, the CVR tower runs on only the first N rows, to save time.
     leading_rows: int | None = None
 
     @property
@@ -61,7 +64,13 @@ class Blocks:
         mean: bool,
         take: Callable[[NDArray[Any]], Array] | None = None,
     ) -> "Blocks":
-        """Select `rows`, with `take` if it is given. Only training gives all rows' `folds`."""
+        """Make a batch from `rows` of `encoded`.
+
+        Args:
+            folds: the fold of every row of `encoded`. Only training gives it.
+            mean: whether to scale each list's weights to add up to one, for mean pooling.
+            take: selects `rows` from an array, in place of NumPy's `take`.
+        """
         take = take or (lambda array: array.take(rows, axis=0))
         taken = [table.take(rows, mean=mean) for table in encoded.lists]
         return cls(
@@ -86,10 +95,10 @@ class Backend(Protocol):
 
     @property
     def calibration(self) -> Array:
-        """[goals, 3]: the weights of the network's logit and of the offset, and a bias."""
+        """[goals, 3]: the weights of (logit - offset) and of the offset, and a bias."""
 
     def look_up_statistics(self, blocks: Blocks) -> tuple[Array, Array, Array]:
-        """See `TargetStatistics.look_up`."""
+        """Return the towers' extra inputs, the additive logits and each id's embedding row."""
 
     def embed_ids(self, codes: Array) -> list[Array]: ...
 
@@ -112,7 +121,7 @@ def additive_model(backend: Backend, blocks: Blocks) -> None:
         shape = len(architecture.goals), codes.shape[0]
         blocks.offsets = backend.xp.zeros(shape, dtype=backend.xp.float32, device=codes.device)
         return
-    # From here on, a code is the id's row among its field's embeddings.
+    # This replaces each vocabulary code by an embedding row, since rare ids have none of their own.
     inputs, blocks.offsets, blocks.codes = backend.look_up_statistics(blocks)
     blocks.statistics.append(inputs)
 
@@ -139,7 +148,7 @@ def position(backend: Backend, blocks: Blocks) -> None:
 
 
 def embeddings(backend: Backend, blocks: Blocks) -> None:
-    """Look up and pool the embeddings, unless the caller has done that itself."""
+    """Look up and pool the embeddings, unless a training step has already filled them in."""
     if blocks.id_embeddings is None:
         blocks.id_embeddings = backend.embed_ids(blocks.codes)
     if blocks.list_embeddings is None:
@@ -156,7 +165,7 @@ def network(backend: Backend, blocks: Blocks) -> None:
 
 
 def probabilities(backend: Backend, blocks: Blocks) -> None:
-    """Calibrate the logits, average the members, and multiply the rates along the funnel."""
+    """Calibrate the logits, average the rates over the ensemble, and form pCTR * pCVR."""
     xp, architecture = backend.xp, backend.architecture
     # In double precision, equal logits give equal scores wherever in a batch they stand.
     logits = xp.asarray(xp.stack(blocks.logits), dtype=xp.float64)  # [goals, members, rows]
@@ -167,10 +176,11 @@ def probabilities(backend: Backend, blocks: Blocks) -> None:
     blocks.probabilities = xp.asarray(xp.stack(products), dtype=xp.float32)
 
 
-# These stages have no trained weights, so a CPU runs them in NumPy even while it trains.
+# These stages need no gradients, so on a CPU they run in NumPy even during training.
 LOOK_UP: tuple[Stage, ...] = (additive_model, numeric_inputs)
-# The loss is taken after these.
+# These follow LOOK_UP. Training computes the loss from their logits.
 LOGITS: tuple[Stage, ...] = (position, embeddings, network)
+# Scoring runs LOOK_UP and then these.
 SCORE: tuple[Stage, ...] = (*LOGITS, probabilities)
 
 

@@ -36,8 +36,10 @@ from esmm.training.update.statistics import continue_statistics
 
 @dataclass(frozen=True)
 class Summary:
-    funnel: Funnel
-    columns: dict[str, str]
+    """What `esmm train` prints, and `ESMM.summary_` holds."""
+
+    funnel: Funnel  # the counts of impressions, clicks and conversions
+    columns: dict[str, str]  # how each column was read
     history: History
     validation: Evaluation
     seconds: float
@@ -68,6 +70,7 @@ def run(
         stages.unpack_encoding,
     )
     encoder, dataset = prepared.encoder, prepared.dataset
+    # For an update: check the new rows, and get the rates that the old model predicts for them.
     expected = expected_rates(old, prepared, settings) if old else None
     statistics = checkpoints.stage(
         "statistics",
@@ -79,13 +82,15 @@ def run(
     )
 
     def start(settings: Settings) -> Trainable:
+        """Build the initial network. `fit` may call this with several candidate settings."""
         trainable = untrained(prepared, statistics, settings)
         return with_weights_of(old, trainable) if old else trainable
 
     model, history, metrics = fit(start, dataset, valid, settings, checkpoints, expected)
+    # The drift check's baseline: each column's usual share of unseen or missing values.
     if valid:
         model.record.unseen_or_missing_shares = unusable_shares(encoder, valid.features).tolist()
-    elif old:  # one day's folds say less than the first log's did
+    elif old:  # an update's few rows would give a worse estimate than the first log's
         model.record.unseen_or_missing_shares = old.record.unseen_or_missing_shares
     else:
         model.record.unseen_or_missing_shares = usual_unusable_shares(
@@ -104,7 +109,7 @@ def prepare_to_train(
     log: Log, settings: Settings, scratch: Scratch, old: Model | None = None
 ) -> tuple[Prepared, Dataset | None]:
     """Encode the log and any --valid rows, or raise DataError if no model can be trained."""
-    device_of(settings)  # a device that is absent should stop the run before the log is read
+    device_of(settings)  # raises if the device is unavailable, before the log is read
     valid = None if settings.valid is None else labeller_for(settings.valid, settings)
     if old:
         prepared = prepare_update(old, log, settings, scratch)
@@ -115,7 +120,7 @@ def prepare_to_train(
         progress.notice(prepared.column_table())
     if valid is None:
         return prepared, None
-    if prepared.chosen:  # settings that the training log decided
+    if prepared.chosen:  # settings inferred from the training log's event times
         valid = labeller_for(settings.valid, settings.model_copy(update=prepared.chosen))
     held_out = encode_labelled(
         prepared.encoder, prepared.sides, valid, scratch, prepared.dataset.funnel.ctr
