@@ -35,6 +35,7 @@ def test_outcomes_that_mark_only_some_positives(advice, rows, share):
         "opened_at": (log.time + pd.to_timedelta(seconds.round(), "s")).where(marked),
         "coupon": np.where((log.conversion == 1) & (rng.random(rows) < share + 0.1), "SAVE", None),
         "stray": (marked | (rng.random(rows) < share / 200)).astype(int),
+        "noisy": np.where(rng.random(rows) < np.where(log.click, 0.9, 0.03), seconds, np.nan),
         "dismissed": np.where((log.click == 0) & (rng.random(rows) < 0.5), "x", None),
     }
     assert advice(log.assign(**outcomes)) == sorted(f"--ignore {name}" for name in outcomes)

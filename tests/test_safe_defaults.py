@@ -85,6 +85,55 @@ def test_a_real_change_of_base_rate_is_followed(days, click, conversion, setting
     assert ratios(model, shifted(next_week(28), True, click, conversion)) == RIGHT
 
 
+@pytest.mark.parametrize(("soonest", "latest"), [(2.4, 5.6), (3, 3)])
+def test_conversions_that_never_come_at_once_are_pending_too(soonest, latest):
+    log = impressions(40_000)
+    delay = pd.to_timedelta(np.random.default_rng(0).uniform(soonest, latest, len(log)), "D")
+    with pytest.warns(esmm.DataWarning, match="probably still pending"):
+        model = train(log.assign(conversion=log.conversion * (log.time + delay < log.time.max())))
+    assert ratios(model, next_week(21)) == RIGHT
+
+
+@pytest.mark.parametrize("mean_days", [0.01, 2])
+def test_a_conversion_table_that_ends_before_the_impressions(mean_days):
+    log, orders = with_orders(with_delays(impressions(40_000), mean_days))
+    orders = orders[orders.converted_at < log.time.max() - pd.Timedelta(days=3)]
+    with pytest.warns(esmm.DataWarning, match=r"3\.0 days"):
+        model = train(log, conversions=(orders, "id"))
+    assert ratios(model, next_week(21)) == RIGHT
+
+
+def test_clicks_that_end_before_the_impressions_stop_training():
+    log = impressions(10_000)
+    log.loc[log.time > log.time.max() - pd.Timedelta(days=3), ["click", "conversion"]] = 0
+    with pytest.raises(esmm.DataError, match=r"last 3\.0 days .* next to no clicks"):
+        train(log)
+
+
+@pytest.mark.parametrize("dated", [["time", "converted_at"], ["time"], ["converted_at"]])
+def test_times_that_are_only_dates(dated):
+    log = with_delays(impressions(40_000), mean_days=1.5)
+    log = log.assign(**{name: log[name].dt.floor("D") for name in dated})
+    assert ratios(train(log, converted_at="converted_at"), next_week(21)) == RIGHT
+
+
+def test_a_later_conversion_table_may_call_its_time_something_else():
+    log, orders = with_orders(with_delays(impressions(5000), mean_days=2))
+    model = train(log, conversions=(orders, "id"), epochs=1)
+    log, orders = with_orders(with_delays(impressions(5000, seed=1), mean_days=2))
+    renamed = orders.rename(columns={"converted_at": "paid_at"})
+    same, other = (model.evaluate(log, conversions=(table, "id")) for table in (orders, renamed))
+    assert same == other
+    assert same.ctcvr.rows < same.ctr.rows
+
+
+def test_a_weekends_lower_conversions_are_not_pending():
+    log = impressions(100_000, days=28)
+    train(
+        shifted(log, log.time.dt.day_of_week > 4, conversion=-0.5), epochs=1
+    )  # a warning would fail
+
+
 def times_beside(log):
     rng, user = np.random.default_rng(0), pd.factorize(log.user)[0]
     days = pd.to_timedelta(rng.uniform(0, 900, (2, len(log))).ravel(), "D").round("s")
@@ -144,10 +193,11 @@ def test_identical_rows_are_ordinary_in_a_log_of_few_columns():
     assert np.corrcoef(scores(fit(log, members=1), log)[:, 0], rates[pair])[0, 1] > 0.8
 
 
-def test_new_users_are_not_taken_for_the_bots_that_fill_a_log():
+@pytest.mark.parametrize("bots", [3, 40])
+def test_new_users_are_not_taken_for_the_bots_that_fill_a_log(bots):
     log, rng = impressions(40_000), np.random.default_rng(0)
     is_bot = rng.random(len(log)) < 0.4
-    log.loc[is_bot, "user"] = rng.choice(["b1", "b2", "b3"], is_bot.sum())
+    log.loc[is_bot, "user"] = rng.choice([f"b{n}" for n in range(bots)], is_bot.sum())
     log.loc[is_bot, TRUTH] = 0.9, 0.002
     model = train(with_labels(log))
     with pytest.warns(esmm.DataWarning, match="'user' is unseen"):

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from helpers import needs_gpu
+from helpers import labelled, needs_gpu
 
 import esmm
 from esmm.data.log import Log
@@ -55,7 +55,10 @@ def test_a_gpus_way_to_a_step_gives_the_kernels_gradients(device):
 
 def test_ids_are_hidden_at_the_unseen_rate():
     found, settings = prepared(
-        esmm.simulate(5000, users=900, items=50)[0], members=1, statistics=False, unseen_rate=0.4
+        labelled(5000, user_id=[f"u{n}" for n in range(900)], item="abc"),
+        members=1,
+        statistics=False,
+        unseen_rate=0.4,
     )
     trainer, fields = (
         Trainer(untrained(found, None, settings), found.dataset),

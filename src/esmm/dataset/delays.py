@@ -28,6 +28,7 @@ class Delays(NamedTuple):
     def within(self, ages: NDArray[np.float64]) -> NDArray[np.float32]:
         """The CDF at `ages`. It is exactly 1 only for ages that reach the window or are unknown."""
         fresh = np.interp(ages, self.window * _EDGES, self.shares).clip(LEAST, 1 - LEAST)
+        fresh[ages < 0] = LEAST  # the row is later than the last recorded event
         return np.where(ages < self.window, fresh, 1).astype(np.float32)
 
 

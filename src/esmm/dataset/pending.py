@@ -12,6 +12,7 @@ from esmm.data.parsing.times import DAY
 from esmm.dataset.dataset import Dataset
 from esmm.dataset.delays import LEAST
 from esmm.dataset.timeline import (
+    COLLAPSE,
     STEP_COST,
     AgeBins,
     Floats,
@@ -31,24 +32,38 @@ SHORTEST_LOG = 2 * DAY  # in a shorter log, a fall can't be told from the time o
 SETTLED = 0.99  # a row that has had this much of its chance to convert counts as mature
 LEAST_LOSS = 0.1  # a smaller fall in the youngest rows' rate is ignored
 SHARED_FALL = 0.25  # the fall is real if the parent's rate shows this much of it, on the log scale
+WEEKLY_FALL = 0.5  # it is the weekdays' effect if the same days of the week before show this much
 DELAY_COST = 8  # in deviance, as the other shapes' costs are
 
 
-def with_pending_conversions(dataset: Dataset, window: float, scratch: Scratch) -> Dataset:
-    """Estimate each row's maturity from a recent fall in the delayed goal's rate, if it has one."""
+def with_pending_conversions(
+    dataset: Dataset, window: float, scratch: Scratch, *, are_prompt: bool
+) -> Dataset:
+    """Estimate each row's maturity from a recent fall in the delayed goal's rate, if it has one.
+
+    Where the events are known to be prompt, a fall is real unless they stop altogether.
+    """
     time = dataset.labels.time
     end, span = end_and_span(time)
     if span < SHORTEST_LOG or (index := delayed_goal(dataset.goals)) is None:
         return dataset
     width = min(window, 2 / 3 * span) / BINS_IN_WINDOW
     bins = AgeBins(end, width, int(min(WINDOWS * BINS_IN_WINDOW, np.ceil(span / width))))
-    if (seen := _recent_fall(*_counts_by_age(dataset, index, bins))) is None:
+    trials, positives = _counts_by_age(dataset, index, bins)
+    seen = _recent_fall(trials, positives)
+    if seen is None or (are_prompt and seen[0] > COLLAPSE):
         return dataset
     goal, parent_name = dataset.goals[index], "impression"
     if goal.parent is not None:
         parent_name = dataset.goals[goal.parent].name
-        if _shares_fall(seen, *_counts_by_age(dataset, goal.parent, bins)):
+        parent_trials, parent_positives = _counts_by_age(dataset, goal.parent, bins)
+        if _shares_fall(seen, parent_trials, parent_positives, SHARED_FALL):
             return dataset
+    week = round(7 * DAY / width)
+    if bins.size >= week + 2 * BINS_IN_WINDOW - 1 and _shares_fall(
+        seen[:-week], trials[week:], positives[week:], WEEKLY_FALL
+    ):
+        return dataset
 
     seen[seen > SETTLED] = 1
     progress.warn(
@@ -67,6 +82,19 @@ def with_pending_conversions(dataset: Dataset, window: float, scratch: Scratch) 
     return replace(dataset, maturity=written(pieces, scratch))
 
 
+def days_without_clicks(dataset: Dataset) -> float:
+    """For how many of its last days the log has next to no clicks."""
+    end, span = end_and_span(dataset.labels.time)
+    if span < SHORTEST_LOG:
+        return 0
+    bins = AgeBins(end, span / (WINDOWS * BINS_IN_WINDOW), WINDOWS * BINS_IN_WINDOW)
+    trials, positives = _counts_by_age(dataset, 0, bins)
+    if not positives.any():
+        return 0
+    best = best_shape(trials, positives, list(steps(trials, positives)))
+    return best.length * bins.width / DAY if best.factors[0] < COLLAPSE else 0
+
+
 def _counts_by_age(dataset: Dataset, goal: int, bins: AgeBins) -> Floats:
     """A goal's trials and positives, [2, bins], in units of a typical click's weight."""
     labels, parent, counts = dataset.labels, dataset.goals[goal].parent, np.zeros((2, bins.size))
@@ -78,14 +106,15 @@ def _counts_by_age(dataset: Dataset, goal: int, bins: AgeBins) -> Floats:
     return counts * dataset.funnel.clicks / (dataset.funnel.click_weight or 1)
 
 
-def _shares_fall(factors: Floats, trials: Floats, positives: Floats) -> bool:
+def _shares_fall(factors: Floats, trials: Floats, positives: Floats, share: float) -> bool:
     """Whether this rate, too, is clearly lower in the bins where `factors` are below 1."""
     falls, earlier = -np.log(factors), slice(BINS_IN_WINDOW, None)
-    weights = falls / falls.max()
+    weights = falls.clip(0, 1) / falls.clip(0, 1).max()
     observed = weights @ positives + 0.5
-    expected = weights @ trials * positives[earlier].sum() / trials[earlier].sum() + 0.5
-    standard_error = np.sqrt(1 / expected + 1 / positives[earlier].sum())
-    least = max(SHARED_FALL * np.average(falls, weights=weights), 3 * standard_error)
+    earlier_positives = positives[earlier].sum() + 0.5
+    expected = weights @ trials * earlier_positives / (trials[earlier].sum() + 1) + 0.5
+    standard_error = np.sqrt(1 / expected + 1 / earlier_positives)
+    least = max(share * np.average(falls, weights=weights), 2 * standard_error)
     return bool(np.log(expected / observed) > least)
 
 
@@ -101,11 +130,17 @@ def _recent_fall(trials: Floats, positives: Floats) -> Floats | None:
         for share in np.linspace(0.2, 1, 5)  # the share of events that don't come at once
         for mean in np.geomspace(0.3, BINS_IN_WINDOW / 2, 16)
     ]
+    # No event comes sooner than `soonest`, as where an order counts only once it has shipped.
+    ramps = [
+        Shape(STEP_COST, ((ages - soonest) / (latest - soonest)).clip(0.01, 1), BINS_IN_WINDOW)
+        for latest in range(2, BINS_IN_WINDOW + 1)
+        for soonest in range(latest - 1)
+    ]
     long_slides = [
         Shape(STEP_COST, np.exp(-depth * np.maximum(1 - ages / length, 0)), length)
         for length in range(BINS_IN_WINDOW + 1, len(ages))
         for depth in (0.25, 0.5, 1, 1.5)
     ]
-    best = best_shape(trials, positives, [*delays, *long_slides, *steps(trials, positives)])
+    best = best_shape(trials, positives, [*delays, *ramps, *long_slides, *steps(trials, positives)])
     is_recent_fall = best.length <= BINS_IN_WINDOW and best.factors[0] < 1 - LEAST_LOSS
     return best.factors if is_recent_fall else None

@@ -11,6 +11,7 @@ from esmm.data.parsing.times import last_time
 SAMPLE_ROWS = 100_000
 # The deviance that a shape must gain over a constant rate. A step costs more, as many are tried.
 TREND_COST, STEP_COST = 8, 13
+COLLAPSE = 0.1  # a rate that falls below this share of its level has lost its labels
 
 Floats = NDArray[np.float64]
 

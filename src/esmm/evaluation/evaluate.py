@@ -11,6 +11,7 @@ from esmm.evaluation.slices import Grouper, Slicer, Sorter
 from esmm.evaluation.slots import at_first_slot, slot_column, slot_of_rates
 from esmm.features.encoder import Position
 from esmm.features.store import ArrayFiles
+from esmm.impressions.events import has_event_times
 from esmm.impressions.funnel import Labels
 from esmm.impressions.labels import Labeller
 from esmm.kinds import Role, is_shared
@@ -159,6 +160,8 @@ def fitted_to(
             if events.table is None:  # a frame that must be given again, as the labeller will say
                 continue
             table = Log.open(events.table, settings, "the event table")
+            if not table.names.find(column) and has_event_times(table, events, time):
+                continue
         if not table.names.find(column):
             progress.notice(f"{table.name} has no column {column!r}, so {consequence}.")
             settings = settings.model_copy(update={name: None})

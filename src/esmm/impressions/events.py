@@ -127,8 +127,14 @@ def _time_of(
     """The events' time column, and whether it has a time of day."""
     key_columns = {table.require(name) for name in key}
     columns = [name for name in table.columns if name not in key_columns | table.from_folders]
+    if named and not table.names.find(named):
+        # A model keeps the name from its training table, and a later table may use another.
+        role, has_clock = _time_of(table, time, key, None)
+        if role is None:
+            table.require(named, "It is the time of the conversion, as --converted-at names it. ")
+        return role, has_clock
     if named:
-        columns = [table.require(named, "--converted-at names it. ")]
+        columns = [table.require(named)]
     profiles = profile_columns(table, columns) if time else {}
     namesake = table.names.find(named or time.name) if time else None
     roles = {
@@ -168,3 +174,8 @@ def _keyed(
 
     columns = list(dict.fromkeys([*key, *([time.name] if time else [])]))
     return log.map("Matching events", keyed, columns)
+
+
+def has_event_times(table: Log, source: KeyedTable, time: Role | None) -> bool:
+    """Whether an event table has one evident time column."""
+    return _time_of(table, time, source.keys, None)[0] is not None

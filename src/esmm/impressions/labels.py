@@ -31,6 +31,8 @@ LARGEST_WEIGHT = 1e15  # so that sums of weights stay finite in float32
 LEAST_PENDING = 0.005
 SHORT_WINDOWS, LONG_WINDOWS = (1, 3), (7, 14, 30, 60, 90)  # days
 COVERED = 0.95  # the share of conversions that a window should cover
+# Events have stopped being recorded if none came for this long, and as long before had this many.
+SHORTEST_SILENCE, LEAST_MISSED = DAY / 2, 20
 _WORDS = {"yes": 1.0, "y": 1.0, "t": 1.0, "no": 0.0, "n": 0.0, "f": 0.0}
 _ADVICE = "Use 0 and 1, true and false, or yes and no."
 _NO_LABEL = f"is not a label. {_ADVICE}"
@@ -156,7 +158,8 @@ class Labeller:
             happened[index] = positive[index] = marked
             if goal.delayed and self.settings.converted_at:
                 marked, event_time = self._timed(batch, goal, marked, event_time, time)
-                delay[:] = np.maximum(event_time - time, 0)
+                # An event that has only a date is taken to be at noon.
+                delay[:] = np.maximum(event_time + DAY / 2 * (event_time % DAY == 0) - time, 0)
                 is_late = (delay > self.settings.window_seconds) | (event_time > self.as_of)
                 funnel.late_conversions += int((marked & is_late).sum())
                 happened[index], positive[index] = marked, marked & ~is_late
@@ -187,11 +190,7 @@ class Labeller:
             )
         self._report_missing_parents()
         if self.settings.converted_at and (delayed := delayed_goal(self.goals)) is not None:
-            if np.isinf(self.as_of):
-                last, is_positive = last_time(labels.time), labels.positive[:, delayed]
-                shown = labels.time[is_positive]
-                event_times = (shown + labels.delay[is_positive])[shown <= last].round()
-                self.end = float(np.nanmax(event_times, initial=last))
+            self.end = self._end_of_events(labels, delayed)
             late, counted = self.funnel.late_conversions, self.funnel.positives[delayed]
             is_many = 0 < counted < COVERED * (counted + late) and self._has_default_cutoff
             (progress.warn if is_many else progress.notice)(
@@ -204,6 +203,28 @@ class Labeller:
                 f"{self.log.name} is taken to hold {kept:g} of its unclicked rows. For a full log, "
                 "give --unclicked-kept 1."
             )
+
+    def _end_of_events(self, labels: Labels, goal: int) -> float:
+        """Until when the delayed goal's events were recorded."""
+        last, is_positive = last_time(labels.time), labels.positive[:, goal]
+        shown = labels.time[is_positive]
+        times = (shown + labels.delay[is_positive])[shown <= last].round()
+        if not len(times := times[~np.isnan(times)]):
+            return last if np.isinf(self.as_of) else self.as_of
+        latest = float(times.max())
+        if np.mean(times % DAY == DAY / 2) > 0.5:  # they are dates, so their last day is whole
+            latest = (latest // DAY + 1) * DAY
+        if np.isfinite(self.as_of):
+            return max(self.as_of, latest) if latest % DAY == 0 else self.as_of
+        silence = last - latest
+        if silence < SHORTEST_SILENCE or np.count_nonzero(times > latest - silence) < LEAST_MISSED:
+            return max(last, latest)
+        progress.warn(
+            f"{self.log.name}: the {self.goals[goal].plural} end {silence / DAY:.1f} days before "
+            "the impressions do, so later ones are taken as not recorded yet. If they were "
+            "recorded and none came, give the time of the labels with --as-of."
+        )
+        return latest
 
     def _report_missing_parents(self) -> None:
         for goal, count in zip(self.goals, self.funnel.without_parent, strict=True):

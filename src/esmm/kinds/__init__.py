@@ -1,7 +1,7 @@
 """The feature kinds. Each says, in one file, how one sort of column becomes features.
 
 To add a kind, subclass `Kind` (see base.py) and list it in `KINDS`. No code outside this package
-knows a kind by its name.
+branches on a column's kind.
 """
 
 from collections.abc import Sequence

@@ -14,7 +14,9 @@ BINS, FEW_VALUES = 32, 40
 LEAST_IN_RANGE = (
     10  # distinct values in a range; fewer may be a few users' ids, written as numbers.
 )
-RARE = 0.02  # of the negatives
+# The share of the negatives that may depart from a column's usual value, through tracking noise. It
+# is smaller for a column of few values, which may well be a strong and honest flag.
+RARE, RARE_FOR_A_FLAG = 0.1, 0.02
 DECISIVE_RATIO, RULING_OUT_RATIO = 200, 30
 _QUANTILES = np.linspace(0, 1, 51)  # of the positives' values, between which ranges are tried
 
@@ -42,7 +44,7 @@ class _Thresholds(NamedTuple):
 # It must not be tiny either: a small placement whose every impression counts as a click is honest.
 _FOR_ANY_VALUES = _Thresholds(0.98, 0.9, 8, 0.02)
 # An outcome has one value, such as 0 or empty, wherever nothing happened. That is a single test.
-_FOR_DEPARTURES = _Thresholds(0.85, 0.5, 6, 0)
+_FOR_DEPARTURES = _Thresholds(0.8, 0.5, 6, 0)
 
 
 class _Counts:
@@ -124,11 +126,14 @@ def _separation(sample: Sample, counts: _Counts, *, is_ordered: bool) -> str | N
 def _implication(sample: Sample, counts: _Counts, *, is_ordered: bool) -> str | None:
     usual = counts.rows[:, 0].argmax()
     departures = counts.totals - counts.rows[usual]
-    if departures[0] < RARE * counts.totals[0] and counts.imply(departures, _FOR_DEPARTURES):
+    has_few = len(counts.values) <= FEW_VALUES
+    most_departing = RARE_FOR_A_FLAG if has_few else RARE
+    if departures[0] < most_departing * counts.totals[0] and counts.imply(
+        departures, _FOR_DEPARTURES
+    ):
         implying = departures
     else:
         # In a column of many ids, a few that always click are bots or regulars, and no outcomes.
-        has_few = len(counts.values) <= FEW_VALUES
         sets = counts.rows if has_few else counts.rows[counts.values == MISSING]
         if is_ordered:
             sets = np.vstack([sets, _ranges(counts, 1 if has_few else LEAST_IN_RANGE)])

@@ -10,7 +10,7 @@ from esmm.data.log import Log
 from esmm.data.parsing.columns import Names
 from esmm.dataset.dataset import Dataset, encode_dataset
 from esmm.dataset.folds import with_folds, without_passing_ids
-from esmm.dataset.pending import with_pending_conversions
+from esmm.dataset.pending import days_without_clicks, with_pending_conversions
 from esmm.display.tables import Table
 from esmm.errors import SettingsError
 from esmm.features.encoder import Encoder
@@ -68,6 +68,11 @@ class Prepared:
             return f"{self.name} has {funnel.rows} rows, and training needs {LEAST_ROWS} or more."
         if not self.encoder.roles:
             return f"{self.name} has no column that can be a feature. {self.column_table()}"
+        if days := days_without_clicks(self.dataset):
+            return (
+                f"The last {days:.1f} days of {self.name} have next to no clicks, so their labels "
+                "are probably missing. Add those labels, or leave those rows out."
+            )
         if self.leaks:
             return leaks_message(self.name, self.leaks, has_delays=bool(self.dataset.delays))
         return None
@@ -125,9 +130,11 @@ def prepare(log: Log, settings: Settings, scratch: Scratch) -> Prepared:
         progress.notice(
             f"No row is as old as the window, so pCVR covers only the first {oldest / 3600:,.0f} h."
         )
-    has_prompt_events = (events := labeller.events.get("conversion")) and events.time_column
-    if not (dataset.delays or has_prompt_events or leaks):
-        dataset = with_pending_conversions(dataset, settings.window_seconds, scratch)
+    if not (dataset.delays or leaks):
+        events = labeller.events.get("conversion")
+        are_prompt = events is not None and events.time_column is not None
+        window = settings.window_seconds
+        dataset = with_pending_conversions(dataset, window, scratch, are_prompt=are_prompt)
     learned = learned_from(dataset, labeller, dataset.group, encoder=encoder)
     return Prepared(
         log.name, encoder, sides, dataset, learned, left_out, leaks, bool(settings.action), chosen

@@ -20,7 +20,7 @@ SAMPLE_ROWS = 100_000
 PAIRED_ROWS = 3000  # that are scored both with their id and without it
 HIDDEN_WEIGHT = 0.01  # rows that truly have an unseen id are the better guide, where there are any
 MOST_ROUNDS, SETTLED = 4, 0.05
-HEAVY = 30  # times the mean id's rows
+HEAVY = 8  # times the mean id's rows
 LEAST_PAIRS, NEARLY_ALWAYS = 50, 0.95
 
 Floats = NDArray[np.float64]
@@ -78,7 +78,7 @@ def unseen_coefficients(
 def _likeness_to_new_ids(
     statistics: TargetStatistics, dataset: Dataset, field: int, rows: Rows
 ) -> Floats:
-    """Each row's weight. An id counts at most as an average one, however many rows it has."""
+    """Each row's weight. An id counts at most as an average one, and a heavy id hardly at all."""
     start, size = statistics.terms.starts[field], statistics.terms.sizes[field]
     # The table holds (log1p(count) - a constant) / 3, for each value and fold.
     log_counts = statistics.target_encodings[start : start + size, :, -1]
@@ -87,7 +87,9 @@ def _likeness_to_new_ids(
     # To a row, a value that no other fold has is unseen: it has a count of none.
     is_unseen = log_counts[codes, folds] == log_counts[UNKNOWN, folds]
     mean = counts.sum() / max(np.count_nonzero(counts), 1)
-    return np.where(is_unseen, 1, HIDDEN_WEIGHT * mean / np.maximum(counts[codes], mean + 1e-9))
+    per_row = mean / np.maximum(counts[codes], mean + 1e-9)
+    per_row[counts[codes] > HEAVY * mean] *= HIDDEN_WEIGHT
+    return np.where(is_unseen, 1, HIDDEN_WEIGHT * per_row)
 
 
 def _importance_sample(rows: Rows, weights: Floats) -> tuple[Rows, Floats]:

@@ -33,7 +33,8 @@ def expected_rates(old: Model, prepared: Prepared, settings: Settings) -> dict[i
             raise DataError(
                 f"The new rows of {name} have about {observed:,.0f} {task.goal.plural} where the "
                 f"model expects {expected:,.0f}. Check the labels and the weights, and keep the "
-                "old model meanwhile. If the rates have truly changed, train without --init."
+                "old model meanwhile. If conversions come late or the rates have truly changed, "
+                "train without --init, and give any conversion times with --converted-at."
             )
     if leaks := find_leaks(encoder, dataset, Names(settings.trust)):
         raise DataError(leaks_message(name, leaks, can_ignore=False))
