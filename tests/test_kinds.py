@@ -88,7 +88,7 @@ class Angle(Kind):
         radians = graph.Mul(graph.Unsqueeze(raw, [1]), role.model_extra["to_radians"])
         return graph.Sin(graph.Add(radians, self.phases))
 
-    def check_input(self, role, source):
+    def export_test_input(self, role, source):
         return np.where(source.missing, np.nan, source.rng.uniform(0, 360, len(source.missing)))
 
 

@@ -18,7 +18,7 @@ from esmm.data.writer import check_table_output, table_writer
 from esmm.distributed import current_process_group
 from esmm.distributed.launch import run_on_workers
 from esmm.errors import EsmmError, SettingsError, requiring_extra, suggest_names
-from esmm.evaluation.evaluate import evaluate_log, fitted_to
+from esmm.evaluation.evaluate import evaluate_log, without_absent_columns
 from esmm.evaluation.targets import differing_labels
 from esmm.io.model_file import load_model, save_model
 from esmm.io.outputs import MODEL, ONNX, REPORT, check_is_no_log, check_replaceable
@@ -141,7 +141,10 @@ class ESMM:
                 models = [Path(against)] if isinstance(against, str | os.PathLike) else []
                 inputs = [*input_files(data, resolved), *self._inputs, *models]
                 check_replaceable(Path(report), REPORT, inputs)
-            by, resolved = _names(by), fitted_to(log, resolved, settings, self._model.encoder.time)
+            by, resolved = (
+                _names(by),
+                without_absent_columns(log, resolved, settings, self._model.encoder.time),
+            )
             if resolved.window != self._model.settings.window and not resolved.converted_at:
                 raise SettingsError(
                     "--window needs each conversion's time here. Name it with --converted-at."

@@ -98,8 +98,8 @@ def inspect(data: Data, /, *, settings: dict[str, Any]) -> None:
     with progress.shown(not parsed.quiet), Scratch(parsed.scratch) as scratch:
         prepared = prepare(Log.open(data, parsed), parsed, scratch)
     print(f"{prepared.dataset.funnel}\n{prepared.column_table()}")
-    if objection := prepared.objection():
-        print(f"\nTraining would stop. {objection}")
+    if reason_not_trainable := prepared.reason_not_trainable():
+        print(f"\nTraining would stop. {reason_not_trainable}")
 
 
 @app.command(sort_key=3)

@@ -135,8 +135,8 @@ def _parts(
         part = (
             prepared if fraction == 1 else replace(prepared, dataset=subset(whole, drawn, scratch))
         )
-        if objection := part.objection():
-            raise DataError(f"--fraction {fraction:g} leaves too little. {objection}")
+        if reason_not_trainable := part.reason_not_trainable():
+            raise DataError(f"--fraction {fraction:g} leaves too little. {reason_not_trainable}")
         parts[fraction] = part
     return parts
 

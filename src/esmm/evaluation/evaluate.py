@@ -138,7 +138,7 @@ def _with_own_joins(model: Model, other: Model | None, settings: Settings) -> Se
     return settings.model_copy(update={"join": tuple(join)})
 
 
-def fitted_to(
+def without_absent_columns(
     log: Log, settings: Settings, given: Container[str] = (), time: Role | None = None
 ) -> Settings:
     """Drop the model's weight, group and conversion time columns if `log` lacks them.

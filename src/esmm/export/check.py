@@ -139,8 +139,10 @@ def _made_up(model: Model, role: Role, now: float, rng: np.random.Generator) -> 
     ids = vocabulary.take(_drawn(len(vocabulary), rng))
     unseen, missing = rng.random((2, ROWS)) < 0.1
     kind = kind_of(role)
-    values = kind.check_input(role, CheckSource(rng, ids, numbers, unseen, missing, now, field))
-    return _Sample(values, kind.check_column(values))
+    values = kind.export_test_input(
+        role, CheckSource(rng, ids, numbers, unseen, missing, now, field)
+    )
+    return _Sample(values, kind.export_test_column(values))
 
 
 def _typical_time(model: Model) -> float:

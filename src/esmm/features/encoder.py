@@ -28,7 +28,7 @@ from esmm.kinds.graph import UNKNOWN as UNKNOWN
 from esmm.runtime.files import Scratch
 from esmm.runtime.threads import for_each
 
-OPEN_ENDED = 200  # above this size a field is high-cardinality: expect unseen ids in scoring
+HIGH_CARDINALITY = 200  # above this size a field is high-cardinality: expect unseen ids in scoring
 
 
 class TableKey(NamedTuple):
@@ -173,9 +173,9 @@ class Encoder:
         return [field for field in self.fields if not field.table.is_list]
 
     @cached_property
-    def open_ended(self) -> NDArray[np.int64]:
+    def high_cardinality(self) -> NDArray[np.int64]:
         """The indices in `singles` of the high-cardinality fields."""
-        return np.flatnonzero([field.size > OPEN_ENDED for field in self.singles])
+        return np.flatnonzero([field.size > HIGH_CARDINALITY for field in self.singles])
 
     @cached_property
     def missing_codes(self) -> NDArray[np.int32]:

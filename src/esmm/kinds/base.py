@@ -76,7 +76,7 @@ class NumericKeys(NamedTuple):
 
 
 class CheckSource(NamedTuple):
-    """Random values from which `Kind.check_input` builds test rows for an ONNX export."""
+    """Random values from which `Kind.export_test_input` builds test rows for an ONNX export."""
 
     rng: np.random.Generator
     ids: pa.Array  # an id from the column's vocabulary for each row
@@ -191,11 +191,11 @@ class Kind(ABC):
         raise NotImplementedError
 
     @abstractmethod
-    def check_input(self, role: Role, source: CheckSource) -> NDArray[Any]:
+    def export_test_input(self, role: Role, source: CheckSource) -> NDArray[Any]:
         """Generate an ONNX input that tests the export: known, unseen and missing values."""
 
-    def check_column(self, values: NDArray[Any]) -> pa.Array:
-        """Convert the result of `check_input` to the equivalent column for `predict`."""
+    def export_test_column(self, values: NDArray[Any]) -> pa.Array:
+        """Convert the result of `export_test_input` to the equivalent column for `predict`."""
         return pa.array(values)
 
     # What follows from the attributes above

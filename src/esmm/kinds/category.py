@@ -64,6 +64,6 @@ class Category(Kind):
     def onnx_codes(self, graph: Graph, raw: Value, field: IdField) -> Value:
         return codes_among(graph, normalised_ids(graph, raw), field.vocabulary)
 
-    def check_input(self, role: Role, source: CheckSource) -> NDArray[Any]:
+    def export_test_input(self, role: Role, source: CheckSource) -> NDArray[Any]:
         values = np.where(source.unseen, UNSEEN_ID, as_numpy(source.ids))
         return np.where(source.missing, "", values)

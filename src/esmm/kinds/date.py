@@ -53,7 +53,7 @@ class TimeKind(Kind):
         best = min(readings, key=lambda reading: reading.bad.sum()).seconds
         return NumericKeys(texts.filter(np.isfinite(best)), best[np.isfinite(best)])
 
-    def check_column(self, values: NDArray[Any]) -> pa.Array:
+    def export_test_column(self, values: NDArray[Any]) -> pa.Array:
         # The column is typed, because Python would read some numbers in another time format.
         return pa.array(values, from_pandas=True).cast(pa.int64()).cast(pa.timestamp("s"))
 
@@ -78,7 +78,7 @@ class Date(TimeKind):
     def onnx_numbers(self, graph: Graph, raw: Value, role: Role, now: Value | None) -> Value:
         return graph.Div(graph.Sub(now, raw), float(DAY))
 
-    def check_input(self, role: Role, source: CheckSource) -> NDArray[Any]:
+    def export_test_input(self, role: Role, source: CheckSource) -> NDArray[Any]:
         return np.where(source.missing, np.nan, (source.now - DAY * source.numbers[:, 0]).round())
 
 

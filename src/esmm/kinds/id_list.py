@@ -79,7 +79,7 @@ class IdList(Kind):
         codes = codes_among(graph, ids, field.vocabulary)
         return ListEntries(rows, codes, graph.cast(weights, np.float32))
 
-    def check_input(self, role: Role, source: CheckSource) -> NDArray[Any]:
+    def export_test_input(self, role: Role, source: CheckSource) -> NDArray[Any]:
         rng, rows = source.rng, len(source.ids)
         ids = [*source.ids.to_pylist(), *[UNSEEN_ID] * (rows // 10)]
         marks, separator = set("|,[{" + role.separator), role.separator or "|"

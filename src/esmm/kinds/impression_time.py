@@ -50,7 +50,7 @@ class ImpressionTime(TimeKind):
         codes = field.index.codes(_IDS).astype(np.int64)
         return graph.Gather(codes, graph.Where(graph.IsNaN(raw), 0, position))
 
-    def check_input(self, role: Role, source: CheckSource) -> NDArray[Any]:
+    def export_test_input(self, role: Role, source: CheckSource) -> NDArray[Any]:
         days = source.rng.random(len(source.missing)) * 7
         return np.where(source.missing, np.nan, (source.now + DAY * days).round())
 

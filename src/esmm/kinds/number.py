@@ -67,7 +67,7 @@ class Number(Kind):
         all_texts = pa.concat_arrays([texts, texts.filter(is_alias)])
         return NumericKeys(all_texts, np.append(values, widened[is_alias]))
 
-    def check_input(self, role: Role, source: CheckSource) -> NDArray[Any]:
+    def export_test_input(self, role: Role, source: CheckSource) -> NDArray[Any]:
         return np.where(source.missing, np.nan, source.numbers[:, 0])
 
 

@@ -72,10 +72,10 @@ class Vector(Kind):
     def onnx_shape(self, role: Role) -> tuple[int, ...]:
         return (role.width,)
 
-    def check_input(self, role: Role, source: CheckSource) -> NDArray[Any]:
+    def export_test_input(self, role: Role, source: CheckSource) -> NDArray[Any]:
         return np.where(source.missing[:, None], np.nan, source.numbers)
 
-    def check_column(self, values: NDArray[Any]) -> pa.Array:
+    def export_test_column(self, values: NDArray[Any]) -> pa.Array:
         return pa.FixedSizeListArray.from_arrays(values.ravel(), values.shape[1])
 
 

@@ -72,12 +72,12 @@ class WholeNumber(Kind):
         integers[codes - 1], is_usable[codes - 1] = exact, True
         return NumericKeys(texts.filter(is_usable), integers[is_usable])
 
-    def check_input(self, role: Role, source: CheckSource) -> NDArray[Any]:
+    def export_test_input(self, role: Role, source: CheckSource) -> NDArray[Any]:
         values = source.numbers[:, 0].astype(np.int64)
         if source.field and len(known := source.field.index.numbers()[0]):
             drawn = np.resize(source.rng.permutation(known)[: len(values)], len(values))
             values = np.where(source.unseen, values, drawn)
         return np.where(source.missing, MISSING_INTEGER, values)
 
-    def check_column(self, values: NDArray[Any]) -> pa.Array:
+    def export_test_column(self, values: NDArray[Any]) -> pa.Array:
         return pa.array(values, mask=values == MISSING_INTEGER)

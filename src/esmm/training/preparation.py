@@ -56,7 +56,7 @@ class Prepared:
         rows = [["", name, taken_as] for name, taken_as in self.columns().items()]
         return f"Columns:\n{Table([], rows, labels=3)}"
 
-    def objection(self) -> str | None:
+    def reason_not_trainable(self) -> str | None:
         """Return the reason why this log can't be trained on, or None if it can."""
         funnel = self.dataset.funnel
         for index in range(len(funnel.goals)):

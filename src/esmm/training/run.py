@@ -8,7 +8,7 @@ from typing import Any
 from esmm.data.log import Log
 from esmm.dataset.dataset import Dataset
 from esmm.errors import DataError
-from esmm.evaluation.evaluate import fitted_to
+from esmm.evaluation.evaluate import without_absent_columns
 from esmm.evaluation.overlap import warn_if_trained_on
 from esmm.features.drift.profile import profiles
 from esmm.features.unusable_values import unusable_shares, usual_unusable_shares
@@ -30,7 +30,7 @@ from esmm.training.statistics import fit_statistics
 from esmm.training.trainable import Trainable
 from esmm.training.update import prepare_update
 from esmm.training.update.checks import expected_rates
-from esmm.training.update.growth import idle_after, with_weights_of
+from esmm.training.update.growth import count_updates_since_seen, with_weights_of
 from esmm.training.update.statistics import continue_statistics
 
 
@@ -97,7 +97,7 @@ def run(
             encoder, dataset.features, dataset.folds
         )
     if old:
-        model.updates_since_seen = idle_after(old, encoder, dataset)
+        model.updates_since_seen = count_updates_since_seen(old, encoder, dataset)
         model.record.profiles = old.record.profiles
     else:
         model.record.profiles = profiles(encoder, dataset.features, dataset.labels.time)
@@ -115,8 +115,8 @@ def prepare_to_train(
         prepared = prepare_update(old, log, settings, scratch)
     else:
         prepared = prepare(log, settings, scratch)
-        if objection := prepared.objection():
-            raise DataError(objection)
+        if reason_not_trainable := prepared.reason_not_trainable():
+            raise DataError(reason_not_trainable)
         progress.notice(prepared.column_table())
     if valid is None:
         return prepared, None
@@ -132,4 +132,6 @@ def prepare_to_train(
 def labeller_for(data: object, settings: Settings) -> Labeller:
     """Open validation or test rows. This is done early, so that a wrong file is found at once."""
     log = Log.open(data, settings)
-    return Labeller(log, fitted_to(log, settings.model_copy(update={"join": (), "group": None})))
+    return Labeller(
+        log, without_absent_columns(log, settings.model_copy(update={"join": (), "group": None}))
+    )

@@ -56,7 +56,10 @@ class Trainer:
             if weight.requires_grad and ".embeddings." not in name
         ]
         self.adam = AveragedAdam(dense, averaging=self.settings.averaging)
-        self.open_ended, self.heavy = model.encoder.open_ended, HeavyIds.of(model.encoder, dataset)
+        self.high_cardinality, self.heavy = (
+            model.encoder.high_cardinality,
+            HeavyIds.of(model.encoder, dataset),
+        )
         self.bfloat16, self.new_share = (
             self._uses_bfloat16(),
             share_of_new_rows(model, dataset.funnel),
@@ -128,11 +131,11 @@ class Trainer:
 
     def hidden_ids(self, codes: NDArray[np.int32], rows: Rows, rng: np.random.Generator) -> Rows:
         """Draw places in the batch's flattened codes. Hiding those ids trains the unknown one."""
-        cells = len(rows) * len(self.open_ended)
+        cells = len(rows) * len(self.high_cardinality)
         # More are drawn than the rate says, since some places come up twice.
         draws = rng.poisson(-math.log1p(-self.settings.unseen_rate) * cells)
         field, row = np.divmod(rng.integers(max(cells, 1), size=draws), len(rows))
-        column = self.open_ended[field]
+        column = self.high_cardinality[field]
         is_heavy = self.heavy.is_heavy[self.heavy.starts[field] + codes[rows[row], column]]
         return np.compress(~is_heavy, row * codes.shape[1] + column)
 

@@ -29,13 +29,13 @@ Floats = NDArray[np.float64]
 class HeavyIds(NamedTuple):
     """The ids with far more rows than the others, such as bots. No new id is like them."""
 
-    starts: NDArray[np.int64]  # of each open-ended field in `is_heavy`
+    starts: NDArray[np.int64]  # of each high-cardinality field in `is_heavy`
     is_heavy: NDArray[np.bool_]
 
     @classmethod
     def of(cls, encoder: Encoder, dataset: Dataset) -> "HeavyIds":
         codes, flags = _sample_codes(dataset), [np.zeros(0, bool)]
-        for field in encoder.open_ended:
+        for field in encoder.high_cardinality:
             counts = np.bincount(codes[:, field], minlength=encoder.singles[field].size)
             flags.append(counts * np.count_nonzero(counts) > HEAVY * len(codes))
         return cls(np.cumsum(list(map(len, flags))), np.concatenate(flags))
@@ -100,11 +100,11 @@ def _importance_sample(rows: Rows, weights: Floats) -> tuple[Rows, Floats]:
 
 
 def _nested_fields(encoder: Encoder, dataset: Dataset) -> dict[int, list[int]]:
-    """For each open-ended field, those that lie within it, as a visitor's searches do, and itself.
+    """For each high-cardinality field, those that lie within it, as a visitor's searches do, and itself.
 
     A new visitor can only have new searches.
     """
-    fields = encoder.open_ended
+    fields = encoder.high_cardinality
     codes = _sample_codes(dataset, SAMPLE_ROWS // 4)[:, fields]
     is_id = (codes != UNKNOWN) & (codes != encoder.missing_codes[fields])
     by_chance = (codes == np.roll(codes, len(codes) // 2, axis=0)).mean(axis=0)

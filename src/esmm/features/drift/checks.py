@@ -10,7 +10,7 @@ from esmm.errors import excerpt
 from esmm.features.drift.numbers import LEAST_DRAWS, Change, NumberCheck
 from esmm.features.drift.profile import VARIETY_ROWS, Profile
 from esmm.features.drift.sample import Sample
-from esmm.features.encoder import OPEN_ENDED, UNKNOWN, Encoder, Field
+from esmm.features.encoder import HIGH_CARDINALITY, UNKNOWN, Encoder, Field
 from esmm.impressions.side_tables import SideTable
 from esmm.kinds import kind_of
 
@@ -47,7 +47,7 @@ class DriftCheck:
         self.names, self.kinds = [role.name for role in self.roles], list(map(kind_of, self.roles))
         self._name_array = np.array(self.names, object)
         self.usual, self.profiles = np.array(usual_unusable_shares), profiles
-        many_valued = {field.role.name for field in fields if field.size > OPEN_ENDED}
+        many_valued = {field.role.name for field in fields if field.size > HIGH_CARDINALITY}
         labels = [label for block in encoder.numeric_blocks for label in block.labels]
         self.numbers = {
             column: NumberCheck(
@@ -132,7 +132,7 @@ class DriftCheck:
             return 1
         if self.usual[column] > (0.5 if self.profiles[column].is_measured else 0.15):
             return 1
-        meets_new_ids = field.size > OPEN_ENDED or self.usual[column] > 0.05
+        meets_new_ids = field.size > HIGH_CARDINALITY or self.usual[column] > 0.05
         return MOST_UNSEEN if meets_new_ids or _is_quantity(field) else 0
 
     def _distinct(self, ordered: Floats) -> Floats:

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from esmm.distributed import current_process_group
 from esmm.features.encoded import FOLDS, chunks
-from esmm.features.encoder import OPEN_ENDED, UNKNOWN
+from esmm.features.encoder import HIGH_CARDINALITY, UNKNOWN
 from esmm.goals import CLICK
 from esmm.jit import kernel
 from esmm.training.statistics.tasks import Task
@@ -53,7 +53,7 @@ def fit_target_encodings(
                 typical = np.average(counts[:, -1], weights=rows[:, -1] + 1e-9)
                 target_encodings[entries, :, -1] = (counts - typical) / 3
                 # Training hides no ids of a small field, so the towers never see its count of 0.
-                if size <= OPEN_ENDED:
+                if size <= HIGH_CARDINALITY:
                     target_encodings[start + UNKNOWN, :, -1] = 0
                 frequent = rows >= LEAST_EMBEDDED
                 embedding_index[entries] = frequent * frequent[:, -1].cumsum()[:, None]

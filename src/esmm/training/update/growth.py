@@ -44,7 +44,9 @@ def old_codes(old: Field, new: Field) -> Sources:
     return np.where(stayed, np.arange(new.size), UNKNOWN)
 
 
-def idle_after(old: Model, encoder: Encoder, dataset: Dataset) -> list[NDArray[np.uint16]]:
+def count_updates_since_seen(
+    old: Model, encoder: Encoder, dataset: Dataset
+) -> list[NDArray[np.uint16]]:
     """For each field and code, the updates since its id was last seen."""
     idle = [
         np.minimum(counts[old_codes(before, after)], 60_000) + np.uint16(1)
