@@ -115,7 +115,11 @@ def _separation(sample: Sample, counts: _Counts, *, is_ordered: bool) -> str | N
     )
     floor = 1 / len(label)
     odds = (positives / positives.sum() + floor) / (negatives / negatives.sum() + floor)
-    auc = Measure(lambda: [Scored(label, (odds / (1 + odds))[value, 1 - half], weight)]).values[0]
+    # The rows of one value, half and label have one score, so each such set counts as one row.
+    weights = np.stack([negatives, positives])  # [label, value, half]
+    is_positive, cell_value, cell_half = cells = np.nonzero(weights)
+    scores = (odds / (1 + odds))[cell_value, 1 - cell_half]
+    auc = Measure(lambda: [Scored(is_positive == 1, scores, weights[cells])]).values[0]
     if auc < LEAKING_AUC:
         return None
     return (

@@ -100,7 +100,7 @@ def _importance_sample(rows: Rows, weights: Floats) -> tuple[Rows, Floats]:
 
 
 def _nested_fields(encoder: Encoder, dataset: Dataset) -> dict[int, list[int]]:
-    """For each high-cardinality field, those that lie within it, as a visitor's searches do, and itself.
+    """For each high-cardinality field, itself and those nested in it, as searches are in users.
 
     A new visitor can only have new searches.
     """
