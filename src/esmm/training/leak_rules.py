@@ -116,7 +116,7 @@ def _separation(sample: Sample, counts: _Counts, *, is_ordered: bool) -> str | N
     floor = 1 / len(label)
     odds = (positives / positives.sum() + floor) / (negatives / negatives.sum() + floor)
     # The rows of one value, half and label have one score, so each such set counts as one row.
-    weights = np.stack([negatives, positives])  # [label, value, half]
+    weights = np.array([negatives, positives], np.float64)  # [label, value, half]
     is_positive, cell_value, cell_half = cells = np.nonzero(weights)
     scores = (odds / (1 + odds))[cell_value, 1 - cell_half]
     auc = Measure(lambda: [Scored(is_positive == 1, scores, weights[cells])]).values[0]
