@@ -5,6 +5,7 @@ Each reader can also return results as the kind of table that it was given.
 
 import json
 import math
+import struct
 import sys
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
@@ -192,6 +193,13 @@ class PandasPart(PythonPart):
             is_time = type(cell) is sys.modules["pandas"].Timestamp and cell.tz is None
             return pa.array(np.array([cell.asm8])) if is_time else None
         try:
+            # Wrapping the cell's bytes is several times quicker than Arrow's conversion of a list.
+            if isinstance(cell, str):
+                text = cell.encode()
+                bounds = pa.py_buffer(struct.pack("ii", 0, len(text)))
+                return pa.Array.from_buffers(dtype, 1, [None, bounds, pa.py_buffer(text)])
+            if isinstance(cell, np.number) and not math.isnan(cell):
+                return pa.Array.from_buffers(dtype, 1, [None, pa.py_buffer(cell.tobytes())])
             return pa.array([cell], dtype, from_pandas=True)
         except (OverflowError, UnicodeEncodeError):
             return None
