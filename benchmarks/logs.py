@@ -38,16 +38,17 @@ def criteo(data, seed):
     return Split(*_three_folds(log, seed), ids=[f"hash_{n}" for n in range(19)])
 
 
+def read_kuairand(data):
+    """Return the log's two files. A like counts as a conversion where the video was clicked."""
+    logs = (pd.read_parquet(data / "kuairand" / f"{name}.parquet") for name in ("val", "test"))
+    return [log.assign(click=log.is_click, conversion=log.is_click * log.is_like) for log in logs]
+
+
 def kuairand(data, seed):
     """Train on six days and test on the next eight, whatever the seed."""
     ids = ["user_id", "video_id", "author_id", "tab", "tag", "hourmin"]
-
-    def read(name):
-        log = pd.read_parquet(data / "kuairand" / name)
-        log = log.assign(click=log.is_click, conversion=log.is_click * log.is_like)
-        return log[[*ids, "duration_ms", *LABELS]]
-
-    return Split(read("val.parquet"), read("test.parquet"), ids, ["duration_ms"])
+    train, test = (log[[*ids, "duration_ms", *LABELS]] for log in read_kuairand(data))
+    return Split(train, test, ids, ["duration_ms"])
 
 
 def expedia(data, seed):
