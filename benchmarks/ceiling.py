@@ -64,7 +64,7 @@ def main():
         true_users, true_items, slice(None)
     )
     labels = tensor(log[["click", "conversion"]]).T
-    loss_mask = torch.stack([torch.one_hot(ROWS), labels[0, train]])
+    loss_mask = torch.stack([torch.ones(ROWS), labels[0, train]])
     traits = true_users, true_items
     means, log_stds = ([torch.zeros_like(t, requires_grad=True) for t in traits] for _ in "ab")
 

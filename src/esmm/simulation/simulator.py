@@ -2,7 +2,8 @@
 
 The popularity of users and items is as skewed as in real logs. A user's intent and taste for an
 item raise both the click and the conversion rate, so clicked rows are a biased sample of all rows.
-This is the selection bias that ESMM addresses. The rates depend only on the log's columns.
+This is the selection bias that ESMM addresses. By default the rates depend only on the row's own
+columns. With sessions or fatigue, they also depend on the user's mood or earlier rows.
 """
 
 from collections.abc import Iterator
@@ -10,20 +11,17 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
 from esmm.data.parsing.times import DAY
 from esmm.data.readers.part import BATCH_ROWS
 from esmm.errors import SettingsError
 from esmm.simulation.config import SimulatorConfig
+from esmm.simulation.dynamics import Exposures, Floats, Indices, Lifetimes, draw_sessions
 
 START = int(np.datetime64("2025-03-03", "s").astype(np.int64))
 CATEGORIES, BRANDS, TASTE_DIMENSIONS, SLOTS, LONGEST_HISTORY = 24, 200, 4, 10, 30
 COUNTRIES = ["US", "DE", "BR", "IN", "JP", "FR", "GB", "MX"]
 DEVICES = ["phone", "desktop", "tablet"]
-
-Floats = NDArray[np.float64]
-Indices = NDArray[np.int64]
 
 
 def simulate(rows: int, seed: int = 0, **config: Any) -> tuple[pa.Table, pa.Table]:
@@ -83,6 +81,16 @@ class _World:
         self.device_fit = normal((len(DEVICES), CATEGORIES))
         self.trend = config.drift * (normal((2, items)) - 0.3)
 
+        # These options have generators of their own, so that they leave the traits above alone.
+        birth_rng, taste_rng = rng.spawn(2)
+        self.lifetimes = self.category_taste = None
+        if life := config.strength("item_life") * DAY:
+            end = START + config.days * DAY
+            self.lifetimes = Lifetimes(birth_rng, self.item_share, life, START, end)
+        if tastes := config.strength("tastes"):
+            self.category_taste = taste_rng.normal(0, tastes, (users, CATEGORIES))
+        self.exposures = Exposures(users) if config.strength("fatigue") else None
+
         # The intercepts are solved on a sample, so that the mean rates are the configured ones.
         _, click, conversion = self._impressions(
             rng, START + rng.integers(0, int(config.days * DAY) + 1, 100_000)
@@ -94,15 +102,24 @@ class _World:
         self.history = self._histories(rng) if config.histories else None
 
     def log(self, rng: np.random.Generator, time: Indices) -> tuple[pa.RecordBatch, pa.RecordBatch]:
-        """Draw an impression with its labels for each time, and also return the true rates."""
+        """Draw the next impressions with their labels, and also return the true rates."""
         columns, click_logit, conversion_logit = self._impressions(rng, time)
+        user, item, time = columns.pop("user"), columns.pop("item"), columns["time"]
+        columns["time"] = pa.array(time, pa.timestamp("s"))
+        if self.exposures is not None:
+            times_seen = self.exposures.add(user, item)
+            click_logit -= self.config.strength("fatigue") * np.log1p(times_seen)
+        for day, click_step, conversion_step in self.config.steps:
+            is_after = time >= START + day * DAY
+            click_logit += click_step * is_after
+            conversion_logit += conversion_step * is_after
+
         pctr = _sigmoid(click_logit + self.click_intercept)
         pcvr = _sigmoid(conversion_logit + self.conversion_intercept)
         click = rng.random(len(time)) < pctr
         conversion = click & (rng.random(len(time)) < pcvr)
         cart = click & (rng.random(len(time)) < np.where(conversion, 0.9, np.sqrt(pcvr) / 2))
 
-        user = columns.pop("user")
         if self.history is not None:
             columns["history"] = self.history.take(user)
         columns["click"] = click.astype(np.int8)
@@ -119,11 +136,22 @@ class _World:
     def _impressions(
         self, rng: np.random.Generator, time: Indices
     ) -> tuple[dict[str, Any], Floats, Floats]:
-        """Draw rows at these times, with their click and conversion logits before intercepts."""
+        """Draw a row for each time, with its click and conversion logits before intercepts.
+
+        Sessions move the times, so the rows' own are in the `time` column.
+        """
         rows = len(time)
-        user = rng.choice(self.config.users, rows, p=self.user_share)
-        item = rng.choice(self.config.items, rows, p=self.item_share)
-        device = rng.choice(len(DEVICES), rows, p=[0.6, 0.3, 0.1])
+        session, mood = np.arange(rows), np.zeros(rows)
+        if session_rows := self.config.strength("session_rows"):
+            time, session = draw_sessions(rng, time, session_rows)
+            mood = rng.standard_normal(rows)[session]
+        user = rng.choice(self.config.users, rows, p=self.user_share)[session]
+        if self.lifetimes is None:
+            item, novelty = rng.choice(self.config.items, rows, p=self.item_share), np.zeros(rows)
+        else:
+            item = self.lifetimes.draw(rng, time)
+            novelty = self.lifetimes.novelty(item, time)
+        device = rng.choice(len(DEVICES), rows, p=[0.6, 0.3, 0.1])[session]
         position = 1 + rng.choice(SLOTS, rows, p=_zipf_shares(SLOTS, 0.3))
         log_price = self.log_price[item] + 0.15 * rng.standard_normal(rows)
         price_shown = rng.random(rows) > 0.02
@@ -142,9 +170,16 @@ class _World:
             + 0.5 * (self.quality[item] + affinity + (device == DEVICES.index("desktop")))
             - 0.7 * self.price_sensitivity[user] * np.where(price_shown, log_price, 0.5)
         )
+        click += 0.6 * mood + 1.5 * novelty
+        conversion += 0.4 * mood
+        if self.category_taste is not None:
+            category_taste = self.category_taste[user, self.category[item]]
+            click += category_taste
+            conversion += 0.5 * category_taste
         columns = {
             "user": user,
-            "time": pa.array(time, pa.timestamp("s")),
+            "item": item,
+            "time": time,
             "user_id": self.user_id.take(user),
             "age": self.age[user],
             "country": pa.array(COUNTRIES).take(self.country[user]),
