@@ -25,6 +25,7 @@ from esmm.features.encoded import Encoded
 from esmm.features.encoder import UNKNOWN
 from esmm.impressions.joined import joined
 from esmm.impressions.side_tables import StoredSideTable
+from esmm.impressions.versions import MICROSECONDS, VersionedSideTable
 from esmm.kinds import Role, kind_of
 from esmm.kinds.base import CheckSource
 from esmm.kinds.category import Category
@@ -86,7 +87,23 @@ def _sample_tables(model: Model) -> Iterator[dict[str, _Sample]]:
     yield samples
     for side in model.sides:
         rows = _drawn(len(side), rng)  # the same for each column of the key
-        yield samples | {name: _real_keys(model, side, name, rows) for name in side.key}
+        keys = {name: _real_keys(model, side, name, rows) for name in side.key}
+        if isinstance(side, VersionedSideTable):
+            keys = {side.time.name: _times_near_versions(model, side, rows, rng)} | keys
+        yield samples | keys
+
+
+def _times_near_versions(
+    model: Model, side: VersionedSideTable, rows: NDArray[np.int64], rng: np.random.Generator
+) -> _Sample:
+    """Return times at which these versions start, just before or after that, or missing."""
+    for other in model.sides:
+        if side.time.name in other.key:  # such a time must be written as that table writes it
+            return _real_keys(model, other, side.time.name, _drawn(len(other), rng))
+    shifts = rng.choice([0, -1, 1, DAY * MICROSECONDS, np.nan], ROWS, p=[0.4, 0.3, 0.1, 0.1, 0.1])
+    times = side.version_times[rows] + shifts
+    typed = pa.array(times, from_pandas=True).cast(pa.int64()).cast(pa.timestamp("us"))
+    return _Sample(times / MICROSECONDS, typed)
 
 
 def _real_keys(model: Model, side: StoredSideTable, name: str, rows: NDArray[np.int64]) -> _Sample:

@@ -15,10 +15,11 @@ from esmm.data.parsing.columns import Batch
 from esmm.data.parsing.ids import KEY_SEPARATOR
 from esmm.data.parsing.text import as_numpy
 from esmm.export.graph import Graph, Value
-from esmm.export.keys import MICROSECONDS, comparable, numeric_keys, other_spellings
+from esmm.export.keys import comparable, numeric_keys, other_spellings
 from esmm.features.encoder import Field, NumericBlock, padded_tables
 from esmm.goals import FUNNEL, outputs
 from esmm.impressions.side_tables import StoredSideTable
+from esmm.impressions.versions import MICROSECONDS, VersionedSideTable
 from esmm.kinds import Role, Values, kind_of, read_values
 from esmm.kinds.graph import codes_among, normalised_ids
 from esmm.model.model import Model
@@ -159,8 +160,24 @@ class Columns:
         for name in side.key[1:]:
             key = graph.StringConcat(key, KEY_SEPARATOR)
             key = graph.StringConcat(key, self._key_text(side, name))
-        # The codes count from 1, and 0 stands for the row past the table's end.
-        return graph.Mod(graph.Add(codes_among(graph, key, side.keys), len(side)), len(side) + 1)
+        # The codes count from 1, and 0 stands for the position past the last key.
+        count = len(side.keys)
+        position = graph.Mod(graph.Add(codes_among(graph, key, side.keys), count), count + 1)
+        if isinstance(side, VersionedSideTable):
+            return self._latest_version(side, position)
+        return position
+
+    def _latest_version(self, side: VersionedSideTable, keys: Value) -> Value:
+        """Find each key's last version at or before the row's time, by a binary search."""
+        graph = self.graph
+        now = graph.Round(graph.Mul(self.raw[side.time.name], MICROSECONDS))
+        starts, times = graph.constant(side.starts), graph.constant(side.version_times)
+        start, end = graph.Gather(starts, keys), graph.Gather(starts, graph.Add(keys, 1))
+        last, latest = graph.Sub(end, 1), graph.Sub(start, 1)
+        for step in reversed(range(int(np.diff(side.starts).max()).bit_length())):
+            later = graph.Min(graph.Add(latest, 2**step), last)
+            latest = graph.Where(graph.LessOrEqual(graph.Gather(times, later), now), later, latest)
+        return graph.Where(graph.Less(latest, start), len(side), latest)
 
     def _key_text(self, side: StoredSideTable, name: str) -> Value:
         """Return a key column as the side table spells it. A number that it lacks becomes ""."""

@@ -22,11 +22,10 @@ from esmm.data.parsing.text import as_numpy, matches
 from esmm.errors import DataWarning, EsmmError
 from esmm.features.encoder import Field
 from esmm.impressions.side_tables import StoredSideTable
+from esmm.impressions.versions import MICROSECONDS
 from esmm.kinds import Role, kind_of
 from esmm.kinds.base import NumericKeys
 from esmm.runtime import progress
-
-MICROSECONDS = 1e6  # times are compared to this precision, which a double's rounding doesn't reach
 
 
 def key_texts(side: StoredSideTable, name: str) -> pa.Array:

@@ -3,8 +3,10 @@
 import re
 import shlex
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
+from itertools import islice
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +16,7 @@ from esmm.data.parsing.ids import ids
 from esmm.data.parsing.times import DAY, seconds
 from esmm.data.profiling.profile import ColumnProfile
 from esmm.errors import DataError
-from esmm.kinds import Role, kind_of
+from esmm.kinds import Role, kind_of, looks_like_time
 
 SAMPLE_ROWS = 50_000
 LEAST_FILLED = 0.8
@@ -71,6 +73,20 @@ def impression_time(
             f"happened. Name the right one with {flags}."
         )
     return roles[candidates[0]]
+
+
+def times_among(log: Log, names: Sequence[str]) -> set[str]:
+    """Return those of `names` whose first rows look like times."""
+    everywhere = set(names) & set(log.columns)
+    for part in log.parts:
+        everywhere = set(filter(part.names.find_enclosing, everywhere))
+    times = set()
+    for batch in islice(log.batches(sorted(everywhere)), 1) if everywhere else ():
+        for name, column in batch.columns.items():
+            with suppress(DataError):
+                (profile := ColumnProfile()).add(replace(column, original=column.original[:1000]))
+                times |= {name} if looks_like_time(name, profile) else set()
+    return times
 
 
 def _words(name: str) -> list[str]:

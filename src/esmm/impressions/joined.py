@@ -46,7 +46,7 @@ class Impressions:
         A side table's lists are not copied into the rows; the batch's links lead to them.
         """
         needed = [role.name for role in self.roles if role.side is None]
-        needed += [name for side in self.sides for name in side.key]
+        needed += [name for side in self.sides for name in side.log_columns]
         for name in needed:
             self.log.require(name, "The model needs it. ")
         needed += (carried := [role.name for role in self.carried])
@@ -63,9 +63,10 @@ class Impressions:
             yield result
         for side, count in zip(self.sides, unmatched, strict=True):
             if count and not self.reported:
+                when = " at or before their time" if side.version else ""
                 progress.notice(
                     f"{count:,} of {self.log.rows:,} impressions have no row in the side table on "
-                    f"{', '.join(side.key)}; it has no values for them."
+                    f"{', '.join(side.key)}{when}; it has no values for them."
                 )
         self.reported = True
 
@@ -80,7 +81,7 @@ def records(label: str, side: SideTable, roles: Sequence[Role]) -> Iterator[Batc
 def joined(batch: Batch, sides: Sequence[SideTable], roles: Sequence[Role]) -> Batch:
     """Add the side tables' columns, where the rows have no value of their own.
 
-    A key column may have one cell, which holds for all the rows.
+    A key or time column may have one cell, which holds for all the rows.
     """
     if not sides:
         return batch

@@ -2,18 +2,18 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from itertools import islice
+from dataclasses import dataclass
 
 from esmm.data.log import Log
 from esmm.data.parsing.columns import Names, normalize_name
 from esmm.data.profiling.numbering import is_serial
 from esmm.data.profiling.profile import ColumnProfile, profile_columns
-from esmm.errors import DataError
-from esmm.impressions.impression_time import impression_time
+from esmm.errors import DataError, SettingsError
+from esmm.impressions.impression_time import impression_time, times_among
 from esmm.impressions.joined import Impressions
 from esmm.impressions.overrides import ColumnOverrides
-from esmm.impressions.side_tables import CommonRecords, SideTable, StoredSideTable
+from esmm.impressions.side_tables import CommonRecords, SideTable
+from esmm.impressions.versions import VersionedSideTable, stored_side
 from esmm.kinds import Role, kind_of, looks_like_time, role_of
 from esmm.kinds.impression_time import ImpressionTime
 from esmm.runtime import progress
@@ -32,9 +32,7 @@ class Schema:
 
 
 def find_schema(log: Log, settings: Settings) -> Schema:
-    sides = [
-        SideTable(Log.open(table, settings, "the side table"), key) for table, key in settings.join
-    ]
+    sides = [SideTable.open(keyed, settings) for keyed in settings.join]
     sides += CommonRecords.beside(log)
     sources = _sources(log, sides)
     overrides = ColumnOverrides(settings, log, Names(sources))
@@ -44,8 +42,9 @@ def find_schema(log: Log, settings: Settings) -> Schema:
     for side in sides:
         if isinstance(side, CommonRecords):
             left_out[side.key[0]] = "the key of the common records"
+    left_out |= _version_columns(sides, sources, overrides)
     # A time that is no feature still says when the impression happened.
-    unused_times = {overrides.time} if overrides.time else _times_among(log, overrides.unwanted)
+    unused_times = {overrides.time} if overrides.time else times_among(log, overrides.unwanted)
     profiles = _profile_tables(log, sides, sources, set(left_out) - unused_times)
 
     roles = _roles(log, profiles, sources, overrides, left_out)
@@ -67,7 +66,10 @@ def find_schema(log: Log, settings: Settings) -> Schema:
         used.append(time)
     for index, side in enumerate(sides):
         if not isinstance(side, CommonRecords):
-            sides[index] = StoredSideTable.of(side, [role for role in used if role.side == index])
+            sides[index] = stored_side(side, [role for role in used if role.side == index], time)
+    leaking = [r for r in used if r.name not in overrides.named and _tells_of_future(r, sides)]
+    left_out |= {role.name: "it tells of a later version (--trust keeps it)" for role in leaking}
+    used = [role for role in used if role not in leaking]
     may_be_ids = (role.name for role in used if kind_of(role).numbers_may_be_ids)
     serial = {name for name in may_be_ids if is_serial(profiles[name])}
     impressions = Impressions(log, sides, used)
@@ -75,6 +77,25 @@ def find_schema(log: Log, settings: Settings) -> Schema:
     return Schema(
         impressions, time, left_out, overrides.position, overrides.group, serial, is_feature
     )
+
+
+def _version_columns(
+    sides: Sequence[SideTable],
+    sources: dict[str, tuple[int | None, str]],
+    overrides: ColumnOverrides,
+) -> dict[str, str]:
+    """Return the side tables' @TIME columns, each with the reason why it is no feature."""
+    reason = "the time of a side table's versions"
+    versions = {(index, side.version) for index, side in enumerate(sides)}
+    names = [name for name, source in sources.items() if source in versions]
+    for name in overrides.named.intersection(names):
+        raise SettingsError(f"{name!r} is {reason}, so it can't be a feature.")
+    return dict.fromkeys(names, reason)
+
+
+def _tells_of_future(role: Role, sides: Sequence[SideTable]) -> bool:
+    side = None if role.side is None else sides[role.side]
+    return isinstance(side, VersionedSideTable) and side.tells_of_later_versions(role)
 
 
 def _roles(
@@ -99,20 +120,6 @@ def _roles(
             role = role_of(source, profile, overrides.kinds.get(name), log.date_order)
             roles[name] = role.model_copy(update={"name": name, "side": side})
     return roles
-
-
-def _times_among(log: Log, names: Sequence[str]) -> set[str]:
-    """Return those of `names` whose first rows look like times."""
-    everywhere = set(names) & set(log.columns)
-    for part in log.parts:
-        everywhere = set(filter(part.names.find_enclosing, everywhere))
-    times = set()
-    for batch in islice(log.batches(sorted(everywhere)), 1) if everywhere else ():
-        for name, column in batch.columns.items():
-            with suppress(DataError):
-                (profile := ColumnProfile()).add(replace(column, original=column.original[:1000]))
-                times |= {name} if looks_like_time(name, profile) else set()
-    return times
 
 
 def _is_date(name: str, profile: ColumnProfile) -> bool:

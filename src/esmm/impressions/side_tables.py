@@ -1,5 +1,6 @@
 """Side tables: features of users or items that many impressions share."""
 
+import shlex
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Self
@@ -10,34 +11,67 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from esmm.data.log import Log
-from esmm.data.parsing.columns import Batch, Column, normalize_name
+from esmm.data.parsing.columns import Batch, Column, Names, normalize_name
 from esmm.data.parsing.ids import ids, keys, raw_ids
 from esmm.data.parsing.index import Index
 from esmm.data.parsing.text import Distinct
 from esmm.data.readers import aliccp
 from esmm.data.readers.frames import frame_part
-from esmm.errors import DataError
+from esmm.errors import DataError, SettingsError
+from esmm.impressions.impression_time import times_among
 from esmm.kinds import Role, stored_column
+from esmm.settings import Settings
+from esmm.settings.values import KeyedTable, key_readings
 
 
 class SideTable:
-    """A table with one row per key. A key that it lacks links to the row past its end."""
+    """A table with one row per key. A key that it lacks links to the row past its end.
 
-    def __init__(self, table: Log, key: Sequence[str]) -> None:
-        self.table, self.key = table, tuple(key)
+    If `version` names a column of times, a key may repeat; `versions.py` joins such a table.
+    """
+
+    def __init__(self, table: Log, key: Sequence[str], version: str | None = None) -> None:
+        self.table, self.key, self.version = table, tuple(key), version
         for name in key:
-            table.require(name, "A side table must hold its key. ")
+            remedy = "Write @TIME after the last key, as in KEY,KEY@TIME. " * ("@" in name)
+            table.require(name, f"A side table must hold its key. {remedy}")
+
+    @staticmethod
+    def open(keyed: KeyedTable, settings: Settings) -> "SideTable":
+        """Open a --join table. Its columns decide which @, if any, comes before the time."""
+        table = Log.open(keyed.table, settings, "the side table")
+        find, readings = table.names.find, key_readings(keyed.keys)
+        with_key = [(key, version) for key, version in readings if all(map(find, key))]
+        complete = [(key, version) for key, version in with_key if version is None or find(version)]
+        if len(complete) > 1:
+            raise DataError(
+                f"{keyed.keys[-1]!r} fits the columns of {table.name} in more than one way, as a "
+                "key or as KEY@TIME. Rename the column whose name contains @."
+            )
+        key, version = (complete or with_key or readings[-1:])[0]
+        if version is not None and with_key:
+            version = table.require(version, "--join names it as the time of the versions. ")
+            if Names(key).find(version):
+                raise SettingsError(f"{version!r} can't be both a key and the time in --join.")
+        return SideTable(table, key, version)
 
     def __len__(self) -> int:
         return len(self.keys)
 
+    @property
+    def log_columns(self) -> tuple[str, ...]:
+        """The impressions' columns that `link` reads."""
+        return self.key
+
     def has_key(self, key: Sequence[str]) -> bool:
-        return set(map(normalize_name, key)) == set(map(normalize_name, self.key))
+        """Whether `key`, which may end in @TIME, is this table's."""
+        names = set(map(normalize_name, self.key))
+        return any(set(map(normalize_name, other)) == names for other, _ in key_readings(key))
 
     def link(self, batch: Batch) -> NDArray[np.int64]:
         columns = [batch[name] for name in self.key]
         codes = self._index.codes(keys(columns) if len(columns) > 1 else raw_ids(columns[0]))
-        return np.where(codes, codes - 1, len(self)).astype(np.int64)
+        return np.where(codes, codes - 1, len(self.keys)).astype(np.int64)
 
     @cached_property
     def _index(self) -> Index:
@@ -46,23 +80,37 @@ class SideTable:
     @cached_property
     def keys(self) -> pa.Array:
         """Each row's key, as text."""
-        chunks = [keys(list(b.columns.values())).expand() for b in self.table.batches(self.key)]
-        all_keys = pa.chunked_array(chunks, pa.string()).combine_chunks()
+        all_keys = row_keys(self.table, self.key)
         if (empty := all_keys.index("").as_py()) >= 0:
-            self._refuse(empty, "is no key. Give the row its key, or remove it.")
+            self.refuse(empty, "is no key. Give the row its key, or remove it.")
+        if self.version is not None:
+            return all_keys
         of_row = Distinct.of(all_keys).of_row  # numbered in the order of their first rows
         if len(repeats := 1 + np.flatnonzero(of_row[1:] <= np.maximum.accumulate(of_row)[:-1])):
-            self._refuse(
+            self.refuse(
                 repeats.min(),
                 f"repeats an earlier row's key, as {len(repeats):,} rows do in all. A side table "
-                "needs one row per key.",
+                f"needs one row per key.{self._suggest_versions()}",
             )
         return all_keys
 
-    def _refuse(self, row: int, problem: str) -> None:
+    def _suggest_versions(self) -> str:
+        others = [name for name in self.table.columns if not Names(self.key).find(name)]
+        times = times_among(self.table, others)
+        options = [f"TABLE:{','.join(self.key)}@{name}" for name in others if name in times]
+        flags = " or ".join(f"--join {shlex.quote(option)}" for option in options)
+        return flags and f" If the rows are versions, join them as of each impression: {flags}."
+
+    def refuse(self, row: int, problem: str) -> None:
+        """Raise an error that names a row's line and key."""
         for batch in self.table.batches(self.key):
             if row < batch.start + len(batch):
                 batch[self.key[0]].cell(int(row) - batch.start).fail(problem)
+
+
+def row_keys(table: Log, key: Sequence[str]) -> pa.Array:
+    chunks = [keys(list(batch.columns.values())).expand() for batch in table.batches(key)]
+    return pa.chunked_array(chunks, pa.string()).combine_chunks()
 
 
 class StoredSideTable(SideTable):

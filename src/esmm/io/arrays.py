@@ -10,6 +10,7 @@ from pydantic import BaseModel
 
 from esmm.features.encoder import Encoder, Field, Position, Scale
 from esmm.impressions.side_tables import StoredSideTable
+from esmm.impressions.versions import VersionedSideTable
 from esmm.kinds import Aspect, Role, kind_of
 
 Arrays = dict[str, NDArray[Any]]
@@ -22,6 +23,7 @@ class Columns(BaseModel):
     fields: list[tuple[Role, Aspect, int]]
     scales: list[tuple[Role, bool]]
     side_keys: list[tuple[str, ...]]
+    side_versions: dict[int, str] = {}  # the time column of each side table that has versions
     position: tuple[str, list[float]] | None
 
     @classmethod
@@ -32,6 +34,7 @@ class Columns(BaseModel):
             fields=[(field.role, field.aspect, field.dim) for field in encoder.fields],
             scales=[(scale.role, scale.has_missing) for scale in encoder.scales],
             side_keys=[side.key for side in sides],
+            side_versions={index: side.version for index, side in enumerate(sides) if side.version},
             position=(position.column, position.slots.tolist()) if position else None,
             **other_fields,
         )
@@ -58,10 +61,16 @@ class Columns(BaseModel):
         return encoder
 
     def sides(self, arrays: Mapping[str, NDArray[Any]]) -> list[StoredSideTable]:
-        return [
-            StoredSideTable(table_of(arrays[f"side.{index}"]), key)
-            for index, key in enumerate(self.side_keys)
-        ]
+        sides = []
+        for index, key in enumerate(self.side_keys):
+            values = table_of(arrays[f"side.{index}"])
+            if index not in self.side_versions:
+                sides.append(StoredSideTable(values, key))
+            elif self.time is None:
+                raise ValueError("a side table has versions, and the impressions have no time")
+            else:
+                sides.append(VersionedSideTable(values, key, self.side_versions[index], self.time))
+        return sides
 
 
 def arrays_of(encoder: Encoder, sides: Sequence[StoredSideTable]) -> Arrays:

@@ -69,6 +69,8 @@ class Model:
     def columns(self) -> dict[str, Role | None]:
         """The columns that a scored row must have. A join key that is not a feature has no role."""
         roles = {role.name: role for role in self.encoder.roles if role.side is None}
+        if (time := self.encoder.time) and any(side.version for side in self.sides):
+            roles[time.name] = time  # it picks the versions, even where it is no feature
         return dict.fromkeys(name for side in self.sides for name in side.key) | roles
 
     @cached_property

@@ -11,6 +11,7 @@ from esmm.features.given_lists import with_carried_lists
 from esmm.impressions.joined import Impressions
 from esmm.impressions.labels import Labeller
 from esmm.impressions.side_tables import CommonRecords, SideTable, StoredSideTable
+from esmm.impressions.versions import stored_side
 from esmm.runtime.files import Scratch
 from esmm.settings import Settings
 
@@ -36,16 +37,21 @@ def impressions_for(
     """Join `log` with a model's side tables, or with newer ones that `settings.join` names."""
     roles = encoder.roles
     sides: list[SideTable] = list(stored)
-    for table, key in settings.join:
-        fresh = SideTable(Log.open(table, settings, "the side table"), key)
-        index = _replaced_side(stored, fresh)
+    for keyed in settings.join:
+        fresh = SideTable.open(keyed, settings)
+        index, key = _replaced_side(stored, fresh), ",".join(fresh.key)
         if sides[index] is not stored[index]:
             raise SettingsError(
-                f"Two --join tables stand in for the model's side table on {','.join(key)}. "
-                "Give one."
+                f"Two --join tables stand in for the model's side table on {key}. Give one."
+            )
+        if (version := stored[index].version) and not fresh.version:
+            raise SettingsError(
+                f"The model's side table on {key} has versions, so the table that replaces it "
+                f"needs them too. Name their time, as in --join TABLE:{key}@{version}."
             )
         side_roles = [role for role in roles if role.side == index]
-        sides[index] = StoredSideTable.of(SideTable(fresh.table, sides[index].key), side_roles)
+        fresh = SideTable(fresh.table, stored[index].key, fresh.version)
+        sides[index] = stored_side(fresh, side_roles, encoder.time)
     if any(role.side == len(sides) for role in roles):
         if not (records := CommonRecords.beside(log)):
             raise DataError("The model was trained on Ali-CCP, and scores sample_skeleton_X.csv.")

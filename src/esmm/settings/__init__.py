@@ -149,12 +149,13 @@ class Settings(BaseModel):
         "kept.",
     )
     join: Annotated[
-        tuple[Keyed, ...], BeforeValidator(many), Flag("Columns", "TABLE:KEY", repeats=True)
+        tuple[Keyed, ...], BeforeValidator(many), Flag("Columns", "TABLE:KEY[@TIME]", repeats=True)
     ] = Field(
         (),
         exclude=True,
-        description="Join this side table of features on the key column. The model stores the "
-        "table.",
+        description="Join this side table of features on the key column. With @TIME, the table has "
+        "versions, and each impression gets the latest at or before its time. The model stores "
+        "the table.",
     )
     encoding: Annotated[str | None, Flag("Columns", "NAME")] = Field(
         None,

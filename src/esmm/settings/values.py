@@ -1,7 +1,7 @@
 """The value types of settings. Each is parsed the same way from a flag, from TOML and in Python."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, NamedTuple
 
 from pydantic import BeforeValidator, Field, PlainSerializer
@@ -11,7 +11,14 @@ class KeyedTable(NamedTuple):
     """A table, and the columns on which its rows match impressions."""
 
     table: Any  # a path or a frame; None in a stored model, where it was a frame
-    keys: tuple[str, ...]
+    keys: tuple[str, ...]  # a side table's last key may end in @TIME
+
+
+def key_readings(keys: Sequence[str]) -> list[tuple[tuple[str, ...], str | None]]:
+    """List the ways to read KEY[,KEY][@TIME] as a key and a time. A column's name may contain @."""
+    last = keys[-1] if keys else ""
+    marks = [index for index, character in enumerate(last) if character == "@"]
+    return [(tuple(keys), None), *(((*keys[:-1], last[:at]), last[at + 1 :]) for at in marks)]
 
 
 def many(value: Any) -> Any:

@@ -50,7 +50,8 @@ class Overrides:
         named = names("click", "conversion", "action", "converted_at", "weight", "time", "group")
         named += names("position", "feature", "ignore", "categorical", "numeric", "list")
         tables = settings and (settings.clicks, settings.conversions, *settings.join)
-        named += [key for table in tables or () if table for key in table.keys]
+        keys = [key for table in tables or () if table for key in table.keys]
+        named += [*keys, *(key.rpartition("@")[2] for key in keys)]
         # A column with a field that the user names is a record, whatever its keys are.
         self.records = Names(holder for name in named for holder in list(enclosing_names(name))[1:])
 
