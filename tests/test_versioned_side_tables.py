@@ -286,3 +286,17 @@ def test_two_workers_with_checkpoints(tables):
     assert f"{unmatched} of 2,000 impressions have no row" in result.stderr
     model = esmm.load("m.esmm")
     np.testing.assert_allclose(scores(model, log), scores_of_joined(model, log, table), atol=1e-6)
+
+
+def test_a_resumed_run_keeps_the_versions(tables, model, monkeypatch):
+    def interrupted(*arguments, **options):
+        raise KeyboardInterrupt
+
+    log, table = tables
+    settings = {"join": [(table, KEY)], "learning_rate": 0.02, "checkpoints": "saved", **QUICK}
+    with monkeypatch.context() as patch:
+        patch.setattr("torch.autograd.grad", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            fit(log, **settings)
+    monkeypatch.setattr("esmm.impressions.schema.stored_side", None)  # the table is not read again
+    np.testing.assert_array_equal(scores(fit(log, **settings), log), scores(model, log))
