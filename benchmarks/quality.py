@@ -8,51 +8,24 @@ are cached by the rows and by the code that made them, so a second run trains on
 
 import argparse
 import ast
-import hashlib
-import json
-import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 from logs import LOGS, REAL
 from peers import PEERS
-from sklearn.metrics import log_loss, roc_auc_score
-
-import esmm
-
-HERE = Path(__file__).parent
-CACHE = HERE / ".cache"
+from results import HERE, cached_metrics, esmm_code, fit_esmm, hash_rows, pctr_and_pcvr
 
 
 def run_esmm(system, split, seed):
-    settings = dict(pair.split("=") for pair in system.partition(":")[2].split(",") if pair)
-    # The hour column is for the peers. esmm derives it from the time.
-    train = split.train.drop(columns="hour", errors="ignore")
-    scores = esmm.ESMM(seed=seed, quiet=True, **settings).fit(train).predict(split.test)
-    return scores.pctr.to_numpy(float), scores.pcvr.to_numpy(float)
-
-
-def compute_metrics(split, pctr, pcvr):
-    click, conversion = (split.test[name].to_numpy() == 1 for name in ("click", "conversion"))
-    tasks = {"cvr": (conversion[click], pcvr[click])}
-    if not click.all():
-        tasks |= {"ctr": (click, pctr), "ctcvr": (conversion, pctr * pcvr)}
-    metrics = {}
-    for task, (label, score) in tasks.items():
-        metrics[f"{task} auc"] = roc_auc_score(label, score)
-        metrics[f"{task} logloss"] = log_loss(label, score)
-        metrics[f"{task} calibration"] = score.mean() / label.mean()
-    if split.true_pcvr is not None:
-        metrics["pcvr error"] = np.abs(pcvr - split.true_pcvr).mean()
-    return metrics
+    return pctr_and_pcvr(fit_esmm(system, split.train, seed).predict(split.test))
 
 
 def code_for_cache_key(system):
     """Return the syntax trees of a peer's function and its helpers, or of all of esmm."""
     if system not in PEERS:
-        sources = sorted(Path(esmm.__file__).parent.rglob("*.py"))
-        return [ast.dump(ast.parse(path.read_text())) for path in sources]
+        return esmm_code()
     tree = ast.parse((HERE / "peers.py").read_text())
     functions = {
         node.name: ast.dump(node) for node in tree.body if isinstance(node, ast.FunctionDef)
@@ -64,16 +37,10 @@ def code_for_cache_key(system):
 
 
 def measure(system, split, seed):
-    rows = int(pd.util.hash_pandas_object(split.train).sum())
-    key = json.dumps([system, seed, rows, split.ids, split.amounts, code_for_cache_key(system)])
-    cached = CACHE / f"{hashlib.sha256(key.encode()).hexdigest()}.json"
-    if not cached.exists():
-        started = time.process_time()
-        scores = PEERS[system](split, seed) if system in PEERS else run_esmm(system, split, seed)
-        seconds = time.process_time() - started
-        CACHE.mkdir(exist_ok=True)
-        cached.write_text(json.dumps(compute_metrics(split, *scores) | {"cpu seconds": seconds}))
-    return json.loads(cached.read_text())
+    code = code_for_cache_key(system)
+    key = [system, seed, hash_rows(split.train), split.ids, split.amounts, code]
+    run = PEERS.get(system, partial(run_esmm, system))
+    return cached_metrics(key, split, partial(run, split, seed))
 
 
 def report(runs):

@@ -6,7 +6,10 @@ Every system gets the same rows. The peer is also told which keys to keep histor
 from dataclasses import dataclass, field
 
 import pandas as pd
+from hand_built import SHOP_IDS, SHOP_KEYS, SHOP_NUMERIC
 from logs import LABELS, Split, read_kuairand
+
+import esmm
 
 TRAIN_SHARE = 0.6
 
@@ -71,4 +74,13 @@ def deskdrop(data):
     )
 
 
-TIMED_LOGS = {log.__name__: log for log in [ebnerd, ebnerd_even, kuairand, deskdrop]}
+def shop(data):
+    """A realistic simulated shop. Its level changes once in training, and once in the test."""
+    steps = [(8, 0.3, 0), (22, -0.4, 0.3)]
+    log, _ = esmm.simulate(200_000, users=3000, items=2000, days=30, realistic=True, steps=steps)
+    log = log.to_pandas().assign(hour=lambda log: log.time.dt.hour)
+    return TimedSplit(*_by_time(log), SHOP_IDS, SHOP_NUMERIC, keys=SHOP_KEYS)
+
+
+REAL = [ebnerd, kuairand, deskdrop]  # `ebnerd_even` is left out, so that each log counts once.
+TIMED_LOGS = {log.__name__: log for log in [ebnerd_even, *REAL, shop]}
