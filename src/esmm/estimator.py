@@ -20,16 +20,18 @@ from esmm.distributed.launch import run_on_workers
 from esmm.errors import EsmmError, SettingsError, requiring_extra, suggest_names
 from esmm.evaluation.evaluate import evaluate_log, without_absent_columns
 from esmm.evaluation.targets import differing_labels
+from esmm.history.observing import Observed, observe, report_observed
 from esmm.io.model_file import load_model, save_model
 from esmm.io.outputs import MODEL, ONNX, REPORT, check_is_no_log, check_replaceable
 from esmm.metrics.evaluation import Evaluation
+from esmm.model.labelled_rows import history_of, labelled_log, settings_for_events
 from esmm.model.model import Model
 from esmm.model.pipeline import Pipeline
 from esmm.model.predictions import prediction_batches, single_batch
 from esmm.runtime import progress
 from esmm.runtime.files import Scratch
-from esmm.settings import EVALUATE_SETTINGS, PREDICT_SETTINGS, Settings
-from esmm.settings.unused import check_all_used
+from esmm.settings import EVALUATE_SETTINGS, OBSERVE_SETTINGS, PREDICT_SETTINGS, Settings
+from esmm.settings.unused import check_all_used, check_used_without_history
 from esmm.settings.values import many
 
 if TYPE_CHECKING:  # PyTorch is imported only to train
@@ -69,6 +71,10 @@ class ESMM:
 
         given = self._loaded_settings | self._init_settings | settings
         resolved, old = Settings.of(given), None
+        if resolved.history is not None:
+            raise SettingsError(
+                "history is for predict and evaluate. Training uses the log itself."
+            )
         inputs = input_files(data, resolved)
         if resolved.init is not None:
             old = _as_estimator(resolved.init)._model
@@ -158,6 +164,22 @@ class ESMM:
                 write_report(Path(report), self._model, run, scratch)
         return run.metrics
 
+    def observe(self, data: Any, **settings: Any) -> Observed:
+        """Add labelled impressions to the model's history, in place and with no gradient step.
+
+        Later rows are scored from them, and `save` and `export` keep them. A row that was counted
+        before adds only its later click or conversion. Returns the number of rows of each sort.
+        """
+        model, resolved = self._model, self._settings_for(settings, OBSERVE_SETTINGS)
+        history = history_of(model)
+        if isinstance(data, list) and not data:
+            return Observed(0, 0, 0, 0, 0, 0)
+        with _workspace(resolved) as scratch:
+            log = Log.open(data, resolved)
+            rows = labelled_log(model, log, settings_for_events(model, resolved, log), scratch)
+            report_observed(observed := observe(history, model.rows, rows, scratch), log.name)
+        return observed
+
     def save(self, path: PathLike) -> None:
         """Write the model file, which `esmm.load` opens."""
         check_replaceable(Path(path), MODEL, self._inputs)
@@ -212,7 +234,15 @@ class ESMM:
                 raise SettingsError(
                     f"Unknown setting {name!r} here. {suggest_names(name, allowed)}"
                 )
-        return self._model.settings.for_other_rows(given) if given else self._model.usual_settings
+        if not given:
+            return self._model.usual_settings
+        settings = self._model.settings.for_other_rows(given)
+        if settings.history is not None:
+            history_of(self._model)
+        else:
+            is_live = self._model.history is not None and self._model.history.live is not None
+            check_used_without_history(given, is_live=is_live, has_labels="click" in allowed)
+        return settings
 
 
 @contextmanager

@@ -37,7 +37,7 @@ Columns = Annotated[list[str] | None, Parameter(metavar="COL", json_list=False)]
 Json = Annotated[bool, Parameter(name="--json")]
 ModelPath = Annotated[Path, Parameter(metavar="MODEL", help="A model file from esmm train.")]
 
-_NOT_COMPARED = "method", "init", "forget_after", "checkpoints", "workers"
+_NOT_COMPARED = "method", "init", "forget_after", "checkpoints", "workers", "history"
 _INSPECT_SETTINGS = [name for name, flag in FLAGS.items() if flag.group in ("Labels", "Columns")]
 
 
@@ -103,7 +103,7 @@ def inspect(data: Data, /, *, settings: dict[str, Any]) -> None:
 
 
 @app.command(sort_key=3)
-@with_settings(FLAGS)
+@with_settings([name for name in FLAGS if name != "history"])
 def train(data: Data, /, *, out: Path, settings: dict[str, Any]) -> None:
     """Train a model on a log.
 

@@ -24,6 +24,7 @@ from esmm.runtime.files import Scratch
 from esmm.settings import STRENGTHS, Settings
 from esmm.settings.unused import check_all_used
 from esmm.training.fitting import fit, untrained
+from esmm.training.history.first_fit import as_scored, with_level_and_history
 from esmm.training.preparation import Prepared
 from esmm.training.run import labeller_for, prepare_to_train
 from esmm.training.statistics import fit_statistics
@@ -74,7 +75,7 @@ def compare(
         warn_if_trained_on(prepared.learned, prepared.encoder, tested, labeller.log, scratch)
         slot = slot_of_rates(prepared.encoder.position, labeller.log)
         runs = {
-            fraction: _runs(part, valid, tested, candidates, shared, repeats, slot)
+            fraction: _runs(part, valid, tested, candidates, shared, repeats, slot, scratch)
             for fraction, part in _parts(prepared, fractions or [1], shared.seed, scratch).items()
         }
     return Comparison(runs, shares_pctr=shared.preset == "paper")
@@ -149,9 +150,15 @@ def _runs(
     shared: Settings,
     repeats: int,
     slot: Slot | None,
+    scratch: Scratch,
 ) -> dict[str, list[Evaluation]]:
-    dataset = prepared.dataset
-    start = partial(untrained, prepared, fit_statistics(prepared.encoder, dataset, shared))
+    statistics = fit_statistics(prepared.encoder, prepared.dataset, shared)
+    prepared = with_level_and_history(prepared, statistics, shared, scratch)
+    dataset, start = prepared.dataset, partial(untrained, prepared, statistics)
+    valid, tested = (
+        valid and as_scored(valid, prepared, scratch),
+        as_scored(tested, prepared, scratch),
+    )
     # The test rows are scored in their logged slots and then, if slots matter, in the first.
     in_each_slot = [tested.features]
     if slot == "logged":

@@ -247,7 +247,11 @@ def input_sources(data: Any, settings: Settings) -> list[Any]:
     tables = [
         keyed.table for keyed in (settings.clicks, settings.conversions, *settings.join) if keyed
     ]
-    return [source for group in (data, settings.valid, *tables) for source in _as_list(group)]
+    return [
+        source
+        for group in (data, settings.valid, settings.history, *tables)
+        for source in _as_list(group)
+    ]
 
 
 def input_files(data: Any, settings: Settings) -> list[Path]:

@@ -1,6 +1,6 @@
 """A labelled log, encoded once to disk."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -9,14 +9,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from esmm.data.parsing.columns import Batch
+from esmm.data.parsing.ids import ids
+from esmm.data.parsing.times import Seconds
 from esmm.dataset.delays import Delays, delays_of, maturity
 from esmm.features.encoded import FOLDS, Encoded, Ragged, Rows, chunks
 from esmm.features.encoder import Encoder, TableKey
+from esmm.features.hashes import Hashes, id_hashes, name_hash
 from esmm.features.store import ArrayFiles, RaggedFile, written
 from esmm.goals import Goal, depends_on_delay
 from esmm.impressions.funnel import Funnel, Labels
 from esmm.impressions.joined import Impressions
 from esmm.impressions.labels import Labeller
+from esmm.kinds import Values
 from esmm.runtime.files import Scratch
 
 NO_FOLD = FOLDS  # for rows that are not trained on, which may use the statistics of all folds
@@ -29,14 +33,15 @@ class Dataset:
     funnel: Funnel
     maturity: NDArray[np.float32]  # the chance that a row's delayed goal has been seen by now
     folds: NDArray[np.uint8]
-    # If the folds are periods that can show a trend, each fold's middle, on a scale from -1 at the
-    # log's start to 1 at its end. The last entry, for `NO_FOLD`, is 1.
-    periods: NDArray[np.float32] | None = None
+    has_periods: bool = False  # whether the folds are periods of time
+    holds_out_latest: bool = False  # whether fold 0 is the latest period, which all validate on
     # In an update, these rows were trained on before and have since had more time to convert. The
     # funnel doesn't count them.
     revisited: NDArray[np.bool_] | None = None
     delays: Delays | None = None
     group: str | None = None  # the column that kept rows in one fold
+    # Before training, the parts of each row's hash, as `row_hashes` gives them.
+    hashes: Hashes | None = None
 
     def __len__(self) -> int:
         return self.features.rows
@@ -64,12 +69,20 @@ class Dataset:
 
 
 def encode_dataset(
-    encoder: Encoder, impressions: Impressions, labeller: Labeller, scratch: Scratch
+    encoder: Encoder,
+    impressions: Impressions,
+    labeller: Labeller,
+    scratch: Scratch,
+    *,
+    hashed_as: Encoder | None = None,
 ) -> Dataset:
+    """With `hashed_as`, whose fields are the last of `encoder`'s, the rows are hashed too."""
+    hash_file, id_column = ArrayFiles(scratch, 1), labeller.settings.id if hashed_as else None
     shared = encoder.encode_shared(impressions.sides, scratch)
     files = _Files(len(encoder.list_tables), scratch)
     extra_columns = [
         *labeller.columns,
+        *filter(None, [id_column]),
         *filter(impressions.log.names.find, encoder.optional_columns),
     ]
     stand_ins = {key: lists.take(np.empty(0, np.int64))[0] for key, lists in shared.items()}
@@ -77,11 +90,19 @@ def encode_dataset(
     def completed(key: TableKey, lists: Ragged) -> Ragged:
         return shared[key]._replace(owners=lists.owners) if key in shared else lists
 
-    def encoded(batch: Batch) -> tuple[Encoded, Labels]:
+    def encoded(batch: Batch) -> tuple[Encoded, Labels, Hashes | None]:
+        values, labels, hashes = encoder.read(batch), labeller.read(batch), None
         # Shared lists are large and every worker has them, so batches carry empty stand-ins.
-        return encoder.encode(batch, stand_ins), labeller.read(batch)
+        features = encoder.encode(batch, stand_ins, values)
+        if hashed_as:
+            codes = features.codes[:, len(encoder.singles) - len(hashed_as.singles) :]
+            hashed = features._replace(codes=codes)
+            hashes = row_hashes(hashed_as, id_column, batch, values, hashed, labels.time)
+        return features, labels, hashes
 
-    for features, labels in impressions.map("Encoding", encoded, extra_columns):
+    for features, labels, hashes in impressions.map("Encoding", encoded, extra_columns):
+        if hashes is not None:
+            hash_file.append([hashes])
         files.append(
             features._replace(lists=list(map(completed, encoder.list_tables, features.lists))),
             labels,
@@ -92,7 +113,27 @@ def encode_dataset(
     no_folds = np.broadcast_to(np.uint8(NO_FOLD), features.rows)
     delays = delays_of(labels, labeller)
     row_maturity = maturity(labels, delays, labeller.end, scratch)
-    return Dataset(features, labels, labeller.funnel, row_maturity, no_folds, delays=delays)
+    hashes = hash_file.finish()[0] if hashed_as else None
+    return Dataset(
+        features, labels, labeller.funnel, row_maturity, no_folds, delays=delays, hashes=hashes
+    )
+
+
+def row_hashes(
+    encoder: Encoder,
+    id_column: str | None,
+    batch: Batch,
+    values: Mapping[str, Values],
+    encoded: Encoded,
+    times: Seconds,
+) -> Hashes:
+    """Hash each row's own id or else its content, as [rows, parts] that add up to its hash."""
+    if id_column is None:
+        return encoder.row_hashes(values, encoded, times)
+    distinct = ids(batch[id_column])
+    hashes = id_hashes(distinct.values, name_hash(""))[distinct.of_row]
+    batch[id_column].refuse(hashes == 0, "is no id. With --id, every row needs its own.")
+    return hashes[:, None]
 
 
 def subset(
@@ -105,13 +146,21 @@ def subset(
     files, funnel = _Files(len(dataset.features.lists), scratch), Funnel(dataset.goals)
     row_files = ArrayFiles(scratch, 2)
     for rows in pieces:
-        start, labels = row_files.lengths[0], Labels._make(array[rows] for array in dataset.labels)
-        counted = slice(None) if revisited is None else ~revisited[start : start + len(rows)]
-        funnel.add(Labels._make(array[counted] for array in labels))
+        start, labels = row_files.lengths[0], dataset.labels.take(rows)
+        counted: Rows | slice = slice(None)
+        if revisited is not None:
+            counted = np.flatnonzero(~revisited[start : start + len(rows)])
+        funnel.add(labels.take(counted))
         files.append(dataset.features.take(rows), labels)
         row_files.append([dataset.maturity[rows], dataset.folds[rows]])
     (features, labels), (row_maturity, folds) = files.finish(), row_files.finish()
-    return Dataset(features, labels, funnel, row_maturity, folds, dataset.periods, revisited)
+    changed: dict[str, Any] = {
+        "features": features,
+        "labels": labels,
+        "funnel": funnel,
+        "folds": folds,
+    }
+    return replace(dataset, **changed, maturity=row_maturity, revisited=revisited, hashes=None)
 
 
 def without_columns(

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from esmm.dataset.dataset import Dataset
 from esmm.features.encoded import Encoded, Rows, chunks
+from esmm.features.hashes import Hashes, mixed
 
 SAMPLE_ROWS = 200_000
 LEAST_DISTINCT_ROWS, LEAST_REPEATED, LEAST_POSITIVES = 200, 0.02, 20
@@ -14,8 +15,6 @@ LEAST_DISTINCT_ROWS, LEAST_REPEATED, LEAST_POSITIVES = 200, 0.02, 20
 # rate to 1 for exact copies. The higher threshold is for logs in which one id decides the whole
 # row, since such rows agree anyway.
 LEAST_AGREEMENT, LEAST_AGREEMENT_OF_ONE_ID = 0.25, 0.9
-
-Hashes = NDArray[np.uint64]
 
 
 def row_hashes(encoded: Encoded, rows: Rows) -> Hashes:
@@ -30,13 +29,6 @@ def row_hashes(encoded: Encoded, rows: Rows) -> Hashes:
     cells = np.hstack(columns, dtype=np.uint64, casting="unsafe")
     factors = mixed(np.arange(1, cells.shape[1] + 1, dtype=np.uint64)) | np.uint64(1)
     return mixed(cells @ factors)
-
-
-def mixed(values: Hashes) -> Hashes:
-    """SplitMix64's finaliser: every bit of the result depends on every bit of the value."""
-    values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return values ^ (values >> np.uint64(31))
 
 
 def has_copied_rows(dataset: Dataset, largest_vocabulary: int) -> bool:

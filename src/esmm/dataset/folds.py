@@ -6,30 +6,32 @@ information that a new search never has.
 """
 
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from esmm.data.parsing.times import DAY
+from esmm.data.parsing.columns import Names
 from esmm.dataset.dataset import Dataset, without_columns
 from esmm.dataset.dispersion import dispersion
-from esmm.dataset.duplicates import has_copied_rows, mixed, row_hashes
+from esmm.dataset.duplicates import has_copied_rows, row_hashes
 from esmm.features.encoded import FOLDS, chunks
 from esmm.features.encoder import UNKNOWN, Encoder, Field
 from esmm.features.fitting import LEAST_REPEATED
+from esmm.features.hashes import mixed
 from esmm.features.store import written
 from esmm.features.unusable_values import recurring
 from esmm.impressions.schema import Schema
 from esmm.runtime import progress
 from esmm.runtime.files import Scratch
+from esmm.settings import Settings
 
 LONGEST_RUN = 128
 LEAST_RUNS = 200  # in a short log the runs shrink, so that every fold still spans it
 SAMPLE = 500_000
 # Rows that compete for a few clicks, as a search's do, vary far less than chance allows.
 GROUP_CLICKS, GROUP_DISPERSION = 5, -4
-SHORTEST_TREND = 7  # days. Within a week, a trend can't be told from the weekdays' effects.
+RISING = 0.3  # the correlation with time
+LEAST_LATER = 0.1  # the share of rows that must follow their id's first, for its history to help
 
 Times = NDArray[np.float64]
 
@@ -38,8 +40,19 @@ def run_length(rows: int) -> int:
     return max(1, min(LONGEST_RUN, rows // LEAST_RUNS))
 
 
+def keeps_history(settings: Settings, encoder: Encoder) -> bool:
+    """Whether a new model gets history features."""
+    return encoder.time is not None and settings.history_features is not False
+
+
 def with_folds(
-    encoder: Encoder, dataset: Dataset, group: str | None, seed: int, scratch: Scratch
+    encoder: Encoder,
+    dataset: Dataset,
+    group: str | None,
+    seed: int,
+    scratch: Scratch,
+    *,
+    by_time: bool = False,
 ) -> Dataset:
     """Assign folds by the first rule that applies.
 
@@ -47,6 +60,8 @@ def with_folds(
     2. By group, whether the user named it or it was detected.
     3. By a hash of the features, if many rows are copies of others.
     4. By runs of neighbouring rows.
+
+    With `by_time`, fold 0 is the latest period, and a date's rows may be split between periods.
     """
     rng, rows, run = np.random.default_rng(seed), len(dataset), run_length(len(dataset))
     fold_of_run, fold_of_period = _deal(rows // run + 1, rng), _deal(FOLDS, rng)
@@ -55,9 +70,20 @@ def with_folds(
     column = names.index(group) if group in names else None
     if column is not None:
         time = _first_times(time, codes[:, column], encoder.singles[column], scratch)
-    periods = _periods(time)
-    if column is not None and periods and _outlast_periods(time, dataset.labels.time):
-        periods = None
+    edges = _period_edges(time)
+    if by_time:
+        fold_of_period = np.arange(FOLDS, dtype=np.uint8)[::-1]
+    if by_time and edges is None and np.nanmin(time) < np.nanmax(time):
+        untied = (
+            _untied(
+                time[c], np.arange(c.start, c.stop) // run if column is None else codes[c, column]
+            )
+            for c in chunks(rows)
+        )
+        edges = _period_edges(time := written(untied, scratch))
+    if column is not None and edges is not None and _outlast_periods(time, dataset.labels.time):
+        edges = None
+    periods = edges is not None
     if group is None and not periods and (column := _find_group(encoder, dataset)) is not None:
         progress.notice(f"Rows with the same {names[column]!r} compete for clicks: kept together.")
     has_copies = column is None and not periods and _find_copies(encoder, dataset)
@@ -75,22 +101,29 @@ def with_folds(
             folds = np.where(
                 _is_alone(codes[chunk, column], field), folds, fold_of_group[codes[chunk, column]]
             )
-        if periods:
-            by_time = fold_of_period[periods.edges.searchsorted(time[chunk], "right")]
-            folds = np.where(np.isnan(time[chunk]), folds, by_time)
+        if edges is not None:
+            of_period = fold_of_period[edges.searchsorted(time[chunk], "right")]
+            folds = np.where(np.isnan(time[chunk]), folds, of_period)
         return folds
 
-    folds, middles = written(map(folds_of, chunks(rows)), scratch), None
-    if periods and periods.days > SHORTEST_TREND:
-        middles = np.append(periods.middles[fold_of_period.argsort()], 1).astype(np.float32)
-    group = None if column is None else names[column]
-    return replace(dataset, folds=folds, periods=middles, group=group)
+    return replace(
+        dataset,
+        folds=written(map(folds_of, chunks(rows)), scratch),
+        has_periods=periods,
+        holds_out_latest=periods and by_time,
+        group=None if column is None else names[column],
+    )
 
 
 def without_passing_ids(
-    encoder: Encoder, dataset: Dataset, schema: Schema, scratch: Scratch
+    encoder: Encoder, dataset: Dataset, schema: Schema, settings: Settings, scratch: Scratch
 ) -> tuple[Encoder, Dataset, dict[str, str]]:
-    """Leave out ids that stay within one fold, as request ids do: a later row won't have them."""
+    """Leave out ids that stay within one fold, as request ids do: a later row won't have them.
+
+    Ids that live long enough for a history, as those of sessions and news items do, are kept.
+    """
+    named = Names(name for key in settings.history_key for name in key)
+    has_history, lag = keeps_history(settings, encoder), settings.lag_seconds[0]
     columns, bunched = [], set()
     for column, (everywhere, counts) in enumerate(
         recurring(encoder, dataset.features, dataset.folds)
@@ -100,7 +133,12 @@ def without_passing_ids(
         if field.missing_code > 0 and is_group:
             counts[field.missing_code] = 0
         is_unwanted = is_group and not schema.group_is_feature
-        if is_unwanted or counts.sum() < LEAST_REPEATED * len(dataset):
+        is_passing = counts.sum() < LEAST_REPEATED * len(dataset)
+        if is_passing and has_history and field.role.name in encoder.id_columns:
+            is_passing = not (
+                named.find(field.role.name) or _has_later_rows(dataset, column, field, lag, scratch)
+            )
+        if is_unwanted or is_passing:
             columns.append(column)
         # Most repeats lie within one fold, as a request id's do. Such an id is also useless as a
         # number, since later ids lie beyond the range seen in training.
@@ -112,6 +150,7 @@ def without_passing_ids(
         index
         for index, scale in enumerate(encoder.scales)
         if scale.role.name in (passing | bunched) & schema.serial
+        or (has_history and _is_rising_id(encoder, dataset, index))
     ]
     left_out = dict.fromkeys(sorted(passing), "its values never come back later")
     if schema.group in passing:
@@ -120,6 +159,19 @@ def without_passing_ids(
     scales = [scale for index, scale in enumerate(encoder.scales) if index not in ids]
     encoder = replace(encoder, fields=fields, scales=scales)
     return encoder, without_columns(dataset, columns, ids, scratch), left_out
+
+
+def _is_rising_id(encoder: Encoder, dataset: Dataset, number: int) -> bool:
+    """Whether a number is an id that rises with time, so that later ones lie beyond its range.
+
+    As a number it would stand for the id's age, which the history measures properly.
+    """
+    role, sampled = encoder.scales[number].role, slice(None, None, len(dataset) // 10_000 + 1)
+    if not role.numbered or role.name not in encoder.id_columns:
+        return False
+    pairs = np.stack([dataset.features.numbers[sampled, number], dataset.labels.time[sampled]])
+    pairs = pairs[:, np.isfinite(pairs).all(axis=0)]
+    return bool(pairs.size and np.ptp(pairs, axis=1).all() and np.corrcoef(pairs)[0, 1] > RISING)
 
 
 def _deal(count: int, rng: np.random.Generator) -> NDArray[np.uint8]:
@@ -155,22 +207,28 @@ def _outlast_periods(first: Times, time: Times) -> bool:
     return bool(np.nanmean(time[sampled] - first[sampled]) > (end - start) / FOLDS)
 
 
-class _Periods(NamedTuple):
-    edges: Times
-    middles: Times  # on a scale of rows, from -1 at the log's start to 1 at its end
-    days: float
-
-
-def _periods(time: Times) -> _Periods | None:
-    """Periods with equally many rows, unless the times are too coarse for that."""
+def _period_edges(time: Times) -> Times | None:
+    """The edges between periods with equally many rows, unless the times are too coarse."""
     sample = np.sort(time[:: len(time) // SAMPLE + 1])
     if not len(sample := sample[~np.isnan(sample)]):
         return None
     starts = sample[np.arange(FOLDS) * len(sample) // FOLDS]
-    if not (np.diff(starts) > 0).all():
-        return None
-    start, end = np.quantile(sample, [0.001, 0.999])  # stray times don't count
-    return _Periods(starts[1:], np.linspace(-0.9, 0.9, FOLDS), (end - start) / DAY)
+    return starts[1:] if (np.diff(starts) > 0).all() else None
+
+
+def _untied(time: Times, units: NDArray[np.integer]) -> Times:
+    """Add less than a second to each time. Rows of the same unit get the same."""
+    return time + mixed(units.astype(np.uint64)) / 2.0**64
+
+
+def _has_later_rows(
+    dataset: Dataset, column: int, field: Field, lag: float, scratch: Scratch
+) -> bool:
+    """Whether many rows come at least `lag` after the first with their id."""
+    time = dataset.labels.time
+    first = _first_times(time, dataset.features.codes[:, column], field, scratch)
+    later = sum(np.count_nonzero(time[c] - first[c] >= lag) for c in chunks(len(time)))
+    return bool(later >= LEAST_LATER * len(time))
 
 
 def _find_copies(encoder: Encoder, dataset: Dataset) -> bool:

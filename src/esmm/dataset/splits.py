@@ -30,9 +30,14 @@ class Split:
 
     @classmethod
     def by_fold(cls, dataset: Dataset, members: int) -> tuple["Split", "Split"]:
-        """The training and validation splits. Each member holds out its own tenth or fifth."""
+        """The training and validation splits. Each member holds out its own tenth or fifth.
+
+        With a history, they all hold out the latest period instead.
+        """
         folds_each = 2 if 1 < members <= FOLDS // 2 else 1
         held_out = np.arange(FOLDS + 1) // folds_each == np.arange(members)[:, None] % FOLDS
+        if dataset.holds_out_latest:
+            held_out[:] = np.arange(FOLDS + 1) == 0
         return cls(dataset, ~held_out), cls(dataset, held_out)
 
     def __len__(self) -> int:

@@ -88,15 +88,12 @@ def warn_if_trained_on(
     check.warn("The model", held_out.labels.click)
 
 
-def were_all_learned(learned: Learned, dataset: Dataset, chosen: NDArray[np.bool_]) -> bool:
-    """Whether the sketch shows that a model was trained on the `chosen` rows."""
+def has_trained_rows(learned: Learned, dataset: Dataset) -> bool:
+    """Whether more of these rows equal a model's training rows than chance explains."""
     if (sketch := learned.sketch) is None:
         return False
     hashes = sketch.hashes(dataset.features, dataset.labels.time)
-    sampled, trained = sketch.sample(hashes, dataset.labels.click, chosen)
-    matches = _matches(sampled, trained)
-    is_copy = len(sampled) > 0 and np.array_equal(sampled, matches)
-    return is_copy or (bool(matches["rows"].all()) and _sampled_share(sampled, trained) > 0)
+    return _sampled_share(*sketch.sample(hashes, dataset.labels.click)) > 0
 
 
 def _is_in_every_part(column: str, log: Log) -> bool:

@@ -1,5 +1,6 @@
 """A model as one ONNX file that takes raw values."""
 
+from copy import copy
 from itertools import count
 from pathlib import Path
 
@@ -9,7 +10,9 @@ from esmm.errors import EsmmError
 from esmm.export.check import largest_difference
 from esmm.export.columns import Columns, input_name, input_types
 from esmm.export.graph import Graph, Value
+from esmm.export.history import as_exported, history_inputs
 from esmm.export.network import traced, traced_bytes
+from esmm.model.labelled_rows import history_of
 from esmm.model.model import Model
 from esmm.nn.defaults import pytorch_defaults
 from esmm.runtime import progress
@@ -22,6 +25,9 @@ TOLERANCE = 1e-5
 @pytorch_defaults()
 def export(model: Model, path: Path) -> float:
     """Returns how far the file's scores were from the model's. It is kept only if they agree."""
+    if model.history and model.history.live:
+        model = copy(model)
+        model.history = as_exported(history_of(model))
     contents = _graph(model).model().SerializeToString()
     if not (difference := largest_difference(contents, model, TOLERANCE)) <= TOLERANCE:
         raise EsmmError(
@@ -39,7 +45,7 @@ def export(model: Model, path: Path) -> float:
 
 def _graph(model: Model) -> Graph:
     encoder = model.encoder
-    names = [*input_types(model), *encoder.optional_columns]
+    names = [*input_types(model), *model.optional_columns]
     prefixes = (f"esmm{number}/" for number in count())
     graph = Graph(next(p for p in prefixes if not any(name.startswith(p) for name in names)))
     columns = Columns(graph, model)
@@ -54,11 +60,16 @@ def _graph(model: Model) -> Graph:
         embeddings = np.split(table.weight.detach().numpy(), table.starts.tolist()[1:])
         pooled, totals = zip(*map(columns.pooled, fields, embeddings), strict=True)
         floats += [*pooled, *totals]
+    if model.history:
+        floats += history_inputs(columns, model.history)
+    elif model.level:
+        rows_by_goals = graph.Concat(columns.shape, [len(model.goals)], axis=0)
+        floats.append(graph.Expand(model.level.final.astype(np.float32), rows_by_goals))
     floats.append(as_column(graph.Expand(np.float32(0), columns.shape)))
 
     inputs = [graph.Concat(*map(as_column, integers), axis=1), graph.Concat(*floats, axis=1)]
     graph.reserve(traced_bytes(backend))
-    with_extra_row = graph.splice(traced(backend), inputs)
+    with_extra_row = graph.splice(traced(backend, model), inputs)
     scores = graph.Slice(with_extra_row, [0], [-1], [1])
     for index, output in enumerate(backend.architecture.outputs):
         graph.output(output.name, graph.Gather(scores, index))

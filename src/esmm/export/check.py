@@ -23,6 +23,7 @@ from esmm.export.columns import field_of, input_name, input_roles, input_types
 from esmm.export.keys import key_texts, numeric_keys, without_warnings
 from esmm.features.encoded import Encoded
 from esmm.features.encoder import UNKNOWN
+from esmm.history.history import History
 from esmm.impressions.joined import joined
 from esmm.impressions.side_tables import StoredSideTable
 from esmm.impressions.versions import MICROSECONDS, VersionedSideTable
@@ -85,12 +86,23 @@ def _sample_tables(model: Model) -> Iterator[dict[str, _Sample]]:
     for name in {name for side in model.sides for name in side.key if types[name] is np.float64}:
         samples[name] = _Sample(np.full(ROWS, np.nan), pa.array(np.full(ROWS, np.nan)))
     yield samples
+    if model.history and (time := model.encoder.time):
+        yield samples | {time.name: _times_around_history(model.history, rng)}
     for side in model.sides:
         rows = _drawn(len(side), rng)  # the same for each column of the key
         keys = {name: _real_keys(model, side, name, rows) for name in side.key}
         if isinstance(side, VersionedSideTable):
             keys = {side.time.name: _times_near_versions(model, side, rows, rng)} | keys
         yield samples | keys
+
+
+def _times_around_history(history: History, rng: np.random.Generator) -> _Sample:
+    """Return times within the training log, and from seconds to months after the last event."""
+    last = history.live.stream.settled_until if history.live else history.end
+    later = last + np.exp(rng.uniform(0, np.log(90 * DAY), ROWS))
+    earlier = rng.uniform(history.features.start, last, ROWS)
+    times = np.where(rng.random(ROWS) < 0.8, later, earlier).round()
+    return _Sample(times, pa.array((times * 1e6).astype(np.int64), pa.timestamp("us")))
 
 
 def _times_near_versions(

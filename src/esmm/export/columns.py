@@ -76,13 +76,26 @@ class Columns:
         graph, position = self.graph, self.model.encoder.position
         if position is None:
             return graph.Expand(0, self.shape)
-        shown = graph.input(input_name(position.column), np.float64, ["positions"])
-        graph.constant([np.nan], shown)
+        shown = self._optional_input(position.column, "positions")
         passed = graph.GreaterOrEqual(
             graph.Unsqueeze(shown, [1]), np.append(position.slots[1:], np.nan)
         )
         slots = graph.ReduceSum(graph.cast(passed, np.int64), [1], keepdims=0)
-        return graph.Concat(graph.Expand(slots, graph.Sub(self.shape, 1)), [0], axis=0)
+        return graph.Concat(slots, [0], axis=0)
+
+    def times(self) -> Value:
+        """Return each row's time. Where only the history needs it, a caller may omit it."""
+        time = self.model.encoder.time
+        assert time is not None
+        if time.name in self.raw:
+            return self.raw[time.name]
+        return self.graph.Concat(self._optional_input(time.name, "times"), [np.nan], axis=0)
+
+    def _optional_input(self, column: str, length: str) -> Value:
+        """Declare an input of doubles that is missing by default, and give it one for each row."""
+        values = self.graph.input(input_name(column), np.float64, [length])
+        self.graph.constant([np.nan], values)
+        return self.graph.Expand(values, self.graph.Sub(self.shape, 1))
 
     def pooled(self, field: Field, embeddings: NDArray[np.float32]) -> tuple[Value, Value]:
         """Return each list's pooled embedding, [rows, dim], and its total weight, [rows, 1]."""

@@ -4,7 +4,8 @@ import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from dataclasses import replace
+from typing import Any, cast
 
 import onnx
 import torch
@@ -12,37 +13,53 @@ from onnxscript import opset20 as op
 from torch import Tensor, nn
 
 from esmm.export.graph import OPSETS
-from esmm.stages.forward import LOOK_UP, SCORE, Blocks, run
+from esmm.history.features import IDS_HIDDEN
+from esmm.model.model import Model
+from esmm.stages.forward import LOOK_UP, SCORE, Blocks, blended, run
 from esmm.stages.torch_backend import TorchBackend
 
 
 class _ForwardPass(nn.Module):
     """The graph's earlier nodes encode the raw columns and pool the lists."""
 
-    def __init__(self, backend: TorchBackend) -> None:
+    def __init__(self, backend: TorchBackend, model: Model) -> None:
         super().__init__()
-        self.backend = backend
+        self.backend, self.widths = backend, float_widths(backend, model)
+        self.is_live = model.history is not None and model.history.live is not None
 
     def forward(self, integers: Tensor, floats: Tensor) -> Tensor:
         """`integers` holds the codes and then the slot. `float_widths` describes `floats`."""
-        *widths, _ = float_widths(self.backend)
-        normal_scores, *lists = floats[:, :-1].split_with_sizes(widths, dim=1)
+        normal_scores, *lists, history, levels, _ = floats.split_with_sizes(self.widths, dim=1)
         codes, slots, pooled, totals = integers[:, :-1], integers[:, -1], lists[::2], lists[1::2]
         blocks = Blocks(codes, normal_scores, slots, torch.zeros_like(slots), [], list(totals))
         tables = zip(self.backend.list_tables, pooled, strict=True)
         blocks.list_embeddings = [table.concatenate(part.contiguous()) for table, part in tables]
-        probabilities: Tensor = run([*LOOK_UP, *SCORE], self.backend, blocks).probabilities
-        return probabilities
+        blocks.levels = levels.T if levels.shape[1] else None
+
+        def scored(history: Tensor) -> Tensor:
+            done = run(
+                [*LOOK_UP, *SCORE], self.backend, replace(blocks, history=history, statistics=[])
+            )
+            return cast(Tensor, done.probabilities)
+
+        if not self.is_live:
+            return scored(history)
+        is_flag = torch.arange(history.shape[1]) == IDS_HIDDEN
+        shown, hidden = (scored(history.masked_fill(is_flag, flag)) for flag in (0, 1))
+        return cast(Tensor, blended(self.backend, shown, hidden, history[:, IDS_HIDDEN]))
 
 
-def float_widths(backend: TorchBackend) -> list[int]:
-    """The widths of the normal scores, then of each list table's embeddings and total weights.
+def float_widths(backend: TorchBackend, model: Model) -> list[int]:
+    """The widths of the graph's float inputs, side by side.
 
-    A spare column comes last, and keeps the tensor from being empty.
+    They are the normal scores, each list table's embeddings and total weights, the history features
+    and the levels. A spare column comes last, and keeps the tensor from being empty.
     """
     tables = backend.list_tables
     of_lists = (width for t in tables for width in (t.fields * t.weight.shape[1], t.fields))
-    return [len(backend.architecture.encoder.scales), *of_lists, 1]
+    history = model.history.features.width if model.history else 0
+    levels = len(model.goals) if model.level else 0
+    return [len(model.encoder.scales), *of_lists, history, levels, 1]
 
 
 def traced_bytes(backend: TorchBackend) -> int:
@@ -51,13 +68,13 @@ def traced_bytes(backend: TorchBackend) -> int:
     return sum(t.nbytes for t in tensors) - sum(t.weight.nbytes for t in backend.list_tables)
 
 
-def traced(backend: TorchBackend) -> onnx.GraphProto:
+def traced(backend: TorchBackend, model: Model) -> onnx.GraphProto:
     integers = torch.zeros(3, len(backend.architecture.encoder.singles) + 1, dtype=torch.int64)
     rows = {0: torch.export.Dim.DYNAMIC}
     with _quiet(), torch.no_grad():
         program = torch.onnx.export(
-            _ForwardPass(backend).eval(),
-            (integers, torch.zeros(3, sum(float_widths(backend)))),
+            _ForwardPass(backend, model).eval(),
+            (integers, torch.zeros(3, sum(float_widths(backend, model)))),
             dynamic_shapes=(rows, rows),
             opset_version=OPSETS[""],
             custom_translation_table={torch.ops.aten.log_sigmoid.default: _log_sigmoid},

@@ -152,7 +152,8 @@ class ValueCounts:
         roles = [role for role in self.impressions.roles if is_shared(role) and role.side == index]
         for batch in records("Counting", self.impressions.sides[index], roles) if roles else ():
             record_uses = uses[batch.start : batch.start + len(batch)]
-            for name, (_, _, lists) in read_values(roles, batch).items():
+            for name, values in read_values(roles, batch).items():
+                lists = values.lists
                 assert lists is not None
                 yield self._count(name, "value", lists.items, record_uses.repeat(lists.lengths))
 

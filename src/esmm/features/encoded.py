@@ -45,6 +45,9 @@ class Encoded(NamedTuple):
     numbers: NDArray[np.float32]  # [rows, numbers] normal scores, NaN where missing
     slots: NDArray[np.uint8]  # [rows] the position, from 0
     lists: list[Ragged]
+    # The model's history adds these, if it has one.
+    history: NDArray[np.floating] | None = None  # [rows, history features]
+    levels: NDArray[np.float32] | None = None  # [rows, goals], added to the logits
 
     @property
     def rows(self) -> int:
@@ -63,7 +66,10 @@ class Encoded(NamedTuple):
             else table._replace(owners=table.owners[rows])
             for table in self.lists
         ]
-        return Encoded(self.codes[rows], self.numbers[rows], self.slots[rows], lists)
+        history, levels = (None if a is None else a[rows] for a in (self.history, self.levels))
+        return Encoded(
+            self.codes[rows], self.numbers[rows], self.slots[rows], lists, history, levels
+        )
 
 
 def chunks(rows: int, size: int = 1 << 16) -> Iterator[slice]:

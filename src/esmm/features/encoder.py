@@ -16,14 +16,18 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from esmm.data.parsing.columns import Batch
+from esmm.data.parsing.ids import canonical_ids
 from esmm.data.parsing.index import Index
 from esmm.data.parsing.numbers import numbers
+from esmm.data.parsing.text import Distinct
 from esmm.features.encoded import Encoded, Ragged
+from esmm.features.hashes import Hashes, content_hash, id_hashes, name_hash
 from esmm.features.store import RaggedFile
 from esmm.impressions.joined import records
 from esmm.impressions.side_tables import SideTable
 from esmm.jit import kernel
 from esmm.kinds import Aspect, Kind, Role, Values, is_shared, kind_of, read_values
+from esmm.kinds.base import Times
 from esmm.kinds.graph import UNKNOWN as UNKNOWN
 from esmm.runtime.files import Scratch
 from esmm.runtime.threads import for_each
@@ -79,6 +83,21 @@ class Field:
     @cached_property
     def _fixed_codes(self) -> NDArray[np.int32] | None:
         return None if self.kind.fixed_ids is None else self.index.codes(self.kind.fixed_ids)
+
+    @cached_property
+    def known_hashes(self) -> Hashes:
+        """The hash of each code's id. It is 0 for the unknown id and the missing one."""
+        return np.append(np.uint64(0), id_hashes(self.vocabulary, name_hash(self.role.name)))
+
+    def hashes(self, values: Values, codes: NDArray[np.int32]) -> tuple[Hashes, pa.Array]:
+        """Return the hash of each row's id, whether it is known or not, and the unknown ids."""
+        hashes, ids = self.known_hashes[codes], values.ids[self.aspect]
+        if not len(rows := np.flatnonzero(codes == UNKNOWN)):
+            return hashes, self.vocabulary[:0]
+        ids = ids.expand() if isinstance(ids, Distinct) else ids
+        unknown = canonical_ids(ids.take(rows % len(ids)))  # one cell may stand for all rows
+        hashes[rows] = id_hashes(unknown.values, name_hash(self.role.name))[unknown.of_row]
+        return hashes, unknown.values.cast(self.vocabulary.type)
 
     def codes(self, values: Values) -> NDArray[np.int32]:
         ids = values.ids[self.aspect]
@@ -173,6 +192,16 @@ class Encoder:
         return [field for field in self.fields if not field.table.is_list]
 
     @cached_property
+    def id_columns(self) -> dict[str, int]:
+        """The index in `singles` of each column that has one id in each row."""
+        fields = enumerate(self.singles)
+        return {field.role.name: index for index, field in fields if field.aspect == "value"}
+
+    @cached_property
+    def hashed_ids(self) -> list[str]:
+        return [name for name, i in self.id_columns.items() if self.singles[i].role.side is None]
+
+    @cached_property
     def high_cardinality(self) -> NDArray[np.int64]:
         """The indices in `singles` of the high-cardinality fields."""
         return np.flatnonzero([field.size > HIGH_CARDINALITY for field in self.singles])
@@ -235,6 +264,30 @@ class Encoder:
                 for key, fields in self.list_tables.items()
             ],
         )
+
+    def row_hashes(self, values: Mapping[str, Values], encoded: Encoded, times: Times) -> Hashes:
+        """Hash the rows' content, as [rows, parts] that add up to each row's hash.
+
+        Each of `hashed_ids` is a part, so that it can still be left out, and the rest come last. A
+        side table may change, so its columns don't count.
+        """
+        parts = [self.id_hashes(name, values, encoded)[0] for name in self.hashed_ids]
+        others = (role.name for role in self.roles if role.side is None)
+        rest = {name: values[name] for name in others if name not in self.id_columns}
+        return np.column_stack([*parts, content_hash(rest, times) + encoded.slots])
+
+    def id_hashes(
+        self, name: str, values: Mapping[str, Values], encoded: Encoded
+    ) -> tuple[Hashes, pa.Array]:
+        index = self.id_columns[name]
+        return self.singles[index].hashes(values[name], encoded.codes[:, index])
+
+    def known_id_hashes(self, names: Sequence[str], codes: NDArray[np.int32]) -> Hashes:
+        """Hash the ids of these columns, [rows, columns]. An unknown id gets 0, as a missing one."""
+        hashes = np.empty((len(codes), len(names)), np.uint64)
+        for column, index in enumerate(map(self.id_columns.__getitem__, names)):
+            hashes[:, column] = self.singles[index].known_hashes[codes[:, index]]
+        return hashes
 
     def encode_shared(self, sides: Sequence[SideTable], scratch: Scratch) -> dict[TableKey, Ragged]:
         """Encode the side tables' lists once, for all the impressions that link to them."""

@@ -1,5 +1,7 @@
 """Arrays that grow on disk batch by batch, and are then read through memory maps."""
 
+import math
+import mmap
 from collections.abc import Iterable
 from typing import Any
 
@@ -8,6 +10,8 @@ from numpy.typing import NDArray
 
 from esmm.features.encoded import Ragged
 from esmm.runtime.files import Scratch, memory_map
+
+IN_MEMORY = 1 << 22  # bytes
 
 
 class ArrayFiles:
@@ -34,12 +38,32 @@ class ArrayFiles:
         ]
 
 
-def written(arrays: Iterable[NDArray[Any]], scratch: Scratch) -> NDArray[Any]:
-    """Write pieces to disk end to end, and return them as one mapped array."""
+def written(arrays: Iterable[NDArray[Any]], scratch: Scratch | None) -> NDArray[Any]:
+    """Write pieces to disk end to end, and return them as one mapped array.
+
+    Without `scratch`, they are few enough to be joined in memory.
+    """
+    if scratch is None:
+        return np.concatenate(list(arrays))
     file = ArrayFiles(scratch, 1)
     for array in arrays:
         file.append([array])
     return file.finish()[0]
+
+
+def writable(
+    shape: tuple[int, ...], dtype: type[np.generic], scratch: Scratch | None
+) -> NDArray[Any]:
+    """An array of zeros on disk, for values that are written out of order."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    if scratch is None or size <= IN_MEMORY:
+        return np.zeros(shape, dtype)
+    # Writing the zeros finds a full disk now. Through the map, that would kill the process.
+    file, zeros = scratch.file(), bytes(IN_MEMORY)
+    for _ in range(0, size, IN_MEMORY):
+        file.write(zeros)
+    file.flush()
+    return np.frombuffer(mmap.mmap(file.fileno(), size), dtype).reshape(shape)
 
 
 class RaggedFile:

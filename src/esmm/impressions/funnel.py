@@ -21,6 +21,9 @@ class Labels(NamedTuple):
         """The first goal's labels, by which logs are down-sampled and rows are recognised."""
         return self.positive[:, 0]
 
+    def take(self, rows: NDArray[np.int64] | slice) -> "Labels":
+        return Labels._make(array[rows] for array in self)
+
 
 @dataclass
 class Funnel:

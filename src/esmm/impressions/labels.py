@@ -188,7 +188,7 @@ class Labeller:
             raise SettingsError(
                 "--as-of needs each conversion's time. Name it with --converted-at."
             )
-        self._report_missing_parents()
+        self.report_missing_parents()
         if self.settings.converted_at and (delayed := delayed_goal(self.goals)) is not None:
             self.end = self._end_of_events(labels, delayed)
             late, counted = self.funnel.late_conversions, self.funnel.positives[delayed]
@@ -226,7 +226,7 @@ class Labeller:
         )
         return latest
 
-    def _report_missing_parents(self) -> None:
+    def report_missing_parents(self) -> None:
         for goal, count in zip(self.goals, self.funnel.without_parent, strict=True):
             if count and goal.parent is not None:
                 progress.warn(

@@ -47,6 +47,8 @@ class ColumnOverrides:
         self.ignored = resolve("ignore")
         self.not_features |= dict.fromkeys(self.ignored, "named by --ignore") | labels
         self.unwanted = [name for name in others + self.ignored if name not in labels]
+        if settings.id:
+            self.not_features[log.require(settings.id, "--id names it. ")] = "the impression's id"
         if self.position:
             self.not_features[self.position] = "the position, a term of its own on the click logit"
         if self.group:  # it is encoded as ids, by which the folds are drawn

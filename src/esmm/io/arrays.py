@@ -76,11 +76,11 @@ class Columns(BaseModel):
 def arrays_of(encoder: Encoder, sides: Sequence[StoredSideTable]) -> Arrays:
     arrays: Arrays = {}
     for index, field in enumerate(encoder.fields):
-        arrays[f"vocabulary.{index}"] = _table_bytes(pa.table({"value": field.vocabulary}))
+        arrays[f"vocabulary.{index}"] = table_bytes(pa.table({"value": field.vocabulary}))
     for index, scale in enumerate(encoder.scales):
         arrays[f"scale.{index}"] = np.stack([scale.knots, scale.scores])
     for index, side in enumerate(sides):
-        arrays[f"side.{index}"] = _table_bytes(side.values)
+        arrays[f"side.{index}"] = table_bytes(side.values)
     return arrays
 
 
@@ -94,7 +94,7 @@ def table_of(data: NDArray[np.uint8]) -> pa.Table:
     return table
 
 
-def _table_bytes(table: pa.Table) -> NDArray[np.uint8]:
+def table_bytes(table: pa.Table) -> NDArray[np.uint8]:
     sink = pa.BufferOutputStream()
     with pa.ipc.new_stream(sink, table.schema) as writer:
         writer.write_table(table)

@@ -13,6 +13,7 @@ import safetensors.numpy
 from esmm.errors import ModelFileError
 from esmm.goals import Goal
 from esmm.io.arrays import Arrays, Columns, arrays_of, json_bytes
+from esmm.io.history_arrays import Timeline, timeline_arrays, timeline_of
 from esmm.io.upgrade import upgrade
 from esmm.model.model import Model
 from esmm.model.record import Record
@@ -21,7 +22,7 @@ from esmm.settings import Settings
 from esmm.stages.statistics import TABLES, TargetStatistics
 from esmm.stages.terms import EDGES, Cross, Terms
 
-FORMAT = 4
+FORMAT = 5
 
 
 class _Description(Columns):
@@ -61,7 +62,8 @@ def model_arrays(model: Model) -> Arrays:
             for index, idle in enumerate(model.updates_since_seen)
         }
         arrays["running_counts"] = model.running_counts
-    return arrays | model.weights
+    timeline = Timeline(model.level, model.history, model.rows)
+    return arrays | timeline_arrays(timeline) | model.weights
 
 
 def load_model(source: Path, shown_as: Path | None = None) -> Model:
@@ -105,6 +107,7 @@ def _model_of(stored: _Description, arrays: Arrays) -> Model:
         _check_layout(target_statistics, len(stored.goals))
     settings = Settings.of(stored.settings.model_dump())
     model = Model(settings, encoder, stored.sides(arrays), target_statistics, stored.goals)
+    model.level, model.history, model.rows = timeline_of(arrays, encoder, model.goals)
     model.weights = {
         name: array
         for name, array in arrays.items()

@@ -19,7 +19,7 @@ Description = dict[str, Any]
 
 def upgrade(version: int, description: Description, arrays: Arrays) -> None:
     """Change the file's description and arrays in place, one format at a time."""
-    for step in (_from_format_1, _from_format_2, _from_format_3)[version - 1 :]:
+    for step in (_from_format_1, _from_format_2, _from_format_3, _from_format_4)[version - 1 :]:
         step(description, arrays)
 
 
@@ -71,6 +71,13 @@ def _from_format_3(description: Description, arrays: Arrays) -> None:
     for index in range(len(description["fields"])):
         names[f"idle.{index}"] = f"updates_since_seen.{index}"
     _rename(arrays, names)
+
+
+def _from_format_4(description: Description, arrays: Arrays) -> None:
+    """Format 4 had no history, and told the rows that it had learned by their time alone."""
+    watermark = (description["record"].get("learned") or {}).get("watermark")
+    arrays["rows.floor"] = np.array([watermark[0] if watermark else -np.inf], float)
+    arrays["rows.forgotten_hours"] = np.empty(0, np.int32)
 
 
 def _rename(entries: dict[str, Any], names: dict[str, str]) -> None:

@@ -57,6 +57,7 @@ class Values(NamedTuple):
     ids: dict[Aspect, pa.Array | Distinct]  # raw ids, or a `Distinct` of normalised ones
     numbers: NDArray[np.float32] | None = None  # [role.width, rows], with NaN where missing
     lists: Lists | None = None  # how `ids["value"]` is divided among the rows
+    times: Times | None = None  # only the impression's time has them
 
 
 class JsonValue(NamedTuple):

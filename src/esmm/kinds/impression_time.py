@@ -30,7 +30,9 @@ class ImpressionTime(TimeKind):
 
     def read(self, column: Column, role: Role, now: Times) -> Values:
         hours, weekdays = _hours_and_weekdays(now)
-        return Values({"hour": Distinct(_IDS, hours), "weekday": Distinct(_IDS, weekdays)})
+        return Values(
+            {"hour": Distinct(_IDS, hours), "weekday": Distinct(_IDS, weekdays)}, times=now
+        )
 
     def unseen_limit(self, aspect: Aspect, known_ids: int) -> float | None:
         """A short training log lacks some weekdays, or even some hours."""

@@ -23,7 +23,8 @@ class Learned(BaseModel):
     group: str | None  # the column that kept rows in one fold
     columns: list[str] = []  # all columns of the first log, whether used or not
     watermark: Watermark | None = None
-    files: list[Fingerprint] = []  # these stand in for the watermark if the log has no dates
+    ends: list[float] = []  # the latest impression time after each training run, or 0
+    files: list[Fingerprint] = []  # only for a log without dates
     as_of: float | None = None  # the time until which conversions were seen
     delay_shares: list[float] = []  # as `Delays.shares`
     medians: dict[str, float] = {}  # each number's median in the last update, to follow counters

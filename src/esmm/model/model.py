@@ -13,6 +13,10 @@ from esmm.features.drift.checks import DriftCheck
 from esmm.features.encoded import Encoded, Ragged, Rows, chunks
 from esmm.features.encoder import Encoder, TableKey
 from esmm.goals import FUNNEL, Goal
+from esmm.history.features import IDS_HIDDEN
+from esmm.history.history import History
+from esmm.history.level import Level
+from esmm.history.rows import RowSet
 from esmm.impressions.side_tables import StoredSideTable
 from esmm.kinds import Role
 from esmm.model.record import Record
@@ -21,7 +25,7 @@ from esmm.runtime.threads import for_each
 from esmm.settings import Settings
 from esmm.stages import numpy_backend
 from esmm.stages.architecture import Architecture
-from esmm.stages.forward import LOOK_UP, Blocks, run
+from esmm.stages.forward import LOOK_UP, Blocks, blended, run
 from esmm.stages.numpy_backend import NumpyBackend
 from esmm.stages.statistics import TargetStatistics
 
@@ -50,6 +54,9 @@ class Model:
         self.usual_settings = settings.for_other_rows({})  # for calls that override no setting
         self.weights: dict[str, Floats] = {}  # by their names in PyTorch; empty until trained
         self.record = Record()
+        self.level: Level | None = None
+        self.history: History | None = None  # a model that has one has a level too
+        self.rows = RowSet()  # the rows that it was trained on
         # Only updates use these: how many updates have passed since each id was last seen, and
         # the counts from which its target encodings are computed.
         self.updates_since_seen = [np.zeros(field.size, np.uint16) for field in encoder.fields]
@@ -63,7 +70,10 @@ class Model:
 
     @property
     def architecture(self) -> Architecture:
-        return Architecture(self.goals, self.settings, self.encoder, self.target_statistics)
+        history = self.history.features if self.history else None
+        return Architecture(
+            self.goals, self.settings, self.encoder, self.target_statistics, history
+        )
 
     @cached_property
     def columns(self) -> dict[str, Role | None]:
@@ -75,9 +85,14 @@ class Model:
 
     @cached_property
     def optional_columns(self) -> dict[str, Role | None]:
-        """The columns that a scored row may have: the position and the side tables' columns."""
+        """The columns that a scored row may have.
+
+        They are the position, the side tables' columns, and a time that only the history needs.
+        """
         stored = range(len(self.sides))
         roles = {role.name: role for role in self.encoder.roles if role.side in stored}
+        if self.history and (time := self.encoder.time) and time.name not in self.columns:
+            roles[time.name] = time
         return dict.fromkeys(self.encoder.optional_columns) | roles
 
     @cached_property
@@ -122,11 +137,25 @@ class Model:
         return TorchBackend(self.architecture, self.weights)
 
     def look_up(
-        self, encoded: Encoded, rows: Rows, folds: NDArray[np.uint8] | None = None
+        self,
+        encoded: Encoded,
+        rows: Rows,
+        folds: NDArray[np.uint8] | None = None,
+        *,
+        ids_hidden: bool | None = None,
     ) -> Blocks:
-        """Run the stages that need no trained weights. Only training gives the rows' `folds`."""
+        """Run the stages that need no trained weights. Only training gives the rows' `folds`.
+
+        Rows that were not looked up in the history are scored without it, at the latest level.
+        """
         kernels = self._numpy_backend
         blocks = Blocks.of(encoded, rows, folds, mean=kernels.architecture.pools_by_mean)
+        if self.history and blocks.history is None:
+            blocks.history = np.tile(self.history.features.without_history, (len(rows), 1))
+        if ids_hidden is not None:
+            blocks.history[:, IDS_HIDDEN] = ids_hidden
+        if self.level and blocks.levels is None:
+            blocks.levels = self.level.final.astype(np.float32)[:, None]
         return run(LOOK_UP, kernels, blocks)
 
     def score(self, encoded: Encoded) -> Floats:
@@ -135,8 +164,19 @@ class Model:
         scores = np.empty((len(kernels.architecture.outputs), encoded.rows), np.float32)
 
         def score_chunk(chunk: slice) -> None:
-            blocks = self.look_up(encoded, np.arange(chunk.start, chunk.stop))
-            scores[:, chunk] = backend.score(blocks)
+            rows = np.arange(chunk.start, chunk.stop)
+            outdated = None if encoded.history is None else encoded.history[chunk, IDS_HIDDEN]
+            if outdated is None or not outdated.any():
+                scores[:, chunk] = backend.score(self.look_up(encoded, rows))
+                return
+            shown, hidden = (
+                backend.score(self.look_up(encoded, rows, ids_hidden=flag))
+                for flag in (False, True)
+            )
+            # A row's score must not depend on whether the others in its chunk are blended.
+            scores[:, chunk] = np.where(
+                outdated > 0, blended(kernels, shown, hidden, outdated), shown
+            )
 
         # PyTorch has threads of its own, so only the kernels' chunks are spread over threads.
         threaded_rows = encoded.rows if backend is kernels else 0

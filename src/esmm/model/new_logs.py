@@ -24,11 +24,17 @@ def encode_labelled(
     usual_ctr: float | None = None,
 ) -> Dataset:
     """Encode a validation or test log once, so that it can be scored many times."""
-    labeller.start(encoder.time, scratch, usual_ctr=usual_ctr)
+    labeller.start(
+        encoder.time, scratch, read_time=has_time(encoder, labeller.log), usual_ctr=usual_ctr
+    )
     impressions = impressions_for(encoder, stored, labeller.log, labeller.settings)
     dataset = encode_dataset(encoder, impressions, labeller, scratch)
     features = with_carried_lists(encoder, dataset.features, impressions, scratch)
     return replace(dataset, features=features)
+
+
+def has_time(encoder: Encoder, log: Log) -> bool:
+    return encoder.time is not None and log.names.find(encoder.time.name) is not None
 
 
 def impressions_for(

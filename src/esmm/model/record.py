@@ -21,7 +21,6 @@ class Priors(BaseModel):
     units: list[float]  # for each goal, the weight that counts as one row
     rates: list[float]  # each goal's base rate
     transfer: list[list[float]]  # [goals, terms]: the prior mean over the parent goal's coefficient
-    trending: list[int]  # the terms whose coefficients change with time
 
 
 class Record(BaseModel):

@@ -12,9 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, field_validator
 
-from esmm.dataset.duplicates import Hashes, mixed
 from esmm.features.encoded import Encoded, chunks
 from esmm.features.encoder import Encoder
+from esmm.features.hashes import Hashes, mixed
 from esmm.impressions.funnel import Labels
 from esmm.jit import kernel
 
@@ -68,14 +68,11 @@ class RowSketch(BaseModel):
         return self.model_copy(update={"rows": rows, "packed": packed})
 
     def sample(
-        self,
-        hashes: Iterable[RowHashes],
-        click: NDArray[np.bool_],
-        chosen: NDArray[np.bool_] | None = None,
+        self, hashes: Iterable[RowHashes], click: NDArray[np.bool_]
     ) -> tuple[Entries, Entries]:
         """The entries of other rows, and the sketch's, both up to the same bound."""
         learned = self.entries
-        other = _counted(learned[:0], hashes, click, chosen, _bound(learned))
+        other = _counted(learned[:0], hashes, click, None, _bound(learned))
         return other, learned[learned["hash"] <= _bound(other)]
 
     def hashes(self, encoded: Encoded, time: NDArray[np.float64]) -> Iterator[RowHashes]:

@@ -24,9 +24,13 @@ class Towers:
 
     def logits(self, inputs: Floats) -> Floats:
         """[copies, rows, width] to [towers, rows]. Tower t reads the copy t % copies."""
+        return self.outputs(inputs)[:, :, 0]
+
+    def outputs(self, inputs: Floats) -> Floats:
+        """All of the last layer's outputs, with some padding: [towers, rows, outputs]."""
         for index, (weights, biases) in enumerate(self.layers, 1):
             inputs = _layer(inputs, weights, biases, -np.inf if index == len(self.layers) else 0.0)
-        return inputs[:, :, 0]
+        return inputs
 
 
 def _in_strips(matrices: Floats) -> Floats:

@@ -37,6 +37,8 @@ def write_report(path: Path, model: Model, run: EvaluationRun, scratch: Scratch)
     second_pass = Labeller(labeller.log, labeller.settings, labeller.goals)
     with progress.shown(False):  # the evaluation has already given these notices
         dataset = encode_labelled(model.encoder, model.sides, second_pass, scratch)
+    if model.history:
+        dataset = model.history.on_disk(model.encoder, dataset, scratch)
     importances = {
         label: sorted(by_column.items(), key=lambda pair: -pair[1])[:MOST_COLUMNS]
         for label, by_column in importance(model, dataset).items()

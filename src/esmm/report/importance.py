@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from esmm.dataset.dataset import Dataset
 from esmm.features.encoded import Encoded, Ragged, Rows, sample_of
-from esmm.features.encoder import Encoder, Field, Scale
+from esmm.features.encoder import Field, Scale
 from esmm.goals import depends_on_delay
 from esmm.metrics.measures import log_loss
 from esmm.model.model import Model
@@ -45,7 +45,7 @@ def _rises(
     weight: NDArray[np.float32],
 ) -> Iterator[tuple[str, float]]:
     def loss(column: str | None) -> float:
-        mixed = _mixed(model.encoder, features, rows, others, column)
+        mixed = _mixed(model, features, rows, others, column)
         return float(log_loss(label, model.score(mixed)[goal]) @ weight)
 
     others = np.random.default_rng(0).permutation(rows)
@@ -58,10 +58,9 @@ def _rises(
             advance(len(rows))
 
 
-def _mixed(
-    encoder: Encoder, encoded: Encoded, rows: Rows, others: Rows, column: str | None
-) -> Encoded:
+def _mixed(model: Model, encoded: Encoded, rows: Rows, others: Rows, column: str | None) -> Encoded:
     """Return `rows`, but with the values that the rows `others` have in `column`."""
+    encoder = model.encoder
 
     def sources(parts: Sequence[Field | Scale]) -> Rows:
         """Return the row that each part takes its value from, [rows, parts]."""
@@ -76,4 +75,10 @@ def _mixed(
         lists.append(taken._replace(fields=len(fields)))
     codes = np.take_along_axis(encoded.codes, sources(encoder.singles), axis=0)
     numbers = np.take_along_axis(encoded.numbers, sources(encoder.scales), axis=0)
-    return Encoded(codes, numbers, encoded.slots[rows], lists)
+    history, levels = (None if a is None else a[rows] for a in (encoded.history, encoded.levels))
+    if model.history and history is not None and encoded.history is not None:
+        spec = model.history.features
+        for key, block in zip(spec.keys, spec.blocks, strict=True):
+            if column in [spec.columns[index] for index in key]:
+                history[:, block] = encoded.history[others, block]
+    return Encoded(codes, numbers, encoded.slots[rows], lists, history, levels)

@@ -33,7 +33,8 @@ def openapi(served: Served, *, needs_token: bool) -> dict[str, Any]:
     for name, role in model.optional_columns.items():
         if role is not None:
             value = kind_of(role).json_value(role)
-            description = f"Optional, in place of the side table's. {value.description}"
+            instead = "for the history" if role.side is None else "in place of the side table's"
+            description = f"Optional, {instead}. {value.description}"
             columns[name] = value._replace(description=description)
     row = _object(
         {

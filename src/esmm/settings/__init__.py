@@ -12,6 +12,7 @@ from pydantic import (
     NonNegativeFloat,
     PositiveFloat,
     PositiveInt,
+    PrivateAttr,
     ValidationError,
     model_validator,
 )
@@ -30,24 +31,35 @@ PAPER = {
     "unseen_rate": 0,
     "averaging": False,
     "calibrate": False,
+    "history_features": False,
 }
 PAPER_DIM = 18
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 
 # The settings that a trained model's `predict` and `evaluate` accept.
 _READING_SETTINGS = ("join", "encoding", "date_order", "scratch", "quiet")
-PREDICT_SETTINGS = (*_READING_SETTINGS, "workers")
+_HISTORY_SETTINGS = ("history", "lag", "conversion_lag")
+PREDICT_SETTINGS = (*_HISTORY_SETTINGS, "clicks", "conversions", *_READING_SETTINGS, "workers")
 _LABEL_SETTINGS = (
     "click", "conversion", "clicks", "conversions", "converted_at", "window", "as_of",
 )  # fmt: skip
-EVALUATE_SETTINGS = (*_LABEL_SETTINGS, "weight", "unclicked_kept", "group", *_READING_SETTINGS)
+EVALUATE_SETTINGS = (
+    *_LABEL_SETTINGS, "weight", "unclicked_kept", "group", *_HISTORY_SETTINGS, *_READING_SETTINGS,
+)  # fmt: skip
+OBSERVE_SETTINGS = (
+    "click", "conversion", "clicks", "conversions", "converted_at", "weight", "unclicked_kept",
+    *_READING_SETTINGS,
+)  # fmt: skip
 
 # These apply to one run, so later calls on the model don't inherit them.
-_PER_RUN = "join", "valid", "encoding", "date_order", "as_of", "init", "checkpoints", "workers"
+_PER_RUN = (
+    "join", "valid", "encoding", "date_order", "as_of", "init", "checkpoints", "workers", "history",
+)  # fmt: skip
 # These determine a model's columns and shapes, so an update can't change them.
 _FIXED = (
     "feature", "categorical", "numeric", "list", "time", "group", "position", "window",
     "method", "preset", "dim", "hidden", "members", "pooling", "statistics", "crosses",
+    "id", "history_key",
 )  # fmt: skip
 
 MethodName = Literal[
@@ -63,6 +75,7 @@ STRENGTHS: dict[str, tuple[float, ...]] = {
     "escm2-ips": (0.1,),
     "escm2-dr": (0.1,),
 }
+_LAG = r"^\d+(\.\d+)?[smhdw]$"
 DateOrder = Literal["dmy", "mdy", "ymd"]
 
 
@@ -135,6 +148,11 @@ class Settings(BaseModel):
         description="The column whose rows belong together, such as a search id. A group is never "
         "split between folds, and evaluate reports the AUC within groups.",
     )
+    id: Annotated[str | None, Flag("Columns", "COL")] = Field(
+        None,
+        description="The column of each impression's own id, by which a row that is sent again is "
+        "recognised. Without it, rows are recognised by their content.",
+    )
     position: Annotated[str | None, Flag("Columns", "COL")] = Field(
         None,
         description="The column of display positions. Without it, scoring assumes the first "
@@ -166,6 +184,33 @@ class Settings(BaseModel):
         None,
         exclude=True,
         description="The order of day, month and year in dates such as 01/02/24.",
+    )
+
+    history_features: Annotated[bool | None, Flag("History", "true|false")] = Field(
+        None,
+        description="Keep a running history of ids and pairs of ids, and score each row from the "
+        "history before its time. By default it is on where the log has a time.",
+    )
+    history_key: Annotated[
+        tuple[Annotated[Names, BeforeValidator(comma_separated)], ...],
+        BeforeValidator(many),
+        Flag("History", "COL[,COL]", repeats=True),
+    ] = Field((), description="Keep a history of this column or pair, beside the chosen ones.")
+    lag: Annotated[str, Field(pattern=_LAG), Flag("History", "5m")] = Field(
+        "5m",
+        description="How long an impression and its click take to be known. A row sees only the "
+        "events that are at least this much older.",
+    )
+    conversion_lag: Annotated[str | None, Field(pattern=_LAG), Flag("History", "1d")] = Field(
+        None,
+        description="How long a conversion with no time of its own takes to be known. By default "
+        "it is --lag.",
+    )
+    history: Annotated[Any, Flag("History", "DATA")] = Field(
+        None,
+        exclude=True,
+        description="Labelled impressions since training, in any order, for predict and evaluate. "
+        "It may be the scored data itself.",
     )
 
     method: Annotated[MethodName, Flag("Model", "NAME")] = Field(
@@ -292,6 +337,8 @@ class Settings(BaseModel):
         False, exclude=True, description="Hide progress and notices. Warnings are still shown."
     )
 
+    _given: frozenset[str] = PrivateAttr(frozenset())
+
     @model_validator(mode="before")
     @classmethod
     def _apply_preset(cls, given: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -337,11 +384,24 @@ class Settings(BaseModel):
 
     @property
     def window_seconds(self) -> float:
-        return float(self.window[:-1]) * _SECONDS[self.window[-1]]
+        return _seconds(self.window)
+
+    @property
+    def lag_seconds(self) -> tuple[float, float]:
+        """--lag and --conversion-lag. Even a lag of 0 hides the events of a row's own time."""
+        lag = max(_seconds(self.lag), 0.001)
+        return lag, max(lag, _seconds(self.conversion_lag or self.lag))
 
     def for_other_rows(self, given: Mapping[str, Any]) -> Self:
         """Return a trained model's settings for a later call, which overrides those in `given`."""
-        return self._overridden(given).model_copy(update={"action": None})
+        settings = self._overridden(given).model_copy(update={"action": None})
+        settings._given = frozenset(given)
+        return settings
+
+    @property
+    def given(self) -> frozenset[str]:
+        """In a later call on a model, the names of the settings that are not inherited from it."""
+        return self._given
 
     def for_update(self, given: Mapping[str, Any]) -> Self:
         """Return a trained model's settings for an update, which overrides those in `given`.
@@ -366,3 +426,7 @@ class Settings(BaseModel):
         replaced = {f"{label}s": None for label in ("click", "conversion") if label in given}
         inherited = {name: value for name, value in self if name not in _PER_RUN}
         return self.of(inherited | replaced | dict(given))
+
+
+def _seconds(duration: str) -> float:
+    return float(duration[:-1]) * _SECONDS[duration[-1]]

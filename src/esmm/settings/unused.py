@@ -1,7 +1,8 @@
 """Settings that a call would accept and then ignore, because of its other settings."""
 
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
 
 from esmm.errors import SettingsError
 from esmm.settings import EVERY_COLUMN, Settings
@@ -20,6 +21,18 @@ def check_all_used(given: Collection[str], *runs: Settings) -> None:
     for name, message in first.items():
         if all(name in unused for unused in others):
             raise SettingsError(message)
+
+
+def check_used_without_history(
+    given: Mapping[str, Any], *, is_live: bool, has_labels: bool
+) -> None:
+    """Refuse the settings of a call on a trained model that act only on --history."""
+    names = () if is_live else ("lag", "conversion_lag")
+    for name in (*names, *(() if has_labels else ("clicks", "conversions"))):
+        if given.get(name) is not None:
+            raise SettingsError(
+                f"--{name.replace('_', '-')} applies to the rows of --history, and none are given."
+            )
 
 
 def unused_settings(given: Collection[str], settings: Settings) -> dict[str, str]:
@@ -50,6 +63,13 @@ def _without_effect(settings: Settings) -> Iterator[tuple[str, str]]:
     if not settings.statistics:
         cause = "--preset paper" if settings.preset else "--statistics false"
         yield "crosses", f"--crosses is part of the statistics, which {cause} turns off."
+    if settings.history_features is False:
+        cause = "--preset paper" if settings.preset else "--history-features false"
+        for name in ("history_key", "lag", "conversion_lag"):
+            yield (
+                name,
+                f"--{name.replace('_', '-')} is part of the history, which {cause} turns off.",
+            )
     if not settings.hidden:
         yield "dropout", "--dropout drops hidden units, and --hidden gives no hidden layer."
     if settings.objective:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from esmm.features.encoder import Encoder
 from esmm.goals import Goal, Output, outputs
+from esmm.history.features import HistoryFeatures
 from esmm.settings import Settings
 from esmm.stages.statistics import TargetStatistics
 
@@ -31,6 +32,7 @@ class Architecture:
     settings: Settings
     encoder: Encoder
     statistics: TargetStatistics | None
+    history: HistoryFeatures | None = None
 
     @cached_property
     def outputs(self) -> list[Output]:
@@ -53,12 +55,19 @@ class Architecture:
         return [index for index, scale in enumerate(self.encoder.scales) if scale.has_missing]
 
     @cached_property
+    def is_hidden_field(self) -> list[bool]:
+        """For each field with one id, whether the history may hide it."""
+        hidden = self.history.hidden_fields if self.history else []
+        return [index in hidden for index in range(len(self.encoder.singles))]
+
+    @cached_property
     def numeric_width(self) -> int:
         """How many inputs the towers take besides the embeddings."""
         encoder = self.encoder
         list_totals = len(encoder.fields) - len(encoder.singles) if self.pools_by_mean else 0
         statistics = self.statistics.width if self.statistics else 0
-        return len(encoder.scales) + len(self.flagged_numbers) + statistics + list_totals
+        numbers = len(encoder.scales) + len(self.flagged_numbers)
+        return numbers + statistics + list_totals + (self.history.width if self.history else 0)
 
     @property
     def embedding_rows(self) -> list[NDArray[np.int32]]:

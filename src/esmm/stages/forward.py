@@ -1,7 +1,7 @@
 """The forward pass, from encoded rows to probabilities. Training, scoring and ONNX all run it.
 
 It is a sequence of stages. Each reads some arrays of a `Blocks`, and fills in others. Stages use
-only array functions that NumPy and PyTorch share, and leave five operations to a `Backend`: NumPy
+only array functions that NumPy and PyTorch share, and leave six operations to a `Backend`: NumPy
 has Numba kernels for them, and PyTorch has differentiable tensor operations.
 
 In shapes, `goals` are the tasks (click, conversion), `members` are the ensemble's networks, and
@@ -19,6 +19,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from esmm.features.encoded import Encoded, Rows
+from esmm.features.encoder import UNKNOWN
+from esmm.history.features import IDS_HIDDEN
 from esmm.stages.architecture import Architecture
 
 Array = Any  # a NumPy array or a PyTorch tensor, as the backend has them
@@ -36,6 +38,8 @@ class Blocks:
     folds: Array  # [rows], which fold's target statistics each row uses; 0 in scoring
     lists: list[Any]  # for each embedding table of list fields, the codes and their weights
     list_totals: list[Array]  # for each table of lists, each list's total weight, [rows, fields]
+    history: Array = None  # [rows, history features], if the model has them
+    levels: Array = None  # [goals, rows], each goal's level at the row's time, if the model has one
 
     # The stages add these.
     statistics: list[Array] = field(default_factory=list)  # each [rows, width]
@@ -80,6 +84,8 @@ class Blocks:
             np.zeros(len(rows), np.uint8) if folds is None else take(folds),
             [lists for lists, _ in taken],
             [totals for _, totals in taken],
+            None if encoded.history is None else take(encoded.history),
+            None if encoded.levels is None else take(encoded.levels).T,
         )
 
 
@@ -100,6 +106,9 @@ class Backend(Protocol):
     def look_up_statistics(self, blocks: Blocks) -> tuple[Array, Array, Array]:
         """Return the towers' extra inputs, the additive logits and each id's embedding row."""
 
+    def history_terms(self, features: Array) -> Array:
+        """The history features times their coefficients, [goals, rows]."""
+
     def embed_ids(self, codes: Array) -> list[Array]: ...
 
     def embed_lists(self, lists: list[Any]) -> list[Array]: ...
@@ -112,6 +121,14 @@ class Backend(Protocol):
 
 
 Stage = Callable[[Backend, Blocks], None]
+
+
+def outdated_ids(backend: Backend, blocks: Blocks) -> None:
+    """Take the high-cardinality ids as unknown in the rows where the history speaks for them."""
+    if (history := backend.architecture.history) and history.hidden_fields:
+        xp, codes = backend.xp, blocks.codes
+        is_key = xp.asarray(backend.architecture.is_hidden_field, device=codes.device)
+        blocks.codes = xp.where(is_key & (blocks.history[:, IDS_HIDDEN, None] > 0), UNKNOWN, codes)
 
 
 def additive_model(backend: Backend, blocks: Blocks) -> None:
@@ -136,7 +153,16 @@ def numeric_inputs(backend: Backend, blocks: Blocks) -> None:
     parts += blocks.statistics
     if architecture.pools_by_mean:  # a mean loses the list's length, so that is an input too
         parts += [xp.log1p(totals) for totals in blocks.list_totals]
+    if architecture.history:
+        parts.append(xp.asarray(blocks.history, dtype=xp.float32))
     blocks.numeric_inputs = xp.concatenate(parts, axis=1)
+
+
+def history_terms(backend: Backend, blocks: Blocks) -> None:
+    """Add the history's linear terms, which stand in for the hidden ids' coefficients."""
+    if (history := backend.architecture.history) and history.coefficients:
+        features = blocks.numeric_inputs[:, -history.width :]
+        blocks.offsets = blocks.offsets + features[:, IDS_HIDDEN] * backend.history_terms(features)
 
 
 def position(backend: Backend, blocks: Blocks) -> None:
@@ -158,6 +184,8 @@ def embeddings(backend: Backend, blocks: Blocks) -> None:
 def network(backend: Backend, blocks: Blocks) -> None:
     """Run the towers, which learn what the offsets and the lists' linear term miss."""
     offsets = blocks.offsets[:, None]  # [goals, 1, rows], the same for all members
+    if blocks.levels is not None:
+        offsets = offsets + blocks.levels[:, None]
     if blocks.list_embeddings:
         pooled = backend.xp.concatenate(blocks.list_embeddings, axis=2)
         offsets = offsets + backend.list_terms(pooled)
@@ -170,14 +198,28 @@ def probabilities(backend: Backend, blocks: Blocks) -> None:
     # In double precision, equal logits give equal scores wherever in a batch they stand.
     logits = xp.asarray(xp.stack(blocks.logits), dtype=xp.float64)  # [goals, members, rows]
     offsets, weights = blocks.offsets[:, None], backend.calibration[:, :, None, None]
-    logits = weights[:, 0] * (logits - offsets) + weights[:, 1] * offsets + weights[:, 2]
+    # A change of level must come through in full, so calibration doesn't weigh it.
+    levels = 0 if blocks.levels is None else blocks.levels[:, None]
+    of_network = logits - offsets - levels
+    logits = weights[:, 0] * of_network + weights[:, 1] * offsets + weights[:, 2] + levels
     rates = (1 / (1 + xp.exp(-logits.clip(LOWEST_LOGIT)))).sum(axis=1) / architecture.members
-    products = [reduce(mul, (rates[goal] for goal in out.factors)) for out in architecture.outputs]
-    blocks.probabilities = xp.asarray(xp.stack(products), dtype=xp.float32)
+    blocks.probabilities = _with_products(backend, rates)
+
+
+def blended(backend: Backend, shown: Array, hidden: Array, outdated: Array) -> Array:
+    """Blend the probabilities with the ids shown and hidden, by how `outdated` each row's are."""
+    goals = len(backend.architecture.goals)
+    return _with_products(backend, shown[:goals] * (1 - outdated) + hidden[:goals] * outdated)
+
+
+def _with_products(backend: Backend, rates: Array) -> Array:
+    xp, outputs = backend.xp, backend.architecture.outputs
+    products = [reduce(mul, (rates[goal] for goal in output.factors)) for output in outputs]
+    return xp.asarray(xp.stack(products), dtype=xp.float32)
 
 
 # These stages need no gradients, so on a CPU they run in NumPy even during training.
-LOOK_UP: tuple[Stage, ...] = (additive_model, numeric_inputs)
+LOOK_UP: tuple[Stage, ...] = (outdated_ids, additive_model, numeric_inputs, history_terms)
 # These follow LOOK_UP. Training computes the loss from their logits.
 LOGITS: tuple[Stage, ...] = (position, embeddings, network)
 # Scoring runs LOOK_UP and then these.

@@ -59,6 +59,11 @@ class NumpyBackend:
             blocks.codes, blocks.normal_scores, blocks.folds
         )
 
+    def history_terms(self, features: Floats) -> Floats:
+        return self._history_layer.outputs(np.ascontiguousarray(features)[None])[
+            0, :, : len(self.architecture.goals)
+        ].T
+
     def embed_ids(self, codes: Codes) -> list[Floats]:
         tables = self._tables[: self.architecture.id_tables]
         return [self._pool(table, len(codes), codes[:, table.fields].ravel()) for table in tables]
@@ -130,14 +135,22 @@ class NumpyBackend:
 
     @cached_property
     def _list_gains(self) -> Towers:
-        """A linear layer. BLAS would let a row's last digits depend on the rest of its batch."""
         architecture = self.architecture
         gains = self._weight("list_gains", architecture.encoder.list_width, len(architecture.goals))
-        gains = gains.T.repeat(architecture.members, axis=0)
-        return Towers([(gains[:, :, None], np.zeros((len(gains), 1, 1), np.float32))])
+        return _linear(gains.T.repeat(architecture.members, axis=0)[:, :, None])
+
+    @cached_property
+    def _history_layer(self) -> Towers:
+        assert self.architecture.history is not None
+        return _linear(np.array([self.architecture.history.coefficients], np.float32))
 
     def _weight(self, name: str, *shape: int) -> Floats:
         weight = self._weights[name]
         if weight.shape != shape or weight.dtype != np.float32:  # the kernels check no index
             raise ValueError(f"{name} has the wrong shape")
         return weight
+
+
+def _linear(weights: Floats) -> Towers:
+    """A layer with no bias. BLAS would let a row's last digits depend on the rest of its batch."""
+    return Towers([(weights, np.zeros_like(weights, shape=(len(weights), 1, weights.shape[2])))])

@@ -33,6 +33,7 @@ class TorchBackend(nn.Module):
     xp: ModuleType = torch
     calibration: Tensor  # fitted after training, on held-out rows
     list_gains: Tensor  # [the lists' embeddings side by side, goals], set before training
+    history_coefficients: Tensor
 
     @pytorch_defaults()
     def __init__(self, architecture: Architecture, weights: Mapping[str, Floats]) -> None:
@@ -43,6 +44,8 @@ class TorchBackend(nn.Module):
         self.position_terms = nn.Parameter(torch.zeros(encoder.slots), encoder.slots > 1)
         self.register_buffer("calibration", torch.tensor([[1.0, 1.0, 0.0]] * len(goals)))
         self.register_buffer("list_gains", torch.zeros(encoder.list_width, len(goals)))
+        coefficients = architecture.history.coefficients if architecture.history else []
+        self.register_buffer("history_coefficients", torch.tensor(coefficients), persistent=False)
 
         network = METHODS[settings.method].network
         sizes = [size for table in architecture.tables for size in table.sizes]
@@ -69,6 +72,9 @@ class TorchBackend(nn.Module):
         assert self.statistics is not None
         return self.statistics.forward(blocks.codes, blocks.normal_scores, blocks.folds)
 
+    def history_terms(self, features: Tensor) -> Tensor:
+        return (features @ self.history_coefficients).T
+
     def id_bags(self, codes: Tensor) -> list[Bags]:
         """The codes that each table of single ids looks up."""
         return [Bags(part) for part in codes.split([t.fields for t in self.id_tables], dim=1)]
@@ -93,8 +99,9 @@ class TorchBackend(nn.Module):
 
 def as_tensors(blocks: Blocks, to_tensor: ToTensor = torch.from_numpy) -> Blocks:
     """Convert the blocks that the stages after the look-up read."""
-    names = "codes", "slots", "offsets", "numeric_inputs"
-    tensors: dict[str, Any] = {name: to_tensor(getattr(blocks, name)) for name in names}
+    names = "codes", "slots", "offsets", "numeric_inputs", "levels"
+    arrays = {name: array for name in names if (array := getattr(blocks, name)) is not None}
+    tensors: dict[str, Any] = {name: to_tensor(array) for name, array in arrays.items()}
     return replace(blocks, **tensors, lists=[as_bags(lists, to_tensor) for lists in blocks.lists])
 
 

@@ -1,7 +1,5 @@
 """Calibration: for each goal, a logistic regression on the network's logit and the offset."""
 
-from collections.abc import Mapping
-
 import numpy as np
 from numpy.typing import NDArray
 
@@ -9,16 +7,12 @@ from esmm.dataset.dataset import Dataset
 from esmm.training.held_out import HeldOut, sigmoid
 from esmm.training.mean_rates import mean_rates
 from esmm.training.statistics.tasks import Task, Trials, slope_and_information
-from esmm.training.step import share_of_new_rows
 from esmm.training.trainable import Trainable
 
 # The prior standard deviations of the network's weight, the offset's weight and the bias. They keep
 # a few held-out conversions from moving the calibration far.
 PRIOR_STD = np.array([0.5, 0.2, 0.05])
 BIASED_PRIOR_STD = np.array([0.5, 0.2, 2])  # for a loss whose rates are too high or low by design
-BETWEEN_UPDATES = (
-    0.03  # the standard deviation of the intercept's change from one update to the next
-)
 MOST_STEPS, BLOCKS = 25, 30
 
 Floats = NDArray[np.float64]
@@ -29,43 +23,44 @@ def fit_calibration(
     start: Floats,
     held_out: HeldOut,
     dataset: Dataset,
-    expected: Mapping[int, float],
 ) -> Floats:
-    """Returns [goals, 3]. `start` is the calibration so far, and the centre of the prior.
-
-    In an update, `expected` has the rate that the old model predicts for each goal. The new rates
-    move away from those only as far as the new rows warrant.
-    """
+    """Returns [goals, 3]. `start` is the calibration so far, and the centre of the prior."""
     is_biased = trainable.method.biased or trainable.settings.objective is not None
     prior_std = BIASED_PRIOR_STD if is_biased else PRIOR_STD
-    prior_std = prior_std * share_of_new_rows(trainable.model, dataset.funnel) ** 0.5
     calibration = start.copy()
     for goal in range(len(dataset.goals)):
         task = Task(held_out.split.dataset, goal, unit_weight=1, base_rate=0)
         rows = task.eligible(held_out.rows)
-        parts = held_out.parts[goal, held_out.rows.searchsorted(rows)]
-        calibration[goal] = _logistic_regression(parts, task.trials(rows), start[goal], prior_std)
+        places = held_out.rows.searchsorted(rows)
+        parts, levels = held_out.parts[goal, places], held_out.levels[goal, places]
+        calibration[goal] = _logistic_regression(
+            parts, levels, task.trials(rows), start[goal], prior_std
+        )
 
     # One held-out fold is enough for the weights, but the whole log settles the bias far better.
-    if held_out.split.dataset is dataset and (expected or len(held_out.split) < len(dataset)):
+    if held_out.split.dataset is dataset and len(held_out.split) < len(dataset):
         for goal, mean in mean_rates(trainable, dataset, calibration).items():
-            task, prior = mean.task, expected.get(goal, mean.predicted)
+            task, prior = mean.task, mean.predicted
             information = task.total_trials / (1 / prior + task.negative_weight / (1 - prior))
-            prior_precision = (BETWEEN_UPDATES if expected else prior_std[2]) ** -2
+            prior_precision = prior_std[2] ** -2
             shrinkage = information / (information + prior_precision)
             calibration[goal, 2] += mean.shift_to(prior + shrinkage * (task.base_rate - prior))
     return calibration
 
 
 def _logistic_regression(
-    parts: NDArray[np.float32], trials: Trials, prior_mean: Floats, prior_std: Floats
+    parts: NDArray[np.float32],
+    levels: NDArray[np.float32],
+    trials: Trials,
+    prior_mean: Floats,
+    prior_std: Floats,
 ) -> Floats:
     """Find the posterior mode by Fisher scoring."""
     positive, weight, maturity = trials
     if not (weights_of_positives := weight[positive > 0]).any():
         return prior_mean
     weight = weight * weights_of_positives.sum() / (weights_of_positives**2).sum()
-    logits = parts @ prior_mean
+    logits = parts @ prior_mean + levels
     rate = maturity * sigmoid(logits)
     fisher_weight = weight * rate * sigmoid(-logits) + 1e-30
     weight = weight / _design_effect(weight * (positive - rate), fisher_weight)

@@ -1,6 +1,6 @@
 """From an encoded log to a trained and calibrated model."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -18,7 +18,6 @@ from esmm.training.checkpoints import Checkpoints
 from esmm.training.devices import on_device
 from esmm.training.held_out import HeldOut
 from esmm.training.loop import History, train
-from esmm.training.mean_rates import change_point_shifts
 from esmm.training.objective import start_at_base_rates
 from esmm.training.preparation import Prepared
 from esmm.training.statistics import Statistics
@@ -44,12 +43,8 @@ def fit(
     valid: Dataset | None,
     settings: Settings,
     checkpoints: Checkpoints | None = None,
-    expected: Mapping[int, float] | None = None,
 ) -> Fitted:
-    """Train the model that `start` makes, once for each strength of the method, and keep the best.
-
-    In an update, `expected` has the rates that the old model predicts for these rows.
-    """
+    """Train the model that `start` makes, once for each strength of the method, and keep the best."""
     cells = dataset.features.codes.size + dataset.features.numbers.size
     members = settings.members or (
         1 if len(dataset) > LARGE_ROWS or cells > LARGE_CELLS else MEMBERS
@@ -61,9 +56,7 @@ def fit(
     def with_strength(strength: float | None) -> Fitted:
         chosen = settings.model_copy(update={"members": members, "strength": strength})
         with pytorch_defaults(), on_device(chosen) as device:
-            fitted = _fit(
-                start, dataset, valid, chosen, checkpoints or Checkpoints(), expected or {}, device
-            )
+            fitted = _fit(start, dataset, valid, chosen, checkpoints or Checkpoints(), device)
         if len(strengths) > 1 and (auc := fitted.validation.cvr.auc) is not None:
             progress.notice(f"With --strength {strength:g}, validation's CVR AUC is {auc:.4f}.")
         return fitted
@@ -78,7 +71,6 @@ def _fit(
     valid: Dataset | None,
     settings: Settings,
     checkpoints: Checkpoints,
-    expected: Mapping[int, float],
     device: torch.device,
 ) -> Fitted:
     members = settings.members or 1
@@ -92,12 +84,10 @@ def _fit(
         history = train(trainable, training, validation, rows, checkpoints)
     held_out = HeldOut.of(trainable, validation, rows)
     calibration = trainable.backend.calibration.cpu().double().numpy()
-    if settings.calibrate:
-        calibration = fit_calibration(trainable, calibration, held_out, dataset, expected)
+    if settings.calibrate and not settings.init:  # in an update, the level follows the rates
+        calibration = fit_calibration(trainable, calibration, held_out, dataset)
     metrics = held_out.metrics(calibration)
     trainable.move(torch.device("cpu"))  # where changes to the statistics' arrays take effect
-    if settings.calibrate and dataset.periods is not None and valid is None and not expected:
-        calibration[:, 2] += change_point_shifts(trainable, dataset, calibration)
     trainable.backend.calibration.copy_(torch.from_numpy(calibration))
     unseen = None
     if settings.calibrate and settings.statistics and settings.unseen_rate:
@@ -120,6 +110,7 @@ def untrained(prepared: Prepared, statistics: Statistics | None, settings: Setti
         statistics.target_statistics if statistics else None,
         prepared.dataset.goals,
     )
+    model.level, model.history, model.rows = prepared.level, prepared.history, prepared.rows
     model.record.learned, model.record.ctr = prepared.learned, prepared.dataset.funnel.ctr
     model.record.has_custom_objective = settings.objective is not None
     trainable = Trainable(model)

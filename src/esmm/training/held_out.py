@@ -27,6 +27,7 @@ class HeldOut(NamedTuple):
     # [goals, rows, 3]: the network's share of the logit, the offset, and 1. Calibration weighs
     # them.
     parts: NDArray[np.float32]
+    levels: NDArray[np.float32]  # [goals, rows], which are added as they are
     position_terms: NDArray[np.float32]
 
     @classmethod
@@ -47,10 +48,15 @@ class HeldOut(NamedTuple):
             parts[:, chunk, 1] = offsets = blocks.offsets.cpu().numpy()
             parts[:, chunk, 0] = _ensemble_logits(logits, shares) - offsets
         process_group.summed(parts)[:, :, 2] = 1
-        return cls(split, rows, parts, trainable.backend.position_terms.detach().cpu().numpy())
+        levels = np.zeros(parts.shape[:2], np.float32)
+        if dataset.features.levels is not None:
+            levels = dataset.features.levels[rows].T
+        parts[:, :, 0] -= levels
+        position_terms = trainable.backend.position_terms.detach().cpu().numpy()
+        return cls(split, rows, parts, levels, position_terms)
 
     def logits(self, goal: int, calibration: Floats) -> Floats:
-        return np.asarray(self.parts[goal] @ calibration[goal])
+        return np.asarray(self.parts[goal] @ calibration[goal] + self.levels[goal])
 
     def metrics(self, calibration: Floats) -> Evaluation:
         """Evaluate the calibrated scores. An update's revisited clicks are left out."""
@@ -58,7 +64,7 @@ class HeldOut(NamedTuple):
         is_new = slice(None) if dataset.revisited is None else ~dataset.revisited[self.rows]
         rows, logits = (
             self.rows[is_new],
-            np.einsum("grk,gk->gr", self.parts[:, is_new], calibration),
+            np.einsum("grk,gk->gr", self.parts[:, is_new], calibration) + self.levels[:, is_new],
         )
         rates, first_slot = sigmoid(logits).astype(np.float32), None
         if len(self.position_terms) > 1:

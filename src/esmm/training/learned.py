@@ -1,78 +1,108 @@
-"""Recording which rows a model was trained on, and finding the new rows in an update's log.
+"""Recording which rows a model was trained on, and recognising the rows that it is given again."""
 
-Rows are recognised by a watermark in time or, in a log without dates, by their files' fingerprints.
-"""
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from esmm.data.fingerprints import fingerprints
+from esmm.data.fingerprints import Fingerprint, fingerprints
 from esmm.data.parsing.times import last_time
 from esmm.dataset.dataset import Dataset
+from esmm.evaluation.overlap import has_trained_rows
 from esmm.features.encoded import Rows, chunks
 from esmm.features.encoder import Encoder
-from esmm.features.store import written
+from esmm.features.hashes import Hashes
+from esmm.features.store import writable, written
+from esmm.history.rows import Bits, RowSet, Segment, batch_ends_of, hours_of, identified
 from esmm.impressions.funnel import Labels
 from esmm.impressions.labels import Labeller
 from esmm.model.learned import Learned, Watermark
+from esmm.model.model import Model
 from esmm.model.sketch import RowSketch
 from esmm.runtime.files import Scratch
+
+
+class Recognised(NamedTuple):
+    """What each row of a log adds to a model. A copy of another row is neither new nor old."""
+
+    new_outcomes: Bits  # those that the model has not counted
+    is_new: NDArray[np.bool_]
+    is_old: NDArray[np.bool_]  # the model has counted the impression, or may have
+    too_old: int  # how many of the old rows are too old to be recognised one by one
+    rows: RowSet  # with the log's rows added
+    files: list[Fingerprint]
+    batch_ends: Rows | None  # as `identified` takes them
+
+
+def summed_hashes(dataset: Dataset, parts: Sequence[int] | slice, scratch: Scratch) -> Hashes:
+    """Each row's hash, from these of its parts."""
+    hashes = dataset.hashes
+    assert hashes is not None
+    return written((hashes[c][:, parts].sum(axis=1) for c in chunks(len(hashes))), scratch)
+
+
+def recognised(
+    dataset: Dataset, hashes: Hashes, labeller: Labeller, old: Model | None, scratch: Scratch
+) -> Recognised:
+    labels, has_ids = dataset.labels, labeller.settings.id is not None
+    learned, before = (old.record.learned, old.rows) if old else (None, RowSet())
+    batch_ends = None if has_ids else batch_ends_of(labels.time, labeller.log.part_rows)
+    has_dates, has_many_parts = _has_dates(labeller), len(labeller.log.parts) > 1
+    is_repeated, files = np.broadcast_to(False, len(dataset)), learned.files if learned else []
+    if batch_ends is not None and (not has_dates or (has_many_parts and len(batch_ends) == 1)):
+        is_repeated, files = _rows_of_known_files(labeller, files, scratch)
+    # Without a time, a new row may well equal an old one, so matches must be beyond chance.
+    is_certain = has_ids or labeller.time is not None
+    by_content = learned is not None and (is_certain or has_trained_rows(learned, dataset))
+
+    now, rows, too_old = last_time(labels.time) if has_dates else None, before, 0
+    new_outcomes = writable((len(dataset),), np.uint16, scratch)
+    is_new, is_old = (writable((len(dataset),), np.bool_, scratch) for _ in range(2))
+    for identities, outcomes, part in identified(hashes, labels, batch_ends, scratch):
+        known = before.outcomes(identities) if by_content else np.zeros_like(outcomes)
+        times = labels.time[part]
+        is_too_old = before.is_too_old(times) & (known == 0)
+        is_skipped = is_too_old | is_repeated[part] | ((known > 0) & (not is_certain))
+        new_outcomes[part] = bits = np.where(is_skipped, 0, outcomes & ~known)
+        is_new[part], is_old[part] = bits & 1, is_too_old | (known > 0)
+        too_old, adds = too_old + int(np.count_nonzero(is_too_old)), bits > 0
+        # Without dates, the rows of the earliest run are forgotten first.
+        run = np.full(np.count_nonzero(adds), len(learned.ends) if learned else 0, np.int32)
+        hours = run if now is None else hours_of(times[adds], now)
+        rows = rows.plus(Segment(identities[adds], outcomes[adds], hours), now=now)
+    files = [] if has_dates else files
+    return Recognised(
+        new_outcomes, is_new, is_old, too_old, rows.compacted(now=now), files, batch_ends
+    )
 
 
 def learned_from(
     dataset: Dataset,
     labeller: Labeller,
-    group: str | None,
-    before: Learned | None = None,
-    is_new: NDArray[np.bool_] | None = None,
-    *,
     encoder: Encoder,
+    recognised: Recognised,
+    before: Learned | None = None,
 ) -> Learned:
-    """The record after training on `dataset`. An update passes the record `before` and `is_new`."""
-    learned = (
-        before or Learned(rows=len(dataset), group=group, columns=labeller.log.columns)
-    ).model_copy()
+    """The record after training on the new rows of `dataset`. An update passes that `before`."""
+    first = Learned(rows=0, group=dataset.group, columns=labeller.log.columns)
+    learned, labels = (before or first).model_copy(), dataset.labels
+    learned.rows += int(np.count_nonzero(recognised.is_new))
+    learned.files = recognised.files
     if learned.sketch is None:
         learned.sketch = RowSketch.empty(encoder, timed=labeller.time is not None)
-    learned.sketch = learned.sketch.with_rows(dataset.features, dataset.labels, is_new)
+    learned.sketch = learned.sketch.with_rows(dataset.features, labels, recognised.is_new)
+    last = last_time(labels.time)
+    learned.ends = [*learned.ends, max([0 if np.isinf(last) else last, *learned.ends[-1:]])]
     if _has_dates(labeller):
-        marks = _watermark(dataset.labels), learned.watermark
+        marks = _watermark(labels, last), learned.watermark
         learned.watermark = max((mark for mark in marks if mark), default=None)
-    else:
-        files = (fingerprint for fingerprint, _ in fingerprints(labeller.log))
-        learned.files = list(dict.fromkeys([*learned.files, *files]))
     if dataset.delays is not None:
         learned.as_of = max(labeller.end, learned.as_of or -np.inf)
         # A log that is shorter than the window can't show the long delays.
-        if before is None or labeller.end - dataset.labels.time.min() >= dataset.delays.window:
+        if before is None or labeller.end - labels.time.min() >= dataset.delays.window:
             learned.delay_shares = dataset.delays.shares.tolist()
     return learned
-
-
-def new_rows(
-    dataset: Dataset, labeller: Labeller, before: Learned, scratch: Scratch
-) -> NDArray[np.bool_]:
-    """Whether each row is one that the model has not been trained on."""
-    if not _has_dates(labeller):
-        parts = fingerprints(labeller.log, before.files)
-        pieces = (
-            np.arange(chunk.start, chunk.stop) >= seen
-            for file, seen in parts
-            for chunk in chunks(file.rows)
-        )
-        return written(pieces, scratch)
-
-    labels, (last, rows, clicks) = dataset.labels, before.watermark or Watermark(-np.inf, 0, 0)
-    # Rows at exactly the watermark's time are old if the log also has earlier rows, or if their
-    # numbers of rows and clicks are the watermark's.
-    tied = _rows_at(labels, last)[:rows]
-    overlaps = np.fmin.reduce(labels.time) < last
-    old = tied if overlaps or (len(tied), labels.click[tied].sum()) == (rows, clicks) else tied[:0]
-    pieces = (
-        ~(labels.time[chunk] < last) & ~np.isin(np.arange(chunk.start, chunk.stop), old)
-        for chunk in chunks(len(dataset))
-    )
-    return written(pieces, scratch)
 
 
 def _has_dates(labeller: Labeller) -> bool:
@@ -80,15 +110,25 @@ def _has_dates(labeller: Labeller) -> bool:
     return labeller.time is not None and not labeller.time.relative
 
 
-def _watermark(labels: Labels) -> Watermark | None:
-    if np.isinf(last := last_time(labels.time)):
-        return None
-    tied = _rows_at(labels, last)
-    return Watermark(last, len(tied), int(labels.click[tied].sum()))
-
-
-def _rows_at(labels: Labels, time: float) -> Rows:
-    pieces = chunks(len(labels.time))
-    return np.concatenate(
-        [chunk.start + np.flatnonzero(labels.time[chunk] == time) for chunk in pieces]
+def _rows_of_known_files(
+    labeller: Labeller, known: Sequence[Fingerprint], scratch: Scratch
+) -> tuple[NDArray[np.bool_], list[Fingerprint]]:
+    """Which rows are in a file that was read before, in this run or an earlier one."""
+    files, leading_rows = dict.fromkeys(known), []
+    for file, seen in fingerprints(labeller.log, known):
+        leading_rows.append((file.rows, file.rows if file in files else seen))
+        files[file] = None
+    pieces = (
+        np.arange(c.start, c.stop) < seen for rows, seen in leading_rows for c in chunks(rows)
     )
+    return written(pieces, scratch), list(files)
+
+
+def _watermark(labels: Labels, last: float) -> Watermark | None:
+    if np.isinf(last):
+        return None
+    rows = clicks = 0
+    for chunk in chunks(len(labels.time)):
+        click = labels.click[chunk][labels.time[chunk] == last]
+        rows, clicks = rows + len(click), clicks + int(click.sum())
+    return Watermark(last, rows, clicks)

@@ -5,16 +5,21 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from esmm.data.log import Log
 from esmm.data.parsing.columns import Names
-from esmm.dataset.dataset import Dataset, encode_dataset
-from esmm.dataset.folds import with_folds, without_passing_ids
+from esmm.dataset.dataset import Dataset, encode_dataset, subset
+from esmm.dataset.folds import keeps_history, with_folds, without_passing_ids
 from esmm.dataset.pending import days_without_clicks, with_pending_conversions
 from esmm.display.tables import Table
-from esmm.errors import SettingsError
+from esmm.errors import DataError, SettingsError
+from esmm.features.encoded import chunks
 from esmm.features.encoder import Encoder
 from esmm.features.fitting import fit_encoder
+from esmm.history.history import History
+from esmm.history.level import Level
+from esmm.history.rows import RowSet
 from esmm.impressions.labels import Labeller
 from esmm.impressions.schema import find_schema
 from esmm.impressions.side_tables import StoredSideTable
@@ -23,10 +28,12 @@ from esmm.model.learned import Learned
 from esmm.runtime import progress
 from esmm.runtime.files import Scratch
 from esmm.settings import EVERY_COLUMN, Settings
+from esmm.training.history.keys import named_keys
 from esmm.training.leaks import Leak, find_leaks, leaks_message
-from esmm.training.learned import learned_from
+from esmm.training.learned import learned_from, recognised, summed_hashes
 
 LEAST_ROWS = 10
+_HISTORY_SETTINGS = "history_features", "history_key", "lag", "conversion_lag"
 
 
 @dataclass(frozen=True)
@@ -36,11 +43,17 @@ class Prepared:
     sides: list[StoredSideTable]
     dataset: Dataset
     learned: Learned  # what the model will have learned once it is trained on these rows
+    rows: RowSet
     left_out: dict[str, str]
     leaks: Sequence[Leak] = ()
     needs_actions: bool = False
     # The settings that the data decided.
     chosen: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    # Where conversions have no times, those of the last so many seconds may still be pending.
+    pending: float = 0
+    # A first run fits these after the target statistics, and an update before them.
+    level: Level | None = None
+    history: History | None = None
 
     def columns(self) -> dict[str, str]:
         """Say what each column was taken as, or why it was left out."""
@@ -112,10 +125,19 @@ def prepare(log: Log, settings: Settings, scratch: Scratch) -> Prepared:
     chosen = labeller.take_up_event_times()
     encoder, useless = fit_encoder(schema, settings, scratch)
     impressions = replace(schema.impressions, roles=encoder.roles)
-    dataset = encode_dataset(encoder, impressions, labeller, scratch)
-    dataset = with_folds(encoder, dataset, schema.group, settings.seed, scratch)
-    encoder, dataset, passing = without_passing_ids(encoder, dataset, schema, scratch)
+    dataset = encode_dataset(encoder, impressions, labeller, scratch, hashed_as=encoder)
+    by_time, hashed_ids = keeps_history(settings, encoder), encoder.hashed_ids
+    dataset = with_folds(encoder, dataset, schema.group, settings.seed, scratch, by_time=by_time)
+    encoder, dataset, passing = without_passing_ids(encoder, dataset, schema, settings, scratch)
     _check_settings_apply(settings, encoder)
+    # Later rows need not have the columns that were just left out, so their hashes don't count.
+    kept = {role.name for role in encoder.roles}
+    parts = [] if settings.id else [i for i, name in enumerate(hashed_ids) if name in kept]
+    rows = recognised(
+        dataset, summed_hashes(dataset, [*parts, -1], scratch), labeller, None, scratch
+    )
+    learned = learned_from(dataset, labeller, encoder, rows)
+    dataset = _without_copies(replace(dataset, hashes=None), rows.is_new, log, settings, scratch)
     left_out = {**schema.left_out, **useless, **passing}
     leaks = find_leaks(encoder, dataset, Names(settings.trust))
     sides = [
@@ -130,15 +152,32 @@ def prepare(log: Log, settings: Settings, scratch: Scratch) -> Prepared:
         progress.notice(
             f"No row is as old as the window, so pCVR covers only the first {oldest / 3600:,.0f} h."
         )
+    events = labeller.events.get("conversion")
+    are_prompt = events is not None and events.time_column is not None
     if not (dataset.delays or leaks):
-        events = labeller.events.get("conversion")
-        are_prompt = events is not None and events.time_column is not None
         window = settings.window_seconds
         dataset = with_pending_conversions(dataset, window, scratch, are_prompt=are_prompt)
-    learned = learned_from(dataset, labeller, dataset.group, encoder=encoder)
+    is_final = dataset.delays or are_prompt or settings.conversion_lag or encoder.time is None
     return Prepared(
-        log.name, encoder, sides, dataset, learned, left_out, leaks, bool(settings.action), chosen
-    )
+        log.name, encoder, sides, dataset, learned, rows.rows, left_out, leaks,
+        bool(settings.action), chosen, 0 if is_final else settings.window_seconds,
+    )  # fmt: skip
+
+
+def _without_copies(
+    dataset: Dataset, is_kept: NDArray[np.bool_], log: Log, settings: Settings, scratch: Scratch
+) -> Dataset:
+    if not (copies := len(dataset) - int(np.count_nonzero(is_kept))):
+        return dataset
+    if settings.id and 2 * copies > len(dataset):
+        raise DataError(
+            f"{copies:,} of the {len(dataset):,} rows of {log.name} repeat another's --id "
+            f"{settings.id!r}. It must name one row; give a list's or a request's id to --group."
+        )
+    where = "have the --id of another row" if settings.id else "are in an earlier file too"
+    progress.notice(f"{copies:,} of {len(dataset):,} rows {where}, and count once.")
+    pieces = (chunk.start + np.flatnonzero(is_kept[chunk]) for chunk in chunks(len(dataset)))
+    return subset(dataset, pieces, scratch)
 
 
 def _check_settings_apply(settings: Settings, encoder: Encoder) -> None:
@@ -154,3 +193,10 @@ def _check_settings_apply(settings: Settings, encoder: Encoder) -> None:
             )
     if encoder.time is None and settings.window != Settings.model_fields["window"].default:
         raise SettingsError("--window needs the time of the impression. Name it with --time.")
+    defaults = {name: Settings.model_fields[name].default for name in _HISTORY_SETTINGS}
+    for name, default in defaults.items() if encoder.time is None else ():
+        if getattr(settings, name) not in (default, False):
+            raise SettingsError(
+                f"--{name.replace('_', '-')} needs the time of the impression. Name it with --time."
+            )
+    named_keys(settings, encoder)  # this checks their columns

@@ -24,12 +24,12 @@ from esmm.settings import Settings
 from esmm.training.checkpoints import Checkpoints, stages
 from esmm.training.devices import device_of
 from esmm.training.fitting import fit, untrained
+from esmm.training.history.first_fit import as_scored, with_level_and_history
 from esmm.training.loop import History
 from esmm.training.preparation import Prepared, prepare
 from esmm.training.statistics import fit_statistics
 from esmm.training.trainable import Trainable
 from esmm.training.update import prepare_update
-from esmm.training.update.checks import expected_rates
 from esmm.training.update.growth import count_updates_since_seen, with_weights_of
 from esmm.training.update.statistics import continue_statistics
 
@@ -70,8 +70,6 @@ def run(
         stages.unpack_encoding,
     )
     encoder, dataset = prepared.encoder, prepared.dataset
-    # For an update: check the new rows, and get the rates that the old model predicts for them.
-    expected = expected_rates(old, prepared, settings) if old else None
     statistics = checkpoints.stage(
         "statistics",
         partial(continue_statistics, old, encoder, dataset, settings.seed)
@@ -81,12 +79,16 @@ def run(
         stages.unpack_statistics,
     )
 
+    if old is None:
+        prepared = with_level_and_history(prepared, statistics, settings, scratch)
+    dataset, valid = prepared.dataset, valid and as_scored(valid, prepared, scratch)
+
     def start(settings: Settings) -> Trainable:
         """Build the initial network. `fit` may call this with several candidate settings."""
         trainable = untrained(prepared, statistics, settings)
         return with_weights_of(old, trainable) if old else trainable
 
-    model, history, metrics = fit(start, dataset, valid, settings, checkpoints, expected)
+    model, history, metrics = fit(start, dataset, valid, settings, checkpoints)
     # The drift check's baseline: each column's usual share of unseen or missing values.
     if valid:
         model.record.unseen_or_missing_shares = unusable_shares(encoder, valid.features).tolist()

@@ -106,6 +106,11 @@ class Index:
         return _find(self._slots, *self._strings, *_buffers(ids), self._salt)
 
 
+def text_hashes(text: pa.Array) -> NDArray[np.uint64]:
+    """Hash each string to 64 bits, in the same way on every machine."""
+    return _hash_all(*_buffers(text))
+
+
 def _buffers(text: pa.Array) -> tuple[Offsets, Bytes]:
     """Return a string array's offsets and bytes in fixed types, so the kernels compile once."""
     if not len(text):
@@ -119,12 +124,28 @@ def _buffers(text: pa.Array) -> tuple[Offsets, Bytes]:
 
 
 @inlined
-def _hash(data: Bytes, start: int, end: int, salt: int) -> int:
-    """Hash with FNV-1a, and return the high bits, which are the best mixed."""
-    state = salt
+def _fnv(data: Bytes, start: int, end: int, salt: int) -> np.uint64:
+    """Hash with FNV-1a. The arithmetic is unsigned, since Numba leaves signed overflow undefined."""
+    state = np.uint64(salt)
     for position in range(start, end):
-        state = (state ^ data[position]) * 0x100000001B3
-    return ((state ^ (state >> 29)) * 0x2545F4914F6CDD1D) >> 32
+        state = (state ^ np.uint64(data[position])) * np.uint64(0x100000001B3)
+    return state
+
+
+@inlined
+def _hash(data: Bytes, start: int, end: int, salt: int) -> int:
+    """Mix a string's hash, and return the high bits, which are the best mixed."""
+    state = _fnv(data, start, end, salt)
+    mixed = (state ^ (state >> np.uint64(29))) * np.uint64(0x2545F4914F6CDD1D)
+    return int(np.int64(mixed >> np.uint64(32)))
+
+
+@kernel
+def _hash_all(offsets: Offsets, data: Bytes) -> NDArray[np.uint64]:
+    hashes = np.empty(len(offsets) - 1, np.uint64)
+    for row in range(len(hashes)):
+        hashes[row] = _fnv(data, offsets[row], offsets[row + 1], 0x4BF29CE484222325)
+    return hashes
 
 
 @kernel

@@ -2,6 +2,7 @@
 
 import marshal
 from collections.abc import Iterator
+from dataclasses import replace
 from hashlib import sha256
 from importlib.metadata import version
 from typing import Any
@@ -14,10 +15,12 @@ from esmm.data.log import input_files, input_sources
 from esmm.data.readers import paths
 from esmm.data.readers.frames import frame_part
 from esmm.dataset.dataset import Dataset
+from esmm.dataset.delays import Delays
 from esmm.distributed import current_process_group
 from esmm.features.encoded import Encoded, Ragged
 from esmm.impressions.funnel import Funnel, Labels
 from esmm.io.arrays import Arrays, Columns, arrays_of, json_bytes
+from esmm.io.history_arrays import Timeline, timeline_arrays, timeline_of
 from esmm.io.model_file import checksum, model_arrays
 from esmm.model.learned import Learned
 from esmm.model.model import Model
@@ -64,6 +67,10 @@ class _Encoding(Columns):
     left_out: dict[str, str]
     chosen: dict[str, str]
     funnels: list[Funnel]
+    pending: float
+    has_periods: bool
+    holds_out_latest: bool
+    delays: tuple[float, list[float]] | None
 
 
 def pack_encoding(encoding: tuple[Prepared, Dataset | None]) -> Arrays:
@@ -77,6 +84,10 @@ def pack_encoding(encoding: tuple[Prepared, Dataset | None]) -> Arrays:
         left_out=prepared.left_out,
         chosen=prepared.chosen,
         funnels=[dataset.funnel for dataset in datasets],
+        pending=prepared.pending,
+        has_periods=prepared.dataset.has_periods,
+        holds_out_latest=prepared.dataset.holds_out_latest,
+        delays=(delays := prepared.dataset.delays) and (delays.window, delays.shares.tolist()),
     )
     rows = {
         f"{number}.{name}": array
@@ -84,6 +95,7 @@ def pack_encoding(encoding: tuple[Prepared, Dataset | None]) -> Arrays:
         for name, array in _named(dataset)
         if array is not None
     }
+    rows |= timeline_arrays(Timeline(prepared.level, prepared.history, prepared.rows))
     return arrays_of(prepared.encoder, prepared.sides) | rows | {"about": json_bytes(about)}
 
 
@@ -99,22 +111,35 @@ def unpack_encoding(arrays: Arrays) -> tuple[Prepared, Dataset | None]:
             Ragged(len(fields), *get(*(f"{index}.{name}" for name in Ragged._fields[1:])))
             for index, fields in enumerate(encoder.list_tables.values())
         ]
-        features = Encoded._make([*get(*Encoded._fields[:3]), lists])
-        return Dataset(features, Labels(*get(*Labels._fields)), funnel, *get(*_DATASET_ARRAYS))
+        features = Encoded._make([*get(*Encoded._fields[:3]), lists, *get(*Encoded._fields[4:])])
+        return Dataset(
+            features,
+            Labels(*get(*Labels._fields)),
+            funnel,
+            **dict(zip(_DATASET_ARRAYS, get(*_DATASET_ARRAYS), strict=True)),
+        )
 
     training, *valid = (dataset(*pair) for pair in enumerate(about.funnels))
     sides = about.sides(arrays)
-    prepared = Prepared(
-        about.name, encoder, sides, training, about.learned, about.left_out, chosen=about.chosen
+    training = replace(
+        training,
+        has_periods=about.has_periods,
+        holds_out_latest=about.holds_out_latest,
+        delays=about.delays and Delays(about.delays[0], np.array(about.delays[1])),
     )
+    level, history, rows = timeline_of(arrays, encoder, training.goals)
+    prepared = Prepared(
+        about.name, encoder, sides, training, about.learned, rows, about.left_out,
+        chosen=about.chosen, pending=about.pending, level=level, history=history,
+    )  # fmt: skip
     return prepared, valid[0] if valid else None
 
 
-_DATASET_ARRAYS = "maturity", "folds", "periods", "revisited"
+_DATASET_ARRAYS = "maturity", "folds", "revisited"
 
 
 def _named(dataset: Dataset) -> Iterator[tuple[str, Any]]:
-    yield from zip(Encoded._fields[:3], dataset.features, strict=False)
+    yield from (pair for pair in dataset.features._asdict().items() if pair[0] != "lists")
     yield from zip(Labels._fields, dataset.labels, strict=True)
     yield from ((name, getattr(dataset, name)) for name in _DATASET_ARRAYS)
     for index, lists in enumerate(dataset.features.lists):

@@ -1,6 +1,6 @@
 """Fitting the out-of-fold target statistics of `esmm.stages.statistics` on an encoded log.
 
-There are three steps. `priors` chooses the additive model's crosses, trends and prior variances on
+There are three steps. `priors` chooses the additive model's crosses and prior variances on
 a sample. `coefficients` then fits that model in one pass over all rows for each goal, and
 `target_encoding` counts each value's own rates.
 """
@@ -47,11 +47,8 @@ def fit_statistics(encoder: Encoder, dataset: Dataset, settings: Settings) -> St
     design = Design(
         Terms(sizes, numbers, bins=BINS if numbers <= MANY_NUMBERS else FEW_BINS), encoder.slots
     )
-    may_trend = [
-        FIRST_TERM + index for index, f in enumerate(encoder.singles) if f.aspect == "value"
-    ]
     design, priors = current_process_group().from_leader(
-        partial(fit_priors, design, tasks, settings.crosses, may_trend)
+        partial(fit_priors, design, tasks, settings.crosses)
     )
     start = partial(initial_posteriors, design, priors)
     intercepts, coefficients, position_terms = fit_coefficients(design, tasks, start, settings.seed)
@@ -60,7 +57,6 @@ def fit_statistics(encoder: Encoder, dataset: Dataset, settings: Settings) -> St
         units=[task.unit_weight for task in tasks],
         rates=[task.base_rate for task in tasks],
         transfer=[prior.transfer[FIRST_TERM : design.first_slope].tolist() for prior in priors],
-        trending=[column - FIRST_TERM for column in design.trending if column >= FIRST_TERM],
     )
     return Statistics(
         TargetStatistics(design.terms, intercepts, coefficients, target_encodings, embedding_index),

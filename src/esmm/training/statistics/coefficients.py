@@ -17,7 +17,7 @@ from esmm.goals import CLICK
 from esmm.jit import kernel
 from esmm.jit.vectors import load, prefetch, sqrt, store, zeros
 from esmm.runtime import progress
-from esmm.training.statistics.design import FIRST_TERM, INTERCEPT, SLOT, Design
+from esmm.training.statistics.design import FIRST_TERM, INTERCEPT, PERIOD, SLOT, Design
 from esmm.training.statistics.priors import Prior
 from esmm.training.statistics.tasks import Task, quick_exp, slope_and_information
 
@@ -42,6 +42,7 @@ def initial_posteriors(
         # What raises a goal's rate often raises its child's too, and the parent has far more data.
         posteriors[:, 0] = np.repeat(transfer, sizes)[:, None] * parent_means
     posteriors[:, 1] = np.repeat(variances, sizes)[:, None]
+    posteriors[design.starts[PERIOD]] = 0  # for a log that has no periods
     posteriors[design.starts[INTERCEPT] + 1, 0] = np.log(task.base_rate / (1 - task.base_rate))
     return posteriors
 
@@ -71,11 +72,14 @@ def fit_coefficients(
         if task.index in parents:
             parent_means[task.index] = posteriors[:, 0].copy()
 
-        posteriors = design.without_slopes(posteriors, dataset.periods)
+        posteriors = design.without_slopes(posteriors)
         first_term = sum(sizes[:FIRST_TERM])
-        slots = posteriors[starts[SLOT] + 1 : first_term, 0]
+        slots = posteriors[starts[SLOT] + 1 : starts[PERIOD], 0]
+        # Each table lacks one period, and would otherwise take the mean of the others as level 0.
+        periods = posteriors[starts[PERIOD] + 1 : first_term, 0]
+        level = np.average(periods - periods[:, -1:], axis=0, weights=_OTHER_TABLES[:FOLDS])
         # The additive model's logit is for the first slot.
-        intercepts[:, task.index] = posteriors[starts[INTERCEPT] + 1, 0] + slots[0]
+        intercepts[:, task.index] = posteriors[starts[INTERCEPT] + 1, 0] + slots[0] + level
         coefficients[:, :, task.index :: len(tasks)] = posteriors[first_term:].transpose(0, 2, 1)
         if task.goal == CLICK:
             position_terms = slots[:, -1] - slots[0, -1]

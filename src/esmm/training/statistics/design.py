@@ -1,7 +1,8 @@
-"""The additive model's design matrix: an intercept, the slot, the terms, and then the slopes.
+"""The additive model's design matrix: an intercept, the slot, the period, the terms and the slopes.
 
-A slope is a coefficient that multiplies a covariate, which is a number's normal score or the time.
-Scoring needs no slopes: once fitted, each is added into the table of the column that it belongs to.
+A slope is a coefficient that multiplies a number's normal score. Scoring needs no slopes: once
+fitted, each is added into its number's finest bins. It needs no period either. That column only
+keeps a change of the overall level out of the coefficients of the ids that were alive at the time.
 """
 
 from dataclasses import dataclass
@@ -12,12 +13,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from esmm.features.encoded import Rows
+from esmm.features.encoded import FOLDS, Rows
 from esmm.goals import CLICK
 from esmm.stages.terms import FIRST_BIN, Terms
 from esmm.training.statistics.tasks import Task
 
-INTERCEPT, SLOT, FIRST_TERM = 0, 1, 2
+INTERCEPT, SLOT, PERIOD, FIRST_TERM = range(4)
 
 Floats = NDArray[np.float32]
 
@@ -31,7 +32,6 @@ class Columns(NamedTuple):
 class Design:
     terms: Terms
     slots: int
-    trending: tuple[int, ...] = ()  # the columns whose coefficients change with time
     has_slopes: bool = True  # whether each number has a slope
 
     @cached_property
@@ -53,12 +53,7 @@ class Design:
 
     @cached_property
     def sizes(self) -> list[int]:
-        categorical = [2, self.slots + 1, *self.terms.sizes]
-        return [
-            *categorical,
-            *[2] * len(self.sloped),
-            *(categorical[column] for column in self.trending),
-        ]
+        return [2, self.slots + 1, FOLDS + 1, *self.terms.sizes, *[2] * len(self.sloped)]
 
     @cached_property
     def starts(self) -> NDArray[np.int64]:
@@ -82,24 +77,16 @@ class Design:
         if task.goal == CLICK:
             codes[:, SLOT] += features.slots[rows]
         codes[:, FIRST_TERM : self.first_slope] = self.terms.codes(*inputs)
-        covariates = self.bin_centres[codes[:, self.sloped]]
-        if self.trending:
-            assert dataset.periods is not None
-            codes[:, -len(self.trending) :] = codes[:, self.trending]
-            time = dataset.periods[dataset.folds[rows], None]
-            covariates = np.hstack([covariates, time.repeat(len(self.trending), axis=1)])
-        return Columns(codes, np.ascontiguousarray(covariates))
+        codes[:, PERIOD] = dataset.folds[rows] + 1 if dataset.has_periods else 0
+        return Columns(codes, np.ascontiguousarray(self.bin_centres[codes[:, self.sloped]]))
 
-    def without_slopes(self, posteriors: Floats, periods: Floats | None) -> Floats:
+    def without_slopes(self, posteriors: Floats) -> Floats:
         """Add the slopes into their columns, in place, and return the posteriors without them.
 
-        `posteriors` is [entries, mean and variance, tables]. A trend is evaluated at the period of
-        each table's own fold, and at the log's end for the table of all folds.
+        `posteriors` is [entries, mean and variance, tables].
         """
         columns, moments = np.split(posteriors, self.starts[1:]), np.array([[1], [2]])
         slopes = iter(columns[self.first_slope :])
         for column in self.sloped:
             columns[column] += self.bin_centres[:, None, None] ** moments * next(slopes)[1]
-        for column in self.trending:
-            columns[column] += periods**moments * next(slopes)
         return posteriors[: sum(self.sizes[: self.first_slope])]

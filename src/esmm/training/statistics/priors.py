@@ -1,4 +1,4 @@
-"""Choosing the additive model's priors, crosses and trends on a sample, by empirical Bayes."""
+"""Choosing the additive model's priors and crosses on a sample, by empirical Bayes."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -13,7 +13,7 @@ from esmm.features.encoded import Rows, chunks
 from esmm.jit import kernel
 from esmm.runtime.threads import for_each
 from esmm.stages.terms import Cross, crossed_codes
-from esmm.training.statistics.design import FIRST_TERM, INTERCEPT, SLOT, Design
+from esmm.training.statistics.design import FIRST_TERM, INTERCEPT, PERIOD, SLOT, Design
 from esmm.training.statistics.newton import RowRates
 from esmm.training.statistics.tasks import Task
 
@@ -26,8 +26,7 @@ FEW_NUMBERS = 10  # with more numbers, each one's typical variance shrinks, as m
 # The prior variances of the transfer that all columns share, and of a column's deviation from it.
 COMMON_TRANSFER, COLUMN_TRANSFER = 0.25, 0.08
 CROSSED_TERMS = 24  # all pairs of this many of the strongest terms are tried as crosses
-MOST_TRENDS = 4
-LEAST_DISPERSION = 3  # the z-score that a cross or a trend needs
+LEAST_DISPERSION = 3  # the z-score that a cross needs
 
 Floats = NDArray[np.float64]
 Candidate = TypeVar("Candidate")
@@ -44,9 +43,9 @@ class Prior(NamedTuple):
 
 
 def fit_priors(
-    design: Design, tasks: Sequence[Task], most_crosses: int, may_trend: Sequence[int]
+    design: Design, tasks: Sequence[Task], most_crosses: int
 ) -> tuple[Design, list[Prior]]:
-    """Return `design` with the chosen crosses and trends, and each task's prior."""
+    """Return `design` with the chosen crosses, and each task's prior."""
     most_rows = min(SAMPLE_ROWS, SAMPLE_CELLS // len(design.sizes))
     samples = [task.sample(most_rows) for task in tasks]
 
@@ -60,10 +59,9 @@ def fit_priors(
 
     fitted = fits(design)
     crosses = sorted({cross for fit in fitted for cross in fit.crosses(most_crosses)})
-    trending = sorted({column for fit in fitted for column in fit.trends(may_trend)})
-    if crosses or trending:
+    if crosses:
         del fitted  # this frees the samples' memory before the next fits
-        design = replace(design, terms=design.terms.crossed(crosses), trending=tuple(trending))
+        design = replace(design, terms=design.terms.crossed(crosses))
         fitted = fits(design)
     return design, [fit.prior for fit in fitted]
 
@@ -90,6 +88,8 @@ class _Fit:
         self.typical[design.number_columns] *= min(1, FEW_NUMBERS / max(design.terms.numbers, 1))
         # Slopes go first, so that the bins are left with only the non-linear part.
         order = [*range(design.first_slope, len(sizes)), *range(SLOT, design.first_slope)]
+        if not task.dataset.has_periods:
+            order.remove(PERIOD)
         for column in order * ROUNDS:
             transfers = parent_coefficients and column != SLOT
             self._refit(
@@ -146,23 +146,6 @@ class _Fit:
 
         scores = for_each(score, crosses, len(self.rows))
         return _highest(dict(zip(crosses, scores, strict=True)), most)
-
-    def trends(self, columns: Sequence[int]) -> list[int]:
-        """Those of `columns` whose values' residuals rise or fall with time."""
-        dataset = self.task.dataset
-        if dataset.periods is None:
-            return []
-        time, (residual, variance) = dataset.periods[dataset.folds[self.rows]], self._residuals()
-        residual, variance = residual * time, variance * time**2
-
-        def score(column: int, residual: Floats) -> float:
-            codes = self.codes[column].astype(np.int64)
-            return dispersion(codes, self.design.sizes[column], residual, variance)
-
-        overall = _highest({INTERCEPT: score(INTERCEPT, residual)}, 1)
-        detrended = residual - variance * residual.sum() / max(variance.sum(), 1e-30)
-        scores = {column: score(column, detrended) for column in columns}
-        return overall + _highest(scores, MOST_TRENDS)
 
     def _residuals(self) -> tuple[Floats, Floats]:
         """Each row's weighted residual, and that residual's variance."""

@@ -7,18 +7,18 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
 
 from esmm.data.log import Log
 from esmm.data.parsing.columns import Names
 from esmm.dataset.dataset import encode_dataset, without_columns
+from esmm.dataset.delays import Delays
 from esmm.dataset.folds import with_folds
 from esmm.errors import ModelFileError, SettingsError, excerpt
 from esmm.features.counting import ValueCounts
-from esmm.features.encoded import FOLDS, Encoded
+from esmm.features.encoded import FOLDS, chunks
 from esmm.features.encoder import Field
 from esmm.features.given_lists import with_carried_lists
-from esmm.goals import delayed_goal
+from esmm.features.store import written
 from esmm.impressions.joined import Impressions
 from esmm.impressions.labels import Labeller
 from esmm.impressions.schema import Schema
@@ -30,11 +30,13 @@ from esmm.model.new_logs import impressions_for
 from esmm.runtime import progress
 from esmm.runtime.files import Scratch
 from esmm.settings import Settings
-from esmm.training.learned import new_rows
-from esmm.training.preparation import LEAST_ROWS, Prepared
+from esmm.training.learned import learned_from, recognised, summed_hashes
+from esmm.training.preparation import Prepared
+from esmm.training.update.checks import check_leaks, check_rates
 from esmm.training.update.drift import SampledImpressions, check_columns, medians
 from esmm.training.update.growth import grown_field, grown_model, old_codes
-from esmm.training.update.unlearned import NothingNewError, unlearned
+from esmm.training.update.history import continued
+from esmm.training.update.unlearned import Additions, without_old_times
 
 
 def settings_of_update(old: Model, given: Mapping[str, Any]) -> Settings:
@@ -52,6 +54,11 @@ def settings_of_update(old: Model, given: Mapping[str, Any]) -> Settings:
     for name in set(settings.ignore) - set(old.settings.ignore):
         if any(map(Names([name]).find_enclosing, (role.name for role in old.encoder.roles))):
             raise SettingsError(f"An update can't drop the column {name!r}. Train without --init.")
+    if given.get("history_features") not in (None, old.history is not None):
+        raise SettingsError("An update can't change --history-features. Train without --init.")
+    for name in "lag", "conversion_lag":
+        if old.history is None and getattr(settings, name) != getattr(old.settings, name):
+            raise SettingsError(f"That model keeps no history, so {name} would have no effect.")
     return settings
 
 
@@ -61,7 +68,15 @@ def prepare_update(old: Model, log: Log, settings: Settings, scratch: Scratch) -
     assert learned is not None
     labeller = Labeller(log, settings, old.goals)
     labeller.check_first_rows()
-    known = Names([*learned.columns, *old.optional_columns, *labeller.columns, *settings.ignore])
+    known = Names(
+        [
+            *learned.columns,
+            *old.optional_columns,
+            *labeller.columns,
+            *settings.ignore,
+            settings.id or "",
+        ]
+    )
     if learned.columns and (
         added := [name for name in log.columns if not known.find_enclosing(name)]
     ):
@@ -87,31 +102,46 @@ def prepare_update(old: Model, log: Log, settings: Settings, scratch: Scratch) -
     group_fields = [Field(role, "value", 1, ids[role.name, "value"]) for role in group_roles]
     encoder_with_group = replace(encoder, fields=[*group_fields, *fields])
     sampled = SampledImpressions(impressions, old)
-    all_rows = encode_dataset(encoder_with_group, sampled, labeller, scratch)
+    all_rows = encode_dataset(encoder_with_group, sampled, labeller, scratch, hashed_as=encoder)
     features = with_carried_lists(encoder_with_group, all_rows.features, impressions, scratch)
     all_rows = replace(all_rows, features=features)
-    sample = sampled.of_new_rows(features, new_rows(all_rows, labeller, learned, scratch))
+    hashes = summed_hashes(all_rows, slice(None), scratch)
+    rows = recognised(all_rows, hashes, labeller, old, scratch)
+    sample = sampled.of_new_rows(features, rows.is_new)
     ids_by_column = {name: values for (name, aspect), values in ids.items() if aspect == "value"}
     check_columns(old, sample, ids_by_column, Names(settings.trust), log.name)
 
-    def delayed_goal_rate(encoded: Encoded) -> NDArray[np.float32]:
-        scores = grown.score(encoded._replace(codes=encoded.codes[:, len(group_roles) :]))
-        return np.asarray(scores[delayed_goal(old.goals)])
-
-    grown = grown_model(old, encoder)
-    dataset, learned = unlearned(all_rows, labeller, learned, delayed_goal_rate, scratch, encoder)
-    learned.medians = learned.medians | medians(old, sample)
-    if len(dataset) < LEAST_ROWS:
-        progress.notice(f"An update needs {LEAST_ROWS} new rows, so these wait for the next.")
-        raise NothingNewError
-    has_groups = all(field.size > FOLDS for field in group_fields)
-    dataset = with_folds(
-        encoder_with_group, dataset, group if has_groups else None, settings.seed, scratch
+    after = learned_from(all_rows, labeller, encoder, rows, learned)
+    after.medians = learned.medians | medians(old, sample)
+    grown, window = grown_model(old, encoder), settings.window_seconds
+    delays = Delays(window, np.array(after.delay_shares)) if learned.as_of is not None else None
+    dataset = replace(all_rows, delays=delays)
+    if group_roles:
+        dataset = without_columns(dataset, [0], (), scratch)
+    additions = Additions(dataset, rows, learned.as_of, labeller.end)
+    chosen, trainable = additions.rows_to_train_on(grown, scratch)
+    check_rates(grown, trainable, log.name)
+    level, history, trainable = continued(
+        old, grown, additions, trainable, hashes, after, settings, scratch
     )
-    dataset = without_columns(dataset, range(len(group_roles)), (), scratch)
+
+    # The folds are drawn by the group, and then the rows are taken without it again.
+    grouped = trainable
+    if group_roles:
+        codes = written((features.codes[chosen[c]] for c in chunks(len(chosen))), scratch)
+        grouped = replace(trainable, features=trainable.features._replace(codes=codes))
+    has_groups = all(field.size > FOLDS for field in group_fields)
+    grouped = with_folds(
+        encoder_with_group, without_old_times(grouped, scratch), group if has_groups else None,
+        settings.seed, scratch, by_time=history is not None,
+    )  # fmt: skip
+    dataset = replace(grouped, features=trainable.features, has_periods=False)
+    check_leaks(grown, dataset, log.name, settings)
 
     _report_vocabulary_changes(old.encoder.fields, fields)
-    return Prepared(log.name, encoder, sides, dataset, learned, {})
+    return Prepared(
+        log.name, encoder, sides, dataset, after, rows.rows, {}, level=level, history=history
+    )
 
 
 def _report_vocabulary_changes(before: Sequence[Field], after: Sequence[Field]) -> None:

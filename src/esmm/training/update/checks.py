@@ -1,33 +1,27 @@
 """An update runs unattended, so rows that a broken pipeline wrote must not get into the model."""
 
-from dataclasses import replace
-
 import numpy as np
 
 from esmm.data.parsing.columns import Names
+from esmm.dataset.dataset import Dataset
 from esmm.errors import DataError
 from esmm.model.model import Model
 from esmm.settings import Settings
 from esmm.training.leaks import find_leaks, leaks_message
-from esmm.training.mean_rates import mean_rates
-from esmm.training.preparation import Prepared
-from esmm.training.trainable import Trainable
-from esmm.training.update.growth import grown_model
+from esmm.training.statistics.tasks import Task, tasks_of
 
+SAMPLE_ROWS = 10_000
 # The observed and the expected positives may differ by this factor, or by so many standard errors.
 MOST_RATIO, MOST_ERRORS = 5, 5
 
 
-def expected_rates(old: Model, prepared: Prepared, settings: Settings) -> dict[int, float]:
-    """Check the new rows, and return each goal's rate in them as `old` predicts it."""
-    name, encoder, dataset = prepared.name, prepared.encoder, prepared.dataset
-    # A trained model has one table of target statistics, which every row must use.
-    in_one_fold = replace(dataset, folds=np.broadcast_to(np.uint8(0), len(dataset)))
-    calibration = old.weights["calibration"].astype(np.float64)
-    means = mean_rates(Trainable(grown_model(old, encoder)), in_one_fold, calibration)
-    for mean in means.values():
-        task = mean.task
-        observed, expected = task.total_trials * task.base_rate, task.total_trials * mean.predicted
+def check_rates(old: Model, dataset: Dataset, name: str) -> None:
+    """`old` takes the codes of `dataset`."""
+    for task in tasks_of(dataset):
+        observed = task.total_trials * task.base_rate
+        expected = task.total_trials * mean_prediction(old, task)
+        if dataset.delays is None and task.goal.delayed and dataset.has_pending_conversions:
+            observed = min(observed, expected)  # late conversions come without their trials
         fewer, more = sorted([observed, expected])
         if more > MOST_RATIO * fewer and more - fewer > MOST_ERRORS * more**0.5:
             raise DataError(
@@ -36,6 +30,17 @@ def expected_rates(old: Model, prepared: Prepared, settings: Settings) -> dict[i
                 "old model meanwhile. If conversions come late or the rates have truly changed, "
                 "train without --init, and give any conversion times with --converted-at."
             )
-    if leaks := find_leaks(encoder, dataset, Names(settings.trust)):
+
+
+def check_leaks(old: Model, dataset: Dataset, name: str, settings: Settings) -> None:
+    if leaks := find_leaks(old.encoder, dataset, Names(settings.trust)):
         raise DataError(leaks_message(name, leaks, can_ignore=False))
-    return {goal: mean.predicted for goal, mean in means.items()}
+
+
+def mean_prediction(model: Model, task: Task) -> float:
+    rows = task.sample(SAMPLE_ROWS)
+    _, weight, maturity = task.trials(rows)
+    if not weight.any():
+        return task.base_rate
+    rates = model.score(task.dataset.features.take(rows))[task.index]
+    return float(np.average(rates, weights=weight * maturity))

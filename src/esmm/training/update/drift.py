@@ -58,7 +58,7 @@ class SampledImpressions(Impressions):
             for role in self.without_lists.roles
         }
         few = Batch(columns, 0, len(rows), tuple(link[rows] for link in batch.links))
-        _, piece = encode_joined(self.without_lists, few, self.sides, {}, np.arange(len(rows)))
+        piece = encode_joined(self.without_lists, few, self.sides, {}, np.arange(len(rows))).sample
         return np.column_stack([piece, batch.start + rows])
 
 

@@ -112,8 +112,9 @@ def grown_model(old: Model, encoder: Encoder) -> Model:
             tables.embedding_index[of_fields],
         )
         target_statistics = TargetStatistics(terms, tables.intercepts, *rows)
-    grown = Trainable(Model(old.settings, encoder, old.sides, target_statistics, old.goals))
-    return with_weights_of(old, grown).finished()
+    grown = Model(old.settings, encoder, old.sides, target_statistics, old.goals)
+    grown.level, grown.history, grown.rows = old.level, old.history, old.rows
+    return with_weights_of(old, Trainable(grown)).finished()
 
 
 @torch.no_grad()

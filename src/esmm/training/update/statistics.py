@@ -9,16 +9,16 @@ from esmm.goals import CLICK
 from esmm.jit.threads import on_torch_threads
 from esmm.model.model import Model
 from esmm.stages.statistics import TargetStatistics
-from esmm.training.calibration import BETWEEN_UPDATES
 from esmm.training.statistics import Statistics
 from esmm.training.statistics.coefficients import FOLD_TABLES, fit_coefficients
-from esmm.training.statistics.design import FIRST_TERM, INTERCEPT, SLOT, Design
+from esmm.training.statistics.design import FIRST_TERM, INTERCEPT, PERIOD, SLOT, Design
 from esmm.training.statistics.target_encoding import fit_target_encodings
 from esmm.training.statistics.tasks import Task
 from esmm.training.update.growth import grown_terms
 
-# An update keeps this share of each coefficient's precision, so that the model can follow change.
-KEPT, KEPT_OF_TRENDING = 0.99, 0.85
+KEPT = 0.99  # the share of each coefficient's precision that an update keeps
+SAMPLE_ROWS = 10_000
+LEVEL_VARIANCE = 0.02  # of the error in the new rows' level
 
 Floats = NDArray[np.float32]
 
@@ -34,21 +34,22 @@ def continue_statistics(
     means, old_variances = np.hsplit(target_statistics.coefficients[sources, 0], 2)
     position_terms = old.weights["position_terms"]
     design = Design(terms, len(position_terms), has_slopes=False)
-    first, kept = int(design.starts[FIRST_TERM]), np.full(len(terms.sizes), KEPT, np.float32)
-    kept[priors.trending] = KEPT_OF_TRENDING
+    first = int(design.starts[FIRST_TERM])
     # No row informs a term's code 0, so it still has the prior's variance.
     prior_variances = old_variances[terms.starts].repeat(terms.sizes, axis=0)
-    variances = np.minimum(old_variances / kept.repeat(terms.sizes)[:, None], prior_variances)
+    variances = np.minimum(old_variances / KEPT, prior_variances)
 
     def initialise(task: Task, parent_means: Floats | None) -> Floats:
         goal, parent = task.index, task.goal.parent
         posteriors = np.zeros((sum(design.sizes), 2, FOLD_TABLES), np.float32)
         intercept = float(target_statistics.intercepts[0, goal])
-        posteriors[design.starts[INTERCEPT] + 1] = [[intercept], [BETWEEN_UPDATES**2]]
+        if dataset.features.levels is not None and len(rows := task.sample(SAMPLE_ROWS)):
+            intercept += float(dataset.features.levels[rows, goal].mean())
+        posteriors[design.starts[INTERCEPT] + 1] = [[intercept], [LEVEL_VARIANCE]]
         posteriors[first:, 0] = means[:, goal, None]
         posteriors[first:, 1] = variances[:, goal, None]
         if task.goal == CLICK:
-            posteriors[design.starts[SLOT] + 1 : first, 0] = position_terms[:, None]
+            posteriors[design.starts[SLOT] + 1 : design.starts[PERIOD], 0] = position_terms[:, None]
         if parent is not None and parent_means is not None:
             # A change in the parent's coefficient moves the prior mean, and that matters as far
             # as this goal's coefficient still rests on its prior.
@@ -64,7 +65,9 @@ def continue_statistics(
             zip(priors.units, priors.rates, strict=True)
         )
     ]
-    intercepts, coefficients, _ = fit_coefficients(design, tasks, initialise, seed)
+    _, coefficients, _ = fit_coefficients(design, tasks, initialise, seed)
+    # The intercepts took up the new rows' level only to keep it out of the coefficients.
+    intercepts = target_statistics.intercepts.repeat(FOLD_TABLES, axis=0)
     sizes = terms.sizes[: terms.fields]
     target_encodings, embedding_index, sums = fit_target_encodings(
         sizes, tasks, old.running_counts[sources[: sum(sizes)]]

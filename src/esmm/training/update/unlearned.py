@@ -1,115 +1,139 @@
-"""Selecting the rows of an update's log that the model can still learn from."""
+"""What an update's log adds to a model: new rows, and later conversions of old ones."""
 
-from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from esmm.dataset.dataset import Dataset, subset
-from esmm.dataset.delays import LEAST, Delays
-from esmm.evaluation.overlap import were_all_learned
-from esmm.features.encoded import Encoded, Rows, chunks
-from esmm.features.encoder import Encoder
-from esmm.features.store import ArrayFiles, written
+from esmm.dataset.delays import LEAST
+from esmm.features.encoded import Rows, chunks
+from esmm.features.store import written
 from esmm.goals import delayed_goal
-from esmm.impressions.labels import Labeller
-from esmm.model.learned import Learned
+from esmm.history.events import trials_of
+from esmm.history.rows import as_flags
+from esmm.model.model import Model
 from esmm.runtime import progress
 from esmm.runtime.files import Scratch
-from esmm.training.learned import learned_from, new_rows
+from esmm.training.learned import Recognised
+from esmm.training.preparation import LEAST_ROWS
+
+Floats = NDArray[np.float32]
+Flags = NDArray[np.bool_]
 
 
 class NothingNewError(Exception):
     """The log has too little for an update to learn from. The message says why."""
 
-    def __init__(self, reason: str = "Too few rows were new") -> None:
-        super().__init__(reason)
 
+@dataclass(frozen=True)
+class Additions:
+    dataset: Dataset  # all rows of the log
+    recognised: Recognised
+    # Where conversions have times, until when they had been seen before, and are seen now.
+    as_of: float | None
+    end: float
 
-def unlearned(
-    encoded_log: Dataset,
-    labeller: Labeller,
-    before: Learned,
-    pcvr: Callable[[Encoded], NDArray[np.float32]],
-    scratch: Scratch,
-    encoder: Encoder,
-) -> tuple[Dataset, Learned]:
-    """The new rows and the old clicks that have had more time to convert, with the new record.
+    def outcomes(self, rows: slice) -> Flags:
+        """The outcomes that the model has not counted, [rows, outcomes]."""
+        return as_flags(self.recognised.new_outcomes[rows], len(self.dataset.goals) + 1)
 
-    `pcvr` gives the old model's rate of the delayed goal, given its parent.
-    """
-    is_new, labels = new_rows(encoded_log, labeller, before, scratch), encoded_log.labels
-    after = learned_from(encoded_log, labeller, before.group, before, is_new, encoder=encoder)
-    delays = Delays(labeller.settings.window_seconds, np.array(after.delay_shares))
-    delayed = delayed_goal(encoded_log.goals)
+    def counts(self, rows: slice) -> tuple[Floats, Floats]:
+        """Each goal's added trials and positives, both [rows, goals].
 
-    def wanted(chunk: slice) -> Rows:
-        is_wanted = is_new[chunk]
-        if delayed is not None and before.as_of is not None and labeller.end > before.as_of:
-            positive, time = labels.positive[chunk], labels.time[chunk]
-            was_seen = positive[:, delayed] & (time + labels.delay[chunk] <= before.as_of + 0.5)
-            was_pending = (before.as_of - time < delays.window) & ~was_seen
-            if (parent := encoded_log.goals[delayed].parent) is not None:
-                was_pending &= positive[:, parent]
-            is_wanted = is_wanted | was_pending
-        return np.arange(chunk.start, chunk.stop).compress(is_wanted)
-
-    rows = written(map(wanted, chunks(len(encoded_log))), scratch)
-    new = int(np.count_nonzero(is_new))
-    is_old = written((~is_new[chunk] for chunk in chunks(len(encoded_log))), scratch)
-    were_learned = _report(encoded_log, is_old, len(rows) - new, before)
-    if not len(rows):
-        skipped = (
-            f"All {len(encoded_log):,} rows were skipped as no later than the model's last rows"
+        An old click adds the share of a trial by which it has matured since the last run.
+        """
+        labels, goals, outcomes = (
+            self.dataset.labels.take(rows),
+            self.dataset.goals,
+            self.outcomes(rows),
         )
-        raise NothingNewError("Nothing was new" if were_learned else skipped)
-    revisited = written((is_old[rows[chunk]] for chunk in chunks(len(rows))), scratch)
-    after = after.model_copy(update={"rows": before.rows + new})
-    dataset = subset(encoded_log, (rows[chunk] for chunk in chunks(len(rows))), scratch, revisited)
-    if before.as_of is None:
-        return dataset, after
+        trials, positives = outcomes[:, trials_of(goals)].astype(np.float32), outcomes[:, 1:]
+        delays, delayed = self.dataset.delays, delayed_goal(goals)
+        if delays is not None and delayed is not None and self.as_of is not None:
+            is_new, is_old = (
+                trials[:, delayed] > 0,
+                self._is_old_trial(rows, delayed) & (trials[:, delayed] == 0),
+            )
+            now, before = (delays.within(time - labels.time) for time in (self.end, self.as_of))
+            trials[:, delayed] = np.where(is_new, now, is_old * np.maximum(now - before, 0))
+            came_since = is_old & (labels.time + labels.delay > self.as_of + 0.5)
+            positives[:, delayed] = labels.positive[:, delayed] & (is_new | came_since)
+        return trials * labels.weight[:, None], positives * labels.weight[:, None]
 
-    files = ArrayFiles(scratch, 2)
-    for chunk in chunks(len(dataset)):
-        time, old = dataset.labels.time[chunk], np.flatnonzero(revisited[chunk])
+    def rows_to_train_on(self, old: Model, scratch: Scratch) -> tuple[Rows, Dataset]:
+        """The new rows, and the old clicks that have had more time to convert or have converted."""
+        whole, is_new = self.dataset, self.recognised.is_new
+        pieces = (
+            chunk.start + np.flatnonzero(is_new[chunk] | self._is_revisited(chunk))
+            for chunk in chunks(len(whole))
+        )
+        rows = written(pieces, scratch)
+        self._report(len(rows))
+        revisited = written((~is_new[rows[chunk]] for chunk in chunks(len(rows))), scratch)
+        dataset = subset(whole, (rows[chunk] for chunk in chunks(len(rows))), scratch, revisited)
+        maturity = (self._maturity(dataset, chunk, old) for chunk in chunks(len(rows)))
+        return rows, replace(dataset, maturity=written(maturity, scratch))
+
+    def _is_old_trial(self, rows: slice, goal: int) -> Flags:
+        is_old, parent = self.recognised.is_old[rows], self.dataset.goals[goal].parent
+        return is_old if parent is None else is_old & self.dataset.labels.positive[rows, parent]
+
+    def _is_revisited(self, rows: slice) -> Flags:
+        if (delayed := delayed_goal(self.dataset.goals)) is None:
+            return np.zeros(rows.stop - rows.start, bool)
+        is_old, labels = self._is_old_trial(rows, delayed), self.dataset.labels.take(rows)
+        if self.as_of is None or self.dataset.delays is None:
+            return is_old & self.outcomes(rows)[:, delayed + 1]
+        was_seen = labels.positive[:, delayed] & (labels.time + labels.delay <= self.as_of + 0.5)
+        was_pending = (self.as_of - labels.time < self.dataset.delays.window) & ~was_seen
+        return is_old & was_pending & (self.end > self.as_of)
+
+    def _maturity(self, dataset: Dataset, rows: slice, old: Model) -> Floats:
+        assert dataset.revisited is not None
+        time, is_old = dataset.labels.time[rows], dataset.revisited[rows]
+        if dataset.delays is None or self.as_of is None:
+            # A late conversion adds a positive, and no trial.
+            return np.where(is_old, LEAST, 1).astype(np.float32)
         maturity, earlier = (
-            delays.within(labeller.end - time),
-            delays.within(before.as_of - time[old]),
+            dataset.delays.within(self.end - time),
+            dataset.delays.within(self.as_of - time[is_old]),
         )
         # With the rate q and the delays' CDF F, a row that had not converted then has converted by
         # now with the chance q (F(now) - F(then)) / (1 - q F(then)).
-        none_by_then = 1 - earlier * pcvr(dataset.features.take(chunk.start + old))
-        maturity[old] = ((maturity[old] - earlier) / none_by_then).clip(LEAST, 1 - LEAST)
-        # Revisited rows lose their time, so that they go to all folds and don't shape the periods.
-        files.append([maturity, np.where(revisited[chunk], np.nan, time)])
-    maturity, time = files.finish()
-    return replace(dataset, maturity=maturity, labels=dataset.labels._replace(time=time)), after
+        scores = old.score(dataset.features.take(rows.start + np.flatnonzero(is_old)))
+        none_by_then = 1 - earlier * scores[delayed_goal(old.goals)]
+        maturity[is_old] = ((maturity[is_old] - earlier) / none_by_then).clip(LEAST, 1 - LEAST)
+        return maturity
+
+    def _report(self, trained_on: int) -> None:
+        """Say which rows are new and which are skipped, and stop if too few are new."""
+        total, too_old = len(self.dataset), self.recognised.too_old
+        new = int(np.count_nonzero(self.recognised.is_new))
+        parts = {
+            "were learned before, or are given twice": total - new - too_old,
+            "earlier clicks have converted since, or have had more time to": trained_on - new,
+        }
+        others = "".join(f" {count:,} {what}." for what, count in parts.items() if count)
+        progress.notice(f"{new:,} rows are new.{others}")
+        if too_old:
+            progress.warn(
+                f"{too_old:,} of {total:,} rows were skipped: they are from a time that the model "
+                "was trained on, and too old for it to tell whether it has learned them. If they "
+                "came late, train on the whole log without --init."
+            )
+        if not trained_on:
+            raise NothingNewError(
+                f"All {total:,} rows were skipped" if too_old else "Nothing was new"
+            )
+        if trained_on < LEAST_ROWS:
+            progress.notice(f"An update needs {LEAST_ROWS} new rows, so these wait for the next.")
+            raise NothingNewError("Too few rows were new")
 
 
-def _report(
-    encoded_log: Dataset, is_old: NDArray[np.bool_], revisited: int, before: Learned
-) -> bool:
-    """Say which rows are new and which are skipped. Returns whether those were learned before."""
-    old = int(np.count_nonzero(is_old))
-    new = f"{len(encoded_log) - old:,} rows are new."
-    if not old:
-        progress.notice(new)
-        return True
-    again = f" Of their clicks, {revisited:,} have had more time to convert." * bool(revisited)
-    if before.watermark is None:
-        progress.notice(f"{new} {old:,} were learned before, going by the files' contents.{again}")
-        return True
-    skipped = (
-        f"{old:,} of {len(encoded_log):,} rows were skipped: an update takes only rows after "
-        f"{np.datetime64(int(before.watermark.time), 's')}, the last time that the model has seen."
-    )
-    if were_all_learned(before, encoded_log, is_old):
-        progress.notice(f"{new} {skipped} A sample of them matches its training rows.{again}")
-        return True
-    progress.notice(f"{new}{again}")
-    progress.warn(
-        f"{skipped} The model is not known to have been trained on all of them. If they came late, "
-        "train on the whole log without --init."
-    )
-    return False
+def without_old_times(dataset: Dataset, scratch: Scratch) -> Dataset:
+    """Revisited rows lose their time, so that they go to all folds and don't shape the periods."""
+    time, revisited = dataset.labels.time, dataset.revisited
+    assert revisited is not None
+    pieces = (np.where(revisited[chunk], np.nan, time[chunk]) for chunk in chunks(len(dataset)))
+    return replace(dataset, labels=dataset.labels._replace(time=written(pieces, scratch)))

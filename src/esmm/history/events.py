@@ -1,0 +1,110 @@
+"""Labelled rows as events, each of which becomes visible at a time of its own.
+
+An *outcome* is the impression itself, or one of the goals. An array with a value for each outcome
+has the impression first, so the goal `g` is the outcome `g + 1`.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from esmm.data.parsing.times import Seconds
+from esmm.features.encoded import Rows
+from esmm.features.hashes import Hashes
+from esmm.features.store import ArrayFiles
+from esmm.goals import Goal, depends_on_delay
+from esmm.impressions.funnel import Labels
+from esmm.runtime.files import Scratch
+
+
+class Lags(NamedTuple):
+    """How many seconds an event takes to be known."""
+
+    event: float
+    untimed: float  # for a delayed goal that has no time of its own
+
+
+class Events(NamedTuple):
+    time: Seconds  # of the impression, from which the counts decay
+    happened: Seconds  # the event's own time; NaN for a delayed goal that has none
+    # The weight that it adds to each outcome, and then to each goal's expected positives.
+    counts: NDArray[np.float32]
+    ids: Hashes  # [events, key columns], 0 where an id is missing
+
+    @classmethod
+    def none(cls, outcomes: int, columns: int) -> Self:
+        counts, ids = (
+            np.empty((0, count_columns(outcomes)), np.float32),
+            np.empty((0, columns), np.uint64),
+        )
+        return cls(np.empty(0), np.empty(0), counts, ids)
+
+    @classmethod
+    def of(
+        cls,
+        goals: Sequence[Goal],
+        labels: Labels,
+        weights: NDArray[np.float32],
+        expected: NDArray[np.float32],
+        ids: Hashes,
+    ) -> Self:
+        """Make an event for each impression with its click, and one for each conversion.
+
+        `weights` is [rows, outcomes], and is 0 for an outcome that was counted before. `expected`
+        is [rows, goals], each goal's rate given its parent and the row's context.
+        """
+        trials = trials_of(goals)
+        counts = np.hstack([weights, weights[:, trials] * expected])
+        is_late = np.array([False, *(depends_on_delay(goals, g) for g in range(len(goals)))])
+        is_late = np.append(is_late, is_late[trials])
+        has_time = ~np.isnan(labels.time)
+        prompt, late = (
+            np.flatnonzero(has_time & (counts @ chosen.astype(np.float32) > 0))
+            for chosen in (~is_late, is_late)
+        )
+        rows = np.concatenate([prompt, late])
+        time, counts = labels.time[rows], counts.take(rows, axis=0)
+        happened = time.copy()
+        # A float32 delay is off by a fraction of a second, which would shift the event's visibility.
+        happened[len(prompt) :] += labels.delay[late].round()
+        counts[: len(prompt), is_late] = counts[len(prompt) :, ~is_late] = 0
+        return cls(time, happened, counts, ids.take(rows, axis=0))
+
+    @classmethod
+    def written(cls, pieces: Iterable["Events"], scratch: Scratch | None) -> Self:
+        """Join at least one piece, on disk if there is `scratch`."""
+        if scratch is None:
+            return cls._make(map(np.concatenate, zip(*pieces, strict=True)))
+        files = ArrayFiles(scratch, len(cls._fields))
+        for piece in pieces:
+            files.append(piece)
+        return cls._make(files.finish())
+
+    def visible(self, lags: Lags) -> Seconds:
+        """The earliest time of a row that sees each event."""
+        is_untimed = np.isnan(self.happened)
+        return np.where(is_untimed, self.time + lags.untimed, self.happened + lags.event)
+
+    def take(self, rows: Rows | slice) -> "Events":
+        if isinstance(rows, slice):
+            return Events._make(array[rows] for array in self)
+        return Events._make(array.take(rows, axis=0) for array in self)
+
+    def joined(self, other: "Events") -> "Events":
+        return Events.written([self, other], None)
+
+
+def count_columns(outcomes: int) -> int:
+    return 2 * outcomes - 1
+
+
+def outcomes_of(labels: Labels) -> NDArray[np.bool_]:
+    """Which outcomes each row has, [rows, outcomes]."""
+    return np.column_stack([np.ones(len(labels.time), bool), labels.positive])
+
+
+def trials_of(goals: Sequence[Goal]) -> NDArray[np.int64]:
+    """For each goal, the outcome that is a trial of it: its parent, or else the impression."""
+    return np.array([0 if goal.parent is None else goal.parent + 1 for goal in goals])

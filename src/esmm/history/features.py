@@ -1,0 +1,176 @@
+"""The history features: which keys a model counts, and how their counts become network inputs."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel, model_validator
+
+from esmm.data.parsing.times import Seconds
+from esmm.history.counts import ALL_SCALES, PAIR_SCALES, TIMESCALES, Entries
+from esmm.history.events import count_columns
+from esmm.history.kernels import SHORTEST_GAP, baselines, write_features
+from esmm.history.stream import Key
+from esmm.runtime.threads import for_each
+
+# The first features: the time since the newest visible event, a flag for a row with no history, and
+# the weight of the score for which the `hidden_fields` are hidden. That is 0 or 1 in training.
+AGE, WITHOUT_HISTORY, IDS_HIDDEN, FIRST_OF_KEYS = range(4)
+LATEST_TIME = 1e12  # in seconds; any later time is taken as this one
+HOURLY, DAILY = 0, 1  # among the timescales
+# A stream is unlike training's beyond these multiples of its lowest and highest daily volume, or
+# this factor in its click rate. Fewer events than `LEAST_EVENTS` show neither.
+LEAST_VOLUME, MOST_VOLUME, CLICK_RATE_FACTOR, LEAST_EVENTS = 0.5, 5, 4, 50
+# An id's statistics from training count for half once it has had 1/4 as many impressions since.
+OUTDATING = 4
+
+Floats = NDArray[np.float32]
+
+
+class HistoryFeatures(BaseModel):
+    columns: list[str]  # the id columns that the keys are made of
+    keys: list[Key]
+    trials: list[int]  # for each goal, the outcome that is a trial of it
+    start: float  # of the first training log
+    horizon: float  # the longest time since an event that the features tell apart
+    ctr: float
+    # The indices of high-cardinality id fields. Their target statistics and embeddings date from
+    # training, so a row whose ids have had events since is also scored with those hidden.
+    hidden_fields: list[int] = []
+    outdating_keys: list[int] = []  # the keys that are such a field
+    # What each feature adds to each goal's logit while they are hidden, [features, goals].
+    coefficients: list[list[float]] = []
+    volumes: tuple[float, float] = (0, 0)  # the range of the impressions in a day, in training
+    # For each feature: its lowest and highest value, its mean, and what it is then multiplied by.
+    scaling: list[tuple[float, float, float, float]] = []
+
+    @model_validator(mode="after")
+    def _check_indices(self) -> "HistoryFeatures":
+        """The kernels do no bounds checks, and a model file may be crafted."""
+        fits = all(key and 0 <= min(key) <= max(key) < len(self.columns) for key in self.keys)
+        fits &= all(0 <= trial <= goal for goal, trial in enumerate(self.trials))
+        fits &= np.shape(self.coefficients) in ((0,), (self.width, len(self.trials)))
+        fits &= all(0 <= k < len(self.keys) and len(self.keys[k]) == 1 for k in self.outdating_keys)
+        if not fits or len(self.scaling) not in (0, self.width):
+            raise ValueError("the history's keys don't fit its columns")
+        return self
+
+    def replaced(self, **changes: object) -> "HistoryFeatures":
+        """A copy with other fields, and without the values that were cached from the old ones."""
+        return self.model_validate(self.model_dump() | changes)
+
+    @property
+    def outcomes(self) -> int:
+        return len(self.trials) + 1
+
+    @cached_property
+    def blocks(self) -> list[slice]:
+        """Where each key's features lie."""
+        widths = [(len(scales_of(key)) + 1) * self.outcomes + 1 for key in self.keys]
+        ends = np.cumsum([FIRST_OF_KEYS, *widths]).tolist()
+        return [slice(end - width, end) for end, width in zip(ends[1:], widths, strict=True)]
+
+    @property
+    def width(self) -> int:
+        return self.blocks[-1].stop if self.keys else FIRST_OF_KEYS
+
+    @property
+    def names(self) -> list[str]:
+        return [" x ".join(self.columns[column] for column in key) for key in self.keys]
+
+    def survives_sampling(self) -> NDArray[np.bool_]:
+        """The age and the rates. In a down-sampled log, counts and times would give clicks away."""
+        is_rate: NDArray[np.bool_] = np.arange(self.width) < FIRST_OF_KEYS
+        for block in self.blocks:
+            of_timescales = is_rate[block][: -self.outcomes - 1].reshape(-1, self.outcomes)
+            of_timescales[:, 1:] = True
+        return is_rate
+
+    def newest(self, overall: Entries) -> Seconds:
+        """The time of the newest impression among the counted events."""
+        return np.ascontiguousarray(overall[:, len(TIMESCALES) * self._sums])
+
+    def unscaled(self, entries: Sequence[Entries], times: Seconds) -> Floats:
+        """Make the rows' features from each table's entries, as of the newest event in them.
+
+        The overall entry, `entries[0]`, may be one for all rows.
+        """
+        overall, *of_keys = entries
+        features, now = np.ones((len(times), self.width), np.float32), self.newest(overall)
+        trials = np.array(self.trials)
+        ratios = [baselines(overall, scales, trials) for scales in (ALL_SCALES, PAIR_SCALES)]
+
+        def write(index: int) -> None:
+            key, start = self.keys[index], self.blocks[index].start
+            write_features(
+                of_keys[index], scales_of(key), trials, now, ratios[len(key) > 1], self.horizon,
+                features, start,
+            )  # fmt: skip
+
+        for_each(write, range(len(self.keys)), len(times))
+        features[:, AGE] = np.fmax(times - now, 0) + SHORTEST_GAP
+        np.log(features, out=features)
+        features[:, WITHOUT_HISTORY] = np.isinf(now)  # and IDS_HIDDEN is log(1)
+        return features
+
+    def of_entries(self, index: int, entries: Entries, overall: Entries) -> Floats:
+        """One key's scaled features for each of its entries."""
+        block = self.blocks[index]
+        scaling = [*self.scaling[:FIRST_OF_KEYS], *self.scaling[block]]
+        alone = self.replaced(
+            keys=[self.keys[index]], scaling=scaling, outdating_keys=[], coefficients=[]
+        )
+        features = alone.unscaled([overall, entries], np.zeros(len(entries)))
+        return np.asarray(alone.scaled(features)[:, FIRST_OF_KEYS:])
+
+    def scaled(self, features: Floats) -> Floats:
+        """Standardise, in place. A row without history gets the mean of every other feature."""
+        without = np.flatnonzero(features[:, WITHOUT_HISTORY])
+        low, high, mean, factor = self._scaling
+        np.minimum(np.maximum(features, low, out=features), high, out=features)
+        features -= mean
+        features *= factor
+        features[without] = self.without_history
+        return features
+
+    @cached_property
+    def without_history(self) -> Floats:
+        return np.eye(1, self.width, WITHOUT_HISTORY, dtype=np.float32)[0]
+
+    def outdated(self, live: Entries, trained: Entries) -> NDArray[np.float64]:
+        """From one column's entries, how far each id's statistics from training are out of date."""
+        count, last = (len(TIMESCALES) - 1) * self._sums, len(TIMESCALES) * self._sums
+        gap = np.fmax(live[:, last], -LATEST_TIME) - trained[:, last]
+        old = trained[:, count] * np.exp(-gap / TIMESCALES[-1])
+        new = OUTDATING * np.maximum(live[:, count] - old, 0)
+        return np.asarray(new / (new + old + 1))
+
+    def volume(self, overall: Entries) -> NDArray[np.float64]:
+        """The impressions in a day, lately. Early in the log, it allows for the shorter time."""
+        elapsed = np.maximum(self.newest(overall) - self.start, TIMESCALES[HOURLY])
+        filled = -np.expm1(-elapsed / TIMESCALES[DAILY])
+        return np.asarray(overall[:, DAILY * self._sums] / filled)
+
+    def is_unlike_training(self, overall: Entries) -> NDArray[np.bool_]:
+        """Whether the recent events' volume or click rate is far from the training log's."""
+        (lowest, highest), volume = self.volumes, self.volume(overall)
+        is_unlike = (volume < LEAST_VOLUME * lowest) & (lowest > 2 * LEAST_EVENTS)
+        is_unlike |= volume > MOST_VOLUME * max(highest, LEAST_EVENTS)
+        for scale in HOURLY, DAILY:
+            impressions, clicks = overall[:, scale * self._sums :][:, :2].T
+            fewer, more = np.sort([clicks, self.ctr * impressions], axis=0)
+            is_unlike |= (more > CLICK_RATE_FACTOR * fewer) & (more - fewer > LEAST_EVENTS)
+        return is_unlike
+
+    @property
+    def _sums(self) -> int:
+        return count_columns(self.outcomes)
+
+    @cached_property
+    def _scaling(self) -> Floats:
+        return np.ascontiguousarray(np.array(self.scaling, np.float32).T)
+
+
+def scales_of(key: Key) -> NDArray[np.int64]:
+    return PAIR_SCALES if len(key) > 1 else ALL_SCALES

@@ -1,0 +1,137 @@
+"""A new model's level and history."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+from numpy.typing import NDArray
+
+from esmm.data.parsing.times import DAY
+from esmm.dataset.dataset import Dataset
+from esmm.dataset.folds import keeps_history
+from esmm.dataset.timeline import end_and_span
+from esmm.distributed import current_process_group
+from esmm.features.encoded import chunks
+from esmm.features.store import written
+from esmm.history.events import Lags, outcomes_of, trials_of
+from esmm.history.features import HistoryFeatures
+from esmm.history.history import History
+from esmm.history.level import Level
+from esmm.history.stream import Stream
+from esmm.runtime import progress
+from esmm.runtime.files import Scratch
+from esmm.settings import Settings
+from esmm.stages.expected import expected_rates
+from esmm.training.history.inputs import events_of, key_ids_of, with_history
+from esmm.training.history.keys import chosen_keys, hideable_fields
+from esmm.training.history.levels import all_outcomes, new_level, with_levels, with_rows
+from esmm.training.history.linear import fit_coefficients
+from esmm.training.preparation import Prepared
+from esmm.training.statistics import Statistics
+from esmm.training.statistics.tasks import tasks_of
+
+FIRST_LEVEL_STD = 0.2
+DOWN_SAMPLED = 1.2  # an unclicked row's mean weight over a clicked one's
+
+
+def with_level_and_history(
+    prepared: Prepared, statistics: Statistics | None, settings: Settings, scratch: Scratch
+) -> Prepared:
+    encoder, dataset = prepared.encoder, prepared.dataset
+    has_history = keeps_history(settings, encoder)
+    if not (has_history or settings.calibrate):
+        return prepared
+    tasks, (end, span) = tasks_of(dataset), end_and_span(dataset.labels.time)
+    tables, position_terms = statistics[:2] if statistics else (None, np.empty(0, np.float32))
+    rates = partial(expected_rates, tables, position_terms, [task.base_rate for task in tasks])
+    expected = written(
+        (rates(dataset.features, c, dataset.folds) for c in chunks(len(dataset))), scratch
+    )
+    time = encoder.time
+    has_times = time is not None and (has_history or not time.relative)
+    width = Level.width_for(span) if has_times else DAY
+    level = new_level(tasks, expected, width, prepared.pending * has_times, FIRST_LEVEL_STD)
+    level = with_rows(replace(level, has_times=has_times), dataset, expected, all_outcomes(dataset))
+    dataset = with_levels(dataset, level, scratch)
+    if not has_history:
+        return replace(prepared, dataset=dataset, level=level)
+
+    tasks, is_down_sampled = (
+        [replace(task, dataset=dataset) for task in tasks],
+        _is_down_sampled(dataset),
+    )
+    spec = HistoryFeatures(
+        columns=[],
+        keys=[],
+        trials=trials_of(dataset.goals).tolist(),
+        start=end - span,
+        horizon=max(span / 2, 60),
+        ctr=dataset.funnel.ctr,
+    )
+
+    def in_context_of(hidden: Sequence[int]) -> NDArray[np.float32]:
+        pieces = (rates(dataset.features, c, dataset.folds, hidden) for c in chunks(len(dataset)))
+        return written(pieces, scratch)
+
+    candidates = hideable_fields(encoder)
+    in_context = in_context_of(candidates)
+    choose = partial(chosen_keys, spec, encoder, tasks, in_context, end, settings)
+    spec = current_process_group().from_leader(partial(choose, is_down_sampled=is_down_sampled))
+    if spec.hidden_fields != candidates:
+        in_context = in_context_of(spec.hidden_fields)
+    _report(spec, dataset, settings, is_down_sampled=is_down_sampled)
+
+    sizes = [encoder.singles[encoder.id_columns[name]].size for name in spec.columns]
+    stream = Stream(spec.keys, spec.outcomes, sizes, Lags(*settings.lag_seconds))
+    history = History(spec, level, stream, dataset.delays, [[] for _ in spec.columns])
+    ids = key_ids_of(dataset, encoder, spec.columns, scratch)
+    events = events_of(
+        dataset, ids, in_context, lambda rows: outcomes_of(dataset.labels.take(rows)), tasks[0].unit_weight,
+        end, scratch,
+    )  # fmt: skip
+    history, with_features = with_history(
+        history, stream, events, end, dataset, ids, settings.seed, scratch,
+        is_down_sampled=is_down_sampled,
+    )  # fmt: skip
+    tasks = [replace(task, dataset=with_features) for task in tasks]
+    coefficients = current_process_group().from_leader(
+        partial(fit_coefficients, spec, tasks, in_context)
+    )
+    history.features = history.features.replaced(coefficients=coefficients)
+    return replace(prepared, dataset=with_features, level=level, history=history)
+
+
+def as_scored(held_out: Dataset, prepared: Prepared, scratch: Scratch) -> Dataset:
+    """Give validation or test rows the level and the history that the model will give them."""
+    if prepared.history:
+        return prepared.history.on_disk(prepared.encoder, held_out, scratch)
+    if prepared.level is None:
+        return held_out
+    final = prepared.level.final.astype(np.float32)
+    levels = written(
+        (np.tile(final, (c.stop - c.start, 1)) for c in chunks(len(held_out))), scratch
+    )
+    return replace(held_out, features=held_out.features._replace(levels=levels))
+
+
+def _is_down_sampled(dataset: Dataset) -> bool:
+    funnel = dataset.funnel
+    unclicked = (funnel.row_weight - funnel.click_weight) / max(funnel.rows - funnel.clicks, 1)
+    return unclicked > DOWN_SAMPLED * funnel.click_weight / funnel.clicks
+
+
+def _report(
+    spec: HistoryFeatures, dataset: Dataset, settings: Settings, *, is_down_sampled: bool
+) -> None:
+    progress.notice(f"History is kept of: {', '.join(spec.names) or 'the overall rates alone'}.")
+    if dataset.delays is None and settings.conversion_lag is None:
+        progress.notice(
+            f"Conversions have no times, so the history takes each as known {settings.lag} after "
+            "its impression. If they take longer, give --converted-at or --conversion-lag."
+        )
+    if is_down_sampled:
+        progress.notice(
+            "The log is down-sampled, so the history gives only rates. Counts and the times since "
+            "an id was seen would give the clicks away."
+        )

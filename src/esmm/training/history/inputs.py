@@ -1,0 +1,142 @@
+"""Replaying a training log, to give each row the history that a scored row would have had.
+
+A scored row's history may be seconds or weeks old. So each training row reads the history at a
+random time before its own, and the network takes that history's age as an input.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from esmm.data.parsing.times import DAY, Seconds
+from esmm.dataset.dataset import Dataset
+from esmm.features.encoded import chunks
+from esmm.features.encoder import Encoder
+from esmm.features.hashes import Hashes
+from esmm.features.store import writable, written
+from esmm.history.events import Events
+from esmm.history.features import IDS_HIDDEN, WITHOUT_HISTORY, HistoryFeatures
+from esmm.history.history import History
+from esmm.history.replay import ROWS_AT_ONCE, Queries, replay
+from esmm.history.stream import Stream
+from esmm.runtime import progress
+from esmm.runtime.files import Scratch
+
+# The shares of rows whose history is fresh, up to a day old, and up to half the log's span old.
+# The others have none, as rows from the past don't.
+FRESH, DAY_OLD, STALE = 0.45, 0.22, 0.23
+HIDDEN = 0.5  # the share of the rows with a history whose key ids are hidden
+SAMPLE_ROWS = 50_000
+LEAST_SPREAD = 0.05  # a feature that hardly varied in training is not magnified beyond this
+
+Outcomes = Callable[[slice], NDArray[np.bool_]]  # which outcomes some rows add, [rows, outcomes]
+
+
+def reading_times(times: Seconds, horizon: float, rng: np.random.Generator) -> Seconds:
+    """When each row reads the history. It is minus infinity for a row that gets none."""
+    sort = np.cumsum([FRESH, DAY_OLD, STALE]).searchsorted(rng.random(len(times)))
+    longest = np.array([0, min(DAY, horizon), horizon, np.inf])[sort]
+    return np.asarray(np.fmax(times - longest * (1 - rng.random(len(times))), -np.inf))
+
+
+def events_of(
+    dataset: Dataset,
+    ids: Hashes,
+    in_context: NDArray[np.float32],
+    outcomes: Outcomes,
+    unit: float,
+    end: float,
+    scratch: Scratch,
+) -> Events:
+    """The events of the rows up to the time `end`. Later ones have stray times."""
+
+    def pieces() -> Iterator[Events]:
+        for chunk in chunks(len(dataset)):
+            labels = dataset.labels.take(chunk)
+            weights = labels.weight / np.float32(unit) * (labels.time <= end)
+            yield Events.of(
+                dataset.goals,
+                labels,
+                weights[:, None] * outcomes(chunk),
+                in_context[chunk],
+                ids[chunk],
+            )
+
+    return Events.written(pieces(), scratch)
+
+
+def key_ids_of(dataset: Dataset, encoder: Encoder, columns: list[str], scratch: Scratch) -> Hashes:
+    codes = dataset.features.codes
+    return written(
+        (encoder.known_id_hashes(columns, codes[c]) for c in chunks(len(codes))), scratch
+    )
+
+
+def with_history(
+    history: History,
+    stream: Stream,
+    events: Events,
+    end: float,
+    dataset: Dataset,
+    ids: Hashes,
+    seed: int,
+    scratch: Scratch,
+    *,
+    is_down_sampled: bool = False,
+) -> tuple[History, Dataset]:
+    """Add `events` to `stream` for good, and give the rows of `dataset` their history features."""
+    spec, times, since = history.features, dataset.labels.time, stream.settled_until
+    rng, step = np.random.default_rng(seed), len(dataset) // SAMPLE_ROWS + 1
+    read_at = written(
+        (reading_times(times[c], spec.horizon, rng) for c in chunks(len(times))), scratch
+    )
+    is_hidden = written(
+        (rng.random(c.stop - c.start) < HIDDEN for c in chunks(len(times))), scratch
+    )
+    # Half precision is ample for training, and halves the scratch space.
+    features, volumes = writable((len(dataset), spec.width), np.float16, scratch), []
+    with progress.bar("Replaying the history", len(dataset)) as advance:
+        for rows, entries in replay(stream, events, Queries(ids, read_at), scratch):
+            row_times = times[rows]
+            unscaled = spec.unscaled(entries, row_times)
+            is_without = np.isinf(read_at[rows]) | (row_times <= since) | (row_times > end)
+            unscaled[is_without, WITHOUT_HISTORY] = 1
+            unscaled[:, IDS_HIDDEN] = is_hidden[rows]
+            features[rows] = spec.scaled(unscaled) if spec.scaling else unscaled
+            is_typical = (rows % step == 0) & (read_at[rows] == row_times) & ~is_without
+            volumes.append(
+                spec.volume(entries[0][is_typical & (unscaled[:, WITHOUT_HISTORY] == 0)])
+            )
+            advance(len(rows))
+    stream.close(end)
+    changes: dict[str, object] = {"volumes": _volumes(np.concatenate(volumes), spec)}
+    if is_first := not spec.scaling:
+        changes["scaling"] = _scaling(
+            features[::step].astype(np.float32), spec, is_down_sampled
+        ).tolist()
+    spec = spec.replaced(**changes)
+    for chunk in chunks(len(dataset), ROWS_AT_ONCE) if is_first else ():
+        features[chunk] = spec.scaled(features[chunk].astype(np.float32))
+    dataset = replace(dataset, features=dataset.features._replace(history=features))
+    return replace(history, features=spec, trained=stream), dataset
+
+
+def _volumes(seen: NDArray[np.float64], spec: HistoryFeatures) -> tuple[float, float]:
+    """The range of the daily volume. An update can only widen it."""
+    low, high = np.quantile(seen, [0.01, 0.99]) if len(seen) else spec.volumes
+    return (min(low, spec.volumes[0]) if spec.scaling else low), max(high, spec.volumes[1])
+
+
+def _scaling(
+    sample: NDArray[np.float32], spec: HistoryFeatures, is_down_sampled: bool
+) -> NDArray[np.float64]:
+    if not len(sample := sample[sample[:, WITHOUT_HISTORY] == 0]):
+        return np.zeros((spec.width, 4))
+    factors = 1 / np.maximum(sample.std(axis=0), LEAST_SPREAD)
+    if is_down_sampled:
+        factors *= spec.survives_sampling()
+    scaling = np.stack([sample.min(axis=0), sample.max(axis=0), sample.mean(axis=0), factors], 1)
+    scaling[IDS_HIDDEN] = 0, 1, 0, 1
+    return scaling.astype(np.float64)

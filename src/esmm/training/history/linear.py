@@ -1,0 +1,80 @@
+"""A logistic regression on the history features, for the rows whose ids are hidden.
+
+It takes the place of those ids' coefficients. The towers could learn it too, but not from the few
+steps and the few conversions of a small log. Each key's weights have a Gaussian prior, whose
+variance is chosen by MacKay's evidence updates.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from esmm.features.encoded import Rows, sample_of
+from esmm.history.features import IDS_HIDDEN, WITHOUT_HISTORY, HistoryFeatures
+from esmm.training.held_out import sigmoid
+from esmm.training.statistics.tasks import Task, slope_and_information
+
+SAMPLE_ROWS = 100_000
+FIRST_STD, TYPICAL_STD = 0.15, 0.03  # of a weight; the second counts as one observed weight
+NEWTON_STEPS, EVIDENCE_STEPS, HALVINGS = 5, 5, 10
+
+Floats = NDArray[np.float64]
+
+
+def fit_coefficients(
+    spec: HistoryFeatures, tasks: Sequence[Task], in_context: NDArray[np.float32]
+) -> list[list[float]]:
+    """Returns [features, goals]. `in_context` has the rates with the ids hidden, [rows, goals]."""
+    groups = np.zeros(spec.width, np.int64)
+    for index, block in enumerate(spec.blocks, 1):
+        groups[block] = index
+    weights = [_fit(task, _sample(task), in_context, groups) for task in tasks]
+    return list(np.transpose(weights).tolist())
+
+
+def _sample(task: Task) -> Rows:
+    """Rows with a history. The latest period is left out, since it is for validation."""
+    dataset, features = task.dataset, task.dataset.features.history
+    assert features is not None
+    share = SAMPLE_ROWS / max(dataset.funnel.eligible(task.index), 1)
+    rows = sample_of(len(dataset), task.eligible, share)
+    return rows.compress((dataset.folds[rows] > 0) & (features[rows, WITHOUT_HISTORY] == 0))
+
+
+def _fit(task: Task, rows: Rows, in_context: NDArray[np.float32], groups: Rows) -> Floats:
+    encoded, (positive, weight, maturity) = task.dataset.features, task.trials(rows)
+    assert encoded.history is not None and encoded.levels is not None
+    features = encoded.history[rows].astype(np.float32)
+    features[:, IDS_HIDDEN] = 1  # this is the intercept
+    rates = in_context[rows, task.index].astype(float)
+    offsets = np.log(rates / (1 - rates + 1e-9)) + encoded.levels[rows, task.index]
+    weights, precisions = np.zeros(len(groups)), np.full(len(groups), FIRST_STD**-2)
+
+    def logits(weights: Floats) -> Floats:
+        return np.asarray(offsets + features @ weights.astype(np.float32))
+
+    def loss(weights: Floats) -> float:
+        seen = (maturity * sigmoid(logits(weights))).clip(1e-12, 1 - 1e-12)
+        likelihood = weight @ np.log(np.where(positive > 0, seen, 1 - seen))
+        return float(precisions @ weights**2 / 2 - likelihood)
+
+    for number in range(NEWTON_STEPS):
+        slopes, curvatures = slope_and_information(
+            sigmoid(logits(weights)), positive, weight, maturity
+        )
+        scaled = features * np.sqrt(curvatures, dtype=np.float32)[:, None]
+        information = (scaled.T @ scaled).astype(float)
+        target = information @ weights + slopes.astype(np.float32) @ features
+        for _ in range(EVIDENCE_STEPS if number > 1 else 0):
+            covariance = np.linalg.inv(information + np.diag(precisions))
+            determined = np.bincount(groups, 1 - precisions * covariance.diagonal())
+            squares = np.bincount(groups, (covariance @ target) ** 2)
+            precisions = ((determined + 1) / (squares + TYPICAL_STD**2))[groups]
+        step, before = (
+            np.linalg.solve(information + np.diag(precisions), target) - weights,
+            loss(weights),
+        )
+        steps = (weights + step / 2**halvings for halvings in range(HALVINGS))
+        weights = next((each for each in steps if loss(each) <= before), weights)
+    return weights
