@@ -77,9 +77,9 @@ def chunks(rows: int, size: int = 1 << 16) -> Iterator[slice]:
     return (slice(start, min(start + size, rows)) for start in range(0, rows, size))
 
 
-def sampling_rng() -> np.random.Generator:
+def sampling_rng(*seeds: int) -> np.random.Generator:
     """Use a seed that no user picks, so that samples are independent of a simulated log."""
-    return np.random.default_rng(0x9E3779B97F4A7C15)
+    return np.random.default_rng([0x9E3779B97F4A7C15, *seeds])
 
 
 def sample_of(rows: int, eligible: Callable[[Rows], Rows], share: float) -> Rows:

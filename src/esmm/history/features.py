@@ -18,6 +18,9 @@ from esmm.runtime.threads import for_each
 # the weight of the score for which the `hidden_fields` are hidden. That is 0 or 1 in training.
 AGE, WITHOUT_HISTORY, IDS_HIDDEN, FIRST_OF_KEYS = range(4)
 LATEST_TIME = 1e12  # in seconds; any later time is taken as this one
+HORIZON = (
+    1 / 8
+)  # of the span; longer times since an event look alike, as they do all through training
 HOURLY, DAILY = 0, 1  # among the timescales
 # A stream is unlike training's beyond these multiples of its lowest and highest daily volume, or
 # this factor in its click rate. Fewer events than `LEAST_EVENTS` show neither.
@@ -33,13 +36,14 @@ class HistoryFeatures(BaseModel):
     keys: list[Key]
     trials: list[int]  # for each goal, the outcome that is a trial of it
     start: float  # of the first training log
-    horizon: float  # the longest time since an event that the features tell apart
+    span: float  # of the first training log, in seconds
     ctr: float
     # The indices of high-cardinality id fields. Their target statistics and embeddings date from
     # training, so a row whose ids have had events since is also scored with those hidden.
     hidden_fields: list[int] = []
     outdating_keys: list[int] = []  # the keys that are such a field
-    # What each feature adds to each goal's logit while they are hidden, [features, goals].
+    # What each feature adds to each goal's logit, [features, 2 * goals]: with those fields shown,
+    # and then with them hidden.
     coefficients: list[list[float]] = []
     volumes: tuple[float, float] = (0, 0)  # the range of the impressions in a day, in training
     # For each feature: its lowest and highest value, its mean, and what it is then multiplied by.
@@ -50,7 +54,7 @@ class HistoryFeatures(BaseModel):
         """The kernels do no bounds checks, and a model file may be crafted."""
         fits = all(key and 0 <= min(key) <= max(key) < len(self.columns) for key in self.keys)
         fits &= all(0 <= trial <= goal for goal, trial in enumerate(self.trials))
-        fits &= np.shape(self.coefficients) in ((0,), (self.width, len(self.trials)))
+        fits &= np.shape(self.coefficients) in ((0,), (self.width, 2 * len(self.trials)))
         fits &= all(0 <= k < len(self.keys) and len(self.keys[k]) == 1 for k in self.outdating_keys)
         if not fits or len(self.scaling) not in (0, self.width):
             raise ValueError("the history's keys don't fit its columns")
@@ -104,7 +108,7 @@ class HistoryFeatures(BaseModel):
         def write(index: int) -> None:
             key, start = self.keys[index], self.blocks[index].start
             write_features(
-                of_keys[index], scales_of(key), trials, now, ratios[len(key) > 1], self.horizon,
+                of_keys[index], scales_of(key), trials, now, ratios[len(key) > 1], self.span * HORIZON,
                 features, start,
             )  # fmt: skip
 

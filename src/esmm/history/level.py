@@ -123,8 +123,12 @@ class Level:
         forward = self._forward
         vague = [each._replace(first_std=JUMP_STD) for each in self.dynamics]
         backward = self._filtered(Series(-periods[::-1], sums[::-1]), vague)
-        share = forward.variance / (forward.variance + backward.variance[::-1])
-        return np.asarray(forward.mean + share * (backward.mean[::-1] - forward.mean))
+        # Each period is blended with what the periods after it say, so the last one stays as it is.
+        later_mean, later_variance = backward.mean[::-1][1:], backward.variance[::-1][1:]
+        share = forward.variance[:-1] / (forward.variance[:-1] + later_variance)
+        levels = forward.mean.copy()
+        levels[:-1] += share * (later_mean - levels[:-1])
+        return levels
 
     @cached_property
     def final(self) -> Floats:

@@ -10,7 +10,7 @@ from esmm.features.encoded import Rows, chunks
 from esmm.features.store import writable
 from esmm.runtime.files import Scratch
 
-BUCKET_ROWS, SAMPLE_ROWS = 1 << 19, 1 << 16
+BUCKET_ROWS, SAMPLE_ROWS = 1 << 18, 1 << 16
 
 
 def in_order(values: NDArray[Any], scratch: Scratch | None) -> Iterator[Rows]:

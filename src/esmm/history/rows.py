@@ -18,7 +18,10 @@ from esmm.history.order import in_order
 from esmm.impressions.funnel import Labels
 from esmm.runtime.files import Scratch
 
-MOST_ROWS = 2_000_000  # the latest rows, which are recognised one by one
+# So many of the latest unclicked rows are recognised one by one, and as many clicked rows. Those
+# reach further back, which lets a late conversion find its impression.
+MOST_ROWS = 1_000_000
+UNCLICKED = 1  # as outcomes
 HOUR = 3600
 
 Bits = NDArray[np.uint16]  # bit k is set if a row has the outcome k
@@ -65,7 +68,7 @@ class RowSet:
     def plus(self, segment: Segment, *, now: float | None) -> Self:
         """Add rows. `now` is the stream's time, or None if the hours are not real ones."""
         if len(self.forgotten_hours):
-            is_kept = ~np.isin(segment.hours, self.forgotten_hours)
+            is_kept = (segment.outcomes > UNCLICKED) | ~np.isin(segment.hours, self.forgotten_hours)
             segment = Segment._make(array[is_kept] for array in segment)
         if not len(segment.hours):
             return self
@@ -74,7 +77,7 @@ class RowSet:
         while segments and len(segments[-1].hours) <= 2 * len(segment.hours):
             segment = _merged([segments.pop(), segment])
         grown = replace(self, segments=[*segments, segment])
-        is_full = sum(len(each.hours) for each in grown.segments) > MOST_ROWS * 5 // 4
+        is_full = len(segment.hours) > MOST_ROWS // 4 and sum(len(s.hours) for s in grown.segments) > MOST_ROWS
         return grown.compacted(now=now) if is_full else grown
 
     def compacted(self, *, now: float | None) -> Self:
@@ -82,9 +85,15 @@ class RowSet:
         if not self.segments:
             return self
         whole, forgotten = _merged(self.segments), self.forgotten_hours
-        if (excess := len(whole.hours) - MOST_ROWS) > 0:
-            is_kept = np.ones(len(whole.hours), bool)
-            is_kept[whole.hours.argsort(kind="stable")[:excess]] = False
+        is_kept, is_clicked = np.ones(len(whole.hours), bool), whole.outcomes > UNCLICKED
+        for is_of_sort in is_clicked, ~is_clicked:
+            if (excess := np.count_nonzero(is_of_sort) - MOST_ROWS) > 0:
+                hours = whole.hours[is_of_sort]
+                last = np.partition(hours, excess - 1)[excess - 1]
+                is_kept &= ~is_of_sort | (whole.hours >= last)
+                ties = np.flatnonzero(is_of_sort & (whole.hours == last))
+                is_kept[ties[: excess - np.count_nonzero(hours < last)]] = False
+        if not is_kept.all():
             if now is not None:  # the current hour stays open, or its new rows would be skipped
                 hours = np.unique(whole.hours[~is_kept])
                 forgotten = np.union1d(forgotten, hours[hours < now // HOUR])
@@ -146,9 +155,12 @@ def batch_ends_of(times: Seconds, part_rows: Sequence[int]) -> Rows:
 def _merged(segments: Sequence[Segment]) -> Segment:
     if len(segments) == 1:
         return segments[0]
-    joined = Segment._make(map(np.concatenate, zip(*segments, strict=True)))
-    order = joined.identities.argsort(kind="stable")  # this merges sorted runs in linear time
-    identities = joined.identities[order]
-    firsts = np.flatnonzero(np.append(True, identities[1:] != identities[:-1]))
-    outcomes = np.bitwise_or.reduceat(joined.outcomes[order], firsts)
-    return Segment(identities[firsts], outcomes, joined.hours[order[firsts]])
+    identities = np.concatenate([segment.identities for segment in segments])
+    order = identities.argsort(kind="stable").astype(np.int32)  # it merges sorted runs in linear time
+    identities.sort(kind="stable")
+    outcomes = np.concatenate([segment.outcomes for segment in segments])[order]
+    hours = np.concatenate([segment.hours for segment in segments])[order]
+    if not len(repeats := 1 + np.flatnonzero(identities[1:] == identities[:-1])):
+        return Segment(identities, outcomes, hours)
+    np.bitwise_or.at(outcomes, identities.searchsorted(identities[repeats]), outcomes[repeats])
+    return Segment._make(np.delete(array, repeats) for array in (identities, outcomes, hours))

@@ -107,7 +107,7 @@ class Backend(Protocol):
         """Return the towers' extra inputs, the additive logits and each id's embedding row."""
 
     def history_terms(self, features: Array) -> Array:
-        """The history features times their coefficients, [goals, rows]."""
+        """The history features times their coefficients, [2 * goals, rows]."""
 
     def embed_ids(self, codes: Array) -> list[Array]: ...
 
@@ -159,10 +159,12 @@ def numeric_inputs(backend: Backend, blocks: Blocks) -> None:
 
 
 def history_terms(backend: Backend, blocks: Blocks) -> None:
-    """Add the history's linear terms, which stand in for the hidden ids' coefficients."""
+    """Add the history's linear terms, which are larger where ids are hidden."""
     if (history := backend.architecture.history) and history.coefficients:
         features = blocks.numeric_inputs[:, -history.width :]
-        blocks.offsets = blocks.offsets + features[:, IDS_HIDDEN] * backend.history_terms(features)
+        terms, goals = backend.history_terms(features), len(backend.architecture.goals)
+        is_hidden = features[:, IDS_HIDDEN] > 0
+        blocks.offsets = blocks.offsets + backend.xp.where(is_hidden, terms[goals:], terms[:goals])
 
 
 def position(backend: Backend, blocks: Blocks) -> None:

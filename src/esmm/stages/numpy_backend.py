@@ -61,7 +61,7 @@ class NumpyBackend:
 
     def history_terms(self, features: Floats) -> Floats:
         return self._history_layer.outputs(np.ascontiguousarray(features)[None])[
-            0, :, : len(self.architecture.goals)
+            0, :, : 2 * len(self.architecture.goals)
         ].T
 
     def embed_ids(self, codes: Codes) -> list[Floats]:

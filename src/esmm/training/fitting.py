@@ -93,8 +93,8 @@ def _fit(
     if settings.calibrate and settings.statistics and settings.unseen_rate:
         unseen = unseen_coefficients(trainable, dataset, calibration)
     model = trainable.finished()
-    if (statistics := model.target_statistics) is not None and unseen is not None:
-        statistics.coefficients[statistics.terms.starts, 0, : len(model.goals)] = unseen
+    if unseen:
+        unseen.apply_to(model)
     model.record.validation_losses, model.record.best_epoch = history.checks, history.best.epoch
     return Fitted(model, history, metrics)
 

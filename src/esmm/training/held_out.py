@@ -33,7 +33,13 @@ class HeldOut(NamedTuple):
     @classmethod
     @torch.no_grad()
     def of(
-        cls, trainable: Trainable, split: Split, rows: Rows, unseen: Sequence[int] = ()
+        cls,
+        trainable: Trainable,
+        split: Split,
+        rows: Rows,
+        unseen: Sequence[int] = (),
+        *,
+        ids_hidden: bool | None = None,
     ) -> "HeldOut":
         """Score `rows`, with the ids of the fields `unseen` taken as unknown."""
         dataset, process_group = split.dataset, current_process_group()
@@ -42,7 +48,9 @@ class HeldOut(NamedTuple):
         for chunk in list(chunks(len(rows), VALIDATED_ROWS))[process_group.share]:
             folds = dataset.folds[rows[chunk]]
             hidden = np.add.outer(np.arange(len(folds)) * fields, np.array(unseen, int)).ravel()
-            blocks = trainable.look_up(dataset.features, rows[chunk], dataset.folds, hidden)
+            blocks = trainable.look_up(
+                dataset.features, rows[chunk], dataset.folds, hidden, ids_hidden
+            )
             logits = torch.stack(tuple(trainable.logits(blocks))).cpu().numpy()
             shares = split.uses[:, folds] / split.uses[:, folds].sum(0)
             parts[:, chunk, 1] = offsets = blocks.offsets.cpu().numpy()

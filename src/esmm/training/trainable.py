@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from esmm.features.encoded import Encoded, Rows
 from esmm.features.encoder import UNKNOWN
+from esmm.history.features import IDS_HIDDEN
 from esmm.model.model import Model
 from esmm.nn.methods import METHODS
 from esmm.stages.forward import LOGITS, LOOK_UP, Blocks, run
@@ -41,19 +42,27 @@ class Trainable:
         return model
 
     def look_up(
-        self, encoded: Encoded, rows: Rows, folds: NDArray[np.uint8], hidden: Rows | None = None
+        self,
+        encoded: Encoded,
+        rows: Rows,
+        folds: NDArray[np.uint8],
+        hidden: Rows | None = None,
+        ids_hidden: bool | None = None,
     ) -> Blocks:
         """Run the stages that have no trained weights, and return the blocks as tensors.
 
         `hidden` are places in the batch's flattened codes whose ids are taken as unknown.
+        `ids_hidden` overrides the history feature of that name.
         """
         mean, to_tensor = self.architecture.pools_by_mean, self.placement.tensor
+        take = None if self.has_kernels else self.placement.taker(rows)
+        blocks = Blocks.of(encoded, rows, folds, mean=mean, take=take)
+        if ids_hidden is not None and blocks.history is not None:
+            blocks.history[:, IDS_HIDDEN] = ids_hidden
         if self.has_kernels:
-            blocks = Blocks.of(encoded, rows, folds, mean=mean)
             if hidden is not None:
                 blocks.codes.put(hidden, UNKNOWN)
             return as_tensors(run(LOOK_UP, self._kernels, blocks))
-        blocks = Blocks.of(encoded, rows, folds, mean=mean, take=self.placement.taker(rows))
         blocks.lists = [as_bags(lists, to_tensor) for lists in blocks.lists]
         blocks.list_totals = list(map(to_tensor, blocks.list_totals))
         if hidden is not None:

@@ -66,7 +66,7 @@ def with_level_and_history(
         keys=[],
         trials=trials_of(dataset.goals).tolist(),
         start=end - span,
-        horizon=max(span / 2, 60),
+        span=max(span, 60),
         ctr=dataset.funnel.ctr,
     )
 
@@ -96,7 +96,7 @@ def with_level_and_history(
     )  # fmt: skip
     tasks = [replace(task, dataset=with_features) for task in tasks]
     coefficients = current_process_group().from_leader(
-        partial(fit_coefficients, spec, tasks, in_context)
+        partial(fit_coefficients, spec, tasks, expected, in_context)
     )
     history.features = history.features.replaced(coefficients=coefficients)
     return replace(prepared, dataset=with_features, level=level, history=history)

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from esmm.data.parsing.times import DAY, Seconds
 from esmm.dataset.dataset import Dataset
-from esmm.features.encoded import chunks
+from esmm.features.encoded import chunks, sampling_rng
 from esmm.features.encoder import Encoder
 from esmm.features.hashes import Hashes
 from esmm.features.store import writable, written
@@ -34,10 +34,10 @@ LEAST_SPREAD = 0.05  # a feature that hardly varied in training is not magnified
 Outcomes = Callable[[slice], NDArray[np.bool_]]  # which outcomes some rows add, [rows, outcomes]
 
 
-def reading_times(times: Seconds, horizon: float, rng: np.random.Generator) -> Seconds:
+def reading_times(times: Seconds, oldest: float, rng: np.random.Generator) -> Seconds:
     """When each row reads the history. It is minus infinity for a row that gets none."""
     sort = np.cumsum([FRESH, DAY_OLD, STALE]).searchsorted(rng.random(len(times)))
-    longest = np.array([0, min(DAY, horizon), horizon, np.inf])[sort]
+    longest = np.array([0, min(DAY, oldest), oldest, np.inf])[sort]
     return np.asarray(np.fmax(times - longest * (1 - rng.random(len(times))), -np.inf))
 
 
@@ -88,9 +88,9 @@ def with_history(
 ) -> tuple[History, Dataset]:
     """Add `events` to `stream` for good, and give the rows of `dataset` their history features."""
     spec, times, since = history.features, dataset.labels.time, stream.settled_until
-    rng, step = np.random.default_rng(seed), len(dataset) // SAMPLE_ROWS + 1
+    rng, step = sampling_rng(seed), len(dataset) // SAMPLE_ROWS + 1
     read_at = written(
-        (reading_times(times[c], spec.horizon, rng) for c in chunks(len(times))), scratch
+        (reading_times(times[c], spec.span / 2, rng) for c in chunks(len(times))), scratch
     )
     is_hidden = written(
         (rng.random(c.stop - c.start) < HIDDEN for c in chunks(len(times))), scratch

@@ -1,8 +1,8 @@
-"""A logistic regression on the history features, for the rows whose ids are hidden.
+"""Logistic regressions on the history features, with the additive model's logit as an offset.
 
-It takes the place of those ids' coefficients. The towers could learn it too, but not from the few
-steps and the few conversions of a small log. Each key's weights have a Gaussian prior, whose
-variance is chosen by MacKay's evidence updates.
+There is one for the rows whose ids are shown, and one for those whose ids are hidden. The towers
+could learn them too, but not from the few steps and the few conversions of a small log. Each key's
+weights have a Gaussian prior, whose variance is chosen by MacKay's evidence updates.
 """
 
 from collections.abc import Sequence
@@ -11,11 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from esmm.features.encoded import Rows, sample_of
-from esmm.history.features import IDS_HIDDEN, WITHOUT_HISTORY, HistoryFeatures
+from esmm.history.features import AGE, IDS_HIDDEN, WITHOUT_HISTORY, HistoryFeatures
 from esmm.training.held_out import sigmoid
 from esmm.training.statistics.tasks import Task, slope_and_information
 
 SAMPLE_ROWS = 100_000
+RECENT = 0.75  # the share of histories that are at most a day old
 FIRST_STD, TYPICAL_STD = 0.15, 0.03  # of a weight; the second counts as one observed weight
 NEWTON_STEPS, EVIDENCE_STEPS, HALVINGS = 5, 5, 10
 
@@ -23,30 +24,48 @@ Floats = NDArray[np.float64]
 
 
 def fit_coefficients(
-    spec: HistoryFeatures, tasks: Sequence[Task], in_context: NDArray[np.float32]
+    spec: HistoryFeatures,
+    tasks: Sequence[Task],
+    expected: NDArray[np.float32],
+    in_context: NDArray[np.float32],
 ) -> list[list[float]]:
-    """Returns [features, goals]. `in_context` has the rates with the ids hidden, [rows, goals]."""
+    """Return [features, 2 * goals]: each goal's weights with the ids shown, and then hidden.
+
+    `expected` and `in_context` are the additive model's rates in those two cases, [rows, goals].
+    """
     groups = np.zeros(spec.width, np.int64)
-    for index, block in enumerate(spec.blocks, 1):
+    groups[IDS_HIDDEN] = 1
+    for index, block in enumerate(spec.blocks, 2):
         groups[block] = index
-    weights = [_fit(task, _sample(task), in_context, groups) for task in tasks]
+    weights = [
+        _fit(task, _sample(task, is_hidden), rates, groups, is_hidden)
+        for is_hidden, rates in ((False, expected), (True, in_context))
+        for task in tasks
+    ]
     return list(np.transpose(weights).tolist())
 
 
-def _sample(task: Task) -> Rows:
+def _sample(task: Task, is_hidden: bool) -> Rows:
     """Rows with a history. The latest period is left out, since it is for validation."""
     dataset, features = task.dataset, task.dataset.features.history
     assert features is not None
     share = SAMPLE_ROWS / max(dataset.funnel.eligible(task.index), 1)
     rows = sample_of(len(dataset), task.eligible, share)
-    return rows.compress((dataset.folds[rows] > 0) & (features[rows, WITHOUT_HISTORY] == 0))
+    rows = rows.compress((dataset.folds[rows] > 0) & (features[rows, WITHOUT_HISTORY] == 0))
+    if is_hidden and len(rows):  # ids are hidden only while events come, so the history is recent
+        ages = features[rows, AGE].astype(float)
+        return rows.compress(ages <= np.quantile(ages, RECENT))
+    return rows
 
 
-def _fit(task: Task, rows: Rows, in_context: NDArray[np.float32], groups: Rows) -> Floats:
+def _fit(
+    task: Task, rows: Rows, in_context: NDArray[np.float32], groups: Rows, is_hidden: bool
+) -> Floats:
     encoded, (positive, weight, maturity) = task.dataset.features, task.trials(rows)
-    assert encoded.history is not None and encoded.levels is not None
+    assert encoded.history is not None
+    assert encoded.levels is not None
     features = encoded.history[rows].astype(np.float32)
-    features[:, IDS_HIDDEN] = 1  # this is the intercept
+    features[:, IDS_HIDDEN] = is_hidden  # this is then an intercept
     rates = in_context[rows, task.index].astype(float)
     offsets = np.log(rates / (1 - rates + 1e-9)) + encoded.levels[rows, task.index]
     weights, precisions = np.zeros(len(groups)), np.full(len(groups), FIRST_STD**-2)
@@ -71,6 +90,7 @@ def _fit(task: Task, rows: Rows, in_context: NDArray[np.float32], groups: Rows) 
             determined = np.bincount(groups, 1 - precisions * covariance.diagonal())
             squares = np.bincount(groups, (covariance @ target) ** 2)
             precisions = ((determined + 1) / (squares + TYPICAL_STD**2))[groups]
+            precisions[IDS_HIDDEN] = 1
         step, before = (
             np.linalg.solve(information + np.diag(precisions), target) - weights,
             loss(weights),
