@@ -167,8 +167,9 @@ def test_rates_that_drift_are_predicted_as_they_stand_at_the_end():
     assert past.pctcvr.mean() > 1.1 * future.pctcvr.mean()
     model = fit(past.drop(columns=["pctr", "pcvr", "pctcvr"]), members=1)
     check(model, future)
-    later = future.assign(time=future.time + pd.Timedelta(weeks=52))
-    pd.testing.assert_frame_equal(model.predict(later), model.predict(future))
+    later, latest = (future.assign(time=future.time + pd.Timedelta(weeks=n)) for n in (52, 104))
+    check(model, later)
+    pd.testing.assert_frame_equal(model.predict(later), model.predict(latest))
 
 
 def test_conversion_times_come_from_a_column_or_from_the_orders():

@@ -181,7 +181,8 @@ def test_a_full_disk(files, arguments, place):
     before = everything_here()
     result = in_new_process(*arguments.split(), preexec_fn=limit_file_size)
     assert result.returncode == 1
-    [message] = result.stderr.splitlines()
+    *notices, message = result.stderr.splitlines()
+    assert all("without recency features" in notice for notice in notices)
     assert f"{place}. Free some space" in message
     assert everything_here() == before
 

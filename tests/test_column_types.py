@@ -66,9 +66,12 @@ def test_times_give_hours_weekdays_and_ages_and_never_their_value():
     model = fit(log, epochs=10)
     assert model.summary_.columns["shown"] == "time of the impression, hour, weekday"
     assert np.corrcoef(scores(model, log)[:, 0], ctr)[0, 1] > 0.9
-    later = timedelta(weeks=100)
-    moved = log.assign(shown=log.shown + later, listed=log.listed + later)
-    np.testing.assert_array_equal(scores(model, moved), scores(model, log))
+    moved, further = (
+        log.assign(shown=log.shown + timedelta(weeks=n), listed=log.listed + timedelta(weeks=n))
+        for n in (100, 200)
+    )
+    np.testing.assert_array_equal(scores(model, moved), scores(model, further))
+    assert np.corrcoef(scores(model, moved)[:, 0], ctr)[0, 1] > 0.9
     as_numbers = log.assign(shown=(log.shown - pd.Timestamp(0)) // pd.Timedelta("1ms"))
     np.testing.assert_array_equal(scores(model, as_numbers), scores(model, log))
 

@@ -55,10 +55,10 @@ def _trace_once():
     """Tracing takes seconds, and these tests change only the look-ups in front of it."""
     graphs = {}
 
-    def traced(backend):
+    def traced(backend, model):
         encoder = backend.architecture.encoder
         if id(encoder) not in graphs:  # the encoder is kept, so that its id is not used again
-            graphs[id(encoder)] = encoder, network.traced(backend)
+            graphs[id(encoder)] = encoder, network.traced(backend, model)
         return graphs[id(encoder)][1]
 
     with pytest.MonkeyPatch.context() as patch:

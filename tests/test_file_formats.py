@@ -27,6 +27,7 @@ CITIES = ["Zürich", "São Paulo", "Malmö", "Portland, OR", 'The "Loop"']
 def clean():
     log = esmm.simulate(500, users=40, items=30, ctr=0.4, cvr=0.4, histories=True)[0].to_pandas()
     return log.assign(
+        time=log.time.dt.floor("min"),  # which every date format here keeps
         price=log.price * 64,
         city=[CITIES[user % 5] for user in log.age],
         seller=pd.array([None if n % 9 == 0 else n % 7 for n in log.item_id], "Int64"),

@@ -26,7 +26,7 @@ def statistics_of(log, **settings):
 
 
 def looked_up(target_statistics, dataset, folds):
-    codes, numbers, _, _ = dataset.features
+    codes, numbers, *_ = dataset.features
     inputs, logits, _ = target_statistics.look_up(
         codes.copy(), numbers.copy(), folds.astype(np.uint8)
     )
@@ -109,14 +109,14 @@ def test_a_group_that_spans_periods_goes_by_its_first_time():
     log = labelled(4000, item="abc", search=group, time=time)
     dataset = statistics_of(log, group="search")[1]
     assert (pd.Series(dataset.folds).groupby(group).nunique() == 1).all()
-    assert (np.diff(dataset.periods[dataset.folds]) >= 0).all()
+    assert (np.diff(dataset.folds.astype(int)) <= 0).all()  # fold 0 is the latest period
 
 
 def test_groups_that_last_all_through_the_log_make_no_periods(shop):
     log = shop.assign(time=shop.time[0] + 10 * (shop.time - shop.time[0]))
     dataset = statistics_of(log, group="user_id")[1]
     assert (pd.Series(dataset.folds).groupby(log.user_id).nunique() == 1).all()
-    assert dataset.periods is None
+    assert not dataset.has_periods
 
 
 def test_the_pair_that_interacts_is_crossed():

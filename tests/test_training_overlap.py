@@ -128,17 +128,13 @@ def test_an_update_says_which_rows_it_skipped_and_whether_it_knew_them(cli, log)
         return cli("train", "new.parquet", "--init", "m.esmm", "--out", "next.esmm")
 
     overlapping = update(3, 4)
-    assert (
-        f"{(day == 3).sum():,} of {day.isin([3, 4]).sum():,} rows were skipped" in overlapping.err
-    )
+    counts = f"{(day == 4).sum():,} rows are new. {(day == 3).sum():,} were learned before"
+    assert counts in overlapping.err
     assert "Warning" not in overlapping.err
     assert "Nothing was new" in update(3).out
 
-    other_region = log.assign(country="NZ")
-    for result, skipped in ((update(2), day == 2), (update(1, rows=other_region), day == 1)):
-        assert f"Warning: {skipped.sum():,} of {skipped.sum():,} rows were skipped" in result.err
-        assert f"All {skipped.sum():,} rows were skipped" in result.out
-        assert "learned" not in result.err + result.out
-    assert f"Warning: {day.isin([2, 3]).sum():,} of" in update(2, 3, 4).err
-    with pytest.warns(esmm.DataWarning, match="rows were skipped"):
-        fit(log[day.isin([3, 4])], init=without_sketch(esmm.load("m.esmm")))
+    # A missed day, and a second region's rows of a known day, are learned.
+    other_region = log.assign(user_id="nz-" + log.user_id)
+    for result, new in ((update(2), day == 2), (update(1, rows=other_region), day == 1)):
+        assert f"{new.sum():,} rows are new.\n" in result.err
+    assert f"{day.isin([2, 4]).sum():,} rows are new." in update(2, 3, 4).err

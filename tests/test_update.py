@@ -183,15 +183,12 @@ def test_a_day_without_conversions_and_what_an_update_refuses(shop):
 
 @pytest.mark.parametrize("statistics", [True, False])
 def test_one_odd_day_moves_the_rates_no_more_than_its_share(statistics):
-    log, _, day = days_of(22_000, 11)
-    first = fit(log[day < 10], members=1, statistics=statistics)
+    log, _, day = days_of(24_000, 12)
+    first = fit(log[day < 10], members=1, statistics=statistics, conversion_lag="5m")
     odd = log[day == 10].assign(conversion=lambda d: d.conversion * (d.index % 3 == 0))
     updated = esmm.ESMM(quiet=True, init=first).fit(odd)
-    overall, that_day = (
-        scores(updated, rows)[:, 1].mean() / scores(first, rows)[:, 1].mean() for rows in (log, odd)
-    )
-    assert 0.8 < that_day < 0.98
-    assert 0.8 < overall < 1.02  # the weekday's own effect may take up all of the change
+    before, after = (scores(model, log[day == 11])[:, 1].mean() for model in (first, updated))
+    assert 0.8 < after / before < 1
 
 
 @pytest.mark.parametrize("ahead", [2, 3650])
@@ -208,7 +205,8 @@ def test_a_stray_future_time_moves_neither_the_end_nor_the_watermark(ahead):
 
 def test_the_stored_model_of_format_2_can_be_updated():
     stored = Path(__file__).parent / "stored" / "format-2"
-    rows = pd.read_csv(stored.with_suffix(".csv")).assign(click=1, conversion=[0, 1] * 20)
+    rows, draws = pd.read_csv(stored.with_suffix(".csv")), np.random.default_rng(0).random(40)
+    rows = rows.assign(click=draws < rows.pctr, conversion=draws < rows.pctcvr)
     later = rows.assign(time=pd.to_datetime(rows.time) + pd.Timedelta(days=30))
     with pytest.warns(esmm.DataWarning, match="40 of 80 rows were skipped"):
         model = fit([rows, later], init=stored.with_suffix(".esmm"))

@@ -4,9 +4,9 @@
 | --- | --- |
 | `events.py` | turns labelled rows into events, each with the time at which it becomes visible |
 | `counts.py` | one key's exponentially decayed counts, in a hash table |
-| `features.py` | makes the network's inputs from the counts |
+| `features.py`, `kernels.py` | makes the network's inputs from the counts |
 | `stream.py` | all keys' counts, with the recent events that can still be taken back |
-| `level.py`, `live_level.py` | the overall level of each rate over time |
+| `level.py`, `level_filter.py`, `live_level.py` | the overall level of each rate over time |
 | `history.py` | a model's history, as it was trained and as later events have changed it |
 | `replay.py`, `order.py` | runs a log of any size through a stream, in time order |
 | `observing.py` | the update rule, by which later labelled rows enter the history |

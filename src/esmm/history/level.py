@@ -1,9 +1,7 @@
 """The level: how far each goal's log odds lie above what the additive model expects, over time.
 
-Time is cut into periods, each with its trials and its expected and observed positives. A local-level
-model then follows the level, which may drift and now and then jump. It is filtered as in Bayesian
-online change-point detection (Adams and MacKay, 2007), with a Kalman filter for each likely time
-of the last jump.
+Time is cut into periods, each with its trials and its expected and observed positives.
+`level_filter` follows the level through them.
 """
 
 from collections.abc import Sequence
@@ -17,15 +15,13 @@ from numpy.typing import NDArray
 
 from esmm.data.parsing.times import DAY, Seconds
 from esmm.goals import Goal, delayed_goal
-from esmm.jit import kernel
+from esmm.history.level_filter import filter_level
 
 WIDTHS = (600, 3600, 3 * 3600, 6 * 3600, DAY)  # of a period, in seconds
 USUAL_PERIODS, MOST_PERIODS = 150, 512
-JUMPS_A_DAY, JUMP_STD, HYPOTHESES = 0.003, 0.5, 12
-# A trained model is used for days, so it follows only a jump that has outlasted one odd day.
-LASTING_DAYS = 2
 # The candidates for the standard deviations of a day's drift, and of a period's own noise.
 DRIFTS, NOISES = (0.002, 0.01, 0.03), (0.01, 0.04, 0.08, 0.16, 0.32)
+VAGUE_STD = 0.5
 LEAST_PENDING_FALL = 0.1  # in log odds
 SHARED_FALL = 0.25  # a fall is real if the parent goal's level shows this much of it
 
@@ -67,19 +63,20 @@ class Dynamics(NamedTuple):
     slope: float
     first_std: float  # of the level before the first period
     unit_weight: float  # the weight that counts as one trial
+    bias: float = 0  # what the rest of the model adds to the additive model's log odds, at level 0
     drift: float = DRIFTS[0]
     noise: float = NOISES[0]
 
     @property
     def of_filter(self) -> list[float]:
-        return list(map(float, (self.slope, self.first_std, self.drift, self.noise)))
+        return list(map(float, (self.slope, self.first_std, self.bias, self.drift, self.noise)))
 
 
 class Filtered(NamedTuple):
     """Each array is [periods, goals], and uses the periods up to and including its own."""
 
     mean: Floats
-    lasting_mean: Floats  # if there has been no jump in the last `LASTING_DAYS`
+    lasting_mean: Floats  # if there has been no jump in the last days
     variance: Floats
     log_likelihood: Floats  # [goals]
 
@@ -96,6 +93,8 @@ class Level:
     # Where conversions have no times, those of the last so many seconds may still be pending.
     pending: float = 0
     has_times: bool = True
+    # The first training log's last period. That log has had its own test for pending conversions.
+    tested_until: int = 0
 
     @staticmethod
     def width_for(span: float) -> float:
@@ -121,7 +120,7 @@ class Level:
         """Each period's level in hindsight, [periods, goals]. The network is trained on it."""
         periods, sums = self.series
         forward = self._forward
-        vague = [each._replace(first_std=JUMP_STD) for each in self.dynamics]
+        vague = [each._replace(first_std=VAGUE_STD) for each in self.dynamics]
         backward = self._filtered(Series(-periods[::-1], sums[::-1]), vague)
         # Each period is blended with what the periods after it say, so the last one stays as it is.
         later_mean, later_variance = backward.mean[::-1][1:], backward.variance[::-1][1:]
@@ -175,7 +174,8 @@ class Level:
         if goal is None or back < 1:
             return floor
         before, then = (periods.searchsorted(periods[-1] - n * back, "right") - 1 for n in (2, 1))
-        earlier = np.minimum(filtered.mean, filtered.lasting_mean)[max(then, 0)]
+        then = max(0, then, periods.searchsorted(self.tested_until, "right") - 1)
+        earlier = np.minimum(filtered.mean, filtered.lasting_mean)[then]
         fall, parent = earlier - filtered.mean[-1], self.goals[goal].parent
         is_clear = fall[goal] > max(LEAST_PENDING_FALL, 2 * filtered.variance[then, goal] ** 0.5)
         is_shared = parent is not None and fall[parent] >= SHARED_FALL * fall[goal]
@@ -187,81 +187,8 @@ class Level:
     def _filtered(self, series: Series, dynamics: Sequence[Dynamics]) -> Filtered:
         days = series.periods.astype(float) * (self.width / DAY)
         results = [
-            _filter(days, np.ascontiguousarray(series.sums[:, goal]), *each.of_filter)
+            filter_level(days, np.ascontiguousarray(series.sums[:, goal]), *each.of_filter)
             for goal, each in enumerate(dynamics)
         ]
         moments, log_likelihoods = zip(*results, strict=True)
         return Filtered._make([*np.stack(moments, axis=2), np.array(log_likelihoods)])
-
-
-@kernel
-def _filter(
-    days: Floats, sums: Floats, slope: float, first_std: float, drift: float, noise: float
-) -> tuple[Floats, float]:
-    """Return `Filtered`'s three arrays for one goal, as [3, periods], and the log-likelihood."""
-    means, variances, weights = np.zeros(HYPOTHESES), np.ones(HYPOTHESES), np.zeros(HYPOTHESES)
-    jumped, scores = np.full(HYPOTHESES, -np.inf), np.zeros(HYPOTHESES)
-    variances[0], weights[0] = first_std**2, 1
-    result, log_likelihood = np.zeros((3, len(days))), 0.0
-    for period, day in enumerate(days):
-        if period:
-            gap = min(day - days[period - 1], 30)
-            chance = 1 - np.exp(-JUMPS_A_DAY * gap)
-            # A jump takes the place of the least likely hypothesis, but never of the best lasting.
-            lasting, dropped = -1, -1
-            for each in range(HYPOTHESES):
-                is_lasting = day - jumped[each] >= LASTING_DAYS
-                if is_lasting and (lasting < 0 or weights[each] > weights[lasting]):
-                    lasting = each
-            for each in range(HYPOTHESES):
-                if each != lasting and (dropped < 0 or weights[each] < weights[dropped]):
-                    dropped = each
-                weights[each] *= 1 - chance
-                variances[each] += drift**2 * gap
-            means[dropped], variances[dropped] = result[0, period - 1], JUMP_STD**2
-            weights[dropped], jumped[dropped] = chance, days[period - 1]
-
-        trials, expected, positives = sums[period]
-        if trials > 0 and expected > 0:
-            rate, positives = min(expected / trials, 0.999), min(positives, trials)
-            log_odds = np.log(rate / (1 - rate))
-            for each in range(HYPOTHESES):
-                # Laplace's approximation of the period's own shift, which is the level plus noise.
-                prior, shift, information = variances[each] + noise**2, means[each], 0.0
-                for _ in range(20):
-                    rate = 1 / (1 + np.exp(-log_odds - slope * shift))
-                    information = slope**2 * trials * rate * (1 - rate)
-                    gradient = slope * (positives - trials * rate) - (shift - means[each]) / prior
-                    step = min(1.0, max(-1.0, gradient / (information + 1 / prior)))
-                    shift += step
-                    if abs(step) < 1e-4:
-                        break
-                logit, change = log_odds + slope * shift, shift - means[each]
-                scores[each] = (
-                    positives * logit
-                    - trials * np.log1p(np.exp(logit))
-                    - (change**2 / prior + np.log1p(prior * information)) / 2
-                )
-                gain = variances[each] / prior
-                means[each] += gain * change
-                variances[each] -= gain**2 * (prior - 1 / (information + 1 / prior))
-                scores[each] += np.log(weights[each] + 1e-300) if weights[each] else -np.inf
-            best, total = scores.max(), 0.0
-            for each in range(HYPOTHESES):
-                # The floor keeps a lasting hypothesis alive through an extreme day.
-                weights[each] = max(np.exp(scores[each] - best), 1e-200 * (weights[each] > 0))
-                total += weights[each]
-            log_likelihood += best + np.log(total)
-            for each in range(HYPOTHESES):
-                weights[each] /= total
-
-        total = mean = square = lasting_total = lasting_mean = 0.0
-        for each in range(HYPOTHESES):
-            total, mean = total + weights[each], mean + weights[each] * means[each]
-            square += weights[each] * (variances[each] + means[each] ** 2)
-            if day - jumped[each] >= LASTING_DAYS:
-                lasting_total += weights[each]
-                lasting_mean += weights[each] * means[each]
-        result[0, period], result[1, period] = mean / total, lasting_mean / lasting_total
-        result[2, period] = max(square / total - (mean / total) ** 2, 1e-12)
-    return result, log_likelihood

@@ -77,7 +77,10 @@ class RowSet:
         while segments and len(segments[-1].hours) <= 2 * len(segment.hours):
             segment = _merged([segments.pop(), segment])
         grown = replace(self, segments=[*segments, segment])
-        is_full = len(segment.hours) > MOST_ROWS // 4 and sum(len(s.hours) for s in grown.segments) > MOST_ROWS
+        is_full = (
+            len(segment.hours) > MOST_ROWS // 4
+            and sum(len(s.hours) for s in grown.segments) > MOST_ROWS
+        )
         return grown.compacted(now=now) if is_full else grown
 
     def compacted(self, *, now: float | None) -> Self:
@@ -156,7 +159,9 @@ def _merged(segments: Sequence[Segment]) -> Segment:
     if len(segments) == 1:
         return segments[0]
     identities = np.concatenate([segment.identities for segment in segments])
-    order = identities.argsort(kind="stable").astype(np.int32)  # it merges sorted runs in linear time
+    order = identities.argsort(kind="stable").astype(
+        np.int32
+    )  # it merges sorted runs in linear time
     identities.sort(kind="stable")
     outcomes = np.concatenate([segment.outcomes for segment in segments])[order]
     hours = np.concatenate([segment.hours for segment in segments])[order]

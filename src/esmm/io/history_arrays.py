@@ -37,6 +37,7 @@ class _Level(BaseModel):
     base_rates: list[float]
     pending: float
     has_times: bool
+    tested_until: int
 
 
 class _History(BaseModel):

@@ -52,7 +52,8 @@ def with_level_and_history(
     has_times = time is not None and (has_history or not time.relative)
     width = Level.width_for(span) if has_times else DAY
     level = new_level(tasks, expected, width, prepared.pending * has_times, FIRST_LEVEL_STD)
-    level = with_rows(replace(level, has_times=has_times), dataset, expected, all_outcomes(dataset))
+    level = replace(level, has_times=has_times, tested_until=int(end // width) if has_times else 0)
+    level = with_rows(level, dataset, expected, all_outcomes(dataset))
     dataset = with_levels(dataset, level, scratch)
     if not has_history:
         return replace(prepared, dataset=dataset, level=level)

@@ -24,8 +24,8 @@ from esmm.settings import Settings
 from esmm.stages.expected import expected_rates
 from esmm.training.history.inputs import events_of, key_ids_of, with_history
 from esmm.training.history.levels import new_level, with_levels, with_rows
-from esmm.training.statistics.tasks import tasks_of
-from esmm.training.update.checks import mean_prediction
+from esmm.training.statistics.tasks import Task, tasks_of
+from esmm.training.update.checks import SAMPLE_ROWS, mean_prediction
 from esmm.training.update.unlearned import Additions
 
 CALIBRATED_STD = 0.05  # of the level of a model that has been calibrated, and has no level yet
@@ -111,7 +111,12 @@ def _continued_level(
         may_be_pending = has_times and whole.delays is None
         pending = settings.window_seconds * may_be_pending
         level = new_level(tasks, expected, DAY / 4 if has_times else DAY, pending, CALIBRATED_STD)
-        level = replace(level, base_rates=base_rates, has_times=has_times)
+        # That model was calibrated as a whole, so its own mean is level 0.
+        dynamics = [
+            each._replace(bias=_log_odds(mean) - _log_odds(_mean(task, expected, mean)))
+            for each, task, mean in zip(level.dynamics, tasks, base_rates, strict=True)
+        ]
+        level = replace(level, dynamics=dynamics, base_rates=base_rates, has_times=has_times)
     if settings.conversion_lag:
         level = replace(level, pending=0)
     return with_rows(level, whole, expected, additions.counts)
@@ -131,3 +136,17 @@ def _expected(
     )
     pieces = (rates(dataset.features, chunk, None, hidden_fields) for chunk in chunks(len(dataset)))
     return written(pieces, scratch)
+
+
+def _mean(task: Task, rates: NDArray[np.float32], default: float) -> float:
+    rows = task.sample(SAMPLE_ROWS)
+    _, weight, maturity = task.trials(rows)
+    return (
+        float(np.average(rates[rows, task.index], weights=weight * maturity))
+        if weight.any()
+        else default
+    )
+
+
+def _log_odds(rate: float) -> float:
+    return float(np.log(rate / (1 - rate)))
