@@ -51,9 +51,9 @@ def in_new_process(*arguments, **options):
 
 
 @contextmanager
-def serving(path, token=None):
+def serving(path, token=None, **options):
     """Give a client that calls the server's routes in this process."""
-    with TestClient(create_app(Watched(Path(path)), token)) as client:
+    with TestClient(create_app(Watched(Path(path), **options), token)) as client:
         yield client
 
 

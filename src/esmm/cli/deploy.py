@@ -36,14 +36,23 @@ def serve(
     port: Annotated[int, Parameter(validator=validators.Number(gte=0, lte=65_535))] = 8000,
     token: str | None = None,
     no_token: bool = False,
+    state: Path | None = None,
+    journal_mb: Annotated[int, Parameter(validator=validators.Number(gte=1))] = 1024,
+    lag: str | None = None,
+    conversion_lag: str | None = None,
 ) -> None:
-    """Serve scores at POST /predict, and reload the model file whenever it changes.
+    """Serve scores at POST /predict, take events at POST /events, and reload a changed model.
 
     Args:
         host: The address to listen on. Unless it is a loopback address, requests need a token.
         port: The port to listen on. 0 picks a free port.
         token: The bearer token to require. Set ESMM_TOKEN instead to hide it from other users.
         no_token: Require no token, whatever the address.
+        state: The folder in which events are kept, so that they outlive a restart.
+        journal_mb: How many MB of the latest events are kept, compressed, for the next model file.
+        lag: How much older than a row an event must be to count, such as 5m. By default it is the
+            model's.
+        conversion_lag: The same for a conversion that has no time of its own.
     """
     token = os.environ.get("ESMM_TOKEN") if token is None else token
     if token is not None and (no_token or not token.strip()):
@@ -51,4 +60,15 @@ def serve(
     with requiring_extra("serve"):
         from esmm import serving
 
-    serving.serve(model, host, port, token and token.strip(), open_to_all=no_token)
+    given = {"lag": lag, "conversion_lag": conversion_lag}
+    lags = {name: value for name, value in given.items() if value is not None}
+    serving.serve(
+        model,
+        host,
+        port,
+        token and token.strip(),
+        open_to_all=no_token,
+        state=state,
+        lags=lags,
+        journal_mb=journal_mb,
+    )

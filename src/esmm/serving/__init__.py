@@ -6,6 +6,7 @@ import logging
 import secrets
 import socket
 import sys
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -21,7 +22,15 @@ SHUTDOWN_SECONDS = 20  # for the requests under way; Kubernetes kills after 30
 
 
 def serve(
-    model: Path, host: str, port: int, token: str | None, *, open_to_all: bool = False
+    model: Path,
+    host: str,
+    port: int,
+    token: str | None,
+    *,
+    open_to_all: bool,
+    state: Path | None,
+    lags: Mapping[str, str],
+    journal_mb: float,
 ) -> None:
     """Serve until stopped. A non-loopback address gets a generated token, unless `open_to_all`."""
     try:
@@ -34,7 +43,7 @@ def serve(
     app_token = token
     if token is None and not open_to_all and not ipaddress.ip_address(address[0]).is_loopback:
         app_token = secrets.token_urlsafe(32)
-    app = create_app(Watched(model), app_token)
+    app = create_app(Watched(model, state, lags, journal_mb), app_token)
     gc.freeze()  # otherwise a collection would walk every module in the middle of a request
 
     # The port opens only now, so that no client connects before the model is warmed up.

@@ -5,6 +5,7 @@ import secrets
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
+from functools import partial
 
 import pydantic_core
 from fastapi import FastAPI, Request
@@ -17,12 +18,20 @@ from esmm.errors import DataError
 from esmm.runtime import progress
 from esmm.serving import description
 from esmm.serving.data_warnings import DataWarnings
+from esmm.serving.journal import StorageError
 from esmm.serving.monitoring import Monitoring
 from esmm.serving.requests import MalformedError, StalledError, TooLargeError, parse, read_body
-from esmm.serving.served import Served, Watched
+from esmm.serving.served import NoHistoryError, Served, Watched
 
 QUICK_BYTES = 1 << 17  # a larger request goes to a thread, so that the others needn't wait for it
-_STATUSES = {MalformedError: 400, StalledError: 408, TooLargeError: 413}
+_STATUSES: dict[type, int] = {
+    MalformedError: 400,
+    StalledError: 408,
+    NoHistoryError: 409,
+    TooLargeError: 413,
+    StorageError: 503,
+}
+_UNUSUAL_STREAM = "The recent events'"  # how the warning begins that a reply repeats
 _NO_TELEMETRY = TelemetryConfig(
     tracing=False, metrics=False, logs=False, operation_spans=False, auto_configure=False
 )
@@ -38,11 +47,13 @@ def create_app(watched: Watched, token: str | None) -> FastAPI:
         following = asyncio.create_task(watched.follow())
         yield
         following.cancel()
+        watched.close()
 
     # The routes have no request schemas, since the columns change with the model. Values are
     # validated by the same parsers as a file's.
     app = FastAPI(lifespan=lifespan, openapi_url=None, telemetry=_NO_TELEMETRY)
     app.add_route("/predict", routes.authorized(routes.predict), ["POST"])
+    app.add_route("/events", routes.authorized(routes.events), ["POST"])
     app.add_route("/health", routes.health)
     app.add_route("/metrics", routes.authorized(routes.metrics))
     app.add_route("/openapi.json", routes.authorized(routes.openapi))
@@ -66,24 +77,14 @@ class _Routes:
 
     async def predict(self, request: Request) -> Response:
         started = time.perf_counter()
-        try:
-            body = await read_body(request.headers.get("content-length"), request.stream())
-            job = self.watched.current, body
-            response = (
-                self._scored(*job)
-                if len(body) < QUICK_BYTES
-                else await asyncio.to_thread(self._scored, *job)
-            )
-        except DataError as error:
-            response = JSONResponse({"detail": str(error)}, _STATUSES.get(type(error), 422))
-            if isinstance(error, StalledError):
-                response.headers["Connection"] = "close"
-        except asyncio.CancelledError:  # at shutdown; Uvicorn would otherwise log a traceback
-            response = JSONResponse({"detail": "The server has stopped."}, 503)
-        except ClientDisconnect:
-            response = Response(status_code=400)
+        response = await _answered(request, self._score)
         self.monitoring.requests.labels(response.status_code).inc()
         self.monitoring.seconds.observe(time.perf_counter() - started)
+        return response
+
+    async def events(self, request: Request) -> Response:
+        response = await _answered(request, self._observe)
+        self.monitoring.event_requests.labels(response.status_code).inc()
         return response
 
     async def health(self, request: Request) -> Response:
@@ -91,7 +92,8 @@ class _Routes:
         details = {
             "sha256": served.sha256,
             "drift": list(served.alarms().values()),
-            "warnings": self.warnings.recent(),
+            "warnings": served.replay_warnings + self.warnings.recent(),
+            "history_clock": served.clock(),
             "reload_error": error or None,
         }
         return JSONResponse({"status": "ok"} | (details if self._is_trusted(request) else {}))
@@ -104,13 +106,38 @@ class _Routes:
         is_page = request.url.path.endswith("docs")
         return HTMLResponse(description.page(document)) if is_page else JSONResponse(document)
 
+    async def _score(self, body: bytes) -> Response:
+        job = partial(self._scored, self.watched.current, body)
+        return job() if len(body) < QUICK_BYTES else await asyncio.to_thread(job)
+
     def _scored(self, served: Served, body: bytes) -> Response:
-        with progress.warnings_to(self.warnings.add):
+        answer: dict[str, list[float] | list[str]] = {}
+
+        def warn(message: str) -> None:
+            self.warnings.add(message)
+            if message.startswith(_UNUSUAL_STREAM):
+                answer["warnings"] = [message]
+
+        with progress.warnings_to(warn):
             scores = served.score(*parse(body))
         self.monitoring.rows.inc(scores.shape[1])
-        names = served.pipeline.output_names
-        answer = pydantic_core.to_json(dict(zip(names, scores.tolist(), strict=True)))
-        return Response(answer, media_type="application/json")
+        answer = dict(zip(served.pipeline.output_names, scores.tolist(), strict=True)) | answer
+        return Response(pydantic_core.to_json(answer), media_type="application/json")
+
+    async def _observe(self, body: bytes) -> Response:
+        return await self.watched.in_turn(partial(self._observed, body))
+
+    def _observed(self, body: bytes) -> Response:
+        try:
+            with progress.warnings_to(self.warnings.add):
+                observed = self.watched.add_events(body)
+        except StorageError as error:
+            self.warnings.add(message := f"Events are being refused. {error}")
+            raise StorageError(f"{message} Send this batch again later.") from None
+        if observed.too_old:
+            self.warnings.add(f"{observed.too_old:,} events were too old to be recognised.")
+        self.monitoring.count_events(observed)
+        return JSONResponse(observed._asdict())
 
     def _is_trusted(self, request: Request) -> bool:
         if self.token is None:
@@ -119,3 +146,16 @@ class _Routes:
         return scheme.lower() == "bearer" and secrets.compare_digest(
             token.strip().encode("latin-1"), self.token.encode()
         )
+
+
+async def _answered(request: Request, work: Callable[[bytes], Awaitable[Response]]) -> Response:
+    """Run `work` on the request's body, and turn a refusal into its status and message."""
+    try:
+        return await work(await read_body(request.headers.get("content-length"), request.stream()))
+    except (DataError, StorageError) as error:
+        headers = {"Connection": "close"} if isinstance(error, StalledError) else None
+        return JSONResponse({"detail": str(error)}, _STATUSES.get(type(error), 422), headers)
+    except asyncio.CancelledError:  # at shutdown; Uvicorn would otherwise log a traceback
+        return JSONResponse({"detail": "The server has stopped."}, 503)
+    except ClientDisconnect:
+        return Response(status_code=400)

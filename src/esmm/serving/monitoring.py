@@ -6,6 +6,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from esmm.history.observing import Observed
 from esmm.serving.served import Watched
 
 _LATENCY_BUCKETS = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 5)
@@ -24,8 +25,21 @@ class Monitoring(Collector):
             buckets=_LATENCY_BUCKETS,
             registry=registry,
         )
+        self.event_requests = Counter(
+            "esmm_event_requests", "Requests to /events.", ["status"], registry=registry
+        )
+        self._events = Counter(
+            "esmm_events", "Rows sent to /events, by their result.", ["result"], registry=registry
+        )
+        self._late_events = Counter(
+            "esmm_late_events", "New or updated rows that came late.", registry=registry
+        )
         ProcessCollector(registry=registry)
         registry.register(self)
+
+    def count_events(self, observed: Observed) -> None:
+        for result, count in observed._asdict().items():
+            (self._late_events if result == "late" else self._events.labels(result)).inc(count)
 
     def collect(self) -> Iterator[Metric]:
         reloads = CounterMetricFamily(
@@ -52,3 +66,8 @@ class Monitoring(Collector):
         ):  # alarms about a side table's key
             gauges[-1].add_metric([key], 1)
         yield from gauges
+        if (clock := served.clock()) is not None:
+            meaning = "The time that the history has reached, in the events' own times."
+            yield GaugeMetricFamily("esmm_history_clock_seconds", meaning, clock)
+            meaning = "The size of the stored events and their snapshot on disk."
+            yield GaugeMetricFamily("esmm_state_bytes", meaning, self.watched.store.size())

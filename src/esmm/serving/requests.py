@@ -86,13 +86,8 @@ def batch_of(rows: list[Row], context: Row, model: Model) -> tuple[Batch, dict[s
 
     The context's lists are returned separately, so that each is encoded once and not for each row.
     """
+    rows, context = flattened(rows, context, model.nested_columns)
     row_names, context_names = Names(set().union(*rows)), Names(context)
-    if any(
-        row_names.find_enclosing(name) or context_names.find_enclosing(name)
-        for name in model.nested_columns
-    ):
-        rows, context = with_fields(rows, context, model.nested_columns)
-        row_names, context_names = Names(set().union(*rows)), Names(context)
     columns, lists, needed = {}, {}, model.columns
     # The parts of a key are joined row by row, unless the context alone has them all.
     row_keys = Names(
@@ -116,6 +111,17 @@ def batch_of(rows: list[Row], context: Row, model: Model) -> tuple[Batch, dict[s
         else:
             columns[name] = Column(name, from_values([shared]), lambda _: _CONTEXT)
     return Batch(columns, 0, len(rows)), lists
+
+
+def flattened(rows: list[Row], context: Row, fields: list[str]) -> tuple[list[Row], Row]:
+    """Give a flat key to each of `fields` that the request holds in a record."""
+    if fields and any(map(Names(set(context).union(*rows)).find_enclosing, fields)):
+        return with_fields(rows, context, fields)
+    return rows, context
+
+
+def column_of(rows: list[Row], name: str, *, is_required: bool) -> Column:
+    return _column(name, _cells(rows, name, _REQUIRED if is_required else None))
 
 
 def _cells(rows: list[Row], name: str, default: Any) -> list[Any]:
