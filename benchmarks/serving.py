@@ -1,9 +1,10 @@
 """Time HTTP requests of 200 candidates, against two CatBoost models behind FastAPI and Uvicorn.
 
-Usage: python benchmarks/serving.py
+Usage: python benchmarks/serving.py [TRAINING_ROWS [REQUESTS]]
 
 The models are those of speed.py, served on the loopback interface. A request is timed from sending
-its bytes to receiving the last byte of the response.
+its bytes to receiving the last byte of the response. A second esmm server, with --state, gets
+the impressions that follow the training log at POST /events, a batch before each request.
 """
 
 import http.client
@@ -12,13 +13,14 @@ import socket
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import ExitStack
 
 import numpy as np
 import trees
 
-CANDIDATES, REQUESTS = 200, 1000
+CANDIDATES, EVENTS, LARGE_BATCH = 200, 200, 10_000  # the rows of each sort of request
 CONTEXT_COLUMNS = ["user_id", "age", "country", "device", "time"]
 
 
@@ -66,45 +68,76 @@ def start_server(command, stack):
     raise SystemExit("A server did not start.")
 
 
-def main():
+def as_rows(frame):
+    return json.loads(frame.to_json(orient="records", date_format="iso"))
+
+
+def timed(connection, route, body):
+    """Return a request's milliseconds and its reply."""
+    body = json.dumps(body).encode()
+    sent = time.perf_counter()
+    connection.request("POST", route, body)
+    response = connection.getresponse()
+    answer = response.read()
+    milliseconds = 1000 * (time.perf_counter() - sent)
+    assert response.status == 200, answer
+    return milliseconds, json.loads(answer)
+
+
+def main(training_rows=2_000_000, requests=1000):
     from speed import FOLDER, Bench
 
     bench = Bench(FOLDER, 1)
-    log = trees.read(bench.log("narrow", 2_000_000, seed=1))[: CANDIDATES * REQUESTS]
-    log = log.drop(columns=["click", "conversion"])
-    users, items = (
-        json.loads(frame.to_json(orient="records", date_format="iso"))
-        for frame in (log[CONTEXT_COLUMNS][:REQUESTS], log.drop(columns=CONTEXT_COLUMNS))
-    )
-    bodies = [
-        json.dumps(
-            {"context": user, "rows": items[index * CANDIDATES : (index + 1) * CANDIDATES]}
-        ).encode()
-        for index, user in enumerate(users)
-    ]
+    # Another log of the same size, moved to follow the training log, has the same traffic.
+    trained, log = (trees.read(bench.log("narrow", training_rows, seed=seed)) for seed in (0, 1))
+    log["time"] += trained["time"].max() - log["time"].min() + np.timedelta64(1, "s")
+    log = log.sort_values("time", ignore_index=True)
+    unlabelled = log.drop(columns=["click", "conversion"])
+    early = len(log) // 20  # the events that come first, in large batches
     esmm_model, catboost_model = (
-        bench.trained(system, "narrow", 2_000_000) for system in ("esmm", "catboost")
+        bench.trained(system, "narrow", training_rows) for system in ("esmm", "catboost")
     )
-    commands = {
-        "esmm": ["-m", "esmm", "serve", esmm_model, "--port"],
-        "catboost": [__file__, catboost_model],
-    }
-    times = {name: [] for name in commands}
+    times, large_ms = {name: [] for name in ("esmm", "esmm, live", "catboost", "events")}, 0
     with ExitStack() as stack:
+        state = stack.enter_context(tempfile.TemporaryDirectory(dir=FOLDER))
+        commands = {
+            "esmm": ["-m", "esmm", "serve", esmm_model, "--port"],
+            "esmm, live": ["-m", "esmm", "serve", esmm_model, "--state", state, "--port"],
+            "catboost": [__file__, "catboost", catboost_model],
+        }
         connections = {name: start_server(command, stack) for name, command in commands.items()}
-        for body in bodies:
+        live = connections["esmm, live"]
+        live.close()  # a server drops an idle connection, and the next request opens a new one
+        for start in range(0, early, LARGE_BATCH):
+            rows = as_rows(log[start : min(start + LARGE_BATCH, early)])
+            large_ms += timed(live, "/events", {"rows": rows})[0]
+        for connection in connections.values():
+            connection.close()
+            connection.connect()
+        for start in range(early, early + requests * EVENTS, EVENTS):
+            events = {"rows": as_rows(log[start : start + EVENTS])}
+            times["events"].append(timed(live, "/events", events)[0])
+            candidates = unlabelled[start + EVENTS :][:CANDIDATES]
+            body = {
+                "context": as_rows(candidates[CONTEXT_COLUMNS][:1])[0],
+                "rows": as_rows(candidates.drop(columns=CONTEXT_COLUMNS)),
+            }
             for name, connection in connections.items():
-                sent = time.perf_counter()
-                connection.request("POST", "/predict", body)
-                answer = connection.getresponse().read()
-                times[name].append(1000 * (time.perf_counter() - sent))
-                assert len(json.loads(answer)["pctr"]) == CANDIDATES
+                milliseconds, answer = timed(connection, "/predict", body)
+                times[name].append(milliseconds)
+                # A warning would mean that the live history was not used.
+                assert len(answer["pctr"]) == CANDIDATES and "warnings" not in answer
     medians = {name: statistics.median(latencies) for name, latencies in times.items()}
     for name, latencies in times.items():
-        p99 = np.quantile(latencies, 0.99)
-        print(f"{name}: median {medians[name]:.2f} ms, 99% within {p99:.2f} ms")
-    print(f"esmm takes {medians['esmm'] / medians['catboost']:.2f} of the time.")
+        p99, label = np.quantile(latencies, 0.99), f"{EVENTS} {name}" if name == "events" else name
+        print(f"{label}: median {medians[name]:.2f} ms, 99% within {p99:.2f} ms")
+    print(f"events in batches of up to {LARGE_BATCH:,}: {1000 * early / large_ms:,.0f} rows/s")
+    for name in "esmm", "esmm, live":
+        print(f"{name}: {medians[name] / medians['catboost']:.2f} of CatBoost's time")
 
 
 if __name__ == "__main__":
-    serve_catboost(*sys.argv[1:]) if sys.argv[1:] else main()
+    if sys.argv[1:2] == ["catboost"]:
+        serve_catboost(*sys.argv[2:])
+    else:
+        main(*map(int, sys.argv[1:]))

@@ -195,11 +195,11 @@ def test_the_token_guards_events(stored, later):
         assert client.post("/events", json=example).json()["new"] == 1
 
 
-def test_a_stream_of_clicks_alone_is_reported_once_and_in_each_reply(stored, later, caplog):
+def test_a_stream_without_clicks_is_reported_once_and_in_each_reply(stored, later, caplog):
     body = {"rows": as_rows(later[-5:])}
     with serving(stored) as client:
         assert list(client.post("/predict", json=body).json()) == SCORES
-        send(client, later.assign(click=1))
+        send(client, later.assign(click=0, conversion=0))
         for _ in range(3):
             [message] = client.post("/predict", json=body).json()["warnings"]
         assert "needs every impression" in message

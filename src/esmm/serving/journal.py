@@ -14,6 +14,7 @@ from esmm.errors import EsmmError
 APPLICATION_ID, VERSION = int.from_bytes(b"esmm"), 1
 _SCHEMA = f"""
     PRAGMA auto_vacuum = FULL;
+    VACUUM;
     BEGIN;
     PRAGMA application_id = {APPLICATION_ID};
     PRAGMA user_version = {VERSION};

@@ -6,6 +6,8 @@ from dataclasses import replace
 
 from esmm.errors import DataError
 from esmm.features.drift.watch import LEAST_CALL_ROWS
+from esmm.history.history import History
+from esmm.kinds import kind_of
 from esmm.model.model import Model
 from esmm.model.pipeline import Pipeline
 from esmm.runtime import progress
@@ -17,21 +19,26 @@ from esmm.serving.state_folder import without_trained_counts
 def warm_up(model: Model) -> None:
     """The made-up rows reach neither the model's history nor the server's drift check."""
     blank: Row = dict.fromkeys(model.columns)
+    examples = blank | {
+        name: kind_of(role).json_value(role).example for name, role in model.columns.items() if role
+    }
     with progress.warnings_to(lambda _: None):
         _score(Pipeline(model), [blank] * LEAST_CALL_ROWS)
-        if model.history:
-            stand_in, small = copy.copy(model), without_trained_counts(model.history)
-            stand_in.history = replace(small, live=None, new_ids=[[] for _ in small.new_ids])
-            with suppress(DataError):  # a model that can't read these rows can still be served
-                _use_history(Pipeline(stand_in), blank, small.end + 1, small.trained.lags.untimed)
+        with suppress(DataError):  # a model that can't read the examples can still be served
+            _score(Pipeline(model), [examples] * 2)
+            if model.history:
+                _use_history(model, model.history, examples)
 
 
-def _use_history(pipeline: Pipeline, blank: Row, start: float, lag: float) -> None:
+def _use_history(model: Model, history: History, row: Row) -> None:
+    stand_in, small = copy.copy(model), without_trained_counts(history)
+    stand_in.history = replace(small, live=None, new_ids=[[] for _ in small.new_ids])
+    pipeline, start, lag = Pipeline(stand_in), small.end + 1, small.trained.lags.untimed
     reader = EventReader(pipeline)
-    event = blank | dict.fromkeys(reader.labels.values(), 1) | {reader.time: start}
+    event = row | dict.fromkeys(reader.labels.values(), 1) | {reader.time: start}
     event |= dict.fromkeys(filter(None, [reader.id]), "1")
     # Times that go back and forth make the history take events back.
-    late, early = (blank | {reader.time: time} for time in (start + 2 * lag + 1, start))
+    late, early = (row | {reader.time: time} for time in (start + 2 * lag + 1, start))
     for count in 1, 2:
         pipeline.observe(reader.read([event] * count))
         for rows in [late], [late, late], [late, early]:
