@@ -126,7 +126,8 @@ def main(training_rows=2_000_000, requests=1000):
                 milliseconds, answer = timed(connection, "/predict", body)
                 times[name].append(milliseconds)
                 # A warning would mean that the live history was not used.
-                assert len(answer["pctr"]) == CANDIDATES and "warnings" not in answer
+                assert len(answer["pctr"]) == CANDIDATES
+                assert "warnings" not in answer
     medians = {name: statistics.median(latencies) for name, latencies in times.items()}
     for name, latencies in times.items():
         p99, label = np.quantile(latencies, 0.99), f"{EVENTS} {name}" if name == "events" else name

@@ -131,6 +131,25 @@ def test_ids_weights_and_conversion_times_agree_with_files(log):
         assert_close(served_scores(client, later), expected)
 
 
+def test_events_with_records_lists_and_tables_agree_with_observe():
+    log = esmm.simulate(1500, users=80, items=40, ctr=0.3, cvr=0.3, histories=True)[0].to_pandas()
+    log = log.sort_values("time").assign(key=lambda log: "k" + log.index.astype(str))
+    items, sales = log[["item_id", "brand"]].drop_duplicates(), log[:1200].query("conversion == 1")
+    log = log.assign(event=[{"tap": tap} for tap in log.click]).drop(columns=["brand", "click"])
+    model = quick_fit(
+        log[:1200].drop(columns="conversion"),
+        click="event.tap",
+        join=[(items, "item_id")],
+        conversions=(sales[["key", "time"]], "key"),
+        converted_at="time",
+    )
+    model.save("m.esmm")
+    model.observe(later := log[1200:])
+    with serving("m.esmm") as client:
+        assert send(client, log[1100:]) == {"new": 300, "repeated": 100}
+        assert_close(served_scores(client, later), scores(model, later))
+
+
 def test_a_context_fills_events_and_rows_of_training_are_skipped(stored, log, later):
     rows = as_rows(later[:3].assign(user_id="u7", age=[30, 30, 50]))
     context = {"user_id": "u7", "age": 30}

@@ -40,6 +40,7 @@ def serve(
     logger.addHandler(logging.StreamHandler(sys.stderr))
     logger.setLevel(logging.INFO)
     pa.set_cpu_count(1)  # a request is too small to gain from more threads
+    sys.setswitchinterval(0.0005)  # so that a thread with a large batch lets /predict in sooner
     app_token = token
     if token is None and not open_to_all and not ipaddress.ip_address(address[0]).is_loopback:
         app_token = secrets.token_urlsafe(32)
