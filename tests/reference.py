@@ -1,7 +1,8 @@
 """Each method's scores in plain NumPy, from the papers' formulas and a model file's arrays.
 
 It shares no code with the package. It knows one shape of log: the categories `SINGLES`, the list
-`history`, the number `price`, which has missing values, and the slot `position`, with no crosses.
+`history`, the number `price`, which has missing values, and the slot `position`, with no crosses
+and no history.
 """
 
 from statistics import NormalDist
@@ -16,8 +17,8 @@ BINS = (4, 16, 64)
 SEPARATE_EMBEDDINGS = "base", "aman", "oversampling", "unbias", "division", "esmm-ns"
 
 
-def reference_scores(arrays, settings, rows):
-    """pCTR, pCVR and pCTCVR, [rows, 3]."""
+def reference_scores(arrays, settings, rows, level):
+    """pCTR, pCVR and pCTCVR, [rows, 3]. `level` is what each goal's logit gets for the time."""
     singles = np.column_stack([codes(arrays, n, rows[name]) for n, name in enumerate(SINGLES)])
     histories = [codes(arrays, len(SINGLES), map(str, ids)) for ids in rows.history]
     sizes = [len(vocabulary(arrays, field)) + 1 for field in range(len(SINGLES))]
@@ -54,10 +55,14 @@ def reference_scores(arrays, settings, rows):
         for task, copy in enumerate([member, copies - members + member]):
             fields = embedding_index[copy].reshape(len(rows), -1)
             inputs.append(np.column_stack([fields, pooled[copy], *numbers]))
-            starts.append(offsets[task] + pooled[copy] @ arrays["list_gains"][:, task])
+            starts.append(
+                offsets[task] + level[task] + pooled[copy] @ arrays["list_gains"][:, task]
+            )
         logits = network_logits(Member(arrays, member), settings.method, inputs, starts)
         network_weight, offset_weight, intercept = arrays["calibration"].T[:, :, None]
-        calibrated = network_weight * (logits - offsets) + offset_weight * offsets + intercept
+        of_network = logits - offsets - level[:, None]
+        calibrated = network_weight * of_network + offset_weight * offsets + intercept
+        calibrated += level[:, None]
         rates.append(sigmoid(calibrated))
     pctr, pcvr = np.mean(rates, axis=0)
     return np.column_stack([pctr, pcvr, pctr * pcvr])

@@ -66,7 +66,7 @@ def test_scores_are_the_formulas_of_the_stored_weights(method, preset, log, unse
     settings = {"method": method, "preset": preset, "hidden": [6, 4], "members": 2, "epochs": 1}
     settings |= {"action": "cart"} if method == "esm2" else {}
     settings |= {"strength": 0.5 + (method == "oversampling")} if method in STRENGTHS else {}
-    settings |= {} if preset else {"crosses": 0}
+    settings |= {} if preset else {"crosses": 0, "history_features": False}
     fit(log[:1000], feature=FEATURES, position="position", **settings).save("m.esmm")
     arrays, rng = safetensors.numpy.load_file("m.esmm"), np.random.default_rng(0)
     for name, array in sorted(arrays.items()):
@@ -79,7 +79,8 @@ def test_scores_are_the_formulas_of_the_stored_weights(method, preset, log, unse
     model, rows = esmm.load("m.esmm"), unseen[0][::20].reset_index(drop=True)
     rows["price"] *= rng.uniform(0.9, 1.1, len(rows))  # so that none lies on the edge of a bin
     rows.loc[:2, "user_id"] = "new"
-    expected = reference_scores(arrays, model.settings_, rows)
+    level = model._model.level.final if model._model.level else np.zeros(2)
+    expected = reference_scores(arrays, model.settings_, rows, level)
     assert expected.std(axis=0).min() > 0.003
     np.testing.assert_allclose(scores(model, rows), expected, atol=1e-6)
 

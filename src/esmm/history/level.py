@@ -20,8 +20,9 @@ from esmm.history.level_filter import filter_level
 WIDTHS = (600, 3600, 3 * 3600, 6 * 3600, DAY)  # of a period, in seconds
 USUAL_PERIODS, MOST_PERIODS = 150, 512
 # The candidates for the standard deviations of a day's drift, and of a period's own noise.
-DRIFTS, NOISES = (0.002, 0.01, 0.03), (0.01, 0.04, 0.08, 0.16, 0.32)
+DRIFTS, NOISES = (0.002, 0.01, 0.025, 0.05), (0.01, 0.04, 0.08, 0.16, 0.32)
 VAGUE_STD = 0.5
+SLANT_COST = 3  # in log-likelihood
 LEAST_PENDING_FALL = 0.1  # in log odds
 SHARED_FALL = 0.25  # a fall is real if the parent goal's level shows this much of it
 
@@ -66,10 +67,11 @@ class Dynamics(NamedTuple):
     bias: float = 0  # what the rest of the model adds to the additive model's log odds, at level 0
     drift: float = DRIFTS[0]
     noise: float = NOISES[0]
+    slant: float = 0  # the mean change in a day, which keeps the filter from lagging a steady fall
 
     @property
     def of_filter(self) -> list[float]:
-        return list(map(float, (self.slope, self.first_std, self.bias, self.drift, self.noise)))
+        return list(map(float, (self.slope, self.first_std, self.bias, self.drift, self.noise, self.slant)))
 
 
 class Filtered(NamedTuple):
@@ -107,10 +109,14 @@ class Level:
         """Add a training run's rows, and choose the dynamics by their marginal likelihood."""
         series, best = self.series.plus(added).latest(), list(self.dynamics)
         most = np.full(len(self.goals), -np.inf)
-        for drift, noise in product(DRIFTS, NOISES):
-            dynamics = [each._replace(drift=drift, noise=noise) for each in self.dynamics]
-            # A few periods can't tell the candidates apart, and then the smaller ones win.
-            score = self._filtered(series, dynamics).log_likelihood - np.log(drift * noise) / 2
+        for drift, noise, slants in product(DRIFTS, NOISES, (np.zeros(len(best)), _slants(series, self.width))):
+            dynamics = [
+                each._replace(drift=drift, noise=noise, slant=slant)
+                for each, slant in zip(self.dynamics, slants.tolist(), strict=True)
+            ]
+            # A few periods can't tell the candidates apart, and then the simpler ones win.
+            cost = np.log(drift * noise) / 2 + SLANT_COST * (slants != 0)
+            score = self._filtered(series, dynamics).log_likelihood - cost
             for goal in np.flatnonzero(score > most):
                 best[goal], most[goal] = dynamics[goal], score[goal]
         return replace(self, dynamics=best, series=series)
@@ -120,7 +126,7 @@ class Level:
         """Each period's level in hindsight, [periods, goals]. The network is trained on it."""
         periods, sums = self.series
         forward = self._forward
-        vague = [each._replace(first_std=VAGUE_STD) for each in self.dynamics]
+        vague = [each._replace(first_std=VAGUE_STD, slant=-each.slant) for each in self.dynamics]
         backward = self._filtered(Series(-periods[::-1], sums[::-1]), vague)
         # Each period is blended with what the periods after it say, so the last one stays as it is.
         later_mean, later_variance = backward.mean[::-1][1:], backward.variance[::-1][1:]
@@ -192,3 +198,14 @@ class Level:
         ]
         moments, log_likelihoods = zip(*results, strict=True)
         return Filtered._make([*np.stack(moments, axis=2), np.array(log_likelihoods)])
+
+
+def _slants(series: Series, width: float) -> Floats:
+    """Each goal's weighted least-squares slope of observed over expected positives, per day."""
+    expected, positives = series.sums[:, :, EXPECTED], series.sums[:, :, POSITIVES]
+    days = (series.periods[:, None] - series.periods[-1]) * (width / DAY)
+    days = days - (days * expected).sum(axis=0) / (expected.sum(axis=0) + 1e-9)
+    rates = expected.sum(axis=0) / (series.sums[:, :, TRIALS].sum(axis=0) + 1e-9)
+    ratios = positives.sum(axis=0) / (expected.sum(axis=0) + 1e-9)
+    information = (days**2 * expected).sum(axis=0) * ratios * (1 - rates) + 1
+    return np.asarray((days * positives).sum(axis=0) / information)

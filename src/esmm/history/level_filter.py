@@ -26,6 +26,7 @@ def filter_level(
     bias: float,
     drift: float,
     noise: float,
+    slant: float,
 ) -> tuple[Floats, float]:
     """Filter the periods' trials, expected positives and positives, `sums`.
 
@@ -36,7 +37,7 @@ def filter_level(
     hypotheses[0, VARIANCE], hypotheses[0, WEIGHT], hypotheses[0, JUMPED] = first_std**2, 1, -np.inf
     for period, day in enumerate(days):
         if period:
-            _move(hypotheses, days[period - 1], day, drift, result[0, period - 1])
+            _move(hypotheses, days[period - 1], day, drift, slant, result[0, period - 1])
         trials, expected, positives = sums[period, 0], sums[period, 1], sums[period, 2]
         if trials > 0 and expected > 0:
             rate, positives = min(expected / trials, 0.999), min(positives, trials)
@@ -55,7 +56,7 @@ def filter_level(
 
 
 @inlined
-def _move(hypotheses: Floats, before: float, day: float, drift: float, level: float) -> None:
+def _move(hypotheses: Floats, before: float, day: float, drift: float, slant: float, level: float) -> None:
     """Let time pass. A jump replaces the least likely hypothesis, but never the best lasting one."""
     gap, weights = min(day - before, LONGEST_GAP), hypotheses[:, WEIGHT]
     chance, lasting, dropped = 1 - np.exp(-JUMPS_A_DAY * gap), -1, -1
@@ -68,6 +69,7 @@ def _move(hypotheses: Floats, before: float, day: float, drift: float, level: fl
             dropped = index
     for each in hypotheses:
         each[WEIGHT] *= 1 - chance
+        each[MEAN] += slant * gap
         each[VARIANCE] += drift**2 * gap
     jump = hypotheses[dropped]
     jump[MEAN], jump[VARIANCE], jump[WEIGHT], jump[JUMPED] = level, JUMP_STD**2, chance, before

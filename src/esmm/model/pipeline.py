@@ -6,6 +6,7 @@ the results.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from esmm.data.log import Log, Result
-from esmm.data.parsing.columns import Batch
+from esmm.data.parsing.columns import Batch, Column
 from esmm.data.parsing.times import Seconds
 from esmm.data.readers.frames import FEW_ROWS, frame_part
 from esmm.features.drift.checks import Origin
@@ -117,6 +118,12 @@ class Pipeline:
         """
         model, history = self.model, history_of(self.model)
         assert model.encoder.time is not None
+        if (name := model.settings.converted_at) and name not in batch.columns:
+            # Its clicks may still convert, and a conversion without its time is refused.
+            no_times = Column(
+                name, pa.nulls(batch.rows, pa.float64()), batch[model.encoder.time.name].place
+            )
+            batch = replace(batch, columns=batch.columns | {name: no_times})
         header = Log(
             [frame_part(pa.table(dict.fromkeys(batch.columns, pa.nulls(0))), "the events")]
         )

@@ -18,6 +18,7 @@ from esmm.training.checkpoints import Checkpoints
 from esmm.training.devices import on_device
 from esmm.training.held_out import HeldOut
 from esmm.training.loop import History, train
+from esmm.training.mean_rates import mean_rates
 from esmm.training.objective import start_at_base_rates
 from esmm.training.preparation import Prepared
 from esmm.training.statistics import Statistics
@@ -81,11 +82,16 @@ def _fit(
     rows = validation.sample(MOST_VALIDATED)
     with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
         trainable = start(settings).move(device)
+        calibration = trainable.backend.calibration.cpu().double().numpy()
+        # In an update, the level alone follows the mean rates, so the towers must keep them.
+        keeps_means = settings.init and trainable.model.level
+        before = mean_rates(trainable, dataset, calibration) if keeps_means else {}
         history = train(trainable, training, validation, rows, checkpoints)
     held_out = HeldOut.of(trainable, validation, rows)
-    calibration = trainable.backend.calibration.cpu().double().numpy()
-    if settings.calibrate and not settings.init:  # in an update, the level follows the rates
+    if settings.calibrate and not settings.init:
         calibration = fit_calibration(trainable, calibration, held_out, dataset)
+    for goal, mean in mean_rates(trainable, dataset, calibration).items() if before else ():
+        calibration[goal, 2] += mean.shift_to(before[goal].predicted)
     metrics = held_out.metrics(calibration)
     trainable.move(torch.device("cpu"))  # where changes to the statistics' arrays take effect
     trainable.backend.calibration.copy_(torch.from_numpy(calibration))

@@ -12,7 +12,7 @@ from esmm.distributed import current_process_group
 from esmm.features.encoded import Rows, chunks
 from esmm.metrics.evaluation import Evaluation, evaluation
 from esmm.metrics.outcomes import Outcomes
-from esmm.training.trainable import Trainable
+from esmm.training.trainable import HistoryAs, Trainable
 
 VALIDATED_ROWS = 4096  # at a time
 
@@ -39,7 +39,7 @@ class HeldOut(NamedTuple):
         rows: Rows,
         unseen: Sequence[int] = (),
         *,
-        ids_hidden: bool | None = None,
+        history: HistoryAs = "given",
     ) -> "HeldOut":
         """Score `rows`, with the ids of the fields `unseen` taken as unknown."""
         dataset, process_group = split.dataset, current_process_group()
@@ -49,7 +49,7 @@ class HeldOut(NamedTuple):
             folds = dataset.folds[rows[chunk]]
             hidden = np.add.outer(np.arange(len(folds)) * fields, np.array(unseen, int)).ravel()
             blocks = trainable.look_up(
-                dataset.features, rows[chunk], dataset.folds, hidden, ids_hidden
+                dataset.features, rows[chunk], dataset.folds, hidden, history
             )
             logits = torch.stack(tuple(trainable.logits(blocks))).cpu().numpy()
             shares = split.uses[:, folds] / split.uses[:, folds].sum(0)

@@ -1,7 +1,7 @@
 """A model while it is being trained: its weights in PyTorch, on the device that trains them."""
 
 from collections.abc import Sequence
-from typing import Self
+from typing import Literal, Self
 
 import numpy as np
 import torch
@@ -9,13 +9,15 @@ from numpy.typing import NDArray
 
 from esmm.features.encoded import Encoded, Rows
 from esmm.features.encoder import UNKNOWN
-from esmm.history.features import IDS_HIDDEN
+from esmm.history.features import IDS_HIDDEN, WITHOUT_HISTORY
 from esmm.model.model import Model
 from esmm.nn.methods import METHODS
 from esmm.stages.forward import LOGITS, LOOK_UP, Blocks, run
 from esmm.stages.numpy_backend import NumpyBackend
 from esmm.stages.torch_backend import TorchBackend, as_bags, as_tensors
 from esmm.training.devices import Placement
+
+HistoryAs = Literal["given", "with ids hidden", "absent"]  # how the rows' history is taken
 
 
 class Trainable:
@@ -47,18 +49,19 @@ class Trainable:
         rows: Rows,
         folds: NDArray[np.uint8],
         hidden: Rows | None = None,
-        ids_hidden: bool | None = None,
+        history: HistoryAs = "given",
     ) -> Blocks:
         """Run the stages that have no trained weights, and return the blocks as tensors.
 
         `hidden` are places in the batch's flattened codes whose ids are taken as unknown.
-        `ids_hidden` overrides the history feature of that name.
         """
         mean, to_tensor = self.architecture.pools_by_mean, self.placement.tensor
         take = None if self.has_kernels else self.placement.taker(rows)
         blocks = Blocks.of(encoded, rows, folds, mean=mean, take=take)
-        if ids_hidden is not None and blocks.history is not None:
-            blocks.history[:, IDS_HIDDEN] = ids_hidden
+        if blocks.history is not None and history == "with ids hidden":
+            blocks.history[:, IDS_HIDDEN] = 1
+        elif blocks.history is not None and history == "absent":
+            blocks.history[:], blocks.history[:, WITHOUT_HISTORY] = 0, 1
         if self.has_kernels:
             if hidden is not None:
                 blocks.codes.put(hidden, UNKNOWN)

@@ -17,7 +17,7 @@ from esmm.stages.statistics import TargetStatistics
 from esmm.training.held_out import HeldOut
 from esmm.training.mean_rates import MeanRate
 from esmm.training.statistics.tasks import Task, tasks_of
-from esmm.training.trainable import Trainable
+from esmm.training.trainable import HistoryAs, Trainable
 
 SAMPLE_ROWS = 100_000
 PAIRED_ROWS = 3000  # that are scored both with their id and without it
@@ -65,6 +65,7 @@ def unseen_coefficients(trainable: Trainable, dataset: Dataset, calibration: Flo
     """The coefficients of each term's unknown value, such that hiding an id keeps the mean rates.
 
     Training comes close to that, but few of its rows have an unknown id, and all later rows may.
+    It is measured without the history, which would still know a hidden id.
     """
     statistics, everything = (
         trainable.architecture.statistics,
@@ -76,9 +77,13 @@ def unseen_coefficients(trainable: Trainable, dataset: Dataset, calibration: Flo
     hidden_intercepts = np.zeros(len(dataset.goals))
 
     def mean_rate(
-        task: Task, sample: tuple[Rows, Floats], unseen: Sequence[int] = (), *, hidden: bool = False
+        task: Task,
+        sample: tuple[Rows, Floats],
+        unseen: Sequence[int] = (),
+        *,
+        history: HistoryAs = "absent",
     ) -> MeanRate:
-        held_out = HeldOut.of(trainable, everything, sample[0], unseen, ids_hidden=hidden)
+        held_out = HeldOut.of(trainable, everything, sample[0], unseen, history=history)
         return MeanRate(task, held_out.logits(task.index, calibration), sample[1])
 
     for task in tasks_of(dataset):
@@ -87,7 +92,9 @@ def unseen_coefficients(trainable: Trainable, dataset: Dataset, calibration: Flo
         if not (nested and weight.any()):
             continue
         typical = _importance_sample(candidates, weight * maturity)
-        with_ids_hidden = trainable.model.history and mean_rate(task, typical, hidden=True)
+        with_ids_hidden = trainable.model.history and mean_rate(
+            task, typical, history="with ids hidden"
+        )
         # A field goes after those within it, which are unknown whenever it is.
         for field in sorted(nested, key=lambda field: len(nested[field])):
             likeness = _likeness_to_new_ids(statistics, dataset, field, candidates)
@@ -99,7 +106,9 @@ def unseen_coefficients(trainable: Trainable, dataset: Dataset, calibration: Flo
                 if abs(shift) < SETTLED:
                     break
         if with_ids_hidden:
-            shift = mean_rate(task, typical, hidden=True).shift_to(with_ids_hidden.predicted)
+            shift = mean_rate(task, typical, history="with ids hidden").shift_to(
+                with_ids_hidden.predicted
+            )
             hidden_intercepts[goal] = shift / max(calibration[goal, 1], LEAST_OFFSET_WEIGHT)
     calibrated = coefficients[starts, -1, : len(dataset.goals)]
     coefficients[starts] = before  # the runs of a comparison share this table
