@@ -26,7 +26,9 @@ def as_exported(history: History) -> History:
     if history.live is None:
         return history
     exported = history.forked(history.live.stream.lags)
-    stream = exported.started().stream
+    live = exported.started()
+    stream = live.stream
+    live.centring.score_until(np.inf, stream.read)
     stream.close(max(stream.clock, history.end))
     overall = stream.overall()
     if stream.settled_until > history.end and history.features.is_unlike_training(overall)[0]:
@@ -70,7 +72,8 @@ def history_inputs(columns: Columns, history: History) -> list[Value]:
     leading = (graph.Unsqueeze(first.get(i, outdated[0]), [1]) for i in range(IDS_HIDDEN + 1))
     features = graph.Concat(*leading, *blocks, axis=1)
     is_later = graph.Unsqueeze(graph.Greater(times, float(stream.settled_until)), [1])
-    return [graph.Where(is_later, features, spec.without_history), _levels(graph, history, times)]
+    features = graph.Where(is_later, features, spec.without_history)
+    return [features, _levels(graph, history, times, features)]
 
 
 def _id_hashes(columns: Columns, history: History, index: int) -> Value:
@@ -93,7 +96,7 @@ def _key_hashes(graph: Graph, parts: list[Value]) -> Value:
     return hashes
 
 
-def _levels(graph: Graph, history: History, times: Value) -> Value:
+def _levels(graph: Graph, history: History, times: Value, features: Value) -> Value:
     level, is_missing = history.level, graph.IsNaN(times)
     periods = graph.Floor(graph.Div(graph.Where(is_missing, 0.0, times), float(level.width)))
 
@@ -105,14 +108,20 @@ def _levels(graph: Graph, history: History, times: Value) -> Value:
     trained = np.arange(max(level.series.periods[0], last - MOST_PERIODS), last + 1)
     earlier = by_period(trained[0], level.in_hindsight(trained * float(level.width)))
     levels = graph.Where(
-        graph.Unsqueeze(graph.LessOrEqual(times, history.end), [1]), earlier, level.final.astype(np.float32)
-    )  # fmt: skip
+        graph.Unsqueeze(graph.LessOrEqual(times, history.end), [1]),
+        earlier,
+        level.final.astype(np.float32),
+    )
     if live := history.live:
         first = int(history.end // level.width)
         latest = (live.stream.settled_until + LONGEST_WAIT) // level.width
         changes = np.sum(np.divmod(live.level.cells.keys, WAITS), axis=0) + 1
         changes = np.union1d([first], changes[(changes > first) & (changes <= latest)])
-        table = np.array([live.level.in_period(period) for period in changes.tolist()])
+        table = np.array([live.in_period(period) for period in changes.tolist()])
         later = by_period(first, table.repeat(np.diff(changes, append=changes[-1] + 1), axis=0))
+        level_then, shift = (graph.Gather(later, index, axis=1) for index in (0, 1))
+        later = graph.Add(
+            level_then, graph.Mul(shift, graph.Gather(features, [IDS_HIDDEN], axis=1))
+        )
         levels = graph.Where(graph.Unsqueeze(graph.Greater(times, history.end), [1]), later, levels)
     return levels

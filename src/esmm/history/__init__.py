@@ -7,6 +7,8 @@
 | `features.py`, `kernels.py` | makes the network's inputs from the counts |
 | `stream.py` | all keys' counts, with the recent events that can still be taken back |
 | `level.py`, `level_filter.py`, `live_level.py` | the overall level of each rate over time |
+| `centring.py` | keeps the features from moving the mean rates |
+| `live.py` | everything that has come since training |
 | `history.py` | a model's history, as it was trained and as later events have changed it |
 | `replay.py`, `order.py` | runs a log of any size through a stream, in time order |
 | `observing.py` | the update rule, by which later labelled rows enter the history |

@@ -38,6 +38,7 @@ class HistoryFeatures(BaseModel):
     start: float  # of the first training log
     span: float  # of the first training log, in seconds
     ctr: float
+    daily_trials: list[float]  # of each goal, on an average day of the first training log
     # The indices of high-cardinality id fields. Their target statistics and embeddings date from
     # training, so a row whose ids have had events since is also scored with those hidden.
     hidden_fields: list[int] = []
@@ -140,7 +141,7 @@ class HistoryFeatures(BaseModel):
 
     @cached_property
     def without_history(self) -> Floats:
-        return np.eye(1, self.width, WITHOUT_HISTORY, dtype=np.float32)[0]
+        return np.eye(1, self.width, WITHOUT_HISTORY, dtype=np.float32).ravel()
 
     def outdated(self, live: Entries, trained: Entries) -> NDArray[np.float64]:
         """From one column's entries, how far each id's statistics from training are out of date."""

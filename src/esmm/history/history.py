@@ -3,11 +3,13 @@
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from esmm.data.parsing.times import Seconds
 from esmm.dataset.dataset import Dataset
@@ -16,26 +18,21 @@ from esmm.features.encoded import chunks
 from esmm.features.encoder import Encoder
 from esmm.features.hashes import Hashes
 from esmm.features.store import ArrayFiles, writable, written
+from esmm.history.centring import Centring
 from esmm.history.counts import MOST_ENTRIES, Entries
 from esmm.history.events import Events, Lags
 from esmm.history.features import IDS_HIDDEN, LATEST_TIME, WITHOUT_HISTORY, Floats, HistoryFeatures
 from esmm.history.level import Level
+from esmm.history.live import Live
 from esmm.history.live_level import LiveLevel
 from esmm.history.replay import ROWS_AT_ONCE, Queries, replay
 from esmm.history.rows import RowSet
 from esmm.history.stream import Stream, hashes_of
 from esmm.runtime.files import Scratch
 
+Flags = NDArray[np.bool_]
+
 LOCK = threading.RLock()  # reading a live stream moves it, so threads take turns
-
-
-@dataclass
-class Live:
-    """A history with the events that came after training."""
-
-    stream: Stream
-    level: LiveLevel
-    rows: RowSet  # the rows observed since training
 
 
 class Inputs(NamedTuple):
@@ -75,45 +72,41 @@ class History:
         """The time of the last row in training."""
         return self.trained.settled_until
 
-    @property
-    def outdating_tables(self) -> list[int]:
-        """The stream's tables whose new events put the hidden fields' statistics out of date."""
-        return [1 + index for index in self.features.outdating_keys]
-
     def started(self) -> Live:
         """The live history, which begins as a copy of the trained one."""
         if self.live is None:
-            stream, level = self.trained.copy(self.trained.lags), LiveLevel(self.level, self.delays)
-            self.live = Live(stream, level, self.observed)
+            self.live = self._live_copy(self.trained.lags)
         return self.live
 
     def forked(self, lags: Lags) -> Self:
         """A history that can take events, and other lags, without changing this one."""
         with LOCK:
-            old = self.live
-            live = Live(
-                (old.stream if old else self.trained).copy(lags),
-                LiveLevel(self.level, self.delays, old.level.cells if old else None),
-                old.rows if old else self.observed,
-            )
-            return replace(self, live=live, new_ids=list(map(list, self.new_ids)))
+            return replace(self, live=self._live_copy(lags), new_ids=list(map(list, self.new_ids)))
+
+    def _live_copy(self, lags: Lags) -> Live:
+        if self.live:
+            return self.live.copy(lags)
+        level, centring = LiveLevel(self.level, self.delays), Centring(self.features)
+        return Live(self.trained.copy(lags), level, centring, self.observed)
 
     def look_up(self, ids: Hashes, times: Seconds) -> Inputs:
         """The inputs of rows in any order, each from the events that are visible at its time."""
         if self.live is None:
-            return self._inputs(ids, times, None, self.end)
+            features, is_past = self._frozen(ids, times), ~(times > self.end)
+            return self._inputs(self._scaled(features, is_past), times, is_past, None)
         with LOCK:
             stream = self.live.stream
-            # A row from the past reads nothing, so it needn't take events back.
             readable = np.fmax(times, stream.settled_until)
-            order = readable.argsort() if (readable != readable[0]).any() else None
-            if order is None:
+            if (readable == readable[0]).all():
                 entries = stream.read(ids, readable)
                 entries[0] = entries[0][:1]
             else:
+                order = readable.argsort()
                 places = order.argsort()
-                entries = [e[places] for e in stream.read(ids[order], readable[order])]
-            return self._inputs(ids, times, entries, stream.settled_until)
+                entries = [each[places] for each in stream.read(ids[order], readable[order])]
+            is_past = ~(times > stream.settled_until)
+            features, is_unlike = self._live_features(ids, times, entries, is_past)
+            return self._inputs(features, times, is_past, is_unlike)
 
     def on_disk(self, encoder: Encoder, dataset: Dataset, scratch: Scratch) -> Dataset:
         """Add the history to the rows of an encoded log, such as a validation set."""
@@ -126,43 +119,74 @@ class History:
 
     def replayed(self, events: Events, ids: Hashes, times: Seconds, scratch: Scratch) -> Inputs:
         """Do what `look_up` does for a log on disk, while adding `events`. It uses up the history."""
-        stream = self.started().stream
-        since, past, unlike = stream.settled_until, 0, 0
-        features = writable((len(times), self.features.width), np.float32, scratch)
-        levels = writable((len(times), len(self.level.goals)), np.float32, scratch)
-        readable = written((np.fmax(times[c], since) for c in chunks(len(times))), scratch)
-        for rows, entries in replay(stream, events, Queries(ids, readable), scratch):
-            inputs = self._inputs(ids.take(rows, axis=0), times[rows], entries, since)
-            features[rows], levels[rows] = inputs.features, inputs.levels
-            past, unlike = past + inputs.past, unlike + inputs.unlike_training
-        return Inputs(features, levels, past, unlike)
+        live, count = self.started(), len(times)
+        since, centring = live.stream.settled_until, live.centring
+        if len(events.time):
+            earliest = min(
+                events.take(c).visible(live.stream.lags).min() for c in chunks(len(events.time))
+            )
+            centring.forget_terms(earliest, since)
+        # The centring's sample is read in the same pass, after the rows.
+        sampled = centring.unscored(np.inf)
+        queries = Queries(
+            written([*(ids[c] for c in chunks(count)), centring.sample.ids[sampled]], scratch),
+            written(
+                chain(
+                    (np.fmax(times[c], since) for c in chunks(count)),
+                    [centring.sample.times[sampled]],
+                ),
+                scratch,
+            ),
+        )
+        features = writable((count, self.features.width), np.float32, scratch)
+        is_unlike = writable((count,), np.bool_, scratch)
+        for rows, entries in replay(live.stream, events, queries, scratch):
+            if (is_sampled := rows >= count).any():
+                centring.score(sampled[rows[is_sampled] - count], [e[is_sampled] for e in entries])
+                rows, entries = rows[~is_sampled], [each[~is_sampled] for each in entries]
+            features[rows], is_unlike[rows] = self._live_features(
+                ids.take(rows, axis=0), times[rows], entries, ~(times[rows] > since)
+            )
+        levels, past = writable((count, len(self.level.goals)), np.float32, scratch), 0
+        for c in chunks(count):
+            inputs = self._inputs(features[c], times[c], ~(times[c] > since), is_unlike[c])
+            levels[c], past = inputs.levels, past + inputs.past
+        return Inputs(features, levels, past, int(np.count_nonzero(is_unlike)))
+
+    def _live_features(
+        self, ids: Hashes, times: Seconds, entries: list[Entries], is_past: Flags
+    ) -> tuple[Floats, Flags]:
+        """Also return which rows meet a stream unlike training's, and so get the frozen ones."""
+        spec, overall = self.features, entries[0]
+        features = spec.unscaled(entries, times)
+        for index in spec.outdating_keys:
+            trained = self.trained.tables[index + 1].read(hashes_of(spec.keys[index], ids))
+            outdated = spec.outdated(entries[index + 1], trained)
+            features[:, IDS_HIDDEN] = np.maximum(features[:, IDS_HIDDEN], outdated)
+        is_unlike = spec.is_unlike_training(overall) & (spec.newest(overall) > self.end) & ~is_past
+        if is_unlike.any():
+            features[is_unlike] = self._frozen(ids[is_unlike], times[is_unlike])
+        return self._scaled(features, is_past), is_unlike
+
+    def _scaled(self, features: Floats, is_past: Flags) -> Floats:
+        features[is_past, WITHOUT_HISTORY] = 1
+        return self.features.scaled(features)
 
     def _inputs(
-        self, ids: Hashes, times: Seconds, entries: list[Entries] | None, since: float
+        self, features: Floats, times: Seconds, is_past: Flags, is_unlike: Flags | None
     ) -> Inputs:
-        """`entries` are the live stream's, and rows up to the time `since` are from the past."""
-        is_past, unlike = ~(times > since), 0
-        levels = np.tile(self.level.final.astype(np.float32), (len(times), 1))
-        if entries is None:
-            features = self._frozen(ids, times)
-        else:
-            assert self.live is not None
-            features, overall = self.features.unscaled(entries, times), entries[0]
-            for table in self.outdating_tables:
-                trained = self.trained.tables[table].read(hashes_of(self.trained.keys[table], ids))
-                outdated = self.features.outdated(entries[table], trained)
-                features[:, IDS_HIDDEN] = np.maximum(features[:, IDS_HIDDEN], outdated)
-            is_unlike = self.features.is_unlike_training(overall)
-            is_unlike = is_unlike & (self.features.newest(overall) > self.end) & ~is_past
-            if unlike := int(np.count_nonzero(is_unlike)):
-                features[is_unlike] = self._frozen(ids[is_unlike], times[is_unlike])
-            if (is_live := (times > self.end) & ~is_unlike).any():
-                levels[is_live] = self.live.level.at(np.minimum(times[is_live], LATEST_TIME))
+        """Add each row's level. `is_unlike` is None if no event has come since training."""
+        levels = np.empty((len(times), len(self.level.goals)), np.float32)
+        levels[:] = self.level.final
         if past := int(np.count_nonzero(is_past)):
-            features[is_past, WITHOUT_HISTORY] = 1
             is_trained = times <= self.end
             levels[is_trained] = self.level.in_hindsight(times[is_trained])
-        return Inputs(self.features.scaled(features), levels, past, unlike)
+        if self.live is None or is_unlike is None:
+            return Inputs(features, levels, past)
+        if (is_live := (times > self.end) & ~is_unlike).any():
+            level, shift = self.live.at(np.minimum(times[is_live], LATEST_TIME)).swapaxes(0, 1)
+            levels[is_live] = level + shift * features[is_live, IDS_HIDDEN, None]
+        return Inputs(features, levels, past, int(np.count_nonzero(is_unlike)))
 
     def _frozen(self, ids: Hashes, times: Seconds) -> Floats:
         return self.features.unscaled(self.trained.read_settled(ids), times)

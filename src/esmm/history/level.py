@@ -71,7 +71,9 @@ class Dynamics(NamedTuple):
 
     @property
     def of_filter(self) -> list[float]:
-        return list(map(float, (self.slope, self.first_std, self.bias, self.drift, self.noise, self.slant)))
+        return list(
+            map(float, (self.slope, self.first_std, self.bias, self.drift, self.noise, self.slant))
+        )
 
 
 class Filtered(NamedTuple):
@@ -109,7 +111,9 @@ class Level:
         """Add a training run's rows, and choose the dynamics by their marginal likelihood."""
         series, best = self.series.plus(added).latest(), list(self.dynamics)
         most = np.full(len(self.goals), -np.inf)
-        for drift, noise, slants in product(DRIFTS, NOISES, (np.zeros(len(best)), _slants(series, self.width))):
+        for drift, noise, slants in product(
+            DRIFTS, NOISES, (np.zeros(len(best)), _slants(series, self.width))
+        ):
             dynamics = [
                 each._replace(drift=drift, noise=noise, slant=slant)
                 for each, slant in zip(self.dynamics, slants.tolist(), strict=True)

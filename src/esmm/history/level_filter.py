@@ -56,7 +56,9 @@ def filter_level(
 
 
 @inlined
-def _move(hypotheses: Floats, before: float, day: float, drift: float, slant: float, level: float) -> None:
+def _move(
+    hypotheses: Floats, before: float, day: float, drift: float, slant: float, level: float
+) -> None:
     """Let time pass. A jump replaces the least likely hypothesis, but never the best lasting one."""
     gap, weights = min(day - before, LONGEST_GAP), hypotheses[:, WEIGHT]
     chance, lasting, dropped = 1 - np.exp(-JUMPS_A_DAY * gap), -1, -1

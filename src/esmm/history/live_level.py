@@ -40,7 +40,6 @@ class LiveLevel:
     def __init__(self, level: Level, delays: Delays | None, cells: Cells | None = None) -> None:
         self.level, self.delays = level, delays
         self.cells = cells or Cells(np.empty(0, np.int64), np.empty((0, len(level.goals), SUMS)))
-        self._known: dict[int, Floats] = {}  # the level in each period that has been asked for
 
     def add(
         self,
@@ -61,8 +60,6 @@ class LiveLevel:
             pieces.append(Cells(keys, np.zeros((len(keys), len(goals), SUMS))))
             for column, values in sums.items():
                 pieces[-1].sums[:, goal, column] = np.bincount(index, values, len(keys))
-            earliest = visible.min(initial=np.iinfo(np.int64).max)
-            self._known = {period: at for period, at in self._known.items() if period <= earliest}
 
         for goal, trial in enumerate(trials_of(goals)):
             rows = np.flatnonzero((counts[:, trial] > 0) | (counts[:, goal + 1] > 0))
@@ -91,22 +88,8 @@ class LiveLevel:
             is_kept = np.isin(self.cells.keys // WAITS, kept)
             self.cells = Cells._make(array[is_kept] for array in self.cells)
 
-    def at(self, times: Seconds) -> Floats:
-        """The level for rows after the training log, [rows, goals]."""
-        periods = self.level.periods_of(times)
-        if (periods == periods[0]).all():
-            return self.in_period(int(periods[0]))[None]
-        distinct, index = np.unique(periods, return_inverse=True)
-        return np.array([self.in_period(period) for period in distinct.tolist()])[index]
-
     def in_period(self, period: int) -> Floats:
-        if period not in self._known:
-            if len(self._known) > 8 * MOST_PERIODS:
-                self._known.clear()
-            self._known[period] = self._computed(period)
-        return self._known[period]
-
-    def _computed(self, period: int) -> Floats:
+        """Each goal's level for the rows of a period after the training log."""
         periods, waits = np.divmod(self.cells.keys, WAITS)
         if not (is_visible := periods + waits < period).any():
             return self.level.final

@@ -11,7 +11,7 @@ from esmm.data.parsing.times import DAY, Seconds
 from esmm.features.encoded import Rows, chunks
 from esmm.features.hashes import Hashes
 from esmm.features.store import writable
-from esmm.history.events import Events
+from esmm.history.events import Events, trials_of
 from esmm.history.history import LOCK, History
 from esmm.history.replay import by_visibility
 from esmm.history.rows import RowSet, Segment, as_flags, hours_of, identified
@@ -74,10 +74,9 @@ def observe(
     """Add `rows` to `history`, in place. `trained` are the rows that the model was trained on."""
     with LOCK:
         events, observed = take_in(history, trained, rows, scratch)
-        stream = history.started().stream
-        for piece in by_visibility(events, stream, scratch):
-            stream.add(piece)
-            stream.settle_old_events()
+        live = history.started()
+        for piece in by_visibility(events, live.stream, scratch):
+            live.add(piece)
     return observed
 
 
@@ -106,6 +105,12 @@ def take_in(
             piece = labels.take(chunk)
             weights = as_flags(new_bits[chunk], len(goals) + 1) * piece.weight[:, None]
             yield Events.of(goals, piece, weights, rows.in_context[chunk], rows.ids[chunk])
+            rates, trials = (
+                (rows.expected[chunk], rows.in_context[chunk]),
+                weights[:, trials_of(goals)],
+            )
+            since = live.stream.settled_until
+            live.centring.add(piece.time, rows.hashes[chunk], rows.ids[chunk], trials, rates, since)
             if rows.has_event_times:  # training has allowed for its rows' pending conversions
                 weights[was_trained[chunk]] = 0
             live.level.add(

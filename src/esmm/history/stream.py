@@ -127,17 +127,18 @@ class Stream:
             table.shrink_if_full()
         return entries
 
-    def settle_old_events(self) -> None:
-        """Keep the buffer bounded. This does nothing until there is a good deal to settle."""
+    def overdue(self) -> float | None:
+        """Until when to settle, so that the buffer stays bounded. None if there is little to do."""
         if len(self.visible) <= 2 * BUFFERED:
-            return
+            return None
         clock = self.clock
         now, minute_ago = self.visible.searchsorted([clock, clock - 60]).tolist()
         shown = int(np.count_nonzero(self.buffer.time <= clock))
         count = max(min(now - BUFFERED, minute_ago), shown - MOST_BUFFERED)
-        if count >= BUFFERED:
-            self.settle(self.visible[count - 1])
-        # What is left beyond the limit lies furthest in the future, and is dropped.
+        return float(self.visible[count - 1]) if count >= BUFFERED else None
+
+    def drop_excess(self) -> None:
+        """Only stray times can fill the buffer this far. The furthest in the future go first."""
         self._rewind(limit := 2 * MOST_BUFFERED)
         self.buffer, self.visible = self.buffer.take(slice(limit)), self.visible[:limit]
 

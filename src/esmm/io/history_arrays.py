@@ -11,10 +11,12 @@ from pydantic import BaseModel
 from esmm.dataset.delays import BINS, Delays
 from esmm.features.encoder import Encoder
 from esmm.goals import Goal
+from esmm.history.centring import Centring, Sample
 from esmm.history.events import Events, Lags
 from esmm.history.features import HistoryFeatures
-from esmm.history.history import LOCK, History, Live
+from esmm.history.history import LOCK, History
 from esmm.history.level import Dynamics, Level, Series
+from esmm.history.live import Live
 from esmm.history.live_level import SUMS, Cells, LiveLevel
 from esmm.history.rows import RowSet, Segment
 from esmm.history.stream import Stream
@@ -89,6 +91,7 @@ def _history_arrays(history: History) -> Arrays:
             arrays[f"history.new_ids.{index}"] = table_bytes(ids)
     if live:
         arrays |= _stream_arrays("history.live", live.stream)
+        arrays |= _named("history.sample", live.centring.sample)
         arrays |= _named("history.level", live.level.cells) | _row_arrays("history.rows", live.rows)
     return arrays
 
@@ -111,7 +114,14 @@ def _history_of(arrays: Stored, encoder: Encoder, level: Level) -> History:
         cells = Cells._make(_parts(arrays, "history.level", Cells._fields))
         _check(cells.sums.shape == (len(cells.keys), len(level.goals), SUMS))
         live_level = LiveLevel(level, delays, cells)
-        live = Live(stream("history.live"), live_level, _row_set(arrays, "history.rows"))
+        sample = Sample._make(map(np.array, _parts(arrays, "history.sample", Sample._fields)))
+        _check(sample.ids.shape == (len(sample.times), len(sizes)))
+        live = Live(
+            stream("history.live"),
+            live_level,
+            Centring(spec, sample),
+            _row_set(arrays, "history.rows"),
+        )
     observed = _row_set(arrays, "history.observed")
     return History(spec, level, stream("history.trained"), delays, new_ids, live, observed)
 
@@ -157,7 +167,7 @@ def _row_set(arrays: Stored, name: str) -> RowSet:
     return RowSet(segments, arrays[f"{name}.forgotten_hours"], float(arrays[f"{name}.floor"][0]))
 
 
-def _named(prefix: str, parts: Events | Series | Cells | Segment) -> Arrays:
+def _named(prefix: str, parts: Events | Series | Cells | Segment | Sample) -> Arrays:
     return {f"{prefix}.{name}": np.ascontiguousarray(a) for name, a in parts._asdict().items()}
 
 

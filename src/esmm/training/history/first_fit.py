@@ -69,6 +69,7 @@ def with_level_and_history(
         start=end - span,
         span=max(span, 60),
         ctr=dataset.funnel.ctr,
+        daily_trials=[dataset.funnel.eligible(task.index) * DAY / max(span, 60) for task in tasks],
     )
 
     def in_context_of(hidden: Sequence[int]) -> NDArray[np.float32]:

@@ -86,11 +86,9 @@ def continued(
         for identities, _, rows in identified(hashes, whole.labels, batch_ends, scratch):
             observed = live.rows.outcomes(identities)
             unobserved[rows] = additions.recognised.new_outcomes[rows] & ~observed
-        stream = live.stream
         added = events(lambda rows: as_flags(unobserved[rows], len(whole.goals) + 1))
-        for piece in by_visibility(added, stream, scratch):
-            stream.add(piece)
-            stream.settle_old_events()
+        for piece in by_visibility(added, stream := live.stream, scratch):
+            live.add(piece)
         stream.close(max(end, stream.clock, old.history.end))
         history = replace(history, trained=stream, observed=live.rows)
     if len(learned.ends) > settings.forget_after + 1:
