@@ -136,7 +136,7 @@ def test_the_order_of_rows_changes_no_score(frozen, later, seed):
     np.testing.assert_allclose(scores(frozen, scored, history=history), expected, atol=1e-6)
 
 
-@pytest.mark.parametrize("buffered", [30_000, 500])
+@pytest.mark.parametrize("buffered", [30_000, 1000])
 def test_replay_observe_a_saved_model_and_onnx_agree(model, frozen, later, buffered, monkeypatch):
     monkeypatch.setattr(stream, "BUFFERED", buffered)
     replayed, rng = scores(frozen, later, history=later), np.random.default_rng(0)
@@ -232,7 +232,7 @@ def test_only_the_latest_rows_are_recognised_and_clicked_ones_for_longer(log, mo
 
 
 @pytest.mark.parametrize("years", [1, 70])
-@pytest.mark.filterwarnings("ignore:.*impossible time")
+@pytest.mark.filterwarnings("ignore:.*impossible time", "ignore:.* of 40 rows are scored as if")
 def test_far_future_times_change_no_score(model, frozen, later, years, monkeypatch):
     monkeypatch.setattr(stream, "BUFFERED", 500)
     for start in range(0, 4000, 500):

@@ -116,5 +116,6 @@ class Centring:
                 rates = 1 / (1 + np.exp(-logits - shifts[goal]))
                 slope = weights @ (rates * (1 - rates)) + 1e-30
                 shifts[goal] += np.clip((wanted - weights @ rates) / slope, -0.5, 0.5)
+            shifts[goal] -= self.spec.network_shifts[goal] if self.spec.network_shifts else 0
             shifts[goal] *= len(rows) / (len(rows) + PRIOR_TRIALS)
         return shifts

@@ -46,6 +46,8 @@ class HistoryFeatures(BaseModel):
     # What each feature adds to each goal's logit, [features, 2 * goals]: with those fields shown,
     # and then with them hidden.
     coefficients: list[list[float]] = []
+    # What the towers and the calibration add on average to each goal's logit with them hidden.
+    network_shifts: list[float] = []
     volumes: tuple[float, float] = (0, 0)  # the range of the impressions in a day, in training
     # For each feature: its lowest and highest value, its mean, and what it is then multiplied by.
     scaling: list[tuple[float, float, float, float]] = []

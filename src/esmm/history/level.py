@@ -115,7 +115,7 @@ class Level:
             DRIFTS, NOISES, (np.zeros(len(best)), _slants(series, self.width))
         ):
             dynamics = [
-                each._replace(drift=drift, noise=noise, slant=slant)
+                each._replace(drift=max(drift, abs(slant) / 2), noise=noise, slant=slant)
                 for each, slant in zip(self.dynamics, slants.tolist(), strict=True)
             ]
             # A few periods can't tell the candidates apart, and then the simpler ones win.
@@ -170,7 +170,9 @@ class Level:
     def after(self, later: Series) -> Floats:
         """The level once the events `later` have come too."""
         series = self.series.plus(later).latest()
-        filtered = self._filtered(series, self.dynamics)
+        # A steady fall may end at any time, and fresh events leave little lag to make up for.
+        dynamics = [each._replace(drift=max(each.drift, abs(each.slant)), slant=0) for each in self.dynamics]
+        filtered = self._filtered(series, dynamics)
         return np.asarray(np.fmax(filtered.mean[-1], self._floor(series.periods, filtered)))
 
     @cached_property

@@ -17,6 +17,7 @@ from esmm.training.calibration import fit_calibration
 from esmm.training.checkpoints import Checkpoints
 from esmm.training.devices import on_device
 from esmm.training.held_out import HeldOut
+from esmm.training.history.views import calibrated_views
 from esmm.training.loop import History, train
 from esmm.training.mean_rates import mean_rates
 from esmm.training.objective import start_at_base_rates
@@ -94,13 +95,15 @@ def _fit(
         calibration[goal, 2] += mean.shift_to(before[goal].predicted)
     metrics = held_out.metrics(calibration)
     trainable.move(torch.device("cpu"))  # where changes to the statistics' arrays take effect
-    trainable.backend.calibration.copy_(torch.from_numpy(calibration))
     unseen = None
     if settings.calibrate and settings.statistics and settings.unseen_rate:
         unseen = unseen_coefficients(trainable, dataset, calibration)
+    if trainable.model.history and settings.calibrate:
+        trainable.model.history = calibrated_views(trainable, dataset, calibration, unseen)
+    trainable.backend.calibration.copy_(torch.from_numpy(calibration))
     model = trainable.finished()
-    if unseen:
-        unseen.apply_to(model)
+    if (statistics := model.target_statistics) is not None and unseen is not None:
+        statistics.coefficients[statistics.terms.starts, 0, : len(model.goals)] = unseen
     model.record.validation_losses, model.record.best_epoch = history.checks, history.best.epoch
     return Fitted(model, history, metrics)
 

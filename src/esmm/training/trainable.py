@@ -1,6 +1,7 @@
 """A model while it is being trained: its weights in PyTorch, on the device that trains them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Literal, Self
 
 import numpy as np
@@ -17,7 +18,7 @@ from esmm.stages.numpy_backend import NumpyBackend
 from esmm.stages.torch_backend import TorchBackend, as_bags, as_tensors
 from esmm.training.devices import Placement
 
-HistoryAs = Literal["given", "with ids hidden", "absent"]  # how the rows' history is taken
+HistoryAs = Literal["given", "with ids shown", "with ids hidden", "absent"]  # how the rows' history is taken
 
 
 class Trainable:
@@ -58,8 +59,8 @@ class Trainable:
         mean, to_tensor = self.architecture.pools_by_mean, self.placement.tensor
         take = None if self.has_kernels else self.placement.taker(rows)
         blocks = Blocks.of(encoded, rows, folds, mean=mean, take=take)
-        if blocks.history is not None and history == "with ids hidden":
-            blocks.history[:, IDS_HIDDEN] = 1
+        if blocks.history is not None and history.startswith("with ids"):
+            blocks.history[:, IDS_HIDDEN] = history == "with ids hidden"
         elif blocks.history is not None and history == "absent":
             blocks.history[:], blocks.history[:, WITHOUT_HISTORY] = 0, 1
         if self.has_kernels:
@@ -71,6 +72,19 @@ class Trainable:
         if hidden is not None:
             blocks.codes.view(-1).index_fill_(0, to_tensor(hidden), UNKNOWN)
         return run(LOOK_UP, self.backend, blocks)
+
+    @contextmanager
+    def unknown_ids_at(self, coefficients: NDArray[np.float32] | None) -> Iterator[None]:
+        """Within the block, give each term's unknown value these coefficients, [terms, goals]."""
+        statistics = self.architecture.statistics
+        if statistics is None or coefficients is None:
+            yield
+            return
+        table, starts = statistics.coefficients, statistics.terms.starts
+        before = table[starts]
+        table[starts, :, : coefficients.shape[1]] = coefficients[:, None]
+        yield
+        table[starts] = before
 
     def logits(self, blocks: Blocks) -> Sequence[torch.Tensor]:
         """Run the trained stages. Returns each goal's logits, [members, rows], uncalibrated."""

@@ -1,7 +1,6 @@
 """How out-of-vocabulary ids are scored. They all share their field's unknown id."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -11,19 +10,16 @@ from esmm.dataset.dataset import Dataset
 from esmm.dataset.splits import Split
 from esmm.features.encoded import Rows, sampling_rng
 from esmm.features.encoder import UNKNOWN, Encoder
-from esmm.history.features import IDS_HIDDEN
-from esmm.model.model import Model
 from esmm.stages.statistics import TargetStatistics
 from esmm.training.held_out import HeldOut
 from esmm.training.mean_rates import MeanRate
-from esmm.training.statistics.tasks import Task, tasks_of
-from esmm.training.trainable import HistoryAs, Trainable
+from esmm.training.statistics.tasks import tasks_of
+from esmm.training.trainable import Trainable
 
 SAMPLE_ROWS = 100_000
 PAIRED_ROWS = 3000  # that are scored both with their id and without it
 HIDDEN_WEIGHT = 0.01  # rows that truly have an unseen id are the better guide, where there are any
 MOST_ROUNDS, SETTLED = 4, 0.05
-LEAST_OFFSET_WEIGHT = 0.5
 HEAVY = 8  # times the mean id's rows
 LEAST_PAIRS, NEARLY_ALWAYS = 50, 0.95
 
@@ -45,27 +41,13 @@ class HeavyIds(NamedTuple):
         return cls(np.cumsum(list(map(len, flags))), np.concatenate(flags))
 
 
-class Unseen(NamedTuple):
-    coefficients: NDArray[np.float32]  # [terms, goals]
-    # For each goal, what undoes their change in the rows whose ids the history hides.
-    hidden_intercepts: Floats
-
-    def apply_to(self, model: Model) -> None:
-        statistics, goals = model.target_statistics, len(model.goals)
-        assert statistics is not None
-        statistics.coefficients[statistics.terms.starts, 0, :goals] = self.coefficients
-        if model.history:  # the runs of a comparison share it, so it is replaced and not changed
-            weights = np.array(model.history.features.coefficients)
-            weights[IDS_HIDDEN, goals:] += self.hidden_intercepts
-            features = model.history.features.replaced(coefficients=weights.tolist())
-            model.history = replace(model.history, features=features)
-
-
-def unseen_coefficients(trainable: Trainable, dataset: Dataset, calibration: Floats) -> Unseen:
+def unseen_coefficients(
+    trainable: Trainable, dataset: Dataset, calibration: Floats
+) -> NDArray[np.float32]:
     """The coefficients of each term's unknown value, such that hiding an id keeps the mean rates.
 
     Training comes close to that, but few of its rows have an unknown id, and all later rows may.
-    It is measured without the history, which would still know a hidden id.
+    It is measured without the history, which would still know a hidden id. Returns [terms, goals].
     """
     statistics, everything = (
         trainable.architecture.statistics,
@@ -74,45 +56,23 @@ def unseen_coefficients(trainable: Trainable, dataset: Dataset, calibration: Flo
     assert statistics is not None
     coefficients, starts = statistics.coefficients, statistics.terms.starts
     before, nested = coefficients[starts], _nested_fields(trainable.model.encoder, dataset)
-    hidden_intercepts = np.zeros(len(dataset.goals))
-
-    def mean_rate(
-        task: Task,
-        sample: tuple[Rows, Floats],
-        unseen: Sequence[int] = (),
-        *,
-        history: HistoryAs = "absent",
-    ) -> MeanRate:
-        held_out = HeldOut.of(trainable, everything, sample[0], unseen, history=history)
-        return MeanRate(task, held_out.logits(task.index, calibration), sample[1])
-
     for task in tasks_of(dataset):
         candidates, goal = task.sample(SAMPLE_ROWS), task.index
         _, weight, maturity = task.trials(candidates)
-        if not (nested and weight.any()):
-            continue
-        typical = _importance_sample(candidates, weight * maturity)
-        with_ids_hidden = trainable.model.history and mean_rate(
-            task, typical, history="with ids hidden"
-        )
         # A field goes after those within it, which are unknown whenever it is.
-        for field in sorted(nested, key=lambda field: len(nested[field])):
+        for field in sorted(nested, key=lambda field: len(nested[field])) if weight.any() else ():
             likeness = _likeness_to_new_ids(statistics, dataset, field, candidates)
-            sample = _importance_sample(candidates, weight * maturity * likeness)
-            wanted = mean_rate(task, sample).predicted
+            rows, weights = _importance_sample(candidates, weight * maturity * likeness)
+            scored = partial(HeldOut.of, trainable, everything, rows, history="absent")
+            wanted = MeanRate(task, scored().logits(goal, calibration), weights).predicted
             for _ in range(MOST_ROUNDS):  # the towers take the coefficient as an input, and react
-                shift = mean_rate(task, sample, nested[field]).shift_to(wanted)
-                coefficients[starts[field], :, goal] += shift
+                hidden = MeanRate(task, scored(nested[field]).logits(goal, calibration), weights)
+                coefficients[starts[field], :, goal] += (shift := hidden.shift_to(wanted))
                 if abs(shift) < SETTLED:
                     break
-        if with_ids_hidden:
-            shift = mean_rate(task, typical, history="with ids hidden").shift_to(
-                with_ids_hidden.predicted
-            )
-            hidden_intercepts[goal] = shift / max(calibration[goal, 1], LEAST_OFFSET_WEIGHT)
     calibrated = coefficients[starts, -1, : len(dataset.goals)]
     coefficients[starts] = before  # the runs of a comparison share this table
-    return Unseen(calibrated, hidden_intercepts)
+    return calibrated
 
 
 def _likeness_to_new_ids(
