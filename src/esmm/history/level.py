@@ -171,7 +171,9 @@ class Level:
         """The level once the events `later` have come too."""
         series = self.series.plus(later).latest()
         # A steady fall may end at any time, and fresh events leave little lag to make up for.
-        dynamics = [each._replace(drift=max(each.drift, abs(each.slant)), slant=0) for each in self.dynamics]
+        dynamics = [
+            each._replace(drift=max(each.drift, abs(each.slant)), slant=0) for each in self.dynamics
+        ]
         filtered = self._filtered(series, dynamics)
         return np.asarray(np.fmax(filtered.mean[-1], self._floor(series.periods, filtered)))
 

@@ -12,6 +12,7 @@ from esmm.training.trainable import Trainable
 PATIENCE = 2  # validations in a row without a gain
 # A gain below this share of the last goal's loss is kept, but doesn't reset the patience.
 LEAST_GAIN = 0.0005
+FEW_ROWS = 250_000  # between validations
 MANY_ROWS = 1_000_000  # between validations. Beyond them, the least gain grows with the time spent.
 
 
@@ -20,6 +21,11 @@ class Stopping:
 
     def __init__(self, trainable: Trainable, rows_per_check: int) -> None:
         self.least_gain = LEAST_GAIN * max(1, rows_per_check / MANY_ROWS) ** 0.5
+        # With a history, the towers have more to learn, and one period gives a noisy loss.
+        is_noisy = (
+            trainable.model.history and not trainable.settings.init and rows_per_check < FEW_ROWS
+        )
+        self.patience = 2 * PATIENCE if is_noisy else PATIENCE
         self.parts: list[list[Tensor]] = [list(trainable.backend.parameters())]
         if trainable.method.separate_losses and not trainable.settings.objective:
             assert isinstance(trainable.network, SeparateNetworks)
@@ -36,11 +42,13 @@ class Stopping:
 
     @property
     def done(self) -> bool:
-        if len(self.history) <= PATIENCE:
+        if len(self.history) <= self.patience:
             return False
         least = self.least_gain * abs(self.history[-1][-1])
         curves = self._curves()
-        return all(min(curve[-PATIENCE:]) >= min(curve[:-PATIENCE]) - least for curve in curves)
+        return all(
+            min(curve[-self.patience :]) >= min(curve[: -self.patience]) - least for curve in curves
+        )
 
     @property
     def checks(self) -> list[ValidationLoss]:

@@ -18,7 +18,9 @@ from esmm.stages.numpy_backend import NumpyBackend
 from esmm.stages.torch_backend import TorchBackend, as_bags, as_tensors
 from esmm.training.devices import Placement
 
-HistoryAs = Literal["given", "with ids shown", "with ids hidden", "absent"]  # how the rows' history is taken
+HistoryAs = Literal[
+    "given", "with ids shown", "with ids hidden", "absent"
+]  # how the rows' history is taken
 
 
 class Trainable:

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from esmm.features.encoded import Rows, sample_of
+from esmm.features.encoded import FOLDS, Rows, sample_of
 from esmm.history.features import AGE, IDS_HIDDEN, WITHOUT_HISTORY, HistoryFeatures
 from esmm.training.held_out import sigmoid
 from esmm.training.statistics.tasks import Task, slope_and_information
@@ -18,6 +18,7 @@ from esmm.training.statistics.tasks import Task, slope_and_information
 SAMPLE_ROWS = 100_000
 RECENT = 0.75  # the share of histories that are at most a day old
 FIRST_STD, TYPICAL_STD = 0.15, 0.03  # of a weight; the second counts as one observed weight
+PERIODS, MEAN_PENALTY = 3, 10
 NEWTON_STEPS, EVIDENCE_STEPS, HALVINGS = 5, 5, 10
 
 Floats = NDArray[np.float64]
@@ -70,31 +71,47 @@ def _fit(
     offsets = np.log(rates / (1 - rates + 1e-9)) + encoded.levels[rows, task.index]
     weights, precisions = np.zeros(len(groups)), np.full(len(groups), FIRST_STD**-2)
 
-    def logits(weights: Floats) -> Floats:
-        return np.asarray(offsets + features @ weights.astype(np.float32))
+    # A frozen model meets older histories, and later ones, than most training rows have. Neither
+    # can change the mean rate, so a penalty keeps the weights from fitting noise along them.
+    ages, periods = features[:, AGE], task.dataset.folds[rows] * PERIODS // FOLDS
+    cells = np.eye(2 * PERIODS)[
+        2 * periods + (ages > np.quantile(ages, RECENT) if len(rows) else 0)
+    ].T
+    rates_before = sigmoid(offsets)
+    sizes = cells @ (weight * maturity * rates_before * (1 - rates_before)) + 1
+    cells *= weight * maturity * np.sqrt((0 if is_hidden else MEAN_PENALTY) / sizes)[:, None]
+
+    def rates_of(weights: Floats) -> Floats:
+        return sigmoid(offsets + features @ weights.astype(np.float32))
 
     def loss(weights: Floats) -> float:
-        seen = (maturity * sigmoid(logits(weights))).clip(1e-12, 1 - 1e-12)
+        rates = rates_of(weights)
+        seen, moved = (maturity * rates).clip(1e-12, 1 - 1e-12), cells @ (rates - rates_before)
         likelihood = weight @ np.log(np.where(positive > 0, seen, 1 - seen))
-        return float(precisions @ weights**2 / 2 - likelihood)
+        return float((precisions @ weights**2 + moved @ moved) / 2 - likelihood)
 
     for number in range(NEWTON_STEPS):
-        slopes, curvatures = slope_and_information(
-            sigmoid(logits(weights)), positive, weight, maturity
-        )
+        rates = rates_of(weights)
+        slopes, curvatures = slope_and_information(rates, positive, weight, maturity)
         scaled = features * np.sqrt(curvatures, dtype=np.float32)[:, None]
-        information = (scaled.T @ scaled).astype(float)
-        target = information @ weights + slopes.astype(np.float32) @ features
-        for _ in range(EVIDENCE_STEPS if number > 1 else 0):
-            covariance = np.linalg.inv(information + np.diag(precisions))
-            determined = np.bincount(groups, 1 - precisions * covariance.diagonal())
-            squares = np.bincount(groups, (covariance @ target) ** 2)
-            precisions = ((determined + 1) / (squares + TYPICAL_STD**2))[groups]
-            precisions[IDS_HIDDEN] = 1
-        step, before = (
-            np.linalg.solve(information + np.diag(precisions), target) - weights,
-            loss(weights),
-        )
-        steps = (weights + step / 2**halvings for halvings in range(HALVINGS))
+        jacobian = (cells * rates * (1 - rates)).astype(np.float32) @ features
+        information = (scaled.T @ scaled + jacobian.T @ jacobian).astype(float)
+        gradient = slopes.astype(np.float32) @ features - cells @ (rates - rates_before) @ jacobian
+        target = information @ weights + gradient
+        if number > 1:
+            precisions = _by_evidence(precisions, information, target, groups)
+        step = np.linalg.solve(information + np.diag(precisions), target) - weights
+        before, steps = loss(weights), (weights + step / 2**count for count in range(HALVINGS))
         weights = next((each for each in steps if loss(each) <= before), weights)
     return weights
+
+
+def _by_evidence(precisions: Floats, information: Floats, target: Floats, groups: Rows) -> Floats:
+    """Update the priors' precisions. The posterior mean is the covariance times `target`."""
+    for _ in range(EVIDENCE_STEPS):
+        covariance = np.linalg.inv(information + np.diag(precisions))
+        determined = np.bincount(groups, 1 - precisions * covariance.diagonal())
+        squares = np.bincount(groups, (covariance @ target) ** 2)
+        precisions = ((determined + 1) / (squares + TYPICAL_STD**2))[groups]
+        precisions[IDS_HIDDEN] = 1
+    return precisions
