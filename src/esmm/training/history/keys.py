@@ -25,7 +25,9 @@ CANDIDATE_COLUMNS, PAIRED_COLUMNS = 10, 2  # the columns with the most values
 ALWAYS_KEPT = 2  # so many of the largest columns, since their new ids have no other statistics
 FEW_VALUES = 20
 MOST_KEYS = 6
-EVENT_ROWS, TRIALS = 300_000, 20_000  # of the latest rows; and among them, for each goal
+EVENT_ROWS = 400_000  # of the latest rows
+# Among those, so many trials of each goal are scored. A large log can use a weaker key.
+TRIALS, SHARE_OF_ROWS = (20_000, 60_000), 0.04
 LEAST_Z_SCORE, LEAST_SHARE = 4, 0.01  # a key's gain, beside chance and beside the others' gains
 RIDGE = 1e-3
 
@@ -79,7 +81,7 @@ def chosen_keys(
         return _with_hidden(with_keys(spec, kept), encoder, hideable)
     spec, dataset = with_keys(spec, candidates), tasks[0].dataset
     latest = _latest_rows(dataset, end)
-    samples = [_at_most(TRIALS, task.eligible(latest)) for task in tasks]
+    samples = [_at_most(int(np.clip(SHARE_OF_ROWS * len(dataset), *TRIALS)), task.eligible(latest)) for task in tasks]
     rows = np.unique(np.concatenate(samples))
     features = _features(spec, encoder, tasks, expected, latest, rows, Lags(*settings.lag_seconds))
     if is_down_sampled:
