@@ -177,7 +177,9 @@ class ESMM:
         with _workspace(resolved) as scratch:
             log = Log.open(data, resolved)
             rows = labelled_log(model, log, settings_for_events(model, resolved, log), scratch)
-            report_observed(observed := observe(history, model.rows, rows, scratch), log.name)
+            observed = observe(history, model.rows, rows, scratch)
+            if observed.repeated or observed.too_old or observed.bad_time or observed.late:
+                report_observed(observed, log.name)
         return observed
 
     def save(self, path: PathLike) -> None:

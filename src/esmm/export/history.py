@@ -11,7 +11,7 @@ from esmm.data.parsing.times import DAY
 from esmm.export.columns import Columns
 from esmm.export.graph import Graph, Value
 from esmm.features.encoder import Field
-from esmm.history.features import AGE, IDS_HIDDEN
+from esmm.history.features import AGE, OUTDATED, WITHOUT_HISTORY
 from esmm.history.history import History
 from esmm.history.kernels import SHORTEST_GAP
 from esmm.history.live_level import WAITS
@@ -68,12 +68,20 @@ def history_inputs(columns: Columns, history: History) -> list[Value]:
     gap = graph.Max(graph.Sub(times, float(spec.newest(stream.overall())[0])), 0.0)
     age = graph.Log(graph.cast(graph.Add(gap, float(SHORTEST_GAP)), np.float32))
     age = graph.Mul(graph.Sub(graph.Clip(age, low, high), mean), factor)
-    first = {AGE: age, IDS_HIDDEN: graph.Max(*outdated)}
-    leading = (graph.Unsqueeze(first.get(i, outdated[0]), [1]) for i in range(IDS_HIDDEN + 1))
+    first = {AGE: age, OUTDATED: graph.Max(*outdated)}
+    leading = (graph.Unsqueeze(first.get(i, outdated[0]), [1]) for i in range(OUTDATED + 1))
     features = graph.Concat(*leading, *blocks, axis=1)
     is_later = graph.Unsqueeze(graph.Greater(times, float(stream.settled_until)), [1])
     features = graph.Where(is_later, features, spec.without_history)
-    return [features, _levels(graph, history, times, features)]
+    without, is_hidden = (
+        graph.Gather(features, WITHOUT_HISTORY, axis=1),
+        graph.Sign(graph.Gather(features, OUTDATED, axis=1)),
+    )
+    view = graph.cast(graph.Add(without, graph.Add(is_hidden, is_hidden)), np.int64)
+    levels = graph.Add(
+        _levels(graph, history, times, features), graph.Gather(spec.bias_table, view)
+    )
+    return [features, levels]
 
 
 def _id_hashes(columns: Columns, history: History, index: int) -> Value:
@@ -120,8 +128,6 @@ def _levels(graph: Graph, history: History, times: Value, features: Value) -> Va
         table = np.array([live.in_period(period) for period in changes.tolist()])
         later = by_period(first, table.repeat(np.diff(changes, append=changes[-1] + 1), axis=0))
         level_then, shift = (graph.Gather(later, index, axis=1) for index in (0, 1))
-        later = graph.Add(
-            level_then, graph.Mul(shift, graph.Gather(features, [IDS_HIDDEN], axis=1))
-        )
+        later = graph.Add(level_then, graph.Mul(shift, graph.Gather(features, [OUTDATED], axis=1)))
         levels = graph.Where(graph.Unsqueeze(graph.Greater(times, history.end), [1]), later, levels)
     return levels

@@ -4,8 +4,7 @@ import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
-from typing import Any, cast
+from typing import Any
 
 import onnx
 import torch
@@ -13,9 +12,8 @@ from onnxscript import opset20 as op
 from torch import Tensor, nn
 
 from esmm.export.graph import OPSETS
-from esmm.history.features import IDS_HIDDEN
 from esmm.model.model import Model
-from esmm.stages.forward import LOOK_UP, SCORE, Blocks, blended, run
+from esmm.stages.forward import LOOK_UP, SCORE, Blocks, run
 from esmm.stages.torch_backend import TorchBackend
 
 
@@ -34,19 +32,10 @@ class _ForwardPass(nn.Module):
         blocks = Blocks(codes, normal_scores, slots, torch.zeros_like(slots), [], list(totals))
         tables = zip(self.backend.list_tables, pooled, strict=True)
         blocks.list_embeddings = [table.concatenate(part.contiguous()) for table, part in tables]
-        blocks.levels = levels.T if levels.shape[1] else None
-
-        def scored(history: Tensor) -> Tensor:
-            done = run(
-                [*LOOK_UP, *SCORE], self.backend, replace(blocks, history=history, statistics=[])
-            )
-            return cast(Tensor, done.probabilities)
-
-        if not self.is_live:
-            return scored(history)
-        is_flag = torch.arange(history.shape[1]) == IDS_HIDDEN
-        shown, hidden = (scored(history.masked_fill(is_flag, flag)) for flag in (0, 1))
-        return cast(Tensor, blended(self.backend, shown, hidden, history[:, IDS_HIDDEN]))
+        blocks.history, blocks.levels = history, levels.T if levels.shape[1] else None
+        blocks.is_blended = self.is_live
+        probabilities: Tensor = run([*LOOK_UP, *SCORE], self.backend, blocks).probabilities
+        return probabilities
 
 
 def float_widths(backend: TorchBackend, model: Model) -> list[int]:

@@ -16,7 +16,7 @@ from esmm.data.parsing.times import Seconds
 from esmm.features.encoded import Rows
 from esmm.features.hashes import Hashes
 from esmm.history.counts import Entries
-from esmm.history.features import IDS_HIDDEN, HistoryFeatures
+from esmm.history.features import OUTDATED, HistoryFeatures
 from esmm.history.level import Floats
 
 SAMPLED_A_DAY, LATEST = 1000, 2000  # trials of each goal
@@ -83,7 +83,7 @@ class Centring:
 
     def score(self, rows: Rows, entries: list[Entries]) -> None:
         features = self.spec.scaled(self.spec.unscaled(entries, self.sample.times[rows]))
-        features[:, IDS_HIDDEN] = 1
+        features[:, OUTDATED] = 1
         self.sample.terms[rows] = (
             features @ np.array(self.spec.coefficients)[:, len(self.spec.trials) :]
         )
@@ -116,6 +116,5 @@ class Centring:
                 rates = 1 / (1 + np.exp(-logits - shifts[goal]))
                 slope = weights @ (rates * (1 - rates)) + 1e-30
                 shifts[goal] += np.clip((wanted - weights @ rates) / slope, -0.5, 0.5)
-            shifts[goal] -= self.spec.network_shifts[goal] if self.spec.network_shifts else 0
             shifts[goal] *= len(rows) / (len(rows) + PRIOR_TRIALS)
         return shifts

@@ -15,8 +15,8 @@ from esmm.history.stream import Key
 from esmm.runtime.threads import for_each
 
 # The first features: the time since the newest visible event, a flag for a row with no history, and
-# the weight of the score for which the `hidden_fields` are hidden. That is 0 or 1 in training.
-AGE, WITHOUT_HISTORY, IDS_HIDDEN, FIRST_OF_KEYS = range(4)
+# how far the statistics of the row's `hidden_fields` are out of date. That is 0 or 1 in training.
+AGE, WITHOUT_HISTORY, OUTDATED, FIRST_OF_KEYS = range(4)
 LATEST_TIME = 1e12  # in seconds; any later time is taken as this one
 HORIZON = (
     1 / 8
@@ -46,8 +46,9 @@ class HistoryFeatures(BaseModel):
     # What each feature adds to each goal's logit, [features, 2 * goals]: with those fields shown,
     # and then with them hidden.
     coefficients: list[list[float]] = []
-    # What the towers and the calibration add on average to each goal's logit with them hidden.
-    network_shifts: list[float] = []
+    # What calibration adds to each goal's logit, [3, goals], in each view of a row: with its ids
+    # shown, with no history, and with its ids hidden.
+    biases: list[list[float]] = []
     volumes: tuple[float, float] = (0, 0)  # the range of the impressions in a day, in training
     # For each feature: its lowest and highest value, its mean, and what it is then multiplied by.
     scaling: list[tuple[float, float, float, float]] = []
@@ -59,6 +60,7 @@ class HistoryFeatures(BaseModel):
         fits &= all(0 <= trial <= goal for goal, trial in enumerate(self.trials))
         fits &= np.shape(self.coefficients) in ((0,), (self.width, 2 * len(self.trials)))
         fits &= all(0 <= k < len(self.keys) and len(self.keys[k]) == 1 for k in self.outdating_keys)
+        fits &= np.shape(self.biases) in ((0,), (3, len(self.trials)))
         if not fits or len(self.scaling) not in (0, self.width):
             raise ValueError("the history's keys don't fit its columns")
         return self
@@ -118,7 +120,7 @@ class HistoryFeatures(BaseModel):
         for_each(write, range(len(self.keys)), len(times))
         features[:, AGE] = np.fmax(times - now, 0) + SHORTEST_GAP
         np.log(features, out=features)
-        features[:, WITHOUT_HISTORY] = np.isinf(now)  # and IDS_HIDDEN is log(1)
+        features[:, WITHOUT_HISTORY] = np.isinf(now)  # and OUTDATED is log(1)
         return features
 
     def of_entries(self, index: int, entries: Entries, overall: Entries) -> Floats:
@@ -152,6 +154,15 @@ class HistoryFeatures(BaseModel):
         old = trained[:, count] * np.exp(-gap / TIMESCALES[-1])
         new = OUTDATING * np.maximum(live[:, count] - old, 0)
         return np.asarray(new / (new + old + 1))
+
+    def bias_of(self, features: Floats) -> Floats:
+        """Each row's bias, [rows, goals], from its scaled features."""
+        view = features[:, WITHOUT_HISTORY].astype(np.intp) + 2 * (features[:, OUTDATED] > 0)
+        return self.bias_table[view]
+
+    @cached_property
+    def bias_table(self) -> Floats:
+        return np.array(self.biases or np.zeros((3, len(self.trials))), np.float32)
 
     def volume(self, overall: Entries) -> NDArray[np.float64]:
         """The impressions in a day, lately. Early in the log, it allows for the shorter time."""

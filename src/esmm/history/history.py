@@ -21,7 +21,7 @@ from esmm.features.store import ArrayFiles, writable, written
 from esmm.history.centring import Centring
 from esmm.history.counts import MOST_ENTRIES, Entries
 from esmm.history.events import Events, Lags
-from esmm.history.features import IDS_HIDDEN, LATEST_TIME, WITHOUT_HISTORY, Floats, HistoryFeatures
+from esmm.history.features import LATEST_TIME, OUTDATED, WITHOUT_HISTORY, Floats, HistoryFeatures
 from esmm.history.level import Level
 from esmm.history.live import Live
 from esmm.history.live_level import LiveLevel
@@ -162,7 +162,7 @@ class History:
         for index in spec.outdating_keys:
             trained = self.trained.tables[index + 1].read(hashes_of(spec.keys[index], ids))
             outdated = spec.outdated(entries[index + 1], trained)
-            features[:, IDS_HIDDEN] = np.maximum(features[:, IDS_HIDDEN], outdated)
+            features[:, OUTDATED] = np.maximum(features[:, OUTDATED], outdated)
         is_unlike = spec.is_unlike_training(overall) & (spec.newest(overall) > self.end) & ~is_past
         if is_unlike.any():
             features[is_unlike] = self._frozen(ids[is_unlike], times[is_unlike])
@@ -182,10 +182,11 @@ class History:
             is_trained = times <= self.end
             levels[is_trained] = self.level.in_hindsight(times[is_trained])
         if self.live is None or is_unlike is None:
-            return Inputs(features, levels, past)
+            return Inputs(features, levels + self.features.bias_of(features), past)
         if (is_live := (times > self.end) & ~is_unlike).any():
             level, shift = self.live.at(np.minimum(times[is_live], LATEST_TIME)).swapaxes(0, 1)
-            levels[is_live] = level + shift * features[is_live, IDS_HIDDEN, None]
+            levels[is_live] = level + shift * features[is_live, OUTDATED, None]
+        levels += self.features.bias_of(features)
         return Inputs(features, levels, past, int(np.count_nonzero(is_unlike)))
 
     def _frozen(self, ids: Hashes, times: Seconds) -> Floats:

@@ -13,7 +13,7 @@ from esmm.features.drift.checks import DriftCheck
 from esmm.features.encoded import Encoded, Ragged, Rows, chunks
 from esmm.features.encoder import Encoder, TableKey
 from esmm.goals import FUNNEL, Goal
-from esmm.history.features import IDS_HIDDEN
+from esmm.history.features import OUTDATED
 from esmm.history.history import History
 from esmm.history.level import Level
 from esmm.history.rows import RowSet
@@ -25,7 +25,7 @@ from esmm.runtime.threads import for_each
 from esmm.settings import Settings
 from esmm.stages import numpy_backend
 from esmm.stages.architecture import Architecture
-from esmm.stages.forward import LOOK_UP, Blocks, blended, run
+from esmm.stages.forward import LOOK_UP, Blocks, run
 from esmm.stages.numpy_backend import NumpyBackend
 from esmm.stages.statistics import TargetStatistics
 
@@ -137,12 +137,7 @@ class Model:
         return TorchBackend(self.architecture, self.weights)
 
     def look_up(
-        self,
-        encoded: Encoded,
-        rows: Rows,
-        folds: NDArray[np.uint8] | None = None,
-        *,
-        ids_hidden: bool | None = None,
+        self, encoded: Encoded, rows: Rows, folds: NDArray[np.uint8] | None = None
     ) -> Blocks:
         """Run the stages that need no trained weights. Only training gives the rows' `folds`.
 
@@ -152,8 +147,7 @@ class Model:
         blocks = Blocks.of(encoded, rows, folds, mean=kernels.architecture.pools_by_mean)
         if self.history and blocks.history is None:
             blocks.history = np.tile(self.history.features.without_history, (len(rows), 1))
-        if ids_hidden is not None:
-            blocks.history[:, IDS_HIDDEN] = ids_hidden
+        blocks.is_blended = blocks.history is not None and bool(blocks.history[:, OUTDATED].any())
         if self.level and blocks.levels is None:
             blocks.levels = self.level.final.astype(np.float32)[:, None]
         return run(LOOK_UP, kernels, blocks)
@@ -164,19 +158,8 @@ class Model:
         scores = np.empty((len(kernels.architecture.outputs), encoded.rows), np.float32)
 
         def score_chunk(chunk: slice) -> None:
-            rows = np.arange(chunk.start, chunk.stop)
-            outdated = None if encoded.history is None else encoded.history[chunk, IDS_HIDDEN]
-            if outdated is None or not outdated.any():
-                scores[:, chunk] = backend.score(self.look_up(encoded, rows))
-                return
-            shown, hidden = (
-                backend.score(self.look_up(encoded, rows, ids_hidden=flag))
-                for flag in (False, True)
-            )
-            # A row's score must not depend on whether the others in its chunk are blended.
-            scores[:, chunk] = np.where(
-                outdated > 0, blended(kernels, shown, hidden, outdated), shown
-            )
+            blocks = self.look_up(encoded, np.arange(chunk.start, chunk.stop))
+            scores[:, chunk] = backend.score(blocks)
 
         # PyTorch has threads of its own, so only the kernels' chunks are spread over threads.
         threaded_rows = encoded.rows if backend is kernels else 0

@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 
 from esmm.features.encoded import Encoded, Rows
 from esmm.features.encoder import UNKNOWN
-from esmm.history.features import IDS_HIDDEN
+from esmm.history.features import OUTDATED
 from esmm.stages.architecture import Architecture
 
 Array = Any  # a NumPy array or a PyTorch tensor, as the backend has them
@@ -40,6 +40,8 @@ class Blocks:
     list_totals: list[Array]  # for each table of lists, each list's total weight, [rows, fields]
     history: Array = None  # [rows, history features], if the model has them
     levels: Array = None  # [goals, rows], each goal's level at the row's time, if the model has one
+
+    is_blended: bool = False  # whether a row may be partly outdated, which none is in training
 
     # The stages add these.
     statistics: list[Array] = field(default_factory=list)  # each [rows, width]
@@ -103,7 +105,7 @@ class Backend(Protocol):
     def calibration(self) -> Array:
         """[goals, 3]: the weights of (logit - offset) and of the offset, and a bias."""
 
-    def look_up_statistics(self, blocks: Blocks) -> tuple[Array, Array, Array]:
+    def look_up_statistics(self, codes: Array, blocks: Blocks) -> tuple[Array, Array, Array]:
         """Return the towers' extra inputs, the additive logits and each id's embedding row."""
 
     def history_terms(self, features: Array) -> Array:
@@ -123,24 +125,26 @@ class Backend(Protocol):
 Stage = Callable[[Backend, Blocks], None]
 
 
-def outdated_ids(backend: Backend, blocks: Blocks) -> None:
-    """Take the high-cardinality ids as unknown in the rows where the history speaks for them."""
-    if (history := backend.architecture.history) and history.hidden_fields:
-        xp, codes = backend.xp, blocks.codes
-        is_key = xp.asarray(backend.architecture.is_hidden_field, device=codes.device)
-        blocks.codes = xp.where(is_key & (blocks.history[:, IDS_HIDDEN, None] > 0), UNKNOWN, codes)
-
-
 def additive_model(backend: Backend, blocks: Blocks) -> None:
-    """Look up each value's coefficients and target encodings, and add the coefficients up."""
-    architecture, codes = backend.architecture, blocks.codes
+    """Look up each value's coefficients and target encodings, and add the coefficients up.
+
+    Where events have put a row's ids out of date, the towers get them as unknown, and the logit
+    moves towards the one without them.
+    """
+    xp, architecture, codes = backend.xp, backend.architecture, blocks.codes
+    if architecture.history:
+        is_hidden = xp.asarray(architecture.is_hidden_field, dtype=xp.bool, device=codes.device)
+        blocks.codes = xp.where(is_hidden & (blocks.history[:, OUTDATED, None] > 0), UNKNOWN, codes)
     if architecture.statistics is None:
         shape = len(architecture.goals), codes.shape[0]
-        blocks.offsets = backend.xp.zeros(shape, dtype=backend.xp.float32, device=codes.device)
+        blocks.offsets = xp.zeros(shape, dtype=xp.float32, device=codes.device)
         return
     # This replaces each vocabulary code by an embedding row, since rare ids have none of their own.
-    inputs, blocks.offsets, blocks.codes = backend.look_up_statistics(blocks)
+    inputs, blocks.offsets, blocks.codes = backend.look_up_statistics(blocks.codes, blocks)
     blocks.statistics.append(inputs)
+    if blocks.is_blended:
+        _, with_ids, _ = backend.look_up_statistics(codes, blocks)
+        blocks.offsets = with_ids + blocks.history[:, OUTDATED] * (blocks.offsets - with_ids)
 
 
 def numeric_inputs(backend: Backend, blocks: Blocks) -> None:
@@ -154,17 +158,26 @@ def numeric_inputs(backend: Backend, blocks: Blocks) -> None:
     if architecture.pools_by_mean:  # a mean loses the list's length, so that is an input too
         parts += [xp.log1p(totals) for totals in blocks.list_totals]
     if architecture.history:
-        parts.append(xp.asarray(blocks.history, dtype=xp.float32))
+        # The towers get only whether the ids are hidden, since training has nothing in between.
+        history = xp.asarray(blocks.history, dtype=xp.float32)
+        parts += [
+            history[:, :OUTDATED],
+            xp.sign(history[:, OUTDATED, None]),
+            history[:, OUTDATED + 1 :],
+        ]
     blocks.numeric_inputs = xp.concatenate(parts, axis=1)
 
 
 def history_terms(backend: Backend, blocks: Blocks) -> None:
     """Add the history's linear terms, which are larger where ids are hidden."""
     if (history := backend.architecture.history) and history.coefficients:
-        features = blocks.numeric_inputs[:, -history.width :]
-        terms, goals = backend.history_terms(features), len(backend.architecture.goals)
-        is_hidden = features[:, IDS_HIDDEN] > 0
-        blocks.offsets = blocks.offsets + backend.xp.where(is_hidden, terms[goals:], terms[:goals])
+        features, goals = (
+            blocks.numeric_inputs[:, -history.width :],
+            len(backend.architecture.goals),
+        )
+        terms = backend.history_terms(features)
+        shown, hidden = terms[:goals], terms[goals:]
+        blocks.offsets = blocks.offsets + shown + blocks.history[:, OUTDATED] * (hidden - shown)
 
 
 def position(backend: Backend, blocks: Blocks) -> None:
@@ -205,23 +218,12 @@ def probabilities(backend: Backend, blocks: Blocks) -> None:
     of_network = logits - offsets - levels
     logits = weights[:, 0] * of_network + weights[:, 1] * offsets + weights[:, 2] + levels
     rates = (1 / (1 + xp.exp(-logits.clip(LOWEST_LOGIT)))).sum(axis=1) / architecture.members
-    blocks.probabilities = _with_products(backend, rates)
-
-
-def blended(backend: Backend, shown: Array, hidden: Array, outdated: Array) -> Array:
-    """Blend the probabilities with the ids shown and hidden, by how `outdated` each row's are."""
-    goals = len(backend.architecture.goals)
-    return _with_products(backend, shown[:goals] * (1 - outdated) + hidden[:goals] * outdated)
-
-
-def _with_products(backend: Backend, rates: Array) -> Array:
-    xp, outputs = backend.xp, backend.architecture.outputs
-    products = [reduce(mul, (rates[goal] for goal in output.factors)) for output in outputs]
-    return xp.asarray(xp.stack(products), dtype=xp.float32)
+    products = [reduce(mul, (rates[goal] for goal in out.factors)) for out in architecture.outputs]
+    blocks.probabilities = xp.asarray(xp.stack(products), dtype=xp.float32)
 
 
 # These stages need no gradients, so on a CPU they run in NumPy even during training.
-LOOK_UP: tuple[Stage, ...] = (outdated_ids, additive_model, numeric_inputs, history_terms)
+LOOK_UP: tuple[Stage, ...] = (additive_model, numeric_inputs, history_terms)
 # These follow LOOK_UP. Training computes the loss from their logits.
 LOGITS: tuple[Stage, ...] = (position, embeddings, network)
 # Scoring runs LOOK_UP and then these.

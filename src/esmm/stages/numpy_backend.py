@@ -53,11 +53,9 @@ class NumpyBackend:
     def calibration(self) -> NDArray[np.float64]:
         return self._weight("calibration", len(self.architecture.goals), 3).astype(np.float64)
 
-    def look_up_statistics(self, blocks: Blocks) -> tuple[Floats, Floats, Codes]:
+    def look_up_statistics(self, codes: Codes, blocks: Blocks) -> tuple[Floats, Floats, Codes]:
         assert self.architecture.statistics is not None
-        return self.architecture.statistics.look_up(
-            blocks.codes, blocks.normal_scores, blocks.folds
-        )
+        return self.architecture.statistics.look_up(codes, blocks.normal_scores, blocks.folds)
 
     def history_terms(self, features: Floats) -> Floats:
         return self._history_layer.outputs(np.ascontiguousarray(features)[None])[

@@ -68,9 +68,9 @@ class TorchBackend(nn.Module):
         """Finish the forward pass for rows that NumPy has looked up. Returns [outputs, rows]."""
         return np.asarray(run(SCORE, self, as_tensors(blocks)).probabilities.numpy())
 
-    def look_up_statistics(self, blocks: Blocks) -> tuple[Tensor, Tensor, Tensor]:
+    def look_up_statistics(self, codes: Tensor, blocks: Blocks) -> tuple[Tensor, Tensor, Tensor]:
         assert self.statistics is not None
-        return self.statistics.forward(blocks.codes, blocks.normal_scores, blocks.folds)
+        return self.statistics.forward(codes, blocks.normal_scores, blocks.folds)
 
     def history_terms(self, features: Tensor) -> Tensor:
         return (features @ self.history_coefficients).T

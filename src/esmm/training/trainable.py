@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from esmm.features.encoded import Encoded, Rows
 from esmm.features.encoder import UNKNOWN
-from esmm.history.features import IDS_HIDDEN, WITHOUT_HISTORY
+from esmm.history.features import OUTDATED, WITHOUT_HISTORY
 from esmm.model.model import Model
 from esmm.nn.methods import METHODS
 from esmm.stages.forward import LOGITS, LOOK_UP, Blocks, run
@@ -62,7 +62,7 @@ class Trainable:
         take = None if self.has_kernels else self.placement.taker(rows)
         blocks = Blocks.of(encoded, rows, folds, mean=mean, take=take)
         if blocks.history is not None and history.startswith("with ids"):
-            blocks.history[:, IDS_HIDDEN] = history == "with ids hidden"
+            blocks.history[:, OUTDATED] = history == "with ids hidden"
         elif blocks.history is not None and history == "absent":
             blocks.history[:], blocks.history[:, WITHOUT_HISTORY] = 0, 1
         if self.has_kernels:

@@ -17,7 +17,7 @@ from esmm.features.encoder import Encoder
 from esmm.features.hashes import Hashes
 from esmm.features.store import writable, written
 from esmm.history.events import Events
-from esmm.history.features import IDS_HIDDEN, WITHOUT_HISTORY, HistoryFeatures
+from esmm.history.features import OUTDATED, WITHOUT_HISTORY, HistoryFeatures
 from esmm.history.history import History
 from esmm.history.replay import ROWS_AT_ONCE, Queries, replay
 from esmm.history.stream import Stream
@@ -103,7 +103,7 @@ def with_history(
             unscaled = spec.unscaled(entries, row_times)
             is_without = np.isinf(read_at[rows]) | (row_times <= since) | (row_times > end)
             unscaled[is_without, WITHOUT_HISTORY] = 1
-            unscaled[:, IDS_HIDDEN] = is_hidden[rows]
+            unscaled[:, OUTDATED] = is_hidden[rows]
             features[rows] = spec.scaled(unscaled) if spec.scaling else unscaled
             is_typical = (rows % step == 0) & (read_at[rows] == row_times) & ~is_without
             volumes.append(
@@ -138,5 +138,5 @@ def _scaling(
     if is_down_sampled:
         factors *= spec.survives_sampling()
     scaling = np.stack([sample.min(axis=0), sample.max(axis=0), sample.mean(axis=0), factors], 1)
-    scaling[IDS_HIDDEN] = 0, 1, 0, 1
+    scaling[OUTDATED] = 0, 1, 0, 1
     return scaling.astype(np.float64)

@@ -81,7 +81,10 @@ def chosen_keys(
         return _with_hidden(with_keys(spec, kept), encoder, hideable)
     spec, dataset = with_keys(spec, candidates), tasks[0].dataset
     latest = _latest_rows(dataset, end)
-    samples = [_at_most(int(np.clip(SHARE_OF_ROWS * len(dataset), *TRIALS)), task.eligible(latest)) for task in tasks]
+    samples = [
+        _at_most(int(np.clip(SHARE_OF_ROWS * len(dataset), *TRIALS)), task.eligible(latest))
+        for task in tasks
+    ]
     rows = np.unique(np.concatenate(samples))
     features = _features(spec, encoder, tasks, expected, latest, rows, Lags(*settings.lag_seconds))
     if is_down_sampled:

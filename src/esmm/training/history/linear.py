@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from esmm.features.encoded import FOLDS, Rows, sample_of
-from esmm.history.features import AGE, IDS_HIDDEN, WITHOUT_HISTORY, HistoryFeatures
+from esmm.history.features import AGE, OUTDATED, WITHOUT_HISTORY, HistoryFeatures
 from esmm.training.held_out import sigmoid
 from esmm.training.statistics.tasks import Task, slope_and_information
 
@@ -35,7 +35,7 @@ def fit_coefficients(
     `expected` and `in_context` are the additive model's rates in those two cases, [rows, goals].
     """
     groups = np.zeros(spec.width, np.int64)
-    groups[IDS_HIDDEN] = 1
+    groups[OUTDATED] = 1
     for index, block in enumerate(spec.blocks, 2):
         groups[block] = index
     weights = [
@@ -66,7 +66,7 @@ def _fit(
     assert encoded.history is not None
     assert encoded.levels is not None
     features = encoded.history[rows].astype(np.float32)
-    features[:, IDS_HIDDEN] = is_hidden  # this is then an intercept
+    features[:, OUTDATED] = is_hidden  # this is then an intercept
     rates = in_context[rows, task.index].astype(float)
     offsets = np.log(rates / (1 - rates + 1e-9)) + encoded.levels[rows, task.index]
     weights, precisions = np.zeros(len(groups)), np.full(len(groups), FIRST_STD**-2)
@@ -113,5 +113,5 @@ def _by_evidence(precisions: Floats, information: Floats, target: Floats, groups
         determined = np.bincount(groups, 1 - precisions * covariance.diagonal())
         squares = np.bincount(groups, (covariance @ target) ** 2)
         precisions = ((determined + 1) / (squares + TYPICAL_STD**2))[groups]
-        precisions[IDS_HIDDEN] = 1
+        precisions[OUTDATED] = 1
     return precisions

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from esmm.dataset.dataset import Dataset
 from esmm.dataset.splits import Split
-from esmm.history.features import AGE, IDS_HIDDEN, WITHOUT_HISTORY
+from esmm.history.features import AGE, OUTDATED, WITHOUT_HISTORY
 from esmm.history.history import History
 from esmm.training.held_out import HeldOut
 from esmm.training.mean_rates import MeanRate
@@ -20,7 +20,6 @@ from esmm.training.statistics.tasks import Task, tasks_of
 from esmm.training.trainable import HistoryAs, Trainable
 
 SAMPLE_ROWS = 12_000
-LEAST_OFFSET_WEIGHT = 0.5
 VIEWS: tuple[HistoryAs, ...] = "with ids shown", "absent", "with ids hidden"
 
 Floats = NDArray[np.float64]
@@ -29,7 +28,7 @@ Floats = NDArray[np.float64]
 def calibrated_views(
     trainable: Trainable, dataset: Dataset, calibration: Floats, unseen: NDArray[np.float32] | None
 ) -> History:
-    """Return the model's history with its intercepts set, and shift `calibration` in place.
+    """Return the model's history with its biases set.
 
     `unseen` are the coefficients that the unknown ids will have, which hidden ids get too.
     """
@@ -37,7 +36,7 @@ def calibrated_views(
     assert history is not None
     assert features is not None
     everything, goals = Split.whole(dataset, trainable.network.members), len(dataset.goals)
-    coefficients, network_shifts = np.array(history.features.coefficients), np.zeros(goals)
+    coefficients, biases = np.array(history.features.coefficients), np.zeros((len(VIEWS), goals))
     for task in tasks_of(dataset):
         rows, goal = task.sample(SAMPLE_ROWS), task.index
         rows = rows[features[rows, WITHOUT_HISTORY] == 0]
@@ -57,15 +56,13 @@ def calibrated_views(
         for_shown = _shift(task, shown, absent + for_absent, of_old)
         for_hidden = _shift(task, hidden, absent + for_absent, of_fresh)
 
-        scale = max(calibration[goal, 1], LEAST_OFFSET_WEIGHT)
-        calibration[goal, 2] += for_shown
-        coefficients[WITHOUT_HISTORY, goal] += (for_absent - for_shown) / scale
-        coefficients[IDS_HIDDEN, goals + goal] += (added := (for_hidden - for_shown) / scale)
-        linear = views[-1].parts[goal, :, 1] + views[-1].levels[goal] + added
-        network_shifts[goal] = _shift(task, linear, hidden + for_hidden, of_fresh)
-    spec = history.features.replaced(
-        coefficients=coefficients.tolist(), network_shifts=network_shifts.tolist()
-    )
+        # The two views' offsets are blended, so they must have the same mean by themselves.
+        with_ids, without_ids = (views[i].parts[goal, :, 1] + views[i].levels[goal] for i in (0, 2))
+        coefficients[OUTDATED, goals + goal] += (
+            added := _shift(task, without_ids, with_ids, of_fresh)
+        )
+        biases[:, goal] = for_shown, for_absent, for_hidden - added * calibration[goal, 1]
+    spec = history.features.replaced(coefficients=coefficients.tolist(), biases=biases.tolist())
     return replace(history, features=spec)  # the runs of a comparison share the old one
 
 
