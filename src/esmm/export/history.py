@@ -62,7 +62,7 @@ def history_inputs(columns: Columns, history: History) -> list[Value]:
         blocks.append(graph.Gather(spec.of_entries(index, entries, stream.overall()), places))
         if index in spec.outdating_keys and history.live:
             shares = spec.outdated(entries, history.trained.tables[index + 1].read(hashes))
-            outdated.append(graph.Gather(shares.astype(np.float32), places))
+            outdated.append(graph.Gather(shares, places))
 
     low, high, mean, factor = np.array(spec.scaling[AGE], np.float32)
     gap = graph.Max(graph.Sub(times, float(spec.newest(stream.overall())[0])), 0.0)

@@ -10,7 +10,15 @@ from pydantic import BaseModel, model_validator
 from esmm.data.parsing.times import Seconds
 from esmm.history.counts import ALL_SCALES, PAIR_SCALES, TIMESCALES, Entries
 from esmm.history.events import count_columns
-from esmm.history.kernels import SHORTEST_GAP, baselines, write_features
+from esmm.history.kernels import (
+    SHORTEST_GAP,
+    baselines,
+    daily_volumes,
+    outdated_shares,
+    standardise,
+    unlike_training,
+    write_features,
+)
 from esmm.history.stream import Key
 from esmm.runtime.threads import for_each
 
@@ -21,12 +29,6 @@ LATEST_TIME = 1e12  # in seconds; any later time is taken as this one
 HORIZON = (
     1 / 8
 )  # of the span; longer times since an event look alike, as they do all through training
-HOURLY, DAILY = 0, 1  # among the timescales
-# A stream is unlike training's beyond these multiples of its lowest and highest daily volume, or
-# this factor in its click rate. Fewer events than `LEAST_EVENTS` show neither.
-LEAST_VOLUME, MOST_VOLUME, CLICK_RATE_FACTOR, LEAST_EVENTS = 0.5, 5, 4, 50
-# An id's statistics from training count for half once it has had 1/4 as many impressions since.
-OUTDATING = 4
 
 Floats = NDArray[np.float32]
 
@@ -49,7 +51,7 @@ class HistoryFeatures(BaseModel):
     # What calibration adds to each goal's logit, [3, goals], in each view of a row: with its ids
     # shown, with no history, and with its ids hidden.
     biases: list[list[float]] = []
-    volumes: tuple[float, float] = (0, 0)  # the range of the impressions in a day, in training
+    volumes: tuple[float, float] = (0.0, 0.0)  # the range of the impressions in a day, in training
     # For each feature: its lowest and highest value, its mean, and what it is then multiplied by.
     scaling: list[tuple[float, float, float, float]] = []
 
@@ -80,7 +82,7 @@ class HistoryFeatures(BaseModel):
         ends = np.cumsum([FIRST_OF_KEYS, *widths]).tolist()
         return [slice(end - width, end) for end, width in zip(ends[1:], widths, strict=True)]
 
-    @property
+    @cached_property
     def width(self) -> int:
         return self.blocks[-1].stop if self.keys else FIRST_OF_KEYS
 
@@ -136,10 +138,7 @@ class HistoryFeatures(BaseModel):
     def scaled(self, features: Floats) -> Floats:
         """Standardise, in place. A row without history gets the mean of every other feature."""
         without = np.flatnonzero(features[:, WITHOUT_HISTORY])
-        low, high, mean, factor = self._scaling
-        np.minimum(np.maximum(features, low, out=features), high, out=features)
-        features -= mean
-        features *= factor
+        standardise(features, self._scaling)
         features[without] = self.without_history
         return features
 
@@ -147,13 +146,8 @@ class HistoryFeatures(BaseModel):
     def without_history(self) -> Floats:
         return np.eye(1, self.width, WITHOUT_HISTORY, dtype=np.float32).ravel()
 
-    def outdated(self, live: Entries, trained: Entries) -> NDArray[np.float64]:
-        """From one column's entries, how far each id's statistics from training are out of date."""
-        count, last = (len(TIMESCALES) - 1) * self._sums, len(TIMESCALES) * self._sums
-        gap = np.fmax(live[:, last], -LATEST_TIME) - trained[:, last]
-        old = trained[:, count] * np.exp(-gap / TIMESCALES[-1])
-        new = OUTDATING * np.maximum(live[:, count] - old, 0)
-        return np.asarray(new / (new + old + 1))
+    def outdated(self, live: Entries, trained: Entries) -> Floats:
+        return outdated_shares(live, trained, self._sums)
 
     def bias_of(self, features: Floats) -> Floats:
         """Each row's bias, [rows, goals], from its scaled features."""
@@ -165,21 +159,10 @@ class HistoryFeatures(BaseModel):
         return np.array(self.biases or np.zeros((3, len(self.trials))), np.float32)
 
     def volume(self, overall: Entries) -> NDArray[np.float64]:
-        """The impressions in a day, lately. Early in the log, it allows for the shorter time."""
-        elapsed = np.maximum(self.newest(overall) - self.start, TIMESCALES[HOURLY])
-        filled = -np.expm1(-elapsed / TIMESCALES[DAILY])
-        return np.asarray(overall[:, DAILY * self._sums] / filled)
+        return daily_volumes(overall, self._sums, self.start)
 
     def is_unlike_training(self, overall: Entries) -> NDArray[np.bool_]:
-        """Whether the recent events' volume or click rate is far from the training log's."""
-        (lowest, highest), volume = self.volumes, self.volume(overall)
-        is_unlike = (volume < LEAST_VOLUME * lowest) & (lowest > 2 * LEAST_EVENTS)
-        is_unlike |= volume > MOST_VOLUME * max(highest, LEAST_EVENTS)
-        for scale in HOURLY, DAILY:
-            impressions, clicks = overall[:, scale * self._sums :][:, :2].T
-            fewer, more = np.sort([clicks, self.ctr * impressions], axis=0)
-            is_unlike |= (more > CLICK_RATE_FACTOR * fewer) & (more - fewer > LEAST_EVENTS)
-        return is_unlike
+        return unlike_training(overall, self._sums, self.start, *self.volumes, self.ctr)
 
     @property
     def _sums(self) -> int:

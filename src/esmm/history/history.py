@@ -99,11 +99,11 @@ class History:
             readable = np.fmax(times, stream.settled_until)
             if (readable == readable[0]).all():
                 entries = stream.read(ids, readable)
-                entries[0] = entries[0][:1]
             else:
                 order = readable.argsort()
                 places = order.argsort()
-                entries = [each[places] for each in stream.read(ids[order], readable[order])]
+                entries = stream.read(ids[order], readable[order])
+                entries = [each[places] if len(each) > 1 else each for each in entries]
             is_past = ~(times > stream.settled_until)
             features, is_unlike = self._live_features(ids, times, entries, is_past)
             return self._inputs(features, times, is_past, is_unlike)
@@ -184,10 +184,11 @@ class History:
         if self.live is None or is_unlike is None:
             return Inputs(features, levels + self.features.bias_of(features), past)
         if (is_live := (times > self.end) & ~is_unlike).any():
-            level, shift = self.live.at(np.minimum(times[is_live], LATEST_TIME)).swapaxes(0, 1)
-            levels[is_live] = level + shift * features[is_live, OUTDATED, None]
+            rows = slice(None) if is_live.all() else is_live
+            level, shift = self.live.at(np.minimum(times[rows], LATEST_TIME)).swapaxes(0, 1)
+            levels[rows] = level + shift * features[rows, OUTDATED, None]
         levels += self.features.bias_of(features)
         return Inputs(features, levels, past, int(np.count_nonzero(is_unlike)))
 
     def _frozen(self, ids: Hashes, times: Seconds) -> Floats:
-        return self.features.unscaled(self.trained.read_settled(ids), times)
+        return self.features.unscaled(self.trained.read_added(ids), times)

@@ -1,4 +1,4 @@
-"""The kernels that turn a key's entries into its features."""
+"""The kernels that turn entries into features. `sums` is how many each timescale has."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +10,13 @@ from esmm.jit import kernel
 SHORTEST_GAP = 60  # seconds; shorter times since an event all look alike
 PRIOR_POSITIVES = 1.0  # smooths a value's odds ratio towards 1
 BASELINE_POSITIVES = 10  # smooths the overall ratio of one age of events towards that of all ages
+HOURLY, DAILY = 0, 1  # among the timescales
+# A stream is unlike training's beyond these multiples of its lowest and highest daily volume, or
+# this factor in its click rate. Fewer events than `LEAST_EVENTS` show neither.
+LEAST_VOLUME, MOST_VOLUME, CLICK_RATE_FACTOR, LEAST_EVENTS = 0.5, 5, 4, 50
+# An id's statistics from training count for half once it has had 1/4 as many impressions since.
+OUTDATING = 4
+LEAST_NEW = 1e-6  # less is a rounding error
 
 
 @kernel
@@ -92,3 +99,53 @@ def write_features(
             features[row, column + outcome] = SHORTEST_GAP + gap
         gap = now[shared] - entries[row, last + outcomes]
         features[row, column + outcomes] = SHORTEST_GAP + min(max(gap, 0.0), horizon)
+
+
+@kernel
+def standardise(features: NDArray[np.float32], scaling: NDArray[np.float32]) -> None:
+    """`scaling` is [4, features]: the lowest and highest values, the means and the factors."""
+    low, high, mean, factor = scaling[0], scaling[1], scaling[2], scaling[3]
+    for row in features:
+        for column in range(len(row)):
+            clipped = min(max(row[column], low[column]), high[column])
+            row[column] = (clipped - mean[column]) * factor[column]
+
+
+@kernel
+def outdated_shares(live: Entries, trained: Entries, sums: int) -> NDArray[np.float32]:
+    """From one column's entries, how far each id's statistics from training are out of date."""
+    shares, last = np.zeros(len(live), np.float32), len(TIMESCALES) * sums
+    for row in range(len(live)):
+        count, old = live[row, last - sums], trained[row, last - sums]
+        if count > 0:
+            old *= np.exp((trained[row, last] - live[row, last]) / TIMESCALES[-1])
+        new = OUTDATING * (count - old)
+        if new > LEAST_NEW:
+            shares[row] = new / (new + old + 1)
+    return shares
+
+
+@kernel
+def daily_volumes(overall: Entries, sums: int, start: float) -> NDArray[np.float64]:
+    """The impressions in a day, lately. Early in the log, it allows for the shorter time."""
+    volumes = np.empty(len(overall))
+    for row in range(len(overall)):
+        elapsed = max(overall[row, len(TIMESCALES) * sums] - start, TIMESCALES[HOURLY])
+        volumes[row] = overall[row, DAILY * sums] / -np.expm1(-elapsed / TIMESCALES[DAILY])
+    return volumes
+
+
+@kernel
+def unlike_training(
+    overall: Entries, sums: int, start: float, lowest: float, highest: float, ctr: float
+) -> NDArray[np.bool_]:
+    """Whether the recent events' volume or click rate is far from the training log's."""
+    is_unlike = np.empty(len(overall), np.bool_)
+    for row, volume in enumerate(daily_volumes(overall, sums, start)):
+        is_low = volume < LEAST_VOLUME * lowest and lowest > 2 * LEAST_EVENTS
+        is_unlike[row] = is_low or volume > MOST_VOLUME * max(highest, LEAST_EVENTS)
+        for scale in HOURLY, DAILY:
+            expected, clicks = ctr * overall[row, scale * sums], overall[row, scale * sums + 1]
+            fewer, more = min(expected, clicks), max(expected, clicks)
+            is_unlike[row] |= more > CLICK_RATE_FACTOR * fewer and more - fewer > LEAST_EVENTS
+    return is_unlike

@@ -46,10 +46,9 @@ class Live:
 
     def at(self, times: Seconds) -> Floats:
         """Do what `in_period` does for each row after the training log: [rows, 2, goals]."""
-        periods = self.level.level.periods_of(times)
-        if (periods == periods[0]).all():
-            return self.in_period(int(periods[0]))[None]
-        distinct, index = np.unique(periods, return_inverse=True)
+        if (times == times[0]).all():
+            return self.in_period(int(times[0] // self.level.level.width))[None]
+        distinct, index = np.unique(self.level.level.periods_of(times), return_inverse=True)
         return np.array([self.in_period(period) for period in distinct.tolist()])[index]
 
     def in_period(self, period: int) -> Floats:

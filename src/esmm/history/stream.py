@@ -85,16 +85,23 @@ class Stream:
         """The entry of all the events that have been added so far, [1, width]."""
         return self.tables[0].read(np.ones(1, np.uint64))
 
-    def read_settled(self, ids: Hashes) -> list[Entries]:
+    def read_added(self, ids: Hashes) -> list[Entries]:
         """The overall entry, and each key's entry for each row, with the events added so far."""
         pairs = zip(self.keys[1:], self.tables[1:], strict=True)
         return [self.overall(), *(table.read(hashes_of(key, ids)) for key, table in pairs)]
 
     def read(self, ids: Hashes, times: Seconds) -> list[Entries]:
-        """Each table's entry for each row, as it stands at the row's time. `times` ascend."""
+        """Each table's entry for each row, as it stands at the row's time. `times` ascend.
+
+        If all rows see the same events, there is one overall entry for them all.
+        """
         seen = self.visible.searchsorted(times, "right")
         self._rewind(int(seen[0]))
-        return self._advance(int(seen[-1]), ids, seen, undoable=True)
+        if seen[0] < seen[-1]:
+            return self._advance(int(seen[-1]), ids, seen, undoable=True)
+        if seen[0] > self._added:
+            self._advance(int(seen[0]), ids[:0], seen[:0], undoable=True)
+        return self.read_added(ids)
 
     def read_once(self, ids: Hashes, times: Seconds) -> list[Entries]:
         """Do what `read` does, and empty each table once it has been read, to save memory."""
