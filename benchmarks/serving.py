@@ -88,10 +88,8 @@ def main(training_rows=2_000_000, requests=1000):
     from speed import FOLDER, Bench
 
     bench = Bench(FOLDER, 1)
-    # Another log of the same size, moved to follow the training log, has the same traffic.
-    trained, log = (trees.read(bench.log("narrow", training_rows, seed=seed)) for seed in (0, 1))
-    log["time"] += trained["time"].max() - log["time"].min() + np.timedelta64(1, "s")
-    log = log.sort_values("time", ignore_index=True)
+    # Another log of the same size follows the training log, and has the same traffic.
+    log = trees.read(bench.log("narrow", training_rows, seed=1))
     unlabelled = log.drop(columns=["click", "conversion"])
     early = len(log) // 20  # the events that come first, in large batches
     esmm_model, catboost_model = (

@@ -8,6 +8,7 @@ A ratio above 1 is in esmm's favour. Logs and the peers' models are kept in the 
 import argparse
 import statistics
 import time
+from datetime import timedelta
 from functools import partial
 from itertools import cycle, pairwise
 from pathlib import Path
@@ -15,6 +16,7 @@ from pathlib import Path
 import fields
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet as pq
 import torch
@@ -30,6 +32,7 @@ from esmm.io.model_file import load_model
 from esmm.jit.threads import on_torch_threads
 from esmm.metrics.evaluation import evaluation
 from esmm.metrics.outcomes import Outcomes
+from esmm.model.pipeline import Pipeline
 from esmm.runtime.files import Scratch
 from esmm.settings import Settings
 from esmm.stages.forward import LOOK_UP, SCORE, Blocks, run
@@ -41,6 +44,7 @@ from esmm.training.step import Trainer
 HERE = Path(__file__).parent
 FOLDER = HERE / ".cache" / "speed"
 SIMULATOR_CONFIG = {"users": 100_000, "items": 20_000}
+SPAN = timedelta(days=14)  # of a simulated log
 # CatBoost takes most of an hour to train on 2M rows, and a smaller model scores no slower.
 CATBOOST_ROWS = 100_000
 NETWORK = {"dim": fields.DIM, "hidden": "256,128", "batch_size": fields.BATCH, "epochs": 1}
@@ -78,6 +82,9 @@ class Bench:
             table = pa.table(fields.make_log(rows, seed))
         else:
             table, _ = esmm.simulate(rows, seed, histories=shape == "lists", **SIMULATOR_CONFIG)
+            # A log of another seed is for scoring, so it follows the training log in time.
+            later = pc.add(table["time"], pa.scalar(seed * SPAN))
+            table = table.set_column(0, "time", later.cast(table["time"].type))
         for index in range(100 * (shape == "wide")):
             noise = np.random.default_rng([seed, index]).normal(size=rows)
             table = table.append_column(f"x{index}", [noise + table["age"].to_numpy() / 50])
@@ -207,7 +214,7 @@ class Bench:
         """Time the forward pass with the NumPy backend's kernels against PyTorch's operations."""
         model = load_model(self.trained("esmm", "narrow", 2_000_000))
         log = Log.open(self.log("narrow", 2_000_000, seed=1), Settings.of({}))
-        encoded = model.encoder.encode(next(log.batches(list(model.columns))), {})
+        encoded = Pipeline(model).encode(next(log.batches(list(model.columns))))
         in_pytorch = TorchBackend(model.architecture, model.weights)
 
         @torch.inference_mode()
@@ -215,6 +222,8 @@ class Bench:
             for chunk in chunks(rows.rows, 4096):
                 codes, numbers, slots = (torch.from_numpy(array[chunk]) for array in rows[:3])
                 blocks = Blocks(codes, numbers, slots, torch.zeros_like(slots), [], [])
+                blocks.history = torch.from_numpy(rows.history[chunk])
+                blocks.levels = torch.from_numpy(rows.levels[chunk]).T
                 run([*LOOK_UP, *SCORE], in_pytorch, blocks)
 
         for size, repeats in ((1, 300), (200, 300), (100_000, 9)):
@@ -249,6 +258,24 @@ class Bench:
             scikit_learn=partial(trees.metrics, *labels, *scores),
         )
 
+    def history(self):
+        """Race the hand-built history pipeline once, from a raw log to a model. Time `observe`."""
+        rows, log = 2_000_000, self.folder / "realistic.parquet"
+        table, _ = esmm.simulate(2 * rows, days=56, realistic=True, **SIMULATOR_CONFIG)
+        pq.write_table(table[:rows], log)
+        ours, theirs = (self.model(name, "realistic", rows) for name in ("esmm", "hand_built"))
+        self.race(
+            "train with history, 2M rows",
+            partial(esmm_command, "train", log, "--out", ours, "--quiet"),
+            repeats=1,
+            hand_built=partial(python, HERE / "hand_built.py", log, theirs),
+        )
+        model, start = esmm.load(ours), rows
+        for size in (10_000, 10_000, 100_000, 1_000_000):  # the first call loads the kernels
+            took = seconds(partial(model.observe, table[start : start + size], quiet=True))
+            if (start := start + size) > rows + 10_000:
+                print(f"observe, {size:,} rows of Arrow: {size / took:,.0f} rows/s")
+
     def growth(self):
         """Show how time and memory grow from 2M to 20M rows, with one run of each job."""
         model, out, runs = self.folder / "growth.esmm", self.folder / "scores.parquet", []
@@ -273,7 +300,8 @@ class Bench:
 
 
 SIZES = [("narrow", 10_000), ("narrow", 2_000_000), ("wide", 200_000), ("lists", 200_000)]
-JOBS = ["start", "step", "epoch", "train", "predict", "python", "backends", "stages", "growth"]
+JOBS = ["start", "step", "epoch", "train", "predict", "python", "backends", "stages"]
+JOBS += ["history", "growth"]
 
 
 def main():
