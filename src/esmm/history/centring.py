@@ -20,7 +20,7 @@ from esmm.history.features import OUTDATED, HistoryFeatures
 from esmm.history.level import Floats
 
 SAMPLED_A_DAY, LATEST = 1000, 2000  # trials of each goal
-PRIOR_TRIALS = 200  # the shift is shrunk while there are few
+PRIOR_TRIALS = 100  # the shift is shrunk while there are few
 NEWTON_STEPS = 4
 
 Reader = Callable[[Hashes, Seconds], list[Entries]]  # as `Stream.read`

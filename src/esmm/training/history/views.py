@@ -1,8 +1,8 @@
 """Calibrating the three views of a row: with its ids shown, with them hidden, and with no history.
 
-Training mixes them, and calibration sets only the mixture's mean. But a frozen model always uses the
-first, and a live one mostly the second. The same rows are scored in each view, so that the labels'
-noise plays no part, and each view is shifted to the mixture's mean.
+Training mixes them, and calibration sets only the mixture's mean. But a frozen model always uses
+the first, and a live one mostly the second. So each view's mean is shifted to that of the additive
+model and the level, on the same rows. The labels' noise then plays no part.
 """
 
 from dataclasses import replace
@@ -19,7 +19,7 @@ from esmm.training.mean_rates import MeanRate
 from esmm.training.statistics.tasks import Task, tasks_of
 from esmm.training.trainable import HistoryAs, Trainable
 
-SAMPLE_ROWS = 12_000
+SAMPLE_ROWS, LATE_FOLDS = 16_000, 3
 VIEWS: tuple[HistoryAs, ...] = "with ids shown", "absent", "with ids hidden"
 
 Floats = NDArray[np.float64]
@@ -37,33 +37,40 @@ def calibrated_views(
     assert features is not None
     everything, goals = Split.whole(dataset, trainable.network.members), len(dataset.goals)
     coefficients, biases = np.array(history.features.coefficients), np.zeros((len(VIEWS), goals))
+    base_rates = history.level.base_rates
     for task in tasks_of(dataset):
         rows, goal = task.sample(SAMPLE_ROWS), task.index
         rows = rows[features[rows, WITHOUT_HISTORY] == 0]
         _, weight, maturity = task.trials(rows)
         if not (weights := weight * maturity).any():
             continue
-        mixture = HeldOut.of(trainable, everything, rows).logits(goal, calibration)
+        # With no history, the offsets are the additive model's logits, which the level has calibrated.
+        additive = _offsets(HeldOut.of(trainable, everything, rows, history="absent"), goal)
+        wanted = additive
+        if trainable.architecture.statistics is None:
+            wanted = additive + np.log(base_rates[goal] / (1 - base_rates[goal]))
         with trainable.unknown_ids_at(unseen):
             views = [HeldOut.of(trainable, everything, rows, history=view) for view in VIEWS]
-        shown, absent, hidden = (view.logits(goal, calibration) for view in views)
-        for_absent = _shift(task, absent, mixture, weights)
-        # A frozen model's history is old, and a live one's is fresh.
-        ages = features[rows, AGE].astype(float)
-        of_old, of_fresh = (
-            weights * is_so for is_so in (ages >= np.median(ages), ages <= np.median(ages))
+        # Scored rows are most like the latest. A frozen model's history is old, a live one's fresh.
+        ages, of_late = (
+            features[rows, AGE].astype(float),
+            weights * (dataset.folds[rows] < LATE_FOLDS),
         )
-        for_shown = _shift(task, shown, absent + for_absent, of_old)
-        for_hidden = _shift(task, hidden, absent + for_absent, of_fresh)
-
-        # The two views' offsets are blended, so they must have the same mean by themselves.
-        with_ids, without_ids = (views[i].parts[goal, :, 1] + views[i].levels[goal] for i in (0, 2))
-        coefficients[OUTDATED, goals + goal] += (
-            added := _shift(task, without_ids, with_ids, of_fresh)
-        )
-        biases[:, goal] = for_shown, for_absent, for_hidden - added * calibration[goal, 1]
+        of_old, of_fresh = of_late * (ages >= np.median(ages)), of_late * (ages <= np.median(ages))
+        for index, of_view in enumerate([of_old, weights, of_fresh]):
+            biases[index, goal] = _shift(
+                task, views[index].logits(goal, calibration), wanted, of_view
+            )
+        # The offsets with ids shown and hidden are blended, so they need the same mean too.
+        added = _shift(task, _offsets(views[-1], goal) + wanted - additive, wanted, of_fresh)
+        coefficients[OUTDATED, goals + goal] += added
+        biases[-1, goal] -= added * calibration[goal, 1]
     spec = history.features.replaced(coefficients=coefficients.tolist(), biases=biases.tolist())
     return replace(history, features=spec)  # the runs of a comparison share the old one
+
+
+def _offsets(held_out: HeldOut, goal: int) -> Floats:
+    return np.asarray(held_out.parts[goal, :, 1] + held_out.levels[goal], float)
 
 
 def _shift(task: Task, logits: Floats, wanted: Floats, weights: Floats) -> float:
