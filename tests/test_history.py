@@ -289,10 +289,10 @@ def test_a_time_that_is_no_feature_is_optional_at_scoring(log, later):
     assert model.columns_ == ["item_id", "user_id"]
     model.export("m.onnx")
     runner = session("m.onnx")
-    results = [scores(model, rows) for rows in (later[:200], later[:200].drop(columns="time"))]
-    assert np.abs(results[0] - results[1]).max() > 0.01
-    for result, rows in zip(results, (later[:200], later[:200].drop(columns="time")), strict=True):
-        np.testing.assert_allclose(through_onnx(runner, rows), result, atol=1e-5)
+    timed, untimed = later[:200], later[:200].drop(columns="time")
+    assert np.abs(scores(model, timed) - scores(model, untimed)).max() > 0.01
+    for frame in timed, untimed:
+        np.testing.assert_allclose(through_onnx(runner, frame), scores(model, frame), atol=1e-5)
 
 
 def test_an_update_learns_observed_rows_and_counts_them_once(model, frozen, later):

@@ -65,24 +65,11 @@ def with_folds(
     """
     rng, rows, run = np.random.default_rng(seed), len(dataset), run_length(len(dataset))
     fold_of_run, fold_of_period = _deal(rows // run + 1, rng), _deal(FOLDS, rng)
-    codes, time = dataset.features.codes, dataset.labels.time
-    names = [field.role.name for field in encoder.singles]
+    codes, names = dataset.features.codes, [field.role.name for field in encoder.singles]
     column = names.index(group) if group in names else None
-    if column is not None:
-        time = _first_times(time, codes[:, column], encoder.singles[column], scratch)
-    edges = _period_edges(time)
+    edges, time = _periods(encoder, dataset, column, scratch, may_split_ties=by_time)
     if by_time:
         fold_of_period = np.arange(FOLDS, dtype=np.uint8)[::-1]
-    if by_time and edges is None and np.nanmin(time) < np.nanmax(time):
-        untied = (
-            _untied(
-                time[c], np.arange(c.start, c.stop) // run if column is None else codes[c, column]
-            )
-            for c in chunks(rows)
-        )
-        edges = _period_edges(time := written(untied, scratch))
-    if column is not None and edges is not None and _outlast_periods(time, dataset.labels.time):
-        edges = None
     periods = edges is not None
     if group is None and not periods and (column := _find_group(encoder, dataset)) is not None:
         progress.notice(f"Rows with the same {names[column]!r} compete for clicks: kept together.")
@@ -207,6 +194,27 @@ def _outlast_periods(first: Times, time: Times) -> bool:
     return bool(np.nanmean(time[sampled] - first[sampled]) > (end - start) / FOLDS)
 
 
+def _periods(
+    encoder: Encoder, dataset: Dataset, group: int | None, scratch: Scratch, *, may_split_ties: bool
+) -> tuple[Times | None, Times]:
+    """Return the periods' edges if there can be periods, and the time that places each row."""
+    time, codes, run = dataset.labels.time, dataset.features.codes, run_length(len(dataset))
+    if group is not None:
+        time = _first_times(time, codes[:, group], encoder.singles[group], scratch)
+
+    def untied(rows: slice) -> Times:
+        """Add less than a second to each time. The rows of a group or a run get the same."""
+        units = np.arange(rows.start, rows.stop) // run if group is None else codes[rows, group]
+        return time[rows] + mixed(units.astype(np.uint64)) / 2.0**64
+
+    edges = _period_edges(time)
+    if edges is None and may_split_ties and np.fmin.reduce(time) < np.fmax.reduce(time):
+        edges = _period_edges(time := written(map(untied, chunks(len(time))), scratch))
+    if edges is not None and group is not None and _outlast_periods(time, dataset.labels.time):
+        return None, time
+    return edges, time
+
+
 def _period_edges(time: Times) -> Times | None:
     """The edges between periods with equally many rows, unless the times are too coarse."""
     sample = np.sort(time[:: len(time) // SAMPLE + 1])
@@ -214,11 +222,6 @@ def _period_edges(time: Times) -> Times | None:
         return None
     starts = sample[np.arange(FOLDS) * len(sample) // FOLDS]
     return starts[1:] if (np.diff(starts) > 0).all() else None
-
-
-def _untied(time: Times, units: NDArray[np.integer]) -> Times:
-    """Add less than a second to each time. Rows of the same unit get the same."""
-    return time + mixed(units.astype(np.uint64)) / 2.0**64
 
 
 def _has_later_rows(

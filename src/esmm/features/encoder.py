@@ -283,7 +283,7 @@ class Encoder:
         return self.singles[index].hashes(values[name], encoded.codes[:, index])
 
     def known_id_hashes(self, names: Sequence[str], codes: NDArray[np.int32]) -> Hashes:
-        """Hash the ids of these columns, [rows, columns]. An unknown id gets 0, as a missing one."""
+        """Hash the ids of these columns, [rows, columns]. An unknown id gets 0 too."""
         hashes = np.empty((len(codes), len(names)), np.uint64)
         for column, index in enumerate(map(self.id_columns.__getitem__, names)):
             hashes[:, column] = self.singles[index].known_hashes[codes[:, index]]

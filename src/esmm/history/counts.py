@@ -1,6 +1,6 @@
 """One key's exponentially decayed counts, in a hash table.
 
-A key is an id column or a pair of them. Each value of the key has an *entry*, which holds, in order:
+A key is an id column or a pair of them. Each value of the key has an *entry*, which holds:
 
 - for each timescale, the sums of its events' `counts`, decayed to the time of its last event;
 - for each outcome, the time of its last event;
@@ -16,7 +16,7 @@ from esmm.data.parsing.times import DAY, Seconds
 from esmm.features.encoded import Rows
 from esmm.features.hashes import Hashes
 from esmm.history.events import Events, count_columns
-from esmm.jit import kernel
+from esmm.jit import inlined, kernel
 from esmm.jit.vectors import prefetch
 
 # An event's weight falls to 1/e after each of these times.
@@ -73,7 +73,7 @@ class Counts:
     def advance(
         self, events: Events, event_hashes: Hashes, hashes: Hashes, seen: Rows, *, undoable: bool
     ) -> Entries:
-        """Add `events` in order, and read each of `hashes` once the first `seen` have been added."""
+        """Add `events` in order, and read each of `hashes` after the first `seen` of them."""
         count = len(event_hashes)
         if self._size + count > len(self._hashes):
             self._grow(self._size + count)
@@ -159,44 +159,53 @@ def _advance(
     places: Places,
     seen: Rows,
 ) -> Entries:
-    sums, width = counts.shape[1], entries.shape[1]
-    last, event = len(decay_rates) * sums, 0
-    result = np.empty((len(places), width))
+    result, event = np.empty((len(places), entries.shape[1])), 0
     for row in range(len(places) + 1):
         while event < (seen[row] if row < len(places) else len(times)):
-            upcoming = event_places[min(event + AHEAD, len(times) - 1)]
-            prefetch(entries, upcoming, 0)
-            prefetch(entries, upcoming, width - 1)
-            place, time = event_places[event], times[event]
-            for column in range(width if len(undo) else 0):
-                undo[event, column] = entries[place, column]
-            if place:
-                # Whichever is older, the entry or the event, decays to the time of the other.
-                gap = time - entries[place, last]
-                for scale, rate in enumerate(decay_rates):
-                    decay = np.exp(-abs(gap) * rate)
-                    kept, added = (decay, 1.0) if gap > 0 else (1.0, decay)
-                    for index in range(sums):
-                        column = scale * sums + index
-                        entries[place, column] = (
-                            kept * entries[place, column] + added * counts[event, index]
-                        )
-                for outcome in range(width - 1 - last):
-                    if outcome == 0 or counts[event, outcome] > 0:
-                        entries[place, last + outcome] = max(entries[place, last + outcome], time)
-                entries[place, width - 1] = min(entries[place, width - 1], time)
+            _prefetch_entry(entries, event_places[min(event + AHEAD, len(times) - 1)])
+            if len(undo):
+                _copy(entries, event_places[event], undo, event)
+            if event_places[event]:
+                _add(entries[event_places[event]], decay_rates, times[event], counts[event])
             event += 1
         if row < len(places):
-            upcoming = places[min(row + AHEAD, len(places) - 1)]
-            prefetch(entries, upcoming, 0)
-            prefetch(entries, upcoming, width - 1)
-            for column in range(width):
-                result[row, column] = entries[places[row], column]
+            _prefetch_entry(entries, places[min(row + AHEAD, len(places) - 1)])
+            _copy(entries, places[row], result, row)
     return result
+
+
+@inlined
+def _add(
+    entry: Entries, decay_rates: NDArray[np.float64], time: float, counts: NDArray[np.float32]
+) -> None:
+    """Whichever is older, the entry or the event, decays to the time of the other."""
+    last = len(decay_rates) * len(counts)
+    gap = time - entry[last]
+    for scale in range(len(decay_rates)):
+        decay = np.exp(-abs(gap) * decay_rates[scale])
+        kept, added = (decay, 1.0) if gap > 0 else (1.0, decay)
+        for index in range(len(counts)):
+            column = scale * len(counts) + index
+            entry[column] = kept * entry[column] + added * counts[index]
+    for outcome in range(len(entry) - 1 - last):
+        if outcome == 0 or counts[outcome] > 0:
+            entry[last + outcome] = max(entry[last + outcome], time)
+    entry[-1] = min(entry[-1], time)
+
+
+@inlined
+def _copy(source: Entries, source_row: int, target: Entries, target_row: int) -> None:
+    for column in range(source.shape[1]):
+        target[target_row, column] = source[source_row, column]
+
+
+@inlined
+def _prefetch_entry(entries: Entries, place: int) -> None:
+    for column in range(0, entries.shape[1], 8):  # a cache line holds eight doubles
+        prefetch(entries, place, column)
 
 
 @kernel
 def _restore(entries: Entries, places: Places, old: Entries) -> None:
     for index in range(len(places) - 1, -1, -1):
-        for column in range(entries.shape[1]):
-            entries[places[index], column] = old[index, column]
+        _copy(old, index, entries, places[index])

@@ -67,7 +67,7 @@ class Events(NamedTuple):
         rows = np.concatenate([prompt, late])
         time, counts = labels.time[rows], counts.take(rows, axis=0)
         happened = time.copy()
-        # A float32 delay is off by a fraction of a second, which would shift the event's visibility.
+        # A float32 delay is off by a fraction of a second, which would shift its visibility.
         happened[len(prompt) :] += labels.delay[late].round()
         counts[: len(prompt), is_late] = counts[len(prompt) :, ~is_late] = 0
         return cls(time, happened, counts, ids.take(rows, axis=0))

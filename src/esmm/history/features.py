@@ -40,6 +40,7 @@ class HistoryFeatures(BaseModel):
     start: float  # of the first training log
     span: float  # of the first training log, in seconds
     ctr: float
+    is_down_sampled: bool  # whether the first training log was
     daily_trials: list[float]  # of each goal, on an average day of the first training log
     # The indices of high-cardinality id fields. Their target statistics and embeddings date from
     # training, so a row whose ids have had events since is also scored with those hidden.
@@ -115,8 +116,8 @@ class HistoryFeatures(BaseModel):
         def write(index: int) -> None:
             key, start = self.keys[index], self.blocks[index].start
             write_features(
-                of_keys[index], scales_of(key), trials, now, ratios[len(key) > 1], self.span * HORIZON,
-                features, start,
+                of_keys[index], scales_of(key), trials, now, ratios[len(key) > 1],
+                self.span * HORIZON, features, start,
             )  # fmt: skip
 
         for_each(write, range(len(self.keys)), len(times))

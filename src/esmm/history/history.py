@@ -118,7 +118,7 @@ class History:
         return replace(dataset, features=features._replace(history=history, levels=levels))
 
     def replayed(self, events: Events, ids: Hashes, times: Seconds, scratch: Scratch) -> Inputs:
-        """Do what `look_up` does for a log on disk, while adding `events`. It uses up the history."""
+        """Do what `look_up` does for a log on disk, while adding `events`. Use a fork for it."""
         live, count = self.started(), len(times)
         since, centring = live.stream.settled_until, live.centring
         if len(events.time):

@@ -30,8 +30,8 @@ def filter_level(
 ) -> tuple[Floats, float]:
     """Filter the periods' trials, expected positives and positives, `sums`.
 
-    Returns the log-likelihood after [3, periods]: each period's mean level, its mean given no recent
-    jump, and its variance.
+    Returns [3, periods] and the log-likelihood. The three are each period's mean level, its mean
+    given no recent jump, and its variance.
     """
     hypotheses, result, log_likelihood = np.zeros((HYPOTHESES, 4)), np.zeros((3, len(days))), 0.0
     hypotheses[0, VARIANCE], hypotheses[0, WEIGHT], hypotheses[0, JUMPED] = first_std**2, 1, -np.inf
@@ -59,7 +59,7 @@ def filter_level(
 def _move(
     hypotheses: Floats, before: float, day: float, drift: float, slant: float, level: float
 ) -> None:
-    """Let time pass. A jump replaces the least likely hypothesis, but never the best lasting one."""
+    """Let time pass. A jump replaces the least likely hypothesis, but not the best lasting one."""
     gap, weights = min(day - before, LONGEST_GAP), hypotheses[:, WEIGHT]
     chance, lasting, dropped = 1 - np.exp(-JUMPS_A_DAY * gap), -1, -1
     for index in range(HYPOTHESES):

@@ -48,7 +48,7 @@ class LiveLevel:
         expected: NDArray[np.float32],
         lags: Lags,
         *,
-        has_event_times: bool,
+        may_be_pending: bool,
     ) -> None:
         """`counts` is [rows, outcomes], and `expected` has each goal's rate given its parent."""
         goals, pieces = self.level.goals, [self.cells]
@@ -67,7 +67,7 @@ class LiveLevel:
             scale = self.level.dynamics[0].unit_weight / self.level.dynamics[goal].unit_weight
             trials, positives = (scale * counts[rows, k].astype(float) for k in (trial, goal + 1))
             sums = {TRIALS: trials, EXPECTED: trials * expected[rows, goal], POSITIVES: positives}
-            if not (goals[goal].delayed and has_event_times):
+            if not (goals[goal].delayed and may_be_pending):
                 note(goal, rows, lags.untimed if goals[goal].delayed else lags.event, sums)
                 continue
             seconds = trials * (labels.time[rows] % self.level.width)

@@ -32,7 +32,7 @@ class LabelledRows(NamedTuple):
     in_context: NDArray[np.float32]  # the same without the key ids
     new_ids: list[pa.Array]  # for each key column, the ids that its vocabulary lacks
     batch_ends: Rows | None  # as `identified` takes them
-    has_event_times: bool  # whether conversions have times of their own
+    may_be_pending: bool  # whether a click counts as a trial only as far as it has matured
 
 
 class Observed(NamedTuple):
@@ -111,11 +111,11 @@ def take_in(
             )
             since = live.stream.settled_until
             live.centring.add(piece.time, rows.hashes[chunk], rows.ids[chunk], trials, rates, since)
-            if rows.has_event_times:  # training has allowed for its rows' pending conversions
+            if history.delays:  # training has allowed for its rows' pending conversions
                 weights[was_trained[chunk]] = 0
             live.level.add(
                 piece, weights, rows.expected[chunk], live.stream.lags,
-                has_event_times=rows.has_event_times,
+                may_be_pending=rows.may_be_pending,
             )  # fmt: skip
 
     events = Events.written(pieces(), scratch)

@@ -1,8 +1,8 @@
 """All keys' counts, with the recent events that a scored row may be too early to see.
 
 Old events are *settled*: they are in the counts for good. Recent ones wait in a buffer, in the
-order in which they become visible. Reading the counts at some time first adds or takes back buffered
-events, so that exactly those visible at that time are in.
+order in which they become visible. Reading the counts at some time first adds or takes back
+buffered events, so that exactly those visible at that time are in.
 """
 
 from collections.abc import Sequence

@@ -9,23 +9,26 @@ import pyarrow.compute as pc
 
 from esmm.data.log import Log
 from esmm.data.parsing.columns import Batch
+from esmm.data.readers.frames import frame_part
 from esmm.dataset.dataset import row_hashes
 from esmm.errors import SettingsError
 from esmm.features.encoded import Encoded
 from esmm.features.encoder import Encoder
 from esmm.features.hashes import Hashes
 from esmm.features.store import ArrayFiles
+from esmm.goals import delayed_goal
 from esmm.history.history import History
-from esmm.history.observing import LabelledRows
+from esmm.history.observing import LabelledRows, has_bad_time
 from esmm.history.rows import batch_ends_of
 from esmm.impressions.funnel import Labels
+from esmm.impressions.joined import joined
 from esmm.impressions.labels import Labeller
 from esmm.kinds import Values
 from esmm.model.model import Model
 from esmm.model.new_logs import impressions_for
 from esmm.runtime.files import Scratch
 from esmm.settings import Settings
-from esmm.stages.expected import expected_rates
+from esmm.stages.expected import Expectation
 
 
 def history_of(model: Model) -> History:
@@ -73,7 +76,7 @@ def settings_for_events(model: Model, settings: Settings, log: Log) -> Settings:
     return settings.model_copy(update=inherited)
 
 
-def labelled_batch(model: Model, batch: Batch, labeller: Labeller) -> LabelledRows:
+def _labelled_batch(model: Model, batch: Batch, labeller: Labeller) -> LabelledRows:
     """Parse a batch that has been joined with the side tables."""
     encoder, history, settings = model.encoder, history_of(model), labeller.settings
     values, labels = encoder.read(batch), labeller.read(batch)
@@ -82,14 +85,12 @@ def labelled_batch(model: Model, batch: Batch, labeller: Labeller) -> LabelledRo
     # Rows that lack the model's weight column count once each.
     unit = history.level.dynamics[0].unit_weight if settings.weight else 1
     ids = key_ids(encoder, history.features.columns, values, encoded)
-    position_terms = model.weights["position_terms"]
+    expectation = Expectation(
+        model.target_statistics, model.weights["position_terms"], history.level.base_rates
+    )
     expected, in_context = (
-        expected_rates(
-            model.target_statistics, position_terms, history.level.base_rates, encoded, slice(None),
-            hidden_fields=hidden,
-        )
-        for hidden in ((), history.features.hidden_fields)
-    )  # fmt: skip
+        expectation.rates(encoded, f) for f in ((), history.features.hidden_fields)
+    )
     return LabelledRows(
         labels._replace(weight=labels.weight / np.float32(unit)),
         hashes,
@@ -98,8 +99,28 @@ def labelled_batch(model: Model, batch: Batch, labeller: Labeller) -> LabelledRo
         in_context,
         ids.unknown,
         None if settings.id else np.array([len(batch)]),
-        has_event_times=bool(settings.converted_at),
+        may_be_pending=_may_be_pending(model, settings, labels),
     )
+
+
+def labelled_events(model: Model, batch: Batch) -> LabelledRows:
+    """Parse and check a batch of live events, which changes nothing.
+
+    It has the model's columns, the time, the labels and any --id, each with a cell for every row.
+    It may have the optional columns, the weight and the conversion's time.
+    """
+    history, time = history_of(model), model.encoder.time
+    assert time is not None
+    header = Log([frame_part(pa.table(dict.fromkeys(batch.columns, pa.nulls(0))), "the events")])
+    settings = model.usual_settings.model_copy(update={"clicks": None, "conversions": None})
+    labeller = Labeller(header, settings_for_events(model, settings, header), model.goals)
+    labeller.start(time, Scratch(None), read_time=True)
+    rows = _labelled_batch(model, joined(batch, model.sides, model.encoder.roles), labeller)
+    batch[time.name].refuse(
+        has_bad_time(history, rows.labels.time), "is no time, or is decades from the model's."
+    )
+    labeller.report_missing_parents()
+    return rows
 
 
 def labelled_log(model: Model, log: Log, settings: Settings, scratch: Scratch) -> LabelledRows:
@@ -113,7 +134,7 @@ def labelled_log(model: Model, log: Log, settings: Settings, scratch: Scratch) -
     files, new_ids = ArrayFiles(scratch, len(Labels._fields) + 4), []
     impressions = impressions_for(model.encoder, model.sides, log, settings)
     for rows in impressions.map(
-        "Reading the history", lambda batch: labelled_batch(model, batch, labeller), columns
+        "Reading the history", lambda batch: _labelled_batch(model, batch, labeller), columns
     ):
         files.append([*rows.labels, rows.hashes, rows.ids, rows.expected, rows.in_context])
         new_ids.append(rows.new_ids)
@@ -124,10 +145,18 @@ def labelled_log(model: Model, log: Log, settings: Settings, scratch: Scratch) -
     *label_arrays, hashes, ids, expected, in_context = files.finish()
     labels = Labels(*label_arrays)
     ends = None if settings.id else batch_ends_of(labels.time, log.part_rows)
-    has_event_times = bool(settings.converted_at)
+    may_be_pending = _may_be_pending(model, settings, labels)
     return LabelledRows(
-        labels, hashes, ids, expected, in_context, _joined(new_ids), ends, has_event_times
+        labels, hashes, ids, expected, in_context, _joined(new_ids), ends, may_be_pending
     )
+
+
+def _may_be_pending(model: Model, settings: Settings, labels: Labels) -> bool:
+    """Rows that have conversions, and no column for their times, are taken as final."""
+    delayed = delayed_goal(model.goals)
+    if settings.converted_at or history_of(model).delays is None or delayed is None:
+        return bool(settings.converted_at)
+    return not labels.positive[:, delayed].any()
 
 
 def _joined(new_ids: list[list[pa.Array]]) -> list[pa.Array]:

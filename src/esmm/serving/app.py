@@ -15,6 +15,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.requests import ClientDisconnect
 
 from esmm.errors import DataError
+from esmm.model.history_look_up import UNLIKE_TRAINING
 from esmm.runtime import progress
 from esmm.serving import description
 from esmm.serving.data_warnings import DataWarnings
@@ -31,7 +32,6 @@ _STATUSES: dict[type, int] = {
     TooLargeError: 413,
     StorageError: 503,
 }
-_UNUSUAL_STREAM = "The recent events'"  # how the warning begins that a reply repeats
 _NO_TELEMETRY = TelemetryConfig(
     tracing=False, metrics=False, logs=False, operation_spans=False, auto_configure=False
 )
@@ -115,7 +115,7 @@ class _Routes:
 
         def warn(message: str) -> None:
             self.warnings.add(message)
-            if message.startswith(_UNUSUAL_STREAM):
+            if message.startswith(UNLIKE_TRAINING):
                 answer["warnings"] = [message]
 
         with progress.warnings_to(warn):

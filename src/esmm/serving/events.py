@@ -7,16 +7,17 @@ import pydantic_core
 from esmm.data.parsing.columns import Batch, Names
 from esmm.data.records.nested import may_be_field
 from esmm.goals import FUNNEL
-from esmm.history.observing import LabelledRows
-from esmm.model.pipeline import Pipeline
+from esmm.history.observing import LabelledRows, Observed, observe
+from esmm.model.labelled_rows import history_of, labelled_events
+from esmm.model.model import Model
 from esmm.serving.requests import MOST_BYTES, Row, TooLargeError, batch_of, column_of, flattened
 
 
 class EventReader:
     """Knows the columns that events have beside those of a scored row. The model has a history."""
 
-    def __init__(self, pipeline: Pipeline) -> None:
-        self.pipeline, self.model = pipeline, pipeline.model
+    def __init__(self, model: Model) -> None:
+        self.model = model
         settings, time = self.model.settings, self.model.encoder.time
         assert time is not None
         self.time, self.id, self.weight = time.name, settings.id, settings.weight
@@ -68,4 +69,8 @@ class EventReader:
                 is_required[name] = False
         for name, required in is_required.items():
             columns[name] = column_of(rows, name, is_required=required)
-        return self.pipeline.read_events(Batch(columns, 0, len(rows)))
+        return labelled_events(self.model, Batch(columns, 0, len(rows)))
+
+    def observe(self, events: LabelledRows) -> Observed:
+        """Add rows from `read` to the model's history. Every later score sees them."""
+        return observe(history_of(self.model), self.model.rows, events)

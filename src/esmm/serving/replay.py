@@ -97,4 +97,4 @@ class Replay:
             events, ends = reader.read(list(compress(rows, is_new))), is_new.cumsum()[ends - 1]
         self._lacking |= lacking
         # Identical rows all count within a batch, and are taken as retries across batches.
-        reader.pipeline.observe(events if reader.id else events._replace(batch_ends=ends))
+        reader.observe(events if reader.id else events._replace(batch_ends=ends))

@@ -52,7 +52,7 @@ class Served:
             raise EsmmError("A model of Ali-CCP needs its common file. Use predict, or export.")
         warm_up(model)
         self.pipeline = Pipeline(model, on_drift=logger.warning)
-        self.events = EventReader(self.pipeline) if model.history else None
+        self.events = EventReader(model) if model.history else None
         self.replay_warnings: list[str] = []  # about acknowledged events that its history lacks
 
     def score(self, rows: list[Row], context: Row) -> Scores:
@@ -112,7 +112,7 @@ class Watched:
         events = served.events.read(rows)
         history_of(served.model).started()  # so that the first copy isn't made under the lock
         self.store.append(body, last_time(events.labels.time), served.model, served.sha256)
-        return served.pipeline.observe(events)
+        return served.events.observe(events)
 
     def close(self) -> None:
         self._writer.shutdown(cancel_futures=True)

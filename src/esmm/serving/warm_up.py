@@ -34,13 +34,13 @@ def _use_history(model: Model, history: History, row: Row) -> None:
     stand_in, small = copy.copy(model), without_trained_counts(history)
     stand_in.history = replace(small, live=None, new_ids=[[] for _ in small.new_ids])
     pipeline, start, lag = Pipeline(stand_in), small.end + 1, small.trained.lags.untimed
-    reader = EventReader(pipeline)
+    reader = EventReader(stand_in)
     event = row | dict.fromkeys(reader.labels.values(), 1) | {reader.time: start}
     event |= dict.fromkeys(filter(None, [reader.id]), "1")
     # Times that go back and forth make the history take events back.
     late, early = (row | {reader.time: time} for time in (start + 2 * lag + 1, start))
     for count in 1, 2:
-        pipeline.observe(reader.read([event] * count))
+        reader.observe(reader.read([event] * count))
         for rows in [late], [late, late], [late, early]:
             _score(pipeline, rows)
 

@@ -46,7 +46,7 @@ def fit(
     settings: Settings,
     checkpoints: Checkpoints | None = None,
 ) -> Fitted:
-    """Train the model that `start` makes, once for each strength of the method, and keep the best."""
+    """Train the model that `start` makes for each strength of the method, and keep the best."""
     cells = dataset.features.codes.size + dataset.features.numbers.size
     members = settings.members or (
         1 if len(dataset) > LARGE_ROWS or cells > LARGE_CELLS else MEMBERS

@@ -125,7 +125,7 @@ def _buffers(text: pa.Array) -> tuple[Offsets, Bytes]:
 
 @inlined
 def _fnv(data: Bytes, start: int, end: int, salt: int) -> np.uint64:
-    """Hash with FNV-1a. The arithmetic is unsigned, since Numba leaves signed overflow undefined."""
+    """Hash with FNV-1a, in unsigned arithmetic: Numba leaves signed overflow undefined."""
     state = np.uint64(salt)
     for position in range(start, end):
         state = (state ^ np.uint64(data[position])) * np.uint64(0x100000001B3)

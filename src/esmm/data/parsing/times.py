@@ -88,11 +88,15 @@ def last_time(times: Seconds) -> float:
     sample = times[:: len(times) // _SAMPLE_ROWS + 1]
     if np.isnan(sample).all():
         return -np.inf
-    # Many rows may be wrong by months or years, as when one source has a wrong clock.
+    # The further off they are, the more rows may be strays, as when one source has a wrong clock.
     sample = np.sort(sample[~np.isnan(sample)])
-    start, most = sample[len(sample) // 100], len(sample) * 3 // 4
-    is_far = np.diff(sample[most:], append=np.inf) > max(30 * DAY, sample[most] - start)
-    sample = sample[: most + int(is_far.argmax()) + 1]
+    for share, least_gap in (0.25, 30 * DAY), (0.05, 2 * DAY):
+        start, most = (
+            sample[len(sample) // 100],
+            int((len(sample) - 1) * (1 - share)) + (len(sample) > 1),
+        )
+        is_far = np.diff(sample[most:], append=np.inf) > max(least_gap, sample[most] - start)
+        sample = sample[: most + int(is_far.argmax()) + 1]
     start, near_end = np.quantile(sample, [0.01, 0.99], method="lower")
     chunks = (
         times[offset : offset + _SAMPLE_ROWS] for offset in range(0, len(times), _SAMPLE_ROWS)

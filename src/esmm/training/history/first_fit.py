@@ -1,6 +1,5 @@
 """A new model's level and history."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -22,16 +21,17 @@ from esmm.history.stream import Stream
 from esmm.runtime import progress
 from esmm.runtime.files import Scratch
 from esmm.settings import Settings
-from esmm.stages.expected import expected_rates
-from esmm.training.history.inputs import events_of, key_ids_of, with_history
+from esmm.stages.expected import Expectation
+from esmm.training.history.inputs import TrainingLog, with_history
 from esmm.training.history.keys import chosen_keys, hideable_fields
 from esmm.training.history.levels import all_outcomes, new_level, with_levels, with_rows
 from esmm.training.history.linear import fit_coefficients
 from esmm.training.preparation import Prepared
 from esmm.training.statistics import Statistics
-from esmm.training.statistics.tasks import tasks_of
+from esmm.training.statistics.tasks import Task, tasks_of
 
 FIRST_LEVEL_STD = 0.2
+SHORTEST_SPAN = 60  # seconds
 DOWN_SAMPLED = 1.2  # an unclicked row's mean weight over a clicked one's
 
 
@@ -44,64 +44,65 @@ def with_level_and_history(
         return prepared
     tasks, (end, span) = tasks_of(dataset), end_and_span(dataset.labels.time)
     tables, position_terms = statistics[:2] if statistics else (None, np.empty(0, np.float32))
-    rates = partial(expected_rates, tables, position_terms, [task.base_rate for task in tasks])
-    expected = written(
-        (rates(dataset.features, c, dataset.folds) for c in chunks(len(dataset))), scratch
-    )
-    time = encoder.time
-    has_times = time is not None and (has_history or not time.relative)
+    expectation = Expectation(tables, position_terms, [t.base_rate for t in tasks], dataset.folds)
+    expected = expectation.rates(dataset.features, scratch=scratch)
+    has_times = encoder.time is not None and (has_history or not encoder.time.relative)
     width = Level.width_for(span) if has_times else DAY
     level = new_level(tasks, expected, width, prepared.pending * has_times, FIRST_LEVEL_STD)
     level = replace(level, has_times=has_times, tested_until=int(end // width) if has_times else 0)
     level = with_rows(level, dataset, expected, all_outcomes(dataset))
-    dataset = with_levels(dataset, level, scratch)
+    prepared = replace(prepared, dataset=with_levels(dataset, level, scratch), level=level)
     if not has_history:
-        return replace(prepared, dataset=dataset, level=level)
+        return prepared
+    return _with_history(prepared, level, tasks, expectation, expected, settings, scratch)
 
-    tasks, is_down_sampled = (
-        [replace(task, dataset=dataset) for task in tasks],
-        _is_down_sampled(dataset),
+
+def _with_history(
+    prepared: Prepared,
+    level: Level,
+    tasks: list[Task],
+    expectation: Expectation,
+    expected: NDArray[np.float32],
+    settings: Settings,
+    scratch: Scratch,
+) -> Prepared:
+    encoder, dataset, from_leader = (
+        prepared.encoder,
+        prepared.dataset,
+        current_process_group().from_leader,
     )
+    (end, span), funnel = end_and_span(dataset.labels.time), dataset.funnel
     spec = HistoryFeatures(
         columns=[],
         keys=[],
         trials=trials_of(dataset.goals).tolist(),
         start=end - span,
-        span=max(span, 60),
-        ctr=dataset.funnel.ctr,
-        daily_trials=[dataset.funnel.eligible(task.index) * DAY / max(span, 60) for task in tasks],
+        span=(span := max(span, SHORTEST_SPAN)),
+        ctr=funnel.ctr,
+        is_down_sampled=_is_down_sampled(dataset),
+        daily_trials=[funnel.eligible(task.index) * DAY / span for task in tasks],
     )
-
-    def in_context_of(hidden: Sequence[int]) -> NDArray[np.float32]:
-        pieces = (rates(dataset.features, c, dataset.folds, hidden) for c in chunks(len(dataset)))
-        return written(pieces, scratch)
-
-    candidates = hideable_fields(encoder)
-    in_context = in_context_of(candidates)
-    choose = partial(chosen_keys, spec, encoder, tasks, in_context, end, settings)
-    spec = current_process_group().from_leader(partial(choose, is_down_sampled=is_down_sampled))
+    tasks, candidates = [replace(task, dataset=dataset) for task in tasks], hideable_fields(encoder)
+    in_context = expectation.rates(dataset.features, candidates, scratch)
+    spec = from_leader(partial(chosen_keys, spec, encoder, tasks, in_context, end, settings))
     if spec.hidden_fields != candidates:
-        in_context = in_context_of(spec.hidden_fields)
-    _report(spec, dataset, settings, is_down_sampled=is_down_sampled)
+        in_context = expectation.rates(dataset.features, spec.hidden_fields, scratch)
+    _report(spec, dataset, settings)
 
     sizes = [encoder.singles[encoder.id_columns[name]].size for name in spec.columns]
     stream = Stream(spec.keys, spec.outcomes, sizes, Lags(*settings.lag_seconds))
-    history = History(spec, level, stream, dataset.delays, [[] for _ in spec.columns])
-    ids = key_ids_of(dataset, encoder, spec.columns, scratch)
-    events = events_of(
-        dataset, ids, in_context, lambda rows: outcomes_of(dataset.labels.take(rows)), tasks[0].unit_weight,
-        end, scratch,
-    )  # fmt: skip
     history, with_features = with_history(
-        history, stream, events, end, dataset, ids, settings.seed, scratch,
-        is_down_sampled=is_down_sampled,
-    )  # fmt: skip
-    tasks = [replace(task, dataset=with_features) for task in tasks]
-    coefficients = current_process_group().from_leader(
-        partial(fit_coefficients, spec, tasks, expected, in_context)
+        History(spec, level, stream, dataset.delays, [[] for _ in spec.columns]),
+        TrainingLog(dataset, encoder, in_context, end),
+        lambda rows: outcomes_of(dataset.labels.take(rows)),
+        dataset,
+        settings,
+        scratch,
     )
+    tasks = [replace(task, dataset=with_features) for task in tasks]
+    coefficients = from_leader(partial(fit_coefficients, spec, tasks, expected, in_context))
     history.features = history.features.replaced(coefficients=coefficients)
-    return replace(prepared, dataset=with_features, level=level, history=history)
+    return replace(prepared, dataset=with_features, history=history)
 
 
 def as_scored(held_out: Dataset, prepared: Prepared, scratch: Scratch) -> Dataset:
@@ -123,16 +124,14 @@ def _is_down_sampled(dataset: Dataset) -> bool:
     return unclicked > DOWN_SAMPLED * funnel.click_weight / funnel.clicks
 
 
-def _report(
-    spec: HistoryFeatures, dataset: Dataset, settings: Settings, *, is_down_sampled: bool
-) -> None:
+def _report(spec: HistoryFeatures, dataset: Dataset, settings: Settings) -> None:
     progress.notice(f"History is kept of: {', '.join(spec.names) or 'the overall rates alone'}.")
     if dataset.delays is None and settings.conversion_lag is None:
         progress.notice(
             f"Conversions have no times, so the history takes each as known {settings.lag} after "
             "its impression. If they take longer, give --converted-at or --conversion-lag."
         )
-    if is_down_sampled:
+    if spec.is_down_sampled:
         progress.notice(
             "The log is down-sampled, so the history gives only rates. Counts and the times since "
             "an id was seen would give the clicks away."

@@ -4,8 +4,9 @@ A scored row's history may be seconds or weeks old. So each training row reads t
 random time before its own, and the network takes that history's age as an input.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,15 +15,14 @@ from esmm.data.parsing.times import DAY, Seconds
 from esmm.dataset.dataset import Dataset
 from esmm.features.encoded import chunks, sampling_rng
 from esmm.features.encoder import Encoder
-from esmm.features.hashes import Hashes
 from esmm.features.store import writable, written
-from esmm.history.events import Events
+from esmm.history.events import Events, Lags
 from esmm.history.features import OUTDATED, WITHOUT_HISTORY, HistoryFeatures
 from esmm.history.history import History
 from esmm.history.replay import ROWS_AT_ONCE, Queries, replay
-from esmm.history.stream import Stream
 from esmm.runtime import progress
 from esmm.runtime.files import Scratch
+from esmm.settings import Settings
 
 # The shares of rows whose history is fresh, up to a day old, and up to half the log's span old.
 # The others have none, as rows from the past don't.
@@ -41,54 +41,52 @@ def reading_times(times: Seconds, oldest: float, rng: np.random.Generator) -> Se
     return np.asarray(np.fmax(times - longest * (1 - rng.random(len(times))), -np.inf))
 
 
-def events_of(
-    dataset: Dataset,
-    ids: Hashes,
-    in_context: NDArray[np.float32],
-    outcomes: Outcomes,
-    unit: float,
-    end: float,
-    scratch: Scratch,
-) -> Events:
-    """The events of the rows up to the time `end`. Later ones have stray times."""
+class TrainingLog(NamedTuple):
+    """What a log's events are made of."""
 
-    def pieces() -> Iterator[Events]:
-        for chunk in chunks(len(dataset)):
-            labels = dataset.labels.take(chunk)
-            weights = labels.weight / np.float32(unit) * (labels.time <= end)
-            yield Events.of(
-                dataset.goals,
-                labels,
-                weights[:, None] * outcomes(chunk),
-                in_context[chunk],
-                ids[chunk],
+    dataset: Dataset
+    encoder: Encoder
+    in_context: NDArray[np.float32]  # [rows, goals], the expected rates with the ids hidden
+    end: float  # later rows have stray times
+
+    def events(self, history: History, outcomes: Outcomes, scratch: Scratch) -> Events:
+        dataset, unit = self.dataset, np.float32(history.level.dynamics[0].unit_weight)
+
+        def of_rows(rows: slice) -> Events:
+            labels = dataset.labels.take(rows)
+            weights = (labels.weight / unit * (labels.time <= self.end))[:, None] * outcomes(rows)
+            ids = self.encoder.known_id_hashes(
+                history.features.columns, dataset.features.codes[rows]
             )
+            return Events.of(dataset.goals, labels, weights, self.in_context[rows], ids)
 
-    return Events.written(pieces(), scratch)
-
-
-def key_ids_of(dataset: Dataset, encoder: Encoder, columns: list[str], scratch: Scratch) -> Hashes:
-    codes = dataset.features.codes
-    return written(
-        (encoder.known_id_hashes(columns, codes[c]) for c in chunks(len(codes))), scratch
-    )
+        return Events.written(map(of_rows, chunks(len(dataset))), scratch)
 
 
 def with_history(
     history: History,
-    stream: Stream,
-    events: Events,
-    end: float,
+    log: TrainingLog,
+    outcomes: Outcomes,
     dataset: Dataset,
-    ids: Hashes,
-    seed: int,
+    settings: Settings,
     scratch: Scratch,
-    *,
-    is_down_sampled: bool = False,
 ) -> tuple[History, Dataset]:
-    """Add `events` to `stream` for good, and give the rows of `dataset` their history features."""
-    spec, times, since = history.features, dataset.labels.time, stream.settled_until
-    rng, step = sampling_rng(seed), len(dataset) // SAMPLE_ROWS + 1
+    """Return `history` with the log's `outcomes` added, and `dataset` with its history features."""
+    spec, times, since, end = history.features, dataset.labels.time, history.end, log.end
+    stream, events = (
+        history.trained.copy(Lags(*settings.lag_seconds)),
+        log.events(history, outcomes, scratch),
+    )
+    codes = dataset.features.codes
+    ids = written(
+        (log.encoder.known_id_hashes(spec.columns, codes[c]) for c in chunks(len(codes))), scratch
+    )
+    if strays := sum(np.count_nonzero(times[c] > end) for c in chunks(len(times))):
+        progress.notice(
+            f"{strays:,} rows are dated far beyond the others. They are trained on, and left out "
+            "of the history."
+        )
+    rng, step = sampling_rng(settings.seed), len(dataset) // SAMPLE_ROWS + 1
     read_at = written(
         (reading_times(times[c], spec.span / 2, rng) for c in chunks(len(times))), scratch
     )
@@ -113,9 +111,7 @@ def with_history(
     stream.close(end)
     changes: dict[str, object] = {"volumes": _volumes(np.concatenate(volumes), spec)}
     if is_first := not spec.scaling:
-        changes["scaling"] = _scaling(
-            features[::step].astype(np.float32), spec, is_down_sampled
-        ).tolist()
+        changes["scaling"] = _scaling(features[::step].astype(np.float32), spec).tolist()
     spec = spec.replaced(**changes)
     for chunk in chunks(len(dataset), ROWS_AT_ONCE) if is_first else ():
         features[chunk] = spec.scaled(features[chunk].astype(np.float32))
@@ -129,13 +125,11 @@ def _volumes(seen: NDArray[np.float64], spec: HistoryFeatures) -> tuple[float, f
     return (min(low, spec.volumes[0]) if spec.scaling else low), max(high, spec.volumes[1])
 
 
-def _scaling(
-    sample: NDArray[np.float32], spec: HistoryFeatures, is_down_sampled: bool
-) -> NDArray[np.float64]:
+def _scaling(sample: NDArray[np.float32], spec: HistoryFeatures) -> NDArray[np.float64]:
     if not len(sample := sample[sample[:, WITHOUT_HISTORY] == 0]):
         return np.zeros((spec.width, 4))
     factors = 1 / np.maximum(sample.std(axis=0), LEAST_SPREAD)
-    if is_down_sampled:
+    if spec.is_down_sampled:
         factors *= spec.survives_sampling()
     scaling = np.stack([sample.min(axis=0), sample.max(axis=0), sample.mean(axis=0), factors], 1)
     scaling[OUTDATED] = 0, 1, 0, 1

@@ -1,4 +1,4 @@
-"""Choosing the history's keys, by how much of the additive model's residuals their features explain.
+"""Choosing the history's keys, by how well their features explain the additive model's residuals.
 
 Each candidate's features are made for a sample of the latest rows. Forward selection then adds the
 key with the highest score statistic, given the keys that it already has.
@@ -42,8 +42,9 @@ def named_keys(settings: Settings, encoder: Encoder) -> list[NamedKey]:
         for name in key:
             if not columns.find(name):
                 raise SettingsError(
-                    f"--history-key names {name!r}, which is not a feature with one id in each row. "
-                    f"Take a number as ids with --categorical. {suggest_names(name, columns.exact)}"
+                    f"--history-key names {name!r}, which is not a feature with one id in each "
+                    "row. Take a number as ids with --categorical. "
+                    + suggest_names(name, columns.exact)
                 )
         keys.append(tuple(sorted({columns.find(name) or name for name in key})))
     return list(dict.fromkeys(filter(None, keys)))
@@ -62,8 +63,6 @@ def chosen_keys(
     expected: NDArray[np.float32],
     end: float,
     settings: Settings,
-    *,
-    is_down_sampled: bool,
 ) -> HistoryFeatures:
     """Return `spec` with its keys. `expected` are the rates without the `hideable_fields`."""
     columns, hideable = _candidate_columns(encoder), hideable_fields(encoder)
@@ -74,7 +73,7 @@ def chosen_keys(
     pairs = [
         tuple(sorted(pair))
         for pair in combinations(columns, 2)
-        if pair[0] in columns[:PAIRED_COLUMNS] and not is_down_sampled
+        if pair[0] in columns[:PAIRED_COLUMNS] and not spec.is_down_sampled
     ]
     candidates = list(dict.fromkeys([*kept, *((name,) for name in columns), *pairs]))
     if len(candidates) == len(kept):
@@ -87,7 +86,7 @@ def chosen_keys(
     ]
     rows = np.unique(np.concatenate(samples))
     features = _features(spec, encoder, tasks, expected, latest, rows, Lags(*settings.lag_seconds))
-    if is_down_sampled:
+    if spec.is_down_sampled:
         features *= spec.survives_sampling()
     systems = [
         _normal_equations(features[rows.searchsorted(sample)], task, sample, expected)

@@ -74,9 +74,9 @@ def with_rows(level: Level, dataset: Dataset, expected: Floats, count: Counter) 
     if level.is_held_up:
         progress.warn(
             "Recent clicks convert less, and the click rate has not fallen with them. Their "
-            "conversions are probably still pending, so pCVR keeps its earlier level until the fall "
-            "has outlasted --window. Give the conversions' times with --converted-at. If they come "
-            "at once and the fall is real, train with --conversion-lag 5m."
+            "conversions are probably still pending, so pCVR keeps its earlier level until the "
+            "fall has outlasted --window. Give the conversions' times with --converted-at. If they "
+            "come at once and the fall is real, say so with --conversion-lag 5m."
         )
     return level
 

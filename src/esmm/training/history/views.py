@@ -44,7 +44,7 @@ def calibrated_views(
         _, weight, maturity = task.trials(rows)
         if not (weights := weight * maturity).any():
             continue
-        # With no history, the offsets are the additive model's logits, which the level has calibrated.
+        # With no history, the offsets are the additive model's, which the level has calibrated.
         additive = _offsets(HeldOut.of(trainable, everything, rows, history="absent"), goal)
         wanted = additive
         if trainable.architecture.statistics is None:

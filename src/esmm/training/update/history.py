@@ -2,27 +2,25 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
 from esmm.data.parsing.times import DAY
 from esmm.dataset.dataset import Dataset
-from esmm.features.encoded import chunks
 from esmm.features.hashes import Hashes
-from esmm.features.store import writable, written
-from esmm.history.events import Lags
+from esmm.features.store import writable
 from esmm.history.history import History
 from esmm.history.level import Level
+from esmm.history.live import Live
 from esmm.history.replay import by_visibility
 from esmm.history.rows import as_flags, identified
 from esmm.model.learned import Learned
 from esmm.model.model import Model
 from esmm.runtime.files import Scratch
 from esmm.settings import Settings
-from esmm.stages.expected import expected_rates
-from esmm.training.history.inputs import events_of, key_ids_of, with_history
+from esmm.stages.expected import Expectation
+from esmm.training.history.inputs import TrainingLog, with_history
 from esmm.training.history.levels import new_level, with_levels, with_rows
 from esmm.training.statistics.tasks import Task, tasks_of
 from esmm.training.update.checks import SAMPLE_ROWS, mean_prediction
@@ -49,52 +47,38 @@ def continued(
     if old.history is None:
         return level, None, dataset
 
-    whole, columns, lags = (
-        additions.dataset,
-        old.history.features.columns,
-        Lags(*settings.lag_seconds),
+    whole, hidden_fields = additions.dataset, old.history.features.hidden_fields
+    in_context = _expectation(old, grown, level.base_rates).rates(
+        whole.features, hidden_fields, scratch
     )
-    end, ids = learned.ends[-1], key_ids_of(whole, grown.encoder, columns, scratch)
-    in_context = _expected(
-        old, grown, whole, level.base_rates, scratch, old.history.features.hidden_fields
-    )
-    events = partial(
-        events_of,
-        whole,
-        ids,
-        in_context,
-        unit=level.dynamics[0].unit_weight,
-        end=end,
-        scratch=scratch,
-    )
-    history = replace(old.history, level=level, delays=whole.delays, live=None)
-    history, dataset = with_history(
-        replace(history, new_ids=list(map(list, history.new_ids))),
-        old.history.trained.copy(lags),
-        events(additions.outcomes),
-        end,
-        dataset,
-        key_ids_of(dataset, grown.encoder, columns, scratch),
-        settings.seed,
-        scratch,
-    )
+    log = TrainingLog(whole, grown.encoder, in_context, learned.ends[-1])
+    new_ids = list(map(list, old.history.new_ids))
+    history = replace(old.history, level=level, delays=whole.delays, new_ids=new_ids, live=None)
+    history, dataset = with_history(history, log, additions.outcomes, dataset, settings, scratch)
     if old.history.live or old.history.observed.segments:
-        live = old.history.forked(lags).started()
-        # The new model keeps what the old one has observed, and counts none of it twice.
-        unobserved = writable((len(whole),), np.uint16, scratch)
-        batch_ends = additions.recognised.batch_ends
-        for identities, _, rows in identified(hashes, whole.labels, batch_ends, scratch):
-            observed = live.rows.outcomes(identities)
-            unobserved[rows] = additions.recognised.new_outcomes[rows] & ~observed
-        added = events(lambda rows: as_flags(unobserved[rows], len(whole.goals) + 1))
-        for piece in by_visibility(added, stream := live.stream, scratch):
-            live.add(piece)
-        stream.close(max(end, stream.clock, old.history.end))
-        history = replace(history, trained=stream, observed=live.rows)
+        observed = old.history.forked(history.trained.lags)
+        live = _with_log(observed, log, hashes, additions, scratch)
+        history = replace(history, trained=live.stream, observed=live.rows)
     if len(learned.ends) > settings.forget_after + 1:
         for table in history.trained.tables[1:]:
             table.keep_since(learned.ends[-settings.forget_after - 2])
     return level, history, dataset
+
+
+def _with_log(
+    observed: History, log: TrainingLog, hashes: Hashes, additions: Additions, scratch: Scratch
+) -> Live:
+    """Add the rows that the old model had not observed to those that it had, and settle them."""
+    live, (dataset, recognised) = observed.started(), (log.dataset, additions.recognised)
+    unobserved = writable((len(dataset),), np.uint16, scratch)
+    for identities, _, rows in identified(hashes, dataset.labels, recognised.batch_ends, scratch):
+        unobserved[rows] = recognised.new_outcomes[rows] & ~live.rows.outcomes(identities)
+    outcomes = observed.features.outcomes
+    events = log.events(observed, lambda rows: as_flags(unobserved[rows], outcomes), scratch)
+    for piece in by_visibility(events, live.stream, scratch):
+        live.add(piece)
+    live.stream.close(max(log.end, live.stream.clock, observed.end))
+    return live
 
 
 def _continued_level(
@@ -103,7 +87,7 @@ def _continued_level(
     whole, level = additions.dataset, old.level
     tasks = [] if level else tasks_of(whole)
     base_rates = level.base_rates if level else [mean_prediction(grown, task) for task in tasks]
-    expected = _expected(old, grown, whole, base_rates, scratch)
+    expected = _expectation(old, grown, base_rates).rates(whole.features, scratch=scratch)
     if level is None:
         has_times = old.encoder.time is not None and not old.encoder.time.relative
         may_be_pending = has_times and whole.delays is None
@@ -120,20 +104,9 @@ def _continued_level(
     return with_rows(level, whole, expected, additions.counts)
 
 
-def _expected(
-    old: Model,
-    grown: Model,
-    dataset: Dataset,
-    base_rates: Sequence[float],
-    scratch: Scratch,
-    hidden_fields: Sequence[int] = (),
-) -> NDArray[np.float32]:
-    """The old additive model's rates, which have not seen these rows' labels."""
-    rates = partial(
-        expected_rates, grown.target_statistics, old.weights["position_terms"], base_rates
-    )
-    pieces = (rates(dataset.features, chunk, None, hidden_fields) for chunk in chunks(len(dataset)))
-    return written(pieces, scratch)
+def _expectation(old: Model, grown: Model, base_rates: Sequence[float]) -> Expectation:
+    """That of the old additive model, which has not seen the new rows' labels."""
+    return Expectation(grown.target_statistics, old.weights["position_terms"], base_rates)
 
 
 def _mean(task: Task, rates: NDArray[np.float32], default: float) -> float:

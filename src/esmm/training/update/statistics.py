@@ -18,7 +18,8 @@ from esmm.training.update.growth import grown_terms
 
 KEPT = 0.99  # the share of each coefficient's precision that an update keeps
 SAMPLE_ROWS = 10_000
-LEVEL_VARIANCE = 0.02  # of the error in the new rows' level
+# The intercept's variance is large, so that the coefficients get none of the new rows' mean change.
+LEVEL_VARIANCE = 0.5
 
 Floats = NDArray[np.float32]
 

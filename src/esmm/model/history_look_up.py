@@ -1,0 +1,138 @@
+"""Giving scored rows their history: the model's own, or one with the events of --history."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from esmm.data.log import Log
+from esmm.data.parsing.columns import Batch
+from esmm.data.parsing.times import Seconds
+from esmm.features.encoded import Encoded
+from esmm.features.encoder import Encoder
+from esmm.features.hashes import Hashes
+from esmm.features.joined_batches import EncodedBatch
+from esmm.features.store import ArrayFiles
+from esmm.history.events import Lags
+from esmm.history.history import History, Inputs
+from esmm.history.observing import report_observed, take_in
+from esmm.impressions.joined import Impressions
+from esmm.kinds import Role, Values, kind_of
+from esmm.model.labelled_rows import key_ids, labelled_log, settings_for_events
+from esmm.model.model import Model
+from esmm.runtime import progress
+from esmm.runtime.files import Scratch
+from esmm.settings import Settings
+
+UNLIKE_TRAINING = "The recent events' volume or click rate is far from the training log's"
+
+
+class RowCounts(NamedTuple):
+    """How many rows were scored, and how many of them the history could not serve in full."""
+
+    rows: int = 0
+    past: int = 0
+    unlike_training: int = 0
+
+    def plus(self, other: "RowCounts") -> "RowCounts":
+        return RowCounts._make(map(sum, zip(self, other, strict=True)))
+
+    def report(self) -> None:
+        if self.past:
+            progress.notice(
+                f"{self.past:,} of {self.rows:,} rows are no later than the model's history, or "
+                "have no time. They are scored from lasting effects, without recency features."
+            )
+        if self.unlike_training:
+            progress.warn(
+                f"{UNLIKE_TRAINING}, so {self.unlike_training:,} of {self.rows:,} rows are scored "
+                "as if no event had come since training. The history needs every impression, "
+                "clicked or not. If the traffic has truly changed, update the model with --init."
+            )
+
+
+class HistoryLookUp(NamedTuple):
+    model: Model
+    history: History | None
+    replayed: Inputs | None = None  # under --history, the inputs of all the log's rows
+
+    @classmethod
+    def for_log(
+        cls, model: Model, impressions: Impressions, settings: Settings, scratch: Scratch
+    ) -> "HistoryLookUp":
+        history, lags = model.history, Lags(*settings.lag_seconds)
+        if history and settings.history is not None:
+            return cls(
+                model, None, _replayed(model, history.forked(lags), impressions, settings, scratch)
+            )
+        if history and history.live and history.live.stream.lags != lags:
+            return cls(model, history.forked(lags))
+        return cls(model, history)
+
+    @property
+    def columns(self) -> list[str]:
+        """The columns that it reads if the log has them, beside the features."""
+        return [_time_role(self.model).name] if self.history else []
+
+    @property
+    def replayed_counts(self) -> RowCounts:
+        return RowCounts(0, *self.replayed[2:]) if self.replayed else RowCounts()
+
+    def add_to(self, batch: Batch, parsed: EncodedBatch) -> tuple[Encoded, RowCounts]:
+        encoder, encoded, history = self.model.encoder, parsed.encoded, self.history
+        if self.replayed:
+            rows = slice(batch.start, batch.start + batch.rows)
+            features, levels = self.replayed.features[rows], self.replayed.levels[rows]
+            return encoded._replace(history=features, levels=levels), RowCounts(batch.rows)
+        if history is None:
+            return encoded, RowCounts(batch.rows)
+        if history.has_new_ids:
+            ids = key_ids(encoder, history.features.columns, parsed.values, encoded).hashes
+        else:
+            ids = encoder.known_id_hashes(history.features.columns, encoded.codes)
+        inputs = history.look_up(ids, _times(_time_role(self.model), batch, parsed.values))
+        counts = RowCounts(batch.rows, inputs.past, inputs.unlike_training)
+        return encoded._replace(history=inputs.features, levels=inputs.levels), counts
+
+
+def _replayed(
+    model: Model, history: History, scored: Impressions, settings: Settings, scratch: Scratch
+) -> Inputs | None:
+    """Add the events of --history, and look up every scored row on the way."""
+    encoder, time, columns = model.encoder, _time_role(model), history.features.columns
+    scored.log.require(time.name, "With --history, each scored row needs its time. ")
+    log = Log.open(settings.history, settings)
+    rows = labelled_log(model, log, settings_for_events(model, settings, log), scratch)
+    events, observed = take_in(history, model.rows, rows, scratch)
+    report_observed(observed, log.name)
+
+    # Only the key columns and the time are read in this pass.
+    keys = Encoder([encoder.singles[encoder.id_columns[name]] for name in columns], [], time, None)
+
+    def query(batch: Batch) -> tuple[Hashes, Seconds]:
+        values = keys.read(batch)
+        ids = key_ids(keys, columns, values, keys.encode(batch, {}, values))
+        return ids.hashes, _times(time, batch, values)
+
+    files, impressions = (
+        ArrayFiles(scratch, 2),
+        Impressions(scored.log, scored.sides, keys.roles, True),
+    )
+    for arrays in impressions.map("Reading the keys", query, [time.name]):
+        files.append(arrays)
+    if not scored.log.rows:
+        return None
+    ids, times = files.finish()
+    return history.replayed(events, ids, times, scratch)
+
+
+def _time_role(model: Model) -> Role:
+    assert model.encoder.time is not None
+    return model.encoder.time
+
+
+def _times(role: Role, batch: Batch, values: Mapping[str, Values]) -> Seconds:
+    times = values[role.name].times if role.name in values else None
+    if times is None and role.name in batch.columns:
+        times = kind_of(role).times(batch[role.name], role)
+    return np.full(batch.rows, np.nan if times is None else times)  # one cell may be for all rows
