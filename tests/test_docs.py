@@ -14,6 +14,7 @@ PAGES = [
     "methods",
     "evaluation",
     "production",
+    "history",
     "workers",
     "columns",
     "model",
