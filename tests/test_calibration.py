@@ -201,6 +201,7 @@ def test_weekdays_that_a_short_down_sampled_log_lacks(capsys):
         later.pctr.mean(), rel=0.06
     )
     assert "Warning" not in capsys.readouterr().err
+    assert abs(model._model.level.final[0]) < 0.2  # so the additive model has the rate right too
 
     # A log that is not down-sampled is recognised as such, unless the call says otherwise.
     assert model.evaluate(later) == model.evaluate(later, unclicked_kept=1)

@@ -73,7 +73,7 @@ def test_newton_steps_reach_the_penalised_regression():
     positive = rng.random(len(x)) < 1 / (1 + np.exp(1 - x / 2 - rng.normal(size=40)[codes] / 2))
     weight = rng.integers(1, 3, len(x)).astype(float)
     rates, coefficients, slope = (
-        RowRates(Trials(positive * 1.0, weight, np.ones(len(x))), 0.5),
+        RowRates(Trials(positive * 1.0, weight, np.ones(len(x))), 1),
         np.zeros(40),
         np.zeros(2),
     )

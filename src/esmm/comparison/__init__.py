@@ -155,17 +155,7 @@ def _runs(
     statistics = fit_statistics(prepared.encoder, prepared.dataset, shared)
     prepared = with_level_and_history(prepared, statistics, shared, scratch)
     dataset, start = prepared.dataset, partial(untrained, prepared, statistics)
-    valid, tested = (
-        valid and as_scored(valid, prepared, scratch),
-        as_scored(tested, prepared, scratch),
-    )
-    # The test rows are scored in their logged slots and then, if slots matter, in the first.
-    in_each_slot = [tested.features]
-    if slot == "logged":
-        assert prepared.encoder.position is not None
-        in_each_slot.append(
-            at_first_slot(prepared.encoder, tested.features, prepared.encoder.position)
-        )
+    valid = valid and as_scored(valid, prepared, scratch)
 
     def predicted_rates(name: str, settings: Settings, repeat: int) -> NDArray[np.float32]:
         """Train a model, and return its rates for the test rows, [slots, goals, rows]."""
@@ -173,9 +163,13 @@ def _runs(
         with progress.shown(False):
             seeded = settings.model_copy(update={"seed": settings.seed + repeat})
             model = fit(start, dataset, valid, seeded).model
-            return np.array(
-                [model.score(features)[: len(model.goals)] for features in in_each_slot]
-            )
+        # The test rows are scored in their logged slots and then, if slots matter, in the first.
+        features = as_scored(tested, replace(prepared, history=model.history), scratch).features
+        in_each_slot = [features]
+        if slot == "logged":
+            assert model.encoder.position is not None
+            in_each_slot.append(at_first_slot(model.encoder, features, model.encoder.position))
+        return np.array([model.score(each)[: len(model.goals)] for each in in_each_slot])
 
     runs: dict[str, list[Evaluation]] = {name: [] for name in candidates}
     base, click = shared.model_copy(update={"method": "base"}), tested.goals.index(CLICK)

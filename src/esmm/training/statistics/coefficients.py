@@ -67,7 +67,8 @@ def fit_coefficients(
         for batch in progress.track("Fitting the additive model", batches, len(all_rows)):
             rows = shared.share_of(task.eligible(batch))
             columns = design.columns(task, rows)
-            _update(posteriors, starts, *columns, dataset.folds[rows], *task.trials(rows))
+            trials = task.trials_as_sampled(rows)
+            _update(posteriors, starts, *columns, dataset.folds[rows], *trials, task.negatives_kept)
         shared.merge()
         if task.index in parents:
             parent_means[task.index] = posteriors[:, 0].copy()
@@ -132,6 +133,7 @@ def _update(
     positive: NDArray[np.float64],
     weight: NDArray[np.float64],
     maturity: NDArray[np.float64],
+    negatives_kept: float,
 ) -> None:
     """Update every table but that of the row's own fold, in SIMD. Code 0 keeps its prior."""
     scales = np.ones(len(starts), np.float32)
@@ -146,7 +148,7 @@ def _update(
             entry, scale = start + codes[row, column], scales[column]
             mean = mean + load(FOLD_TABLES, posteriors, entry, 0, 0) * scale
             variance = variance + load(FOLD_TABLES, posteriors, entry, 1, 0) * (scale * scale)
-        rate = 1 / (1 + quick_exp((0 - mean) / sqrt(1 + np.pi / 8 * variance)))
+        rate = 1 / (1 + negatives_kept * quick_exp((0 - mean) / sqrt(1 + np.pi / 8 * variance)))
         weights = weight[row] * load(FOLD_TABLES, _OTHER_TABLES, folds[row], 0)
         slope, information = slope_and_information(rate, positive[row], weights, maturity[row])
         damping = 1 / (1 + information * variance)

@@ -22,9 +22,8 @@ Floats = NDArray[np.float32]
 class RowRates:
     """Each row's label, weight and maturity, and its odds under the current coefficients."""
 
-    def __init__(self, trials: Trials, rate: float) -> None:
-        odds = np.full_like(trials.positive, rate / (1 - rate))
-        self.rows = np.array([*trials, odds], np.float32)
+    def __init__(self, trials: Trials, odds: float) -> None:
+        self.rows = np.array([*trials, np.full_like(trials.positive, odds)], np.float32)
         parts = min(threads(), len(trials.positive) // WORTH_A_THREAD + 1)
         self.ends = np.linspace(0, len(trials.positive), parts + 1).astype(np.int64)
 

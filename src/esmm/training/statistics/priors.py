@@ -79,7 +79,8 @@ class _Fit:
         for chunk in chunks(len(rows), 1 << 14):
             codes, covariates = design.columns(task, rows[chunk])
             self.codes[:, chunk], self.covariates[:, chunk] = codes.T, covariates.T
-        self.rates = RowRates(task.trials(rows), task.base_rate)
+        odds = task.base_rate / (1 - task.base_rate) / task.negatives_kept
+        self.rates = RowRates(task.trials_as_sampled(rows), odds)
         self.coefficients = [np.zeros(size) for size in sizes]
         self.prior = Prior(np.full(len(sizes), FIRST_VARIANCE), np.zeros(len(sizes)))
         self.prior.variances[INTERCEPT] = INTERCEPT_VARIANCE

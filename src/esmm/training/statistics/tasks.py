@@ -49,6 +49,18 @@ class Task:
         weight = labels.weight[rows].astype(float) / self.unit_weight
         return Trials(positive.astype(float), weight, maturity.astype(float))
 
+    @property
+    def negatives_kept(self) -> float:
+        return 1 / max(self.negative_weight, 1)
+
+    def trials_as_sampled(self, rows: Rows) -> Trials:
+        """The trials without down-sampling's weights. Divide the odds by `negatives_kept` to match.
+
+        A Bayesian update would take a negative of weight 10 for ten independent rows.
+        """
+        positive, weight, maturity = self.trials(rows)
+        return Trials(positive, np.where(positive, weight, weight * self.negatives_kept), maturity)
+
 
 def tasks_of(dataset: Dataset) -> list[Task]:
     """A task for each goal, with its base rate and its weights' scale measured on all rows."""

@@ -1,5 +1,7 @@
 """Updating a model's target statistics with new rows, starting from its posteriors and counts."""
 
+from dataclasses import replace
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -13,7 +15,7 @@ from esmm.training.statistics import Statistics
 from esmm.training.statistics.coefficients import FOLD_TABLES, fit_coefficients
 from esmm.training.statistics.design import FIRST_TERM, INTERCEPT, PERIOD, SLOT, Design
 from esmm.training.statistics.target_encoding import fit_target_encodings
-from esmm.training.statistics.tasks import Task
+from esmm.training.statistics.tasks import Task, tasks_of
 from esmm.training.update.growth import grown_terms
 
 KEPT = 0.99  # the share of each coefficient's precision that an update keeps
@@ -61,10 +63,8 @@ def continue_statistics(
         return posteriors
 
     tasks = [
-        Task(dataset, goal, unit_weight, base_rate)
-        for goal, (unit_weight, base_rate) in enumerate(
-            zip(priors.units, priors.rates, strict=True)
-        )
+        replace(task, unit_weight=unit, base_rate=rate)
+        for task, unit, rate in zip(tasks_of(dataset), priors.units, priors.rates, strict=True)
     ]
     _, coefficients, _ = fit_coefficients(design, tasks, initialise, seed)
     # The intercepts took up the new rows' level only to keep it out of the coefficients.
