@@ -22,7 +22,7 @@ from esmm.settings import Settings
 from esmm.stages.statistics import TABLES, TargetStatistics
 from esmm.stages.terms import EDGES, Cross, Terms
 
-FORMAT = 5
+FORMAT = 6
 
 
 class _Description(Columns):

@@ -19,7 +19,8 @@ Description = dict[str, Any]
 
 def upgrade(version: int, description: Description, arrays: Arrays) -> None:
     """Change the file's description and arrays in place, one format at a time."""
-    for step in (_from_format_1, _from_format_2, _from_format_3, _from_format_4)[version - 1 :]:
+    steps = _from_format_1, _from_format_2, _from_format_3, _from_format_4, _from_format_5
+    for step in steps[version - 1 :]:
         step(description, arrays)
 
 
@@ -78,6 +79,11 @@ def _from_format_4(description: Description, arrays: Arrays) -> None:
     watermark = (description["record"].get("learned") or {}).get("watermark")
     arrays["rows.floor"] = np.array([watermark[0] if watermark else -np.inf], float)
     arrays["rows.forgotten_hours"] = np.empty(0, np.int32)
+
+
+def _from_format_5(description: Description, arrays: Arrays) -> None:
+    """Format 5 had no request features and no trees."""
+    description.update(request=None)
 
 
 def _rename(entries: dict[str, Any], names: dict[str, str]) -> None:

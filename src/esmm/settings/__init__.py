@@ -57,7 +57,8 @@ _PER_RUN = (
 )  # fmt: skip
 # These determine a model's columns and shapes, so an update can't change them.
 _FIXED = (
-    "feature", "categorical", "numeric", "list", "time", "group", "position", "window",
+    "feature", "categorical", "numeric", "list", "text", "vector",
+    "time", "group", "position", "window",
     "method", "preset", "dim", "hidden", "members", "pooling", "statistics", "crosses",
     "id", "history_key",
 )  # fmt: skip
@@ -134,6 +135,12 @@ class Settings(BaseModel):
     )
     list: Annotated[Names, Flag("Columns", "COL", repeats=True)] = Field(
         (), description="Treat this column as lists of ids."
+    )
+    text: Annotated[Names, Flag("Columns", "COL", repeats=True)] = Field(
+        (), description="Treat this column as free text, such as a title."
+    )
+    vector: Annotated[Names, Flag("Columns", "COL", repeats=True)] = Field(
+        (), description="Treat this column as vectors of numbers, such as embeddings."
     )
     trust: Annotated[Names, Flag("Columns", "COL", repeats=True)] = Field(
         (),

@@ -8,7 +8,7 @@ from esmm.errors import SettingsError
 from esmm.settings import EVERY_COLUMN, Settings
 
 # The settings whose values are names of feature columns.
-_FEATURE_SETTINGS = "feature", "categorical", "numeric", "list", "trust", "dim"
+_FEATURE_SETTINGS = "feature", "categorical", "numeric", "list", "text", "vector", "trust", "dim"
 COLUMN_SETTINGS = (*_FEATURE_SETTINGS, "ignore")
 
 
@@ -96,7 +96,7 @@ def _naming_non_features(settings: Settings) -> Iterator[tuple[str, str]]:
                 yield from ((name, message), ("ignore", message))
             elif name != "feature" and includes([settings.position], column):
                 yield name, f"--{name} has no effect on {column!r}, which is the --position."
-            elif name in ("numeric", "list") and includes([settings.group], column):
+            elif name in ("numeric", "list", "text", "vector") and includes([settings.group], column):
                 yield name, f"--{name} has no effect on {column!r}: a --group is read as ids."
             elif column != EVERY_COLUMN and not is_chosen(column):
                 yield name, f"--{name} has no effect on {column!r}, which --feature leaves out."
