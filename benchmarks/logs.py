@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import pandas as pd
+from scipy.special import expit
 
 import esmm
 
@@ -140,6 +141,59 @@ def numbers_only(data, seed):
     return _simulated_split(400 + seed, 100_000, 100_000, measured, users=20_000, items=4000)
 
 
+def twelve_numbers(data, seed):
+    """Loan offers with about 600 training conversions, of the kind on which trees do well.
+
+    The numbers are skewed and correlated. The true rates have thresholds, ratios, and two- and
+    three-way interactions. The last two columns have no effect of their own.
+    """
+    rng, rows, test_rows = np.random.default_rng(700 + seed), 11_500, 200_000
+    wealth, maturity, risk = rng.normal(size=(3, rows + test_rows))
+
+    def log_normal(median, shift, spread):
+        return median * np.exp(shift + spread * rng.normal(size=len(shift)))
+
+    log = pd.DataFrame(
+        {
+            "income": log_normal(40_000, 0.5 * wealth + 0.2 * maturity, 0.3).round(-2),
+            "balance": log_normal(2000, wealth - 0.4 * risk, 0.9).round(),
+            "debt": log_normal(9000, 0.4 * wealth + 0.6 * risk, 0.6).round(),
+            "age": 18 + log_normal(20, 0.45 * maturity, 0.15).round(),
+            "months_as_customer": log_normal(30, 0.7 * maturity, 0.7).round(),
+            "late_payments": rng.poisson(log_normal(0.4, risk, 0.3)),
+            "visits": rng.poisson(log_normal(3, 0.3 * risk - 0.3 * maturity, 0.6)),
+            "amount": log_normal(8000, 0.4 * wealth, 0.7).round(-2),
+            "rate": 2 + log_normal(6, 0.35 * risk - 0.1 * wealth, 0.3).round(1),
+            "term": 12 * rng.integers(1, 8, len(risk)),
+            "spending": log_normal(1500, 0.6 * wealth, 0.5).round(),
+            "cards": rng.poisson(log_normal(2, 0.3 * wealth + 0.2 * risk, 0.1)),
+        }
+    )
+    is_cheap, is_short_of_cash = log.rate < 7, log.balance < 1200
+    pctr = expit(
+        -2.9
+        + 0.3 * np.log1p(log.visits)
+        + 0.6 * (log.debt > 0.4 * log.income)
+        + 0.5 * log.age.between(27, 42)
+        + 1.0 * (is_cheap & (log.amount > 10_000))
+        - 0.8 * ((log.months_as_customer > 48) & (log.visits < 3))
+        + 1.2 * (is_short_of_cash & (log.term >= 48) & (log.visits >= 4))
+    )
+    pcvr = expit(
+        -1.3
+        - 0.3 * np.log(log.rate / 8)
+        - 1.2 * (log.late_payments >= 2)
+        - 0.9 * (log.amount / log.term > 0.008 * log.income)
+        + 1.0 * (is_cheap ^ is_short_of_cash)
+        + 0.9 * ((log.months_as_customer > 24) & (log.debt > 12_000))
+        + 1.4 * ((log.income > 45_000) & (log.age < 40) & (log.term <= 48))
+    )
+    numeric = list(log)
+    log["click"] = rng.binomial(1, pctr)
+    log["conversion"] = log.click * rng.binomial(1, pcvr)
+    return Split(log[:rows], log[rows:], [], numeric, true_pcvr=pcvr[rows:].to_numpy())
+
+
 def sparse(data, seed):
     return _simulated_split(
         500 + seed, 150_000, 400_000, users=30_000, items=5000, ctr=0.03, cvr=0.05
@@ -154,7 +208,5 @@ def regulars(data, seed):
 
 REAL = [criteo, kuairand, expedia, coat, hillstrom]
 NOT_TUNED_ON = [sparse, regulars]  # No default setting was chosen on these logs.
-LOGS = {
-    log.__name__: log
-    for log in [*REAL, simulated, tiny, high_cvr, drifting, numbers_only, *NOT_TUNED_ON]
-}
+SIMULATED = [simulated, tiny, high_cvr, drifting, numbers_only, twelve_numbers, *NOT_TUNED_ON]
+LOGS = {log.__name__: log for log in [*REAL, *SIMULATED]}
