@@ -12,7 +12,8 @@ from sklearn.metrics import roc_auc_score
 
 import esmm
 from esmm.export.check import session
-from esmm.history import order, rows, stream
+from esmm.features import order
+from esmm.history import rows, stream
 from esmm.history.counts import ALL_SCALES, TIMESCALES, Counts
 from esmm.history.events import Events, Lags
 from esmm.runtime.files import Scratch

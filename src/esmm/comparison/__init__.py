@@ -15,6 +15,7 @@ from esmm.errors import DataError, SettingsError
 from esmm.evaluation.overlap import warn_if_trained_on
 from esmm.evaluation.slots import at_first_slot, slot_of_rates
 from esmm.features.encoded import chunks
+from esmm.features.requests import row_draws
 from esmm.goals import CLICK
 from esmm.metrics.evaluation import Evaluation, Slot, evaluation
 from esmm.metrics.outcomes import Outcomes
@@ -23,8 +24,8 @@ from esmm.runtime import progress
 from esmm.runtime.files import Scratch
 from esmm.settings import STRENGTHS, Settings
 from esmm.settings.unused import check_all_used
+from esmm.training.derived import as_scored, with_derived_inputs
 from esmm.training.fitting import fit, untrained
-from esmm.training.history.first_fit import as_scored, with_level_and_history
 from esmm.training.preparation import Prepared
 from esmm.training.run import labeller_for, prepare_to_train
 from esmm.training.statistics import fit_statistics
@@ -130,7 +131,7 @@ def _parts(
     for fraction in sorted(map(float, set(fractions))):
         rng = np.random.default_rng(seed)
         drawn = (
-            chunk.start + np.flatnonzero(rng.random(chunk.stop - chunk.start) < fraction)
+            chunk.start + np.flatnonzero(row_draws(whole.features, chunk, rng, seed) < fraction)
             for chunk in chunks(len(whole))
         )
         part = (
@@ -153,9 +154,9 @@ def _runs(
     scratch: Scratch,
 ) -> dict[str, list[Evaluation]]:
     statistics = fit_statistics(prepared.encoder, prepared.dataset, shared)
-    prepared = with_level_and_history(prepared, statistics, shared, scratch)
+    prepared = with_derived_inputs(prepared, statistics, shared, scratch)
     dataset, start = prepared.dataset, partial(untrained, prepared, statistics)
-    valid = valid and as_scored(valid, prepared, scratch)
+    valid = valid and as_scored(valid, prepared, statistics, scratch)
 
     def predicted_rates(name: str, settings: Settings, repeat: int) -> NDArray[np.float32]:
         """Train a model, and return its rates for the test rows, [slots, goals, rows]."""
@@ -164,7 +165,8 @@ def _runs(
             seeded = settings.model_copy(update={"seed": settings.seed + repeat})
             model = fit(start, dataset, valid, seeded).model
         # The test rows are scored in their logged slots and then, if slots matter, in the first.
-        features = as_scored(tested, replace(prepared, history=model.history), scratch).features
+        calibrated = replace(prepared, history=model.history)
+        features = as_scored(tested, calibrated, statistics, scratch).features
         in_each_slot = [features]
         if slot == "logged":
             assert model.encoder.position is not None

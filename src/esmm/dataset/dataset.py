@@ -24,6 +24,7 @@ from esmm.kinds import Values
 from esmm.runtime.files import Scratch
 
 NO_FOLD = FOLDS  # for rows that are not trained on, which may use the statistics of all folds
+DOWN_SAMPLED = 1.2  # an unclicked row's mean weight over a clicked one's
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,12 @@ class Dataset:
     def has_pending_conversions(self) -> bool:
         return bool(self.maturity.min(initial=1) < 1)
 
+    @property
+    def is_down_sampled(self) -> bool:
+        funnel = self.funnel
+        unclicked = (funnel.row_weight - funnel.click_weight) / max(funnel.rows - funnel.clicks, 1)
+        return unclicked * funnel.clicks > DOWN_SAMPLED * funnel.click_weight > 0
+
     def first_seen(self, rows: Rows) -> Rows:
         return rows if self.revisited is None else rows[~self.revisited[rows]]
 
@@ -78,6 +85,7 @@ def encode_dataset(
 ) -> Dataset:
     """With `hashed_as`, whose fields are the last of `encoder`'s, the rows are hashed too."""
     hash_file, id_column = ArrayFiles(scratch, 1), labeller.settings.id if hashed_as else None
+    encoder.require_requests(impressions.log)
     shared = encoder.encode_shared(impressions.sides, scratch)
     files = _Files(len(encoder.list_tables), scratch)
     extra_columns = [
@@ -187,14 +195,17 @@ class _Files:
     def __init__(self, list_tables: int, scratch: Scratch) -> None:
         self.lists = [RaggedFile(scratch) for _ in range(list_tables)]
         self.arrays = ArrayFiles(scratch, 3 + len(Labels._fields))
+        self.request_ids = ArrayFiles(scratch, 1)
 
     def append(self, encoded: Encoded, labels: Labels) -> None:
         self.arrays.append([*encoded[:3], *labels])
+        if encoded.request_ids is not None:
+            self.request_ids.append([encoded.request_ids])
         for file, lists in zip(self.lists, encoded.lists, strict=True):
             file.append(lists)
 
     def finish(self) -> tuple[Encoded, Labels]:
         codes, numbers, slots, *labels = self.arrays.finish()
-        return Encoded(codes, numbers, slots, [file.finish() for file in self.lists]), Labels(
-            *labels
-        )
+        lists = [file.finish() for file in self.lists]
+        request_ids = self.request_ids.finish()[0] if self.request_ids.layouts else None
+        return Encoded(codes, numbers, slots, lists, request_ids=request_ids), Labels(*labels)

@@ -123,7 +123,11 @@ def without_passing_ids(
         is_passing = counts.sum() < LEAST_REPEATED * len(dataset)
         if is_passing and has_history and field.role.name in encoder.id_columns:
             is_passing = not (
-                named.find(field.role.name) or _has_later_rows(dataset, column, field, lag, scratch)
+                named.find(field.role.name)
+                or (
+                    field.role.name != encoder.request  # its rows all read the history at its start
+                    and _has_later_rows(dataset, column, field, lag, scratch)
+                )
             )
         if is_unwanted or is_passing:
             columns.append(column)

@@ -51,6 +51,8 @@ def evaluate_log(
     def column(name: str, flag: str) -> str:
         return joined.find(name) or log.require(name, f"{flag} names it. ")
 
+    for each in filter(None, [model, other_model]):
+        each.encoder.require_requests(log)
     by = [column(name, "--by") for name in by]
     slicers = {name: Slicer(roles.get(Names(roles).find(name) or ""), scratch) for name in by}
     grouper = Grouper(scratch)

@@ -12,6 +12,7 @@ from esmm.export.columns import Columns, input_name, input_types
 from esmm.export.graph import Graph, Value
 from esmm.export.history import as_exported, history_inputs
 from esmm.export.network import traced, traced_bytes
+from esmm.export.request import earliest_times, request_numbers
 from esmm.model.labelled_rows import history_of
 from esmm.model.model import Model
 from esmm.nn.defaults import pytorch_defaults
@@ -54,6 +55,8 @@ def _graph(model: Model) -> Graph:
         return graph.Unsqueeze(value, [1])
 
     integers = [*map(columns.codes, encoder.singles), columns.slots()]
+    requests = request_numbers(columns, encoder.request) if encoder.request else None
+    integers += [requests] if requests else []
     floats = columns.numbers()
     backend = TorchBackend(model.architecture, model.weights)
     for fields, table in zip(encoder.list_tables.values(), backend.list_tables, strict=True):
@@ -61,7 +64,8 @@ def _graph(model: Model) -> Graph:
         pooled, totals = zip(*map(columns.pooled, fields, embeddings), strict=True)
         floats += [*pooled, *totals]
     if model.history:
-        floats += history_inputs(columns, model.history)
+        times = earliest_times(columns, columns.times(), requests) if requests else columns.times()
+        floats += history_inputs(columns, model.history, times)
     elif model.level:
         rows_by_goals = graph.Concat(columns.shape, [len(model.goals)], axis=0)
         floats.append(graph.Expand(model.level.final.astype(np.float32), rows_by_goals))

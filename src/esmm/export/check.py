@@ -82,6 +82,9 @@ def _sample_tables(model: Model) -> Iterator[dict[str, _Sample]]:
     if position := model.encoder.position:
         slots = rng.choice([*position.slots, np.nan], ROWS)
         samples[position.column] = _Sample(slots, pa.array(slots))
+    if (request := model.encoder.request) and request not in samples:
+        ids = rng.choice(np.array(["", "7.0", *map(str, range(ROWS // 10))], object), ROWS)
+        samples[request] = _Sample(ids, pa.array(ids))
     # Python matches a key by its text, and a made-up double would not be written as in the log.
     for name in {name for side in model.sides for name in side.key if types[name] is np.float64}:
         samples[name] = _Sample(np.full(ROWS, np.nan), pa.array(np.full(ROWS, np.nan)))

@@ -24,6 +24,8 @@ from esmm.kinds import Role, Values, kind_of, read_values
 from esmm.kinds.graph import codes_among, normalised_ids
 from esmm.model.model import Model
 
+_MISSING = np.array([np.nan])
+
 
 def input_name(column: str) -> str:
     """An input can't have the name of an output."""
@@ -91,10 +93,17 @@ class Columns:
             return self.raw[time.name]
         return self.graph.Concat(self._optional_input(time.name, "times"), [np.nan], axis=0)
 
-    def _optional_input(self, column: str, length: str) -> Value:
-        """Declare an input of doubles that is missing by default, and give it one for each row."""
-        values = self.graph.input(input_name(column), np.float64, [length])
-        self.graph.constant([np.nan], values)
+    def optional_text(self, column: str, length: str) -> Value:
+        """Return a column as text. If a caller omits it, all rows have the same."""
+        if column in self.raw:
+            return self.raw[column]
+        same = np.array(["0"], object)
+        return self.graph.Concat(self._optional_input(column, length, same), same, axis=0)
+
+    def _optional_input(self, column: str, length: str, default: NDArray[Any] = _MISSING) -> Value:
+        """Declare an input that has a default, and give it one value for each row."""
+        values = self.graph.input(input_name(column), default.dtype.type, [length])
+        self.graph.constant(default, values)
         return self.graph.Expand(values, self.graph.Sub(self.shape, 1))
 
     def pooled(self, field: Field, embeddings: NDArray[np.float32]) -> tuple[Value, Value]:

@@ -40,12 +40,12 @@ def as_exported(history: History) -> History:
     return exported
 
 
-def history_inputs(columns: Columns, history: History) -> list[Value]:
+def history_inputs(columns: Columns, history: History, times: Value) -> list[Value]:
     """Return the history features, [rows, width], and the levels, [rows, goals].
 
     `history` comes from `as_exported`.
     """
-    graph, spec, times = columns.graph, history.features, columns.times()
+    graph, spec = columns.graph, history.features
     stream = history.live.stream if history.live else history.trained
     ids = [_id_hashes(columns, history, index) for index in range(len(spec.columns))]
     blocks, outdated = [], [graph.Expand(np.float32(0), columns.shape)]

@@ -12,6 +12,7 @@ from onnxscript import opset20 as op
 from torch import Tensor, nn
 
 from esmm.export.graph import OPSETS
+from esmm.export.request import compared
 from esmm.model.model import Model
 from esmm.stages.forward import LOOK_UP, SCORE, Blocks, run
 from esmm.stages.torch_backend import TorchBackend
@@ -26,14 +27,22 @@ class _ForwardPass(nn.Module):
         self.is_live = model.history is not None and model.history.live is not None
 
     def forward(self, integers: Tensor, floats: Tensor) -> Tensor:
-        """`integers` holds the codes and then the slot. `float_widths` describes `floats`."""
+        """`integers` holds the codes, the slot and any request. `float_widths` has the rest."""
         normal_scores, *lists, history, levels, _ = floats.split_with_sizes(self.widths, dim=1)
-        codes, slots, pooled, totals = integers[:, :-1], integers[:, -1], lists[::2], lists[1::2]
+        architecture, pooled, totals = self.backend.architecture, lists[::2], lists[1::2]
+        fields = len(architecture.encoder.singles)
+        codes, slots = integers[:, :fields], integers[:, fields]
         blocks = Blocks(codes, normal_scores, slots, torch.zeros_like(slots), [], list(totals))
         tables = zip(self.backend.list_tables, pooled, strict=True)
         blocks.list_embeddings = [table.concatenate(part.contiguous()) for table, part in tables]
         blocks.history, blocks.levels = history, levels.T if levels.shape[1] else None
         blocks.is_blended = self.is_live
+        if spec := architecture.request:
+            logits = floats.new_zeros(spec.goals, floats.shape[0])
+            if architecture.statistics:
+                logits = self.backend.look_up_statistics(codes, blocks)[1]
+            inputs = spec.inputs(torch, normal_scores, history, logits.T)
+            blocks.request = compared(spec, inputs, integers[:, -1])
         probabilities: Tensor = run([*LOOK_UP, *SCORE], self.backend, blocks).probabilities
         return probabilities
 
@@ -58,7 +67,8 @@ def traced_bytes(backend: TorchBackend) -> int:
 
 
 def traced(backend: TorchBackend, model: Model) -> onnx.GraphProto:
-    integers = torch.zeros(3, len(backend.architecture.encoder.singles) + 1, dtype=torch.int64)
+    width = len(model.encoder.singles) + 1 + bool(model.request)
+    integers = torch.zeros(3, width, dtype=torch.int64)
     rows = {0: torch.export.Dim.DYNAMIC}
     with _quiet(), torch.no_grad():
         program = torch.onnx.export(

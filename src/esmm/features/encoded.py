@@ -48,6 +48,9 @@ class Encoded(NamedTuple):
     # The model's history adds these, if it has one.
     history: NDArray[np.floating] | None = None  # [rows, history features]
     levels: NDArray[np.float32] | None = None  # [rows, goals], added to the logits
+    # Under --request: the hash of each row's request, and the features that compare its rows.
+    request_ids: NDArray[np.uint64] | None = None
+    request: NDArray[np.floating] | None = None  # [rows, request features]
 
     @property
     def rows(self) -> int:
@@ -66,10 +69,9 @@ class Encoded(NamedTuple):
             else table._replace(owners=table.owners[rows])
             for table in self.lists
         ]
-        history, levels = (None if a is None else a[rows] for a in (self.history, self.levels))
-        return Encoded(
-            self.codes[rows], self.numbers[rows], self.slots[rows], lists, history, levels
-        )
+        codes, numbers, slots, _, *optional = self
+        taken: list[Any] = [None if array is None else array[rows] for array in optional]
+        return Encoded(codes[rows], numbers[rows], slots[rows], lists, *taken)
 
 
 def chunks(rows: int, size: int = 1 << 16) -> Iterator[slice]:

@@ -15,6 +15,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from esmm.data.log import Log
 from esmm.data.parsing.columns import Batch
 from esmm.data.parsing.ids import canonical_ids
 from esmm.data.parsing.index import Index
@@ -22,6 +23,7 @@ from esmm.data.parsing.numbers import numbers
 from esmm.data.parsing.text import Distinct
 from esmm.features.encoded import Encoded, Ragged
 from esmm.features.hashes import Hashes, content_hash, id_hashes, name_hash
+from esmm.features.requests import request_ids
 from esmm.features.store import RaggedFile
 from esmm.impressions.joined import records
 from esmm.impressions.side_tables import SideTable
@@ -166,6 +168,7 @@ class Encoder:
     scales: Sequence[Scale]  # one for each numeric input; a column's are consecutive
     time: Role | None
     position: Position | None
+    request: str | None = None  # the column of the rows' requests
 
     @cached_property
     def roles(self) -> list[Role]:
@@ -226,7 +229,11 @@ class Encoder:
 
     @cached_property
     def optional_columns(self) -> list[str]:
-        return [self.position.column] if self.position else []
+        return list(filter(None, [self.position.column if self.position else None, self.request]))
+
+    def require_requests(self, log: Log) -> None:
+        if self.request:
+            log.require(self.request, "The model compares the rows of each request (--request). ")
 
     def read(self, batch: Batch) -> dict[str, Values]:
         """Parse each column's ids and numbers, except for a side table's lists."""
@@ -263,6 +270,7 @@ class Encoder:
                 else _ragged(fields, values, rows)
                 for key, fields in self.list_tables.items()
             ],
+            request_ids=request_ids(batch, self.request) if self.request else None,
         )
 
     def row_hashes(self, values: Mapping[str, Values], encoded: Encoded, times: Times) -> Hashes:

@@ -10,7 +10,7 @@
 | `centring.py` | keeps the features from moving the mean rates |
 | `live.py` | everything that has come since training |
 | `history.py` | a model's history, as it was trained and as later events have changed it |
-| `replay.py`, `order.py` | runs a log of any size through a stream, in time order |
+| `replay.py` | runs a log of any size through a stream, in time order |
 | `observing.py` | the update rule, by which later labelled rows enter the history |
 | `rows.py` | recognises rows that are sent again |
 

@@ -17,6 +17,7 @@ from esmm.dataset.delays import Delays
 from esmm.features.encoded import chunks
 from esmm.features.encoder import Encoder
 from esmm.features.hashes import Hashes
+from esmm.features.requests import request_times
 from esmm.features.store import ArrayFiles, writable, written
 from esmm.history.centring import Centring
 from esmm.history.counts import MOST_ENTRIES, Entries
@@ -111,9 +112,10 @@ class History:
     def on_disk(self, encoder: Encoder, dataset: Dataset, scratch: Scratch) -> Dataset:
         """Add the history to the rows of an encoded log, such as a validation set."""
         files, features = ArrayFiles(scratch, 2), dataset.features
+        times = request_times(features.request_ids, dataset.labels.time, scratch)
         for chunk in chunks(len(dataset), ROWS_AT_ONCE):
             ids = encoder.known_id_hashes(self.features.columns, features.codes[chunk])
-            files.append(self.look_up(ids, dataset.labels.time[chunk])[:2])
+            files.append(self.look_up(ids, times[chunk])[:2])
         history, levels = files.finish()
         return replace(dataset, features=features._replace(history=history, levels=levels))
 

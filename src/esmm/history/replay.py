@@ -8,10 +8,10 @@ import numpy as np
 from esmm.data.parsing.times import Seconds
 from esmm.features.encoded import Rows, chunks
 from esmm.features.hashes import Hashes
+from esmm.features.order import in_order
 from esmm.features.store import written
 from esmm.history.counts import Entries
 from esmm.history.events import Events
-from esmm.history.order import in_order
 from esmm.history.stream import Stream
 from esmm.runtime.files import Scratch
 

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from esmm.data.parsing.times import Seconds
 from esmm.features.encoded import Rows
 from esmm.features.hashes import Hashes, mixed
-from esmm.history.order import in_order
+from esmm.features.order import in_order
 from esmm.impressions.funnel import Labels
 from esmm.runtime.files import Scratch
 

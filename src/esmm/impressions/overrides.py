@@ -27,7 +27,8 @@ class ColumnOverrides:
 
         self.time = log.require(settings.time, "--time names it. ") if settings.time else None
         self.kinds: dict[str, str] = {self.time: ImpressionTime.name} if self.time else {}
-        self.group = log.require(settings.group, "--group names it. ") if settings.group else None
+        flag = "request" if settings.request == settings.group else "group"
+        self.group = log.require(settings.group, f"--{flag} names it. ") if settings.group else None
         self.position = settings.position and log.require(
             settings.position, "--position names it. "
         )
@@ -49,6 +50,8 @@ class ColumnOverrides:
         self.unwanted = [name for name in others + self.ignored if name not in labels]
         if settings.id:
             self.not_features[log.require(settings.id, "--id names it. ")] = "the impression's id"
+        if settings.request and settings.request != settings.group:
+            self.not_features[log.require(settings.request, "--request names it. ")] = "the request"
         if self.position:
             self.not_features[self.position] = "the position, a term of its own on the click logit"
         if self.group:  # it is encoded as ids, by which the folds are drawn

@@ -25,6 +25,7 @@ class Columns(BaseModel):
     side_keys: list[tuple[str, ...]]
     side_versions: dict[int, str] = {}  # the time column of each side table that has versions
     position: tuple[str, list[float]] | None
+    request: str | None
 
     @classmethod
     def of(cls, encoder: Encoder, sides: Sequence[StoredSideTable], **other_fields: Any) -> Self:
@@ -36,6 +37,7 @@ class Columns(BaseModel):
             side_keys=[side.key for side in sides],
             side_versions={index: side.version for index, side in enumerate(sides) if side.version},
             position=(position.column, position.slots.tolist()) if position else None,
+            request=encoder.request,
             **other_fields,
         )
 
@@ -53,7 +55,7 @@ class Columns(BaseModel):
         if not all(len(scale.knots) for scale in scales):  # the kernel checks no index
             raise ValueError("a scale is empty")
         position = Position(self.position[0], np.array(self.position[1])) if self.position else None
-        encoder = Encoder(fields, scales, self.time, position)
+        encoder = Encoder(fields, scales, self.time, position, self.request)
         for role in filter(None, [*encoder.roles, self.time]):
             kind_of(role)  # this fails if the kind is not registered
         if any(len(block.scales) != block.role.width for block in encoder.numeric_blocks):

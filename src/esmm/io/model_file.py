@@ -19,6 +19,7 @@ from esmm.model.model import Model
 from esmm.model.record import Record
 from esmm.runtime.files import atomic_write
 from esmm.settings import Settings
+from esmm.stages.request import RequestFeatures
 from esmm.stages.statistics import TABLES, TargetStatistics
 from esmm.stages.terms import EDGES, Cross, Terms
 
@@ -32,6 +33,7 @@ class _Description(Columns):
     goals: list[Goal]
     crosses: list[Cross]
     bins: tuple[int, ...]
+    request_features: RequestFeatures | None
     record: Record
 
 
@@ -51,6 +53,7 @@ def model_arrays(model: Model) -> Arrays:
         goals=model.goals,
         crosses=terms.crosses,
         bins=terms.bins,
+        request_features=model.request,
         record=model.record,
     )
     arrays = arrays_of(model.encoder, model.sides) | {"description": json_bytes(description)}
@@ -108,6 +111,8 @@ def _model_of(stored: _Description, arrays: Arrays) -> Model:
     settings = Settings.of(stored.settings.model_dump())
     model = Model(settings, encoder, stored.sides(arrays), target_statistics, stored.goals)
     model.level, model.history, model.rows = timeline_of(arrays, encoder, model.goals)
+    model.request = stored.request_features
+    _check_request(model)
     model.weights = {
         name: array
         for name, array in arrays.items()
@@ -143,6 +148,19 @@ def _check_layout(target_statistics: TargetStatistics, goals: int) -> None:
         fits &= 0 <= first < second < single_terms and buckets > 0 and 0 < stride < 2**31
     if not fits or (target_statistics.embedding_index < 0).any():
         raise ValueError("its tables don't fit its columns")
+
+
+def _check_request(model: Model) -> None:
+    spec, history_width = model.request, model.history.features.width if model.history else 0
+    if (spec is None) != (model.encoder.request is None) or (
+        spec is not None
+        and (
+            max(spec.numbers, default=-1) >= len(model.encoder.scales)
+            or max(spec.history, default=-1) >= history_width
+            or spec.goals != len(model.goals)
+        )
+    ):
+        raise ValueError("its request features don't fit its columns")
 
 
 def checksum(arrays: Arrays) -> str:

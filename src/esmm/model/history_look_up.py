@@ -1,21 +1,23 @@
 """Giving scored rows their history: the model's own, or one with the events of --history."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from esmm.data.log import Log
 from esmm.data.parsing.columns import Batch
 from esmm.data.parsing.times import Seconds
 from esmm.features.encoded import Encoded
 from esmm.features.encoder import Encoder
-from esmm.features.hashes import Hashes
 from esmm.features.joined_batches import EncodedBatch
+from esmm.features.requests import request_times
 from esmm.features.store import ArrayFiles
 from esmm.history.events import Lags
 from esmm.history.history import History, Inputs
 from esmm.history.observing import report_observed, take_in
+from esmm.history.replay import Queries
 from esmm.impressions.joined import Impressions
 from esmm.kinds import Role, Values, kind_of
 from esmm.model.labelled_rows import key_ids, labelled_log, settings_for_events
@@ -55,6 +57,7 @@ class HistoryLookUp(NamedTuple):
     model: Model
     history: History | None
     replayed: Inputs | None = None  # under --history, the inputs of all the log's rows
+    times: Seconds | None = None  # in a log of requests, when each row's request began
 
     @classmethod
     def for_log(
@@ -66,7 +69,9 @@ class HistoryLookUp(NamedTuple):
                 model, None, _replayed(model, history.forked(lags), impressions, settings, scratch)
             )
         if history and history.live and history.live.stream.lags != lags:
-            return cls(model, history.forked(lags))
+            history = history.forked(lags)
+        if history and model.request and impressions.log.names.find(_time_role(model).name):
+            return cls(model, history, None, _queries(model, [], impressions, scratch).times)
         return cls(model, history)
 
     @property
@@ -80,8 +85,8 @@ class HistoryLookUp(NamedTuple):
 
     def add_to(self, batch: Batch, parsed: EncodedBatch) -> tuple[Encoded, RowCounts]:
         encoder, encoded, history = self.model.encoder, parsed.encoded, self.history
+        rows = slice(batch.start, batch.start + batch.rows)
         if self.replayed:
-            rows = slice(batch.start, batch.start + batch.rows)
             features, levels = self.replayed.features[rows], self.replayed.levels[rows]
             return encoded._replace(history=features, levels=levels), RowCounts(batch.rows)
         if history is None:
@@ -90,7 +95,11 @@ class HistoryLookUp(NamedTuple):
             ids = key_ids(encoder, history.features.columns, parsed.values, encoded).hashes
         else:
             ids = encoder.known_id_hashes(history.features.columns, encoded.codes)
-        inputs = history.look_up(ids, _times(_time_role(self.model), batch, parsed.values))
+        if self.times is None:
+            times = _times(_time_role(self.model), batch, parsed.values)
+            inputs = history.look_up(ids, request_times(encoded.request_ids, times, None))
+        else:
+            inputs = history.look_up(ids, self.times[rows])
         counts = RowCounts(batch.rows, inputs.past, inputs.unlike_training)
         return encoded._replace(history=inputs.features, levels=inputs.levels), counts
 
@@ -99,31 +108,36 @@ def _replayed(
     model: Model, history: History, scored: Impressions, settings: Settings, scratch: Scratch
 ) -> Inputs | None:
     """Add the events of --history, and look up every scored row on the way."""
-    encoder, time, columns = model.encoder, _time_role(model), history.features.columns
-    scored.log.require(time.name, "With --history, each scored row needs its time. ")
+    scored.log.require(_time_role(model).name, "With --history, each scored row needs its time. ")
     log = Log.open(settings.history, settings)
     rows = labelled_log(model, log, settings_for_events(model, settings, log), scratch)
     events, observed = take_in(history, model.rows, rows, scratch)
     report_observed(observed, log.name)
+    ids, times = _queries(model, history.features.columns, scored, scratch)
+    return history.replayed(events, ids, times, scratch) if len(times) else None
 
-    # Only the key columns and the time are read in this pass.
-    keys = Encoder([encoder.singles[encoder.id_columns[name]] for name in columns], [], time, None)
 
-    def query(batch: Batch) -> tuple[Hashes, Seconds]:
+def _queries(model: Model, columns: list[str], scored: Impressions, scratch: Scratch) -> Queries:
+    """Read only the key `columns` of a log, and the time as of which each row is scored."""
+    encoder, time = model.encoder, _time_role(model)
+    fields = [encoder.singles[encoder.id_columns[name]] for name in columns]
+    keys = Encoder(fields, [], time, None, encoder.request)
+
+    def query(batch: Batch) -> list[NDArray[Any]]:
         values = keys.read(batch)
-        ids = key_ids(keys, columns, values, keys.encode(batch, {}, values))
-        return ids.hashes, _times(time, batch, values)
+        encoded = keys.encode(batch, {}, values)
+        arrays = key_ids(keys, columns, values, encoded).hashes, _times(time, batch, values)
+        return [*arrays, *([] if encoded.request_ids is None else [encoded.request_ids])]
 
-    files, impressions = (
-        ArrayFiles(scratch, 2),
-        Impressions(scored.log, scored.sides, keys.roles, True),
-    )
-    for arrays in impressions.map("Reading the keys", query, [time.name]):
+    files = ArrayFiles(scratch, 2 + bool(encoder.request))
+    impressions = Impressions(scored.log, scored.sides, keys.roles, True)
+    also = [time.name, *filter(scored.log.names.find, keys.optional_columns)]
+    for arrays in impressions.map("Reading the keys", query, also):
         files.append(arrays)
     if not scored.log.rows:
-        return None
-    ids, times = files.finish()
-    return history.replayed(events, ids, times, scratch)
+        return Queries(np.empty((0, len(columns)), np.uint64), np.empty(0))
+    ids, times, *requests = files.finish()
+    return Queries(ids, request_times(requests[0], times, scratch) if requests else times)
 
 
 def _time_role(model: Model) -> Role:

@@ -25,8 +25,10 @@ from esmm.runtime.threads import for_each
 from esmm.settings import Settings
 from esmm.stages import numpy_backend
 from esmm.stages.architecture import Architecture
+from esmm.stages.expected import Expectation
 from esmm.stages.forward import LOOK_UP, Blocks, run
 from esmm.stages.numpy_backend import NumpyBackend
+from esmm.stages.request import RequestFeatures
 from esmm.stages.statistics import TargetStatistics
 
 if TYPE_CHECKING:
@@ -56,6 +58,7 @@ class Model:
         self.record = Record()
         self.level: Level | None = None
         self.history: History | None = None  # a model that has one has a level too
+        self.request: RequestFeatures | None = None
         self.rows = RowSet()  # the rows that it was trained on
         # Only updates use these: how many updates have passed since each id was last seen, and
         # the counts from which its target encodings are computed.
@@ -72,8 +75,14 @@ class Model:
     def architecture(self) -> Architecture:
         history = self.history.features if self.history else None
         return Architecture(
-            self.goals, self.settings, self.encoder, self.target_statistics, history
+            self.goals, self.settings, self.encoder, self.target_statistics, history, self.request
         )
+
+    @property
+    def expectation(self) -> Expectation:
+        """The additive model, by whose logits the rows of a request are compared."""
+        base_rates = self.level.base_rates if self.level else [0.5] * len(self.goals)
+        return Expectation(self.target_statistics, self.weights["position_terms"], base_rates)
 
     @cached_property
     def columns(self) -> dict[str, Role | None]:
@@ -87,13 +96,15 @@ class Model:
     def optional_columns(self) -> dict[str, Role | None]:
         """The columns that a scored row may have.
 
-        They are the position, the side tables' columns, and a time that only the history needs.
+        They are the position, the request, the side tables' columns, and a time that only the
+        history needs.
         """
         stored = range(len(self.sides))
         roles = {role.name: role for role in self.encoder.roles if role.side in stored}
         if self.history and (time := self.encoder.time) and time.name not in self.columns:
             roles[time.name] = time
-        return dict.fromkeys(self.encoder.optional_columns) | roles
+        names = (name for name in self.encoder.optional_columns if name not in self.columns)
+        return dict.fromkeys(names) | roles
 
     @cached_property
     def nested_columns(self) -> list[str]:
@@ -142,11 +153,14 @@ class Model:
         """Run the stages that need no trained weights. Only training gives the rows' `folds`.
 
         Rows that were not looked up in the history are scored without it, at the latest level.
+        Rows without request features are scored as typical of a typical request.
         """
         kernels = self._numpy_backend
         blocks = Blocks.of(encoded, rows, folds, mean=kernels.architecture.pools_by_mean)
         if self.history and blocks.history is None:
             blocks.history = np.tile(self.history.features.without_history, (len(rows), 1))
+        if self.request and blocks.request is None:
+            blocks.request = np.zeros((len(rows), self.request.width), np.float32)
         blocks.is_blended = blocks.history is not None and bool(blocks.history[:, OUTDATED].any())
         if self.level and blocks.levels is None:
             blocks.levels = self.level.final.astype(np.float32)[:, None]

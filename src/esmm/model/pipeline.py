@@ -1,8 +1,8 @@
 """Turns raw columns into scores. It is shared by files, frames, HTTP requests and evaluation.
 
 Each batch takes the same steps: it is joined with the side tables, encoded, sampled for the drift
-check, looked up in the history, and scored by the model. Callers only build the batches and present
-the results.
+check, looked up in the history, compared with the rest of its request, and scored by the model.
+Callers only build the batches and present the results.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -26,6 +26,7 @@ from esmm.impressions.joined import joined
 from esmm.model.history_look_up import HistoryLookUp, RowCounts
 from esmm.model.model import Model
 from esmm.model.new_logs import impressions_for
+from esmm.model.request_look_up import check_names_requests, request_features, with_own_requests
 from esmm.runtime import progress
 from esmm.runtime.files import Scratch
 from esmm.settings import Settings
@@ -61,9 +62,8 @@ class Pipeline:
 
     def encode(self, batch: Batch) -> Encoded:
         """Join and encode a batch as `score` does, without scoring it or checking for drift."""
-        return HistoryLookUp(self.model, self.model.history).add_to(
-            batch, self._encode(batch, None)
-        )[0]
+        look_up = HistoryLookUp(self.model, self.model.history)
+        return with_own_requests(self.model, look_up.add_to(batch, self._encode(batch, None))[0])
 
     def score(
         self,
@@ -85,7 +85,7 @@ class Pipeline:
             counts.report()
         self._note_first_slot(batch.columns.__contains__)
         self._watch_drift(parsed.sample, is_request=is_request)
-        return self.model.score(encoded)
+        return self.model.score(with_own_requests(self.model, encoded))
 
     def score_log(
         self,
@@ -108,20 +108,30 @@ class Pipeline:
         model, encoder = self.model, self.model.encoder
         if note_first_slot:
             self._note_first_slot(log.names.find)
+        check_names_requests(model, log)
         impressions = impressions_for(encoder, model.sides, log, settings)
         sides, log_sample = impressions.sides, FileSample()
         has_stored_sides = sides == list(model.sides)
         lists = model.shared_lists if has_stored_sides else encoder.encode_shared(sides, scratch)
         look_up, total = HistoryLookUp.for_log(model, impressions, settings, scratch), RowCounts()
 
+        optional = list(filter(log.names.find, [*encoder.optional_columns, *look_up.columns]))
+
+        def encode(batch: Batch) -> Encoded:
+            parsed = encode_joined(encoder, batch, sides, lists, np.empty(0, np.int64))
+            return look_up.add_to(batch, parsed)[0]
+
+        compared = request_features(model, impressions, encode, optional, scratch)
+
         def score_batch(batch: Batch) -> tuple[Result, Sample, RowCounts]:
             sampled = log_sample.rows_to_take(batch.start, len(batch))
             parsed = encode_joined(encoder, batch, sides, lists, sampled)
             encoded, counts = look_up.add_to(batch, parsed)
+            if compared is not None:
+                encoded = encoded._replace(request=compared[batch.start : batch.start + batch.rows])
             return present(ScoredBatch(batch, encoded, model.score(encoded))), parsed.sample, counts
 
-        optional = [*encoder.optional_columns, *look_up.columns]
-        columns = [*extra_columns, *filter(log.names.find, optional)]
+        columns = [*extra_columns, *optional]
         for result, sample, counts in impressions.map("Scoring", score_batch, columns):
             log_sample.add(sample, counts.rows)
             total = total.plus(counts)

@@ -41,7 +41,7 @@ def write_report(path: Path, model: Model, run: EvaluationRun, scratch: Scratch)
         dataset = model.history.on_disk(model.encoder, dataset, scratch)
     importances = {
         label: sorted(by_column.items(), key=lambda pair: -pair[1])[:MOST_COLUMNS]
-        for label, by_column in importance(model, dataset).items()
+        for label, by_column in importance(model, dataset, scratch).items()
     }
     templates = Environment(
         loader=PackageLoader(__name__, "."),

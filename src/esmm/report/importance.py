@@ -13,13 +13,16 @@ from esmm.goals import depends_on_delay
 from esmm.metrics.measures import log_loss
 from esmm.model.model import Model
 from esmm.runtime import progress
+from esmm.runtime.files import Scratch
 
 SAMPLE_ROWS, SAMPLE_IDS = 20_000, 4_000_000
 
 
-def importance(model: Model, dataset: Dataset) -> dict[str, dict[str, float]]:
+def importance(model: Model, dataset: Dataset, scratch: Scratch) -> dict[str, dict[str, float]]:
     """For each goal, return each column's rise in log loss, as a share of the log loss."""
     labels, funnel, features = dataset.labels, dataset.funnel, dataset.features
+    if model.request:
+        features, _ = model.request.added_to(features, model.expectation, scratch)
     most = min(SAMPLE_ROWS, SAMPLE_IDS / max(features.ids_per_row, 1))
 
     def settled_trials(goal: int, rows: Rows) -> Rows:
@@ -75,10 +78,27 @@ def _mixed(model: Model, encoded: Encoded, rows: Rows, others: Rows, column: str
         lists.append(taken._replace(fields=len(fields)))
     codes = np.take_along_axis(encoded.codes, sources(encoder.singles), axis=0)
     numbers = np.take_along_axis(encoded.numbers, sources(encoder.scales), axis=0)
-    history, levels = (None if a is None else a[rows] for a in (encoded.history, encoded.levels))
-    if model.history and history is not None and encoded.history is not None:
-        spec = model.history.features
-        for key, block in zip(spec.keys, spec.blocks, strict=True):
-            if column in [spec.columns[index] for index in key]:
-                history[:, block] = encoded.history[others, block]
-    return Encoded(codes, numbers, encoded.slots[rows], lists, history, levels)
+    mixed = (
+        encoded._replace(lists=[]).take(rows)._replace(codes=codes, numbers=numbers, lists=lists)
+    )
+    of_column = _history_features_of(model, column)
+    if mixed.history is not None and encoded.history is not None:
+        mixed.history[:, of_column] = encoded.history[others][:, of_column]
+    if (spec := model.request) and mixed.request is not None and encoded.request is not None:
+        is_compared = [encoder.scales[index].role.name == column for index in spec.numbers]
+        is_compared += [index in of_column for index in spec.history]
+        shuffled = np.isin(spec.sources(), np.flatnonzero(is_compared))
+        mixed.request[:, shuffled] = encoded.request[others][:, shuffled]
+    return mixed
+
+
+def _history_features_of(model: Model, column: str | None) -> list[int]:
+    if model.history is None:
+        return []
+    spec = model.history.features
+    return [
+        feature
+        for key, block in zip(spec.keys, spec.blocks, strict=True)
+        if column in [spec.columns[index] for index in key]
+        for feature in range(block.start, block.stop)
+    ]

@@ -23,6 +23,7 @@ from esmm.serving.journal import StorageError
 from esmm.serving.monitoring import Monitoring
 from esmm.serving.requests import MalformedError, StalledError, TooLargeError, parse, read_body
 from esmm.serving.served import NoHistoryError, Served, Watched
+from esmm.stages.request import UNUSUAL_SIZE
 
 QUICK_BYTES = 1 << 17  # a larger request goes to a thread, so that the others needn't wait for it
 _STATUSES: dict[type, int] = {
@@ -111,17 +112,19 @@ class _Routes:
         return job() if len(body) < QUICK_BYTES else await asyncio.to_thread(job)
 
     def _scored(self, served: Served, body: bytes) -> Response:
-        answer: dict[str, list[float] | list[str]] = {}
+        warnings: list[str] = []
 
         def warn(message: str) -> None:
             self.warnings.add(message)
-            if message.startswith(UNLIKE_TRAINING):
-                answer["warnings"] = [message]
+            if message.startswith((UNLIKE_TRAINING, UNUSUAL_SIZE)):
+                warnings.append(message)
 
         with progress.warnings_to(warn):
             scores = served.score(*parse(body))
         self.monitoring.rows.inc(scores.shape[1])
-        answer = dict(zip(served.pipeline.output_names, scores.tolist(), strict=True)) | answer
+        answer = dict(zip(served.pipeline.output_names, scores.tolist(), strict=True))
+        if warnings:
+            answer["warnings"] = warnings
         return Response(pydantic_core.to_json(answer), media_type="application/json")
 
     async def _observe(self, body: bytes) -> Response:

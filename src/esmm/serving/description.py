@@ -16,6 +16,7 @@ from esmm.serving.served import Served
 
 _KEY = JsonValue(["string", "integer"], "The key of a side table.", "a")
 _POSITION = JsonValue(["number"], "Optional: the slot shown. By default the first.", 1)
+_REQUEST = JsonValue(["string", "integer"], "Optional. By default, all rows are one request.", "a")
 _REFUSALS = {
     "400": "The body is not JSON.",
     "401": "The bearer token is missing or wrong.",
@@ -35,7 +36,10 @@ def openapi(served: Served, *, needs_token: bool) -> dict[str, Any]:
         name: kind_of(role).json_value(role) if role else _KEY
         for name, role in model.columns.items()
     }
-    columns |= dict.fromkeys(model.encoder.optional_columns, _POSITION)
+    if position := model.encoder.position:
+        columns[position.column] = _POSITION
+    if request := model.encoder.request:
+        columns.setdefault(request, _REQUEST)
     example = {name: value.example for name, value in columns.items()}
     for name, role in model.optional_columns.items():
         if role is not None:

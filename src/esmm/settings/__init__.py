@@ -58,7 +58,7 @@ _PER_RUN = (
 # These determine a model's columns and shapes, so an update can't change them.
 _FIXED = (
     "feature", "categorical", "numeric", "list", "text", "vector",
-    "time", "group", "position", "window",
+    "time", "group", "request", "position", "window",
     "method", "preset", "dim", "hidden", "members", "pooling", "statistics", "crosses",
     "id", "history_key",
 )  # fmt: skip
@@ -154,6 +154,11 @@ class Settings(BaseModel):
         None,
         description="The column whose rows belong together, such as a search id. A group is never "
         "split between folds, and evaluate reports the AUC within groups.",
+    )
+    request: Annotated[str | None, Flag("Columns", "COL")] = Field(
+        None,
+        description="The column whose rows were ranked together, such as a search id. Each row is "
+        "then also described against the others of its request. It implies --group.",
     )
     id: Annotated[str | None, Flag("Columns", "COL")] = Field(
         None,
@@ -348,7 +353,9 @@ class Settings(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _apply_preset(cls, given: Mapping[str, Any]) -> Mapping[str, Any]:
+    def _add_implied(cls, given: Mapping[str, Any]) -> Mapping[str, Any]:
+        if given.get("request") and not given.get("group"):
+            given = {**given, "group": given["request"]}
         return {**PAPER, **given} if given.get("preset") == "paper" else given
 
     @classmethod

@@ -96,7 +96,9 @@ def _naming_non_features(settings: Settings) -> Iterator[tuple[str, str]]:
                 yield from ((name, message), ("ignore", message))
             elif name != "feature" and includes([settings.position], column):
                 yield name, f"--{name} has no effect on {column!r}, which is the --position."
-            elif name in ("numeric", "list", "text", "vector") and includes([settings.group], column):
+            elif name in ("numeric", "list", "text", "vector") and includes(
+                [settings.group], column
+            ):
                 yield name, f"--{name} has no effect on {column!r}: a --group is read as ids."
             elif column != EVERY_COLUMN and not is_chosen(column):
                 yield name, f"--{name} has no effect on {column!r}, which --feature leaves out."

@@ -13,6 +13,7 @@ from esmm.features.encoder import Encoder
 from esmm.goals import Goal, Output, outputs
 from esmm.history.features import HistoryFeatures
 from esmm.settings import Settings
+from esmm.stages.request import RequestFeatures
 from esmm.stages.statistics import TargetStatistics
 
 
@@ -33,6 +34,7 @@ class Architecture:
     encoder: Encoder
     statistics: TargetStatistics | None
     history: HistoryFeatures | None = None
+    request: RequestFeatures | None = None
 
     @cached_property
     def outputs(self) -> list[Output]:
@@ -67,7 +69,8 @@ class Architecture:
         list_totals = len(encoder.fields) - len(encoder.singles) if self.pools_by_mean else 0
         statistics = self.statistics.width if self.statistics else 0
         numbers = len(encoder.scales) + len(self.flagged_numbers)
-        return numbers + statistics + list_totals + (self.history.width if self.history else 0)
+        derived = sum(spec.width for spec in (self.request, self.history) if spec)
+        return numbers + statistics + list_totals + derived
 
     @property
     def embedding_rows(self) -> list[NDArray[np.int32]]:

@@ -31,10 +31,11 @@ class Expectation(NamedTuple):
         pieces = (self._rates(encoded, hidden_fields, rows) for rows in chunks(encoded.rows))
         return written(pieces, scratch)
 
-    def _rates(self, encoded: Encoded, hidden_fields: Sequence[int], rows: slice) -> Floats:
+    def logits(self, encoded: Encoded, rows: slice, hidden_fields: Sequence[int] = ()) -> Floats:
+        """The logits in the first slot, [goals, rows]. Without statistics they are 0."""
         codes, numbers, statistics = encoded.codes[rows], encoded.numbers[rows], self.statistics
         if statistics is None:
-            return np.tile(np.array(self.base_rates, np.float32), (len(codes), 1))
+            return np.zeros((len(self.base_rates), len(codes)), np.float32)
         folds = np.zeros(len(codes), np.uint8) if self.folds is None else self.folds[rows]
 
         def logits_of(chunk: slice) -> Floats:
@@ -43,6 +44,11 @@ class Expectation(NamedTuple):
             shown[:, list(hidden_fields)] = UNKNOWN
             return statistics.look_up(shown, numbers[chunk].copy(), folds[chunk].copy())[1]
 
-        logits = np.hstack(for_each(logits_of, list(chunks(len(codes), ROWS_AT_ONCE)), len(codes)))
+        return np.hstack(for_each(logits_of, list(chunks(len(codes), ROWS_AT_ONCE)), len(codes)))
+
+    def _rates(self, encoded: Encoded, hidden_fields: Sequence[int], rows: slice) -> Floats:
+        if self.statistics is None:
+            return np.tile(np.array(self.base_rates, np.float32), (rows.stop - rows.start, 1))
+        logits = self.logits(encoded, rows, hidden_fields)
         logits[0] += self.position_terms[encoded.slots[rows]]
         return np.ascontiguousarray(1 / (1 + np.exp(-logits.T.clip(-30, 30))))

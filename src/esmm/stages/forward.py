@@ -40,6 +40,7 @@ class Blocks:
     list_totals: list[Array]  # for each table of lists, each list's total weight, [rows, fields]
     history: Array = None  # [rows, history features], if the model has them
     levels: Array = None  # [goals, rows], each goal's level at the row's time, if the model has one
+    request: Array = None  # [rows, request features], if the model has them
 
     is_blended: bool = False  # whether a row may be partly outdated, which none is in training
 
@@ -88,6 +89,7 @@ class Blocks:
             [totals for _, totals in taken],
             None if encoded.history is None else take(encoded.history),
             None if encoded.levels is None else take(encoded.levels).T,
+            None if encoded.request is None else take(encoded.request),
         )
 
 
@@ -157,6 +159,8 @@ def numeric_inputs(backend: Backend, blocks: Blocks) -> None:
     parts += blocks.statistics
     if architecture.pools_by_mean:  # a mean loses the list's length, so that is an input too
         parts += [xp.log1p(totals) for totals in blocks.list_totals]
+    if architecture.request:
+        parts.append(xp.asarray(blocks.request, dtype=xp.float32))
     if architecture.history:
         # The towers get only whether the ids are hidden, since training has nothing in between.
         history = xp.asarray(blocks.history, dtype=xp.float32)

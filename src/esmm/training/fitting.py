@@ -120,6 +120,7 @@ def untrained(prepared: Prepared, statistics: Statistics | None, settings: Setti
         prepared.dataset.goals,
     )
     model.level, model.history, model.rows = prepared.level, prepared.history, prepared.rows
+    model.request = prepared.request
     model.record.learned, model.record.ctr = prepared.learned, prepared.dataset.funnel.ctr
     model.record.has_custom_objective = settings.objective is not None
     trainable = Trainable(model)

@@ -28,6 +28,7 @@ from esmm.model.learned import Learned
 from esmm.runtime import progress
 from esmm.runtime.files import Scratch
 from esmm.settings import EVERY_COLUMN, Settings
+from esmm.stages.request import RequestFeatures
 from esmm.training.history.keys import named_keys
 from esmm.training.leaks import Leak, find_leaks, leaks_message
 from esmm.training.learned import learned_from, recognised, summed_hashes
@@ -54,6 +55,7 @@ class Prepared:
     # A first run fits these after the target statistics, and an update before them.
     level: Level | None = None
     history: History | None = None
+    request: RequestFeatures | None = None  # chosen last, since it compares the history too
 
     def columns(self) -> dict[str, str]:
         """Say what each column was taken as, or why it was left out."""
@@ -124,8 +126,17 @@ def prepare(log: Log, settings: Settings, scratch: Scratch) -> Prepared:
     labeller.start(schema.time, scratch, read_time=True)
     chosen = labeller.take_up_event_times()
     encoder, useless = fit_encoder(schema, settings, scratch)
+    if settings.request:
+        encoder = replace(encoder, request=log.require(settings.request, "--request names it. "))
     impressions = replace(schema.impressions, roles=encoder.roles)
     dataset = encode_dataset(encoder, impressions, labeller, scratch, hashed_as=encoder)
+    if encoder.request and dataset.is_down_sampled:
+        progress.notice(
+            "The log is down-sampled, so --request acts only as --group. The rows that are left of "
+            "a request would give its clicks away."
+        )
+        encoder = replace(encoder, request=None)
+        dataset = replace(dataset, features=dataset.features._replace(request_ids=None))
     by_time, hashed_ids = keeps_history(settings, encoder), encoder.hashed_ids
     dataset = with_folds(encoder, dataset, schema.group, settings.seed, scratch, by_time=by_time)
     encoder, dataset, passing = without_passing_ids(encoder, dataset, schema, settings, scratch)

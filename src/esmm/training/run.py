@@ -22,9 +22,9 @@ from esmm.runtime import progress
 from esmm.runtime.files import Scratch
 from esmm.settings import Settings
 from esmm.training.checkpoints import Checkpoints, stages
+from esmm.training.derived import as_scored, with_derived_inputs
 from esmm.training.devices import device_of
 from esmm.training.fitting import fit, untrained
-from esmm.training.history.first_fit import as_scored, with_level_and_history
 from esmm.training.loop import History
 from esmm.training.preparation import Prepared, prepare
 from esmm.training.statistics import fit_statistics
@@ -79,9 +79,8 @@ def run(
         stages.unpack_statistics,
     )
 
-    if old is None:
-        prepared = with_level_and_history(prepared, statistics, settings, scratch)
-    dataset, valid = prepared.dataset, valid and as_scored(valid, prepared, scratch)
+    prepared = with_derived_inputs(prepared, statistics, settings, scratch, old)
+    dataset, valid = prepared.dataset, valid and as_scored(valid, prepared, statistics, scratch)
 
     def start(settings: Settings) -> Trainable:
         """Build the initial network. `fit` may call this with several candidate settings."""

@@ -11,8 +11,6 @@ from esmm.dataset.dataset import Dataset
 from esmm.dataset.folds import keeps_history
 from esmm.dataset.timeline import end_and_span
 from esmm.distributed import current_process_group
-from esmm.features.encoded import chunks
-from esmm.features.store import written
 from esmm.history.events import Lags, outcomes_of, trials_of
 from esmm.history.features import HistoryFeatures
 from esmm.history.history import History
@@ -32,7 +30,6 @@ from esmm.training.statistics.tasks import Task, tasks_of
 
 FIRST_LEVEL_STD = 0.2
 SHORTEST_SPAN = 60  # seconds
-DOWN_SAMPLED = 1.2  # an unclicked row's mean weight over a clicked one's
 
 
 def with_level_and_history(
@@ -79,7 +76,7 @@ def _with_history(
         start=end - span,
         span=(span := max(span, SHORTEST_SPAN)),
         ctr=funnel.ctr,
-        is_down_sampled=_is_down_sampled(dataset),
+        is_down_sampled=dataset.is_down_sampled,
         daily_trials=[funnel.eligible(task.index) * DAY / span for task in tasks],
     )
     tasks, candidates = [replace(task, dataset=dataset) for task in tasks], hideable_fields(encoder)
@@ -103,25 +100,6 @@ def _with_history(
     coefficients = from_leader(partial(fit_coefficients, spec, tasks, expected, in_context))
     history.features = history.features.replaced(coefficients=coefficients)
     return replace(prepared, dataset=with_features, history=history)
-
-
-def as_scored(held_out: Dataset, prepared: Prepared, scratch: Scratch) -> Dataset:
-    """Give validation or test rows the level and the history that the model will give them."""
-    if prepared.history:
-        return prepared.history.on_disk(prepared.encoder, held_out, scratch)
-    if prepared.level is None:
-        return held_out
-    final = prepared.level.final.astype(np.float32)
-    levels = written(
-        (np.tile(final, (c.stop - c.start, 1)) for c in chunks(len(held_out))), scratch
-    )
-    return replace(held_out, features=held_out.features._replace(levels=levels))
-
-
-def _is_down_sampled(dataset: Dataset) -> bool:
-    funnel = dataset.funnel
-    unclicked = (funnel.row_weight - funnel.click_weight) / max(funnel.rows - funnel.clicks, 1)
-    return unclicked > DOWN_SAMPLED * funnel.click_weight / funnel.clicks
 
 
 def _report(spec: HistoryFeatures, dataset: Dataset, settings: Settings) -> None:

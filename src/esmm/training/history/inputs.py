@@ -15,6 +15,7 @@ from esmm.data.parsing.times import DAY, Seconds
 from esmm.dataset.dataset import Dataset
 from esmm.features.encoded import chunks, sampling_rng
 from esmm.features.encoder import Encoder
+from esmm.features.requests import request_times, row_draws
 from esmm.features.store import writable, written
 from esmm.history.events import Events, Lags
 from esmm.history.features import OUTDATED, WITHOUT_HISTORY, HistoryFeatures
@@ -34,11 +35,11 @@ LEAST_SPREAD = 0.05  # a feature that hardly varied in training is not magnified
 Outcomes = Callable[[slice], NDArray[np.bool_]]  # which outcomes some rows add, [rows, outcomes]
 
 
-def reading_times(times: Seconds, oldest: float, rng: np.random.Generator) -> Seconds:
-    """When each row reads the history. It is minus infinity for a row that gets none."""
-    sort = np.cumsum([FRESH, DAY_OLD, STALE]).searchsorted(rng.random(len(times)))
+def reading_times(times: Seconds, oldest: float, sorts: Seconds, ages: Seconds) -> Seconds:
+    """When each row reads the history, from two uniform draws. It is -inf if the row gets none."""
+    sort = np.cumsum([FRESH, DAY_OLD, STALE]).searchsorted(sorts)
     longest = np.array([0, min(DAY, oldest), oldest, np.inf])[sort]
-    return np.asarray(np.fmax(times - longest * (1 - rng.random(len(times))), -np.inf))
+    return np.asarray(np.fmax(times - longest * (1 - ages), -np.inf))
 
 
 class TrainingLog(NamedTuple):
@@ -72,7 +73,8 @@ def with_history(
     scratch: Scratch,
 ) -> tuple[History, Dataset]:
     """Return `history` with the log's `outcomes` added, and `dataset` with its history features."""
-    spec, times, since, end = history.features, dataset.labels.time, history.end, log.end
+    spec, since, end = history.features, history.end, log.end
+    times = request_times(dataset.features.request_ids, dataset.labels.time, scratch)
     stream, events = (
         history.trained.copy(Lags(*settings.lag_seconds)),
         log.events(history, outcomes, scratch),
@@ -87,12 +89,15 @@ def with_history(
             "of the history."
         )
     rng, step = sampling_rng(settings.seed), len(dataset) // SAMPLE_ROWS + 1
+
+    def draws(rows: slice, purpose: int) -> Seconds:
+        return row_draws(dataset.features, rows, rng, 3 * settings.seed + purpose + 1)
+
+    pieces = list(chunks(len(times)))
     read_at = written(
-        (reading_times(times[c], spec.span / 2, rng) for c in chunks(len(times))), scratch
+        (reading_times(times[c], spec.span / 2, draws(c, 0), draws(c, 1)) for c in pieces), scratch
     )
-    is_hidden = written(
-        (rng.random(c.stop - c.start) < HIDDEN for c in chunks(len(times))), scratch
-    )
+    is_hidden = written((draws(c, 2) < HIDDEN for c in pieces), scratch)
     # Half precision is ample for training, and halves the scratch space.
     features, volumes = writable((len(dataset), spec.width), np.float16, scratch), []
     with progress.bar("Replaying the history", len(dataset)) as advance:

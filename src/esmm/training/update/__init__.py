@@ -13,7 +13,7 @@ from esmm.data.parsing.columns import Names
 from esmm.dataset.dataset import encode_dataset, without_columns
 from esmm.dataset.delays import Delays
 from esmm.dataset.folds import with_folds
-from esmm.errors import ModelFileError, SettingsError, excerpt
+from esmm.errors import DataError, ModelFileError, SettingsError, excerpt
 from esmm.features.counting import ValueCounts
 from esmm.features.encoded import FOLDS, chunks
 from esmm.features.encoder import Field
@@ -103,6 +103,11 @@ def prepare_update(old: Model, log: Log, settings: Settings, scratch: Scratch) -
     encoder_with_group = replace(encoder, fields=[*group_fields, *fields])
     sampled = SampledImpressions(impressions, old)
     all_rows = encode_dataset(encoder_with_group, sampled, labeller, scratch, hashed_as=encoder)
+    if encoder.request and all_rows.is_down_sampled:
+        raise DataError(
+            f"{log.name} is down-sampled, and the model compares the rows of each request "
+            "(--request). Update it with whole requests."
+        )
     features = with_carried_lists(encoder_with_group, all_rows.features, impressions, scratch)
     all_rows = replace(all_rows, features=features)
     hashes = summed_hashes(all_rows, slice(None), scratch)

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from esmm.dataset.dataset import Dataset, subset
 from esmm.dataset.delays import LEAST
 from esmm.features.encoded import Rows, chunks
+from esmm.features.requests import ALONE
 from esmm.features.store import written
 from esmm.goals import delayed_goal
 from esmm.history.events import trials_of
@@ -73,6 +74,10 @@ class Additions:
         revisited = written((~is_new[rows[chunk]] for chunk in chunks(len(rows))), scratch)
         dataset = subset(whole, (rows[chunk] for chunk in chunks(len(rows))), scratch, revisited)
         maturity = (self._maturity(dataset, chunk, old) for chunk in chunks(len(rows)))
+        if (ids := dataset.features.request_ids) is not None:  # an old click comes without the rest
+            alone = (np.where(revisited[c], np.uint64(ALONE), ids[c]) for c in chunks(len(rows)))
+            features = dataset.features._replace(request_ids=written(alone, scratch))
+            dataset = replace(dataset, features=features)
         return rows, replace(dataset, maturity=written(maturity, scratch))
 
     def _is_old_trial(self, rows: slice, goal: int) -> Flags:

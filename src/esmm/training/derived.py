@@ -1,0 +1,47 @@
+"""The inputs that follow from the target statistics: the level, the history and the requests."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from esmm.dataset.dataset import Dataset
+from esmm.features.encoded import chunks
+from esmm.features.store import written
+from esmm.model.model import Model
+from esmm.runtime.files import Scratch
+from esmm.settings import Settings
+from esmm.training.history.first_fit import with_level_and_history
+from esmm.training.preparation import Prepared
+from esmm.training.request import chosen_request_features, with_request_features
+from esmm.training.statistics import Statistics
+
+
+def with_derived_inputs(
+    prepared: Prepared,
+    statistics: Statistics | None,
+    settings: Settings,
+    scratch: Scratch,
+    old: Model | None = None,
+) -> Prepared:
+    """An update of `old` has its level and history already, and keeps its request features."""
+    request = old.request if old else None
+    if old is None:
+        prepared = with_level_and_history(prepared, statistics, settings, scratch)
+        if prepared.encoder.request:
+            request = chosen_request_features(prepared.encoder, prepared.dataset, scratch)
+    dataset = with_request_features(request, prepared.dataset, statistics, scratch)
+    return replace(prepared, dataset=dataset, request=request)
+
+
+def as_scored(
+    held_out: Dataset, prepared: Prepared, statistics: Statistics | None, scratch: Scratch
+) -> Dataset:
+    """Give validation or test rows those inputs as the trained model will give them."""
+    if prepared.history:
+        held_out = prepared.history.on_disk(prepared.encoder, held_out, scratch)
+    elif prepared.level:
+        final = prepared.level.final.astype(np.float32)
+        pieces = (np.tile(final, (c.stop - c.start, 1)) for c in chunks(len(held_out)))
+        features = held_out.features._replace(levels=written(pieces, scratch))
+        held_out = replace(held_out, features=features)
+    return with_request_features(prepared.request, held_out, statistics, scratch)
