@@ -211,7 +211,7 @@ def test_a_spaced_list_scores_as_the_same_list_with_bars():
     ("values", "kind"),
     [
         (["New York", "York", "New Delhi", "Rio de Janeiro"], "category"),
-        (histories(" ", ["red", "shoes", "for", "men", "sale", "2024"]), "category"),
+        (histories(" ", ["red", "shoes", "for", "men", "sale", "2024"]), "text"),
         (["SW1A 1AA", "EC1A 1BB", "M1 1AE", "B33 8TH"], "category"),
         (["114 55", "211 20", "413 01"], "category"),
         (["iPhone 15", "Pixel 8 Pro", "1920 x 1080"], "category"),

@@ -84,7 +84,8 @@ class Graph:
         return Value(other.output[0].name)
 
     def model(self) -> onnx.ModelProto:
-        opsets = [helper.make_opsetid(*pair) for pair in OPSETS.items()]
+        versions = {node.domain: 1 for node in self.proto.node} | OPSETS  # text needs a further one
+        opsets = [helper.make_opsetid(*pair) for pair in versions.items()]
         return helper.make_model(
             self.proto, opset_imports=opsets, ir_version=IR_VERSION, producer_name="esmm"
         )

@@ -77,14 +77,14 @@ class _Counted(NamedTuple):
     links: tuple[NDArray[np.int64], ...]
 
 
-def _min_count(role: Role, schema: Schema, settings: Settings) -> int:
+def _min_count(role: Role, aspect: Aspect, schema: Schema, settings: Settings) -> int:
     """Return how many rows an id needs to get into the vocabulary."""
     if role.name == schema.group:  # any two rows of a group must stay together
         return 2
     # One row is of use to the target statistics, but is too little to train an embedding.
     is_small = (schema.impressions.log.rows or 0) <= SMALL_LOG
     return settings.min_count or (
-        1 if is_small and settings.statistics and not kind_of(role).has_lists else 2
+        1 if is_small and settings.statistics and not kind_of(role).is_list(aspect) else 2
     )
 
 
@@ -102,9 +102,9 @@ class ValueCounts:
         self.counts = dict.fromkeys(keys, NO_COUNTS)
 
         least = [
-            _min_count(role, schema, settings)
+            _min_count(role, aspect, schema, settings)
             for role in impressions.roles
-            for _ in kind_of(role).aspects
+            for aspect in kind_of(role).aspects
         ]
         limits = {"least": [*least, 0]}  # never empty, so that it has a type
         partial = on_disk(self._partial_counts(), _PARTIAL, scratch)
@@ -152,10 +152,10 @@ class ValueCounts:
         roles = [role for role in self.impressions.roles if is_shared(role) and role.side == index]
         for batch in records("Counting", self.impressions.sides[index], roles) if roles else ():
             record_uses = uses[batch.start : batch.start + len(batch)]
-            for name, values in read_values(roles, batch).items():
-                lists = values.lists
+            for role, values in zip(roles, read_values(roles, batch).values(), strict=True):
+                lists, aspect = values.lists, kind_of(role).list_aspect
                 assert lists is not None
-                yield self._count(name, "value", lists.items, record_uses.repeat(lists.lengths))
+                yield self._count(role.name, aspect, lists.items, record_uses.repeat(lists.lengths))
 
     def _count(
         self,

@@ -71,11 +71,12 @@ class Field:
     @cached_property
     def table(self) -> TableKey:
         side = self.role.side if is_shared(self.role) else None
-        return TableKey(self.kind.has_lists, -1 if side is None else side, self.dim)
+        return TableKey(self.kind.is_list(self.aspect), -1 if side is None else side, self.dim)
 
     @cached_property
     def index(self) -> Index:
-        return Index(self.vocabulary, self.role.name)
+        repairs = self.kind.repairs_list_ids or not self.table.is_list
+        return Index(self.vocabulary, self.role.name, repairs=repairs)
 
     @cached_property
     def missing_code(self) -> int:

@@ -36,7 +36,7 @@ def fit_encoder(
         dim = settings.dim[named] if named else settings.default_dim
         kind = kind_of(role)
         counts = {aspect: value_counts.counts[role.name, aspect] for aspect in kind.aspects}
-        reasons = {aspect: _why_unusable(role, counts[aspect]) for aspect in kind.aspects}
+        reasons = {aspect: _why_unusable(counts[aspect], kind.is_list(aspect)) for aspect in counts}
         new_fields = [
             Field(role, aspect, dim, counts[aspect].vocabulary)
             for aspect, reason in reasons.items()
@@ -66,13 +66,13 @@ def fit_encoder(
     return Encoder(fields, scales, schema.time, position), left_out
 
 
-def _why_unusable(role: Role, counts: Counts) -> str | None:
+def _why_unusable(counts: Counts, is_list: bool) -> str | None:
     """Return the reason why these ids get no embeddings, or None if they do."""
     if not counts.distinct:
         return "always empty"
-    if not kind_of(role).has_lists and counts.distinct == 1:
+    if not is_list and counts.distinct == 1:
         return "constant"
-    if not kind_of(role).has_lists and counts.repeated < LEAST_REPEATED:
+    if not is_list and counts.repeated < LEAST_REPEATED:
         return "a row number, or ids that never repeat"
     return None if len(counts.vocabulary) else "no value is as frequent as --min-count"
 

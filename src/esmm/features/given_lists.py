@@ -1,6 +1,6 @@
 """Replaces encoded lists with those that a row carries, or that a request's context gives."""
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +16,7 @@ from esmm.features.encoded import Encoded, Ragged, Rows, chunks
 from esmm.features.encoder import Encoder, Field
 from esmm.features.store import RaggedFile
 from esmm.impressions.joined import Impressions
-from esmm.kinds import Values, is_shared, read_values
+from esmm.kinds import Role, Values, is_shared, kind_of, read_values
 from esmm.runtime.files import Scratch
 
 _NO_IDS = Distinct(pa.array([], pa.string()), np.empty(0, np.int32))
@@ -39,13 +39,22 @@ def carried_lists(encoder: Encoder, batch: Batch) -> dict[str, GivenLists]:
     }
 
 
-def read_others(encoder: Encoder, batch: Batch, given: Container[str]) -> dict[str, Values]:
+def read_others(
+    encoder: Encoder, batch: Batch, given: Mapping[str, GivenLists]
+) -> dict[str, Values]:
     """Do what `Encoder.read` does, but leave the `given` lists empty. `batch` may lack them."""
     roles = [role for role in encoder.roles if not is_shared(role)]
     lists = Lists(np.zeros(len(batch), np.int64), _NO_IDS, np.empty(0, np.float32))
-    empty = {
-        role.name: Values({"value": _NO_IDS}, lists=lists) for role in roles if role.name in given
-    }
+
+    def without_list(role: Role) -> Values:
+        kind, (cells, cell_of_row) = kind_of(role), given[role.name]
+        aspects = {kind.list_aspect: _NO_IDS}
+        if kind.has_one_id:  # as a text does, beside its words
+            whole = ids(cells)
+            aspects["value"] = whole._replace(of_row=whole.of_row[cell_of_row])
+        return Values(aspects, lists=lists)
+
+    empty = {role.name: without_list(role) for role in roles if role.name in given}
     return read_values([role for role in roles if role.name not in given], batch) | empty
 
 

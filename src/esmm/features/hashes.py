@@ -43,7 +43,7 @@ def content_hash(values: Mapping[str, Values], times: NDArray[np.float64]) -> Ha
             ids = column.ids["value"]
             distinct = ids if isinstance(ids, Distinct) else canonical_ids(ids)
             hashes = id_hashes(distinct.values, name_hash(name))[distinct.of_row]
-            if column.lists is not None:
+            if column.lists is not None and column.lists.items is ids:
                 sums = np.append(np.uint64(0), hashes.cumsum())
                 hashes = mixed(np.diff(sums[np.append(0, column.lists.lengths.cumsum())]))
             total += hashes

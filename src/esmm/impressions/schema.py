@@ -118,6 +118,8 @@ def _roles(
                 roles[name] = role_of(name, profile, None, log.date_order)
         else:
             role = role_of(source, profile, overrides.kinds.get(name), log.date_order)
+            if side is not None and name not in overrides.kinds:
+                role = kind_of(role).in_side_table(role, profile)
             roles[name] = role.model_copy(update={"name": name, "side": side})
     return roles
 

@@ -17,6 +17,7 @@ from esmm.kinds.date import Date, looks_like_time
 from esmm.kinds.id_list import IdList
 from esmm.kinds.impression_time import ImpressionTime
 from esmm.kinds.number import Number
+from esmm.kinds.text import Text
 from esmm.kinds.vector import Vector
 from esmm.kinds.whole_number import WholeNumber
 from esmm.runtime.threads import for_each
@@ -43,6 +44,7 @@ KINDS: dict[str, Kind] = {
         Vector(),
         Date(),
         Number(),
+        Text(),
         IdList(),
         Category(),
         WholeNumber(),

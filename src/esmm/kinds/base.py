@@ -56,7 +56,7 @@ class Values(NamedTuple):
 
     ids: dict[Aspect, pa.Array | Distinct]  # raw ids, or a `Distinct` of normalised ones
     numbers: NDArray[np.float32] | None = None  # [role.width, rows], with NaN where missing
-    lists: Lists | None = None  # how `ids["value"]` is divided among the rows
+    lists: Lists | None = None  # how the ids of the kind's `list_aspect` are divided among the rows
     times: Times | None = None  # only the impression's time has them
 
 
@@ -105,7 +105,9 @@ class Kind(ABC):
     # The blocks that the kind gives.
     aspects: ClassVar[tuple[Aspect, ...]] = ()  # its id fields, which are the keys of `Values.ids`
     has_numbers: ClassVar[bool] = False
-    has_lists: ClassVar[bool] = False  # its one field has a list of ids in each row
+    has_lists: ClassVar[bool] = False  # the field `list_aspect` has a list of ids in each row
+    list_aspect: ClassVar[Aspect] = "value"
+    repairs_list_ids: ClassVar[bool] = True  # whether an unknown one may be a damaged known one
     # For a closed set of ids, such as hours: all of them, starting with "" (missing). `read` must
     # then return a `Distinct` that indexes this array.
     fixed_ids: ClassVar[pa.Array | None] = None
@@ -136,6 +138,10 @@ class Kind(ABC):
     ) -> dict[str, Any]:
         """Return the settings for the column's `Role`, or refuse a column that can't be read."""
         return {}
+
+    def in_side_table(self, role: Role, profile: ColumnProfile) -> Role:
+        """Return the role that a column which was detected as this kind has in a side table."""
+        return role
 
     # Reading a column
 
@@ -204,4 +210,7 @@ class Kind(ABC):
     @property
     def has_one_id(self) -> bool:
         """Whether each cell is one id, such as a user's or an item's."""
-        return "value" in self.aspects and not self.has_lists
+        return "value" in self.aspects and not self.is_list("value")
+
+    def is_list(self, aspect: Aspect) -> bool:
+        return self.has_lists and aspect == self.list_aspect

@@ -1,7 +1,7 @@
 """Categories and ids, which give one id field."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import pyarrow as pa
@@ -23,7 +23,7 @@ MOSTLY_NUMBERS = 0.9
 class Category(Kind):
     name = "category"
     setting = "categorical"
-    aspects = ("value",)
+    aspects: ClassVar[tuple[Aspect, ...]] = ("value",)
 
     def detect(self, name: str, profile: ColumnProfile) -> bool:
         """A numeric column with a few stray words is refused, rather than read as ids."""

@@ -26,6 +26,10 @@ class SimulatorConfig:
     """Add `cart`, a stage between click and conversion."""
     histories: bool = False
     """Add `history`, a list of items that the user has liked."""
+    titles: bool = False
+    """Add `title`, whose words decide most of an item's appeal and quality."""
+    vectors: int = 0
+    """Add `embedding`, a vector of this length that does the same."""
     delay: float = 0
     """Mean days to a conversion. Adds `converted_at`; those after the log's end are not seen."""
     drift: float = 0
@@ -48,7 +52,10 @@ class SimulatorConfig:
     def __post_init__(self) -> None:
         if not (0 < self.ctr < 1 and 0 < self.cvr < 1):
             raise SettingsError("ctr and cvr must lie between 0 and 1.")
-        if min(self.users, self.items, self.days) <= 0 or min(self.delay, self.shop_seed) < 0:
+        if (
+            min(self.users, self.items, self.days) <= 0
+            or min(self.delay, self.shop_seed, self.vectors) < 0
+        ):
             raise SettingsError("users, items and days must be positive, and the rest at least 0.")
         for name in REALISTIC:
             if not 0 <= self.strength(name) < math.inf:

@@ -15,6 +15,7 @@ import pyarrow as pa
 from esmm.data.parsing.times import DAY
 from esmm.data.readers.part import BATCH_ROWS
 from esmm.errors import SettingsError
+from esmm.simulation import content
 from esmm.simulation.config import SimulatorConfig
 from esmm.simulation.dynamics import Exposures, Floats, Indices, Lifetimes, draw_sessions
 
@@ -22,6 +23,7 @@ START = int(np.datetime64("2025-03-03", "s").astype(np.int64))
 CATEGORIES, BRANDS, TASTE_DIMENSIONS, SLOTS, LONGEST_HISTORY = 24, 200, 4, 10, 30
 COUNTRIES = ["US", "DE", "BR", "IN", "JP", "FR", "GB", "MX"]
 DEVICES = ["phone", "desktop", "tablet"]
+CONTENT_STRENGTH = 2  # the standard deviation of the appeal that titles and vectors give
 
 
 def simulate(rows: int, seed: int = 0, **config: Any) -> tuple[pa.Table, pa.Table]:
@@ -82,7 +84,14 @@ class _World:
         self.trend = config.drift * (normal((2, items)) - 0.3)
 
         # These options have generators of their own, so that they leave the traits above alone.
-        birth_rng, taste_rng = rng.spawn(2)
+        birth_rng, taste_rng, title_rng, vector_rng = rng.spawn(4)
+        self.content = {"title": content.titles(title_rng, items)} if config.titles else {}
+        if config.vectors:
+            self.content["embedding"] = content.vectors(vector_rng, items, config.vectors)
+        if self.content:
+            effects = np.sum([each.effects for each in self.content.values()], axis=0)
+            appeal, quality = CONTENT_STRENGTH * effects / len(self.content) ** 0.5
+            self.appeal, self.quality = appeal + self.appeal / 2, quality + self.quality / 2
         self.lifetimes = self.category_taste = None
         if life := config.strength("item_life") * DAY:
             end = START + config.days * DAY
@@ -122,6 +131,7 @@ class _World:
 
         if self.history is not None:
             columns["history"] = self.history.take(user)
+        columns |= {name: each.values.take(item) for name, each in self.content.items()}
         columns["click"] = click.astype(np.int8)
         if self.config.carts:
             columns["cart"] = cart.astype(np.int8)

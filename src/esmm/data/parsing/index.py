@@ -30,11 +30,12 @@ Codes = NDArray[np.int32]
 class Index:
     """Maps each of the distinct canonical `ids` to its position from 1, and any other id to 0.
 
-    A known id with a damaged spelling is found too, where that is safe. Warnings name `column`.
+    With `repairs`, a known id with a damaged spelling is found too, where that is safe. Warnings
+    name `column`.
     """
 
-    def __init__(self, ids: pa.Array, column: str = "") -> None:
-        self._column = column
+    def __init__(self, ids: pa.Array, column: str = "", *, repairs: bool = True) -> None:
+        self._column, self._repairs = column, repairs
         # A random salt keeps anyone from crafting a log whose ids all collide.
         self._salt = secrets.randbits(62)
         self._ids, self._strings = ids, _buffers(ids)
@@ -46,6 +47,10 @@ class Index:
 
         Most raw ids are canonical already, so only those that are not found get converted.
         """
+        if not self._repairs:
+            return (
+                self._find(ids.values)[ids.of_row] if isinstance(ids, Distinct) else self._find(ids)
+            )
         if isinstance(ids, Distinct):
             codes = self._find(ids.values)
             if np.count_nonzero(codes) < len(codes) and self._has_bare_uuids:

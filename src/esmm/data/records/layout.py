@@ -49,6 +49,7 @@ class Overrides:
         self.ignored = Names(names("ignore"))
         named = names("click", "conversion", "action", "converted_at", "weight", "time", "group")
         named += names("position", "feature", "ignore", "categorical", "numeric", "list")
+        named += names("text", "vector")
         tables = settings and (settings.clicks, settings.conversions, *settings.join)
         keys = [key for table in tables or () if table for key in table.keys]
         named += [*keys, *(key.rpartition("@")[2] for key in keys)]
