@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test format bench-setup
+.PHONY: demo test format bench-setup bench-autogluon-setup
 
 demo: .venv/installed
 	$(BIN)/esmm demo
@@ -19,6 +19,14 @@ format: .venv/installed-dev
 	$(BIN)/ruff format
 
 bench-setup: .venv/installed-bench
+
+# AutoGluon needs an older pandas and PyArrow than constraints.txt has, so it is kept apart.
+bench-autogluon-setup: .venv-autogluon/installed
+
+.venv-autogluon/installed: benchmarks/autogluon-requirements.txt
+	$(PYTHON) -m venv .venv-autogluon
+	.venv-autogluon/bin/pip install --quiet --requirement $<
+	touch $@
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -1,6 +1,7 @@
 """The history pipeline that teams build by hand: counters in Polars, under two LightGBM models.
 
 Usage: python benchmarks/hand_built.py LOG.parquet MODEL [--mode MODE] [--key COL[,COL] ...]
+       [--request COL]
 
 For each key, a row gets the impressions, clicks and conversions ever and in the last hour, day and
 week, their smoothed rates, and the time since the last of each. All are counted strictly before
@@ -9,6 +10,9 @@ the row's cut-off, which the mode sets:
 - frozen: the end of the training log;
 - daily: the start of the row's day;
 - live: the row's time, less the lag.
+
+With a request column, a row also gets its list's length, and the z-score and rank in that list of
+each number that varies within lists, history features included.
 
 Each mode has its own pair of models. The command's defaults suit the simulator's logs.
 """
@@ -89,6 +93,25 @@ def key_history(rows, events, key, base_rates):
     ]
 
 
+def varying_in_requests(numbers, request):
+    """Return the names of the columns that differ among the rows of at least one request."""
+    differs = numbers.group_by(request).agg(pl.all().max() > pl.all().min())
+    return [name for name in numbers.columns if differs[name].any()]
+
+
+def request_features(numbers, request):
+    """Compare each row with its request. Ties share a rank, so the rows' order plays no part."""
+    value = pl.exclude(request.name).cast(pl.Float64)
+    z_score = ((value - value.mean()) / value.std()).over(request.name).fill_nan(0)
+    rank = ((value.rank("average") - 0.5) / value.count()).over(request.name)
+    features = numbers.with_columns(request).select(
+        pl.len().over(request.name).alias("list length"),
+        z_score.name.suffix(": z-score"),
+        rank.name.suffix(": rank"),
+    )
+    return features.cast(pl.Float32)
+
+
 def fit_trees(x, y, categorical):
     """Find the number of trees on the last seventh of the rows, then refit on all of them."""
     everything = lightgbm.Dataset(x, y, categorical_feature=categorical, params=LIGHTGBM)
@@ -112,8 +135,9 @@ def tasks(x, log):
 class HandBuilt:
     """Logs are Polars frames with a `time` column. Labelled ones have `click` and `conversion`."""
 
-    def __init__(self, mode, ids, numeric, keys, lag):
+    def __init__(self, mode, ids, numeric, keys, lag, request=None):
         self.mode, self.ids, self.numeric, self.keys, self.lag = mode, ids, numeric, keys, lag
+        self.request = request
 
     def fit(self, log):
         log = log.sort("time", maintain_order=True)
@@ -124,6 +148,7 @@ class HandBuilt:
             for name in self.ids
             if log[name].n_unique() <= MOST_CATEGORIES
         }
+        self.varying = None  # The training rows decide, in the first call of `features`.
         time = pl.col("time")
         cutoff = time - self.lag if self.mode == "live" else time.dt.truncate("1d")
         x, categorical = self.features(log, cutoff, log), list(range(len(self.vocabularies)))
@@ -168,10 +193,16 @@ class HandBuilt:
             for name, values in self.vocabularies.items()
         ]
         history_age = (pl.col("time") - pl.col("cutoff")).dt.total_seconds().alias("history age")
-        table = rows.select(*codes, *self.numeric, history_age).cast(pl.Float32)
+        table = rows.select(*codes, *self.numeric, *[history_age] * bool(self.keys))
+        table = table.cast(pl.Float32)
         for key in self.keys:
             table = table.hstack(key_history(rows, events, key, self.base_rates))
-        # Features that compare a row with the rest of its request belong here, after the history.
+        if self.request:
+            request = rows[self.request]
+            if self.varying is None:
+                numbers = table.drop(*self.vocabularies)
+                self.varying = varying_in_requests(numbers, request)
+            table = table.hstack(request_features(table.select(self.varying), request))
         if not rows["row"].is_sorted():
             table = table[rows["row"].arg_sort()]
         return table.to_numpy()
@@ -186,10 +217,12 @@ def main():
     parser.add_argument("--numeric", nargs="+", default=SHOP_NUMERIC)
     parser.add_argument("--key", action="append", type=lambda names: names.split(","))
     parser.add_argument("--lag-minutes", type=float, default=5)
+    parser.add_argument("--request")
     options = parser.parse_args()
     log = pl.read_parquet(options.log).with_columns(hour=pl.col("time").dt.hour())
     lag = timedelta(minutes=options.lag_minutes)
-    peer = HandBuilt(options.mode, options.ids, options.numeric, options.key or SHOP_KEYS, lag)
+    keys = options.key or SHOP_KEYS
+    peer = HandBuilt(options.mode, options.ids, options.numeric, keys, lag, options.request)
     options.model.write_bytes(pickle.dumps(vars(peer.fit(log))))
 
 

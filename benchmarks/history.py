@@ -3,8 +3,9 @@
 Usage: python benchmarks/history.py DATA_FOLDER [--logs ...] [--systems ...] [--modes ...]
 
 A system is `hand_built`, `esmm`, or `esmm` with settings, as in `esmm:members=1`. The peer trains a
-pair of models for each mode, and esmm trains one model for all three. Results are cached by the
-rows and by the code that made them, so a second run trains only what changed.
+pair of models for each mode, and esmm trains one model for all three. Where a log has requests,
+esmm gets `request=COL` and the peer its request features. Results are cached by the rows and by the
+code that made them, so a second run trains only what changed.
 """
 
 import argparse
@@ -15,7 +16,7 @@ import pandas as pd
 import polars as pl
 from hand_built import MODES, HandBuilt
 from results import HERE, cached_metrics, esmm_code, fit_esmm, hash_rows, pctr_and_pcvr, syntax_tree
-from timed_logs import REAL, TIMED_LOGS
+from timed_logs import REAL, TIMED_LOGS, splits_of
 
 PEER = "hand_built"
 TASKS = ["ctr", "cvr", "ctcvr"]
@@ -24,8 +25,9 @@ TASKS = ["ctr", "cvr", "ctcvr"]
 def run_peer(split, mode):
     train, test = pl.from_pandas(split.train), pl.from_pandas(split.test)
     lag = pd.Timedelta(split.lag).to_pytimedelta()
-    peer = HandBuilt(mode, split.ids, split.amounts, split.keys, lag).fit(train)
-    return peer.predict(test, history=pl.concat([train, test]))
+    peer = HandBuilt(mode, split.ids, split.amounts, split.keys, lag, split.request).fit(train)
+    # Expedia's test searches lie among the training ones, so a cut-off can't keep their labels out.
+    return peer.predict(test, history=train if mode == "frozen" else pl.concat([train, test]))
 
 
 def score_esmm(model, test, mode):
@@ -41,8 +43,10 @@ def score_esmm(model, test, mode):
 
 
 def measure(system, split, modes):
-    """Return the system's metrics in each mode."""
-    fitted = cache(lambda: fit_esmm(system, split.train, seed=0, **split.settings))
+    """Return the system's metrics in each of the modes that suit the log."""
+    modes = [mode for mode in modes if mode in split.modes]
+    settings = split.settings | ({"request": split.request} if split.request else {})
+    fitted = cache(lambda: fit_esmm(system, split.train, seed=0, **settings))
 
     def run_esmm(split, mode):
         test = split.test.drop(columns="hour", errors="ignore")
@@ -50,9 +54,9 @@ def measure(system, split, modes):
 
     if system == PEER:
         run, code = run_peer, syntax_tree(HERE / "hand_built.py")
-        setup = [split.ids, split.amounts, split.keys, split.lag]
+        setup = [split.ids, split.amounts, split.keys, split.lag, split.request]
     else:
-        run, code, setup = run_esmm, esmm_code(), split.settings
+        run, code, setup = run_esmm, esmm_code(), settings
     key = [system, hash_rows(split.train), hash_rows(split.test), setup, code]
     # Daily scoring goes last, because `observe` changes the model.
     return {
@@ -62,18 +66,21 @@ def measure(system, split, modes):
 
 
 def report(runs):
-    runs = runs.set_index(["log", "mode", "system"])
+    runs = runs.groupby(["log", "mode", "system"], sort=False).mean()
     aucs = [f"{task} auc" for task in TASKS]
-    print("Test AUC, and calibration as predicted over observed:")
-    print(runs[[*aucs, *(f"{task} calibration" for task in TASKS)]].round(4).to_string())
+    rankings = [*aucs, *runs.filter(like="within")]
+    columns = [*rankings, *(f"{task} calibration" for task in TASKS), "cpu seconds"]
+    print("Test AUC, AUC within requests, and calibration as predicted over observed:")
+    print(runs[columns].round(4).to_string(na_rep=""))
 
     systems = runs.index.unique("system")
     for system in systems.drop(PEER) if PEER in systems else ():
-        lead = runs.xs(system, level="system")[aucs] - runs.xs(PEER, level="system")[aucs]
+        lead = (runs.xs(system, level="system") - runs.xs(PEER, level="system"))[rankings]
         real = lead[lead.index.isin([log.__name__ for log in REAL], level="log")]
         means = pd.concat({"mean of the real logs": real.groupby("mode", sort=False).mean()})
-        lead = pd.concat([lead, means]).assign(mean=lambda table: table.mean(axis=1))
-        print(f"\nLead of {system} over the peer:\n{lead.round(4).to_string()}")
+        lead = pd.concat([lead, means])
+        lead.insert(len(aucs), "mean auc", lead[aucs].mean(axis=1))
+        print(f"\nLead of {system} over the peer:\n{lead.round(4).to_string(na_rep='')}")
 
 
 def main():
@@ -85,13 +92,16 @@ def main():
     options = parser.parse_args()
     runs = []
     for log in options.logs:
-        split = TIMED_LOGS[log](options.data)
-        metrics = {system: measure(system, split, options.modes) for system in options.systems}
-        runs += [
-            {"log": log, "mode": mode, "system": system} | metrics[system][mode]
-            for mode in options.modes
-            for system in options.systems
-        ]
+        for split in splits_of(log, options.data):
+            metrics = {system: measure(system, split, options.modes) for system in options.systems}
+            runs += [
+                {"log": log, "mode": mode, "system": system} | metrics[system][mode]
+                for mode in options.modes
+                for system in options.systems
+                if mode in metrics[system]
+            ]
+    if not runs:
+        parser.error("These logs are not run in these modes.")
     report(pd.DataFrame(runs))
 
 

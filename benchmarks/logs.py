@@ -24,6 +24,7 @@ class Split:
     not_for_trees: list[str] = field(default_factory=list)  # high-cardinality ids that hurt trees
     group: str | None = None  # The peers hold out whole groups for early stopping.
     true_pcvr: np.ndarray | None = None
+    request: str | None = None  # Every system is told it, and AUC is also taken within requests.
 
 
 def _three_folds(log, seed, by=None):

@@ -28,6 +28,17 @@ def pctr_and_pcvr(scores):
     return scores.pctr.to_numpy(float), scores.pcvr.to_numpy(float)
 
 
+def auc_within(request, label, score):
+    """Return the mean AUC of the requests that have both classes, weighted by their lengths."""
+    rows = pd.DataFrame({"request": request, "label": label, "score": score})
+    rows["positive_rank"] = rows.groupby("request").score.rank() * label
+    sums = rows.assign(length=1).groupby("request").sum()
+    sums = sums[(sums.label > 0) & (sums.label < sums.length)]
+    concordant_pairs = sums.positive_rank - sums.label * (sums.label + 1) / 2
+    aucs = concordant_pairs / (sums.label * (sums.length - sums.label))
+    return np.average(aucs, weights=sums.length)
+
+
 def compute_metrics(split, pctr, pcvr):
     click, conversion = (split.test[name].to_numpy() == 1 for name in ("click", "conversion"))
     tasks = {"cvr": (conversion[click], pcvr[click])}
@@ -38,6 +49,8 @@ def compute_metrics(split, pctr, pcvr):
         metrics[f"{task} auc"] = roc_auc_score(label, score)
         metrics[f"{task} logloss"] = log_loss(label, score)
         metrics[f"{task} calibration"] = score.mean() / label.mean()
+        if split.request and task != "cvr":
+            metrics[f"{task} within"] = auc_within(split.test[split.request], label, score)
     if split.true_pcvr is not None:
         metrics["pcvr error"] = np.abs(pcvr - split.true_pcvr).mean()
     return metrics
@@ -57,12 +70,16 @@ def hash_rows(log):
 
 
 def cached_metrics(key, split, score):
-    """Return the metrics of `score()`, which is called only if `key` has not been seen before."""
+    """Return the metrics of `score()`, which is called only if `key` has not been seen before.
+
+    It returns pCTR and pCVR, and then the CPU seconds of any other process that it used.
+    """
     cached = CACHE / f"{hashlib.sha256(json.dumps(key).encode()).hexdigest()}.json"
     if not cached.exists():
         started = time.process_time()
-        scores = score()
-        seconds = time.process_time() - started
+        pctr, pcvr, *other_seconds = score()
+        seconds = time.process_time() - started + sum(other_seconds)
+        metrics = compute_metrics(split, pctr, pcvr) | {"cpu seconds": seconds}
         CACHE.mkdir(exist_ok=True)
-        cached.write_text(json.dumps(compute_metrics(split, *scores) | {"cpu seconds": seconds}))
+        cached.write_text(json.dumps(metrics))
     return json.loads(cached.read_text())
