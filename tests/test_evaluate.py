@@ -1,6 +1,7 @@
 """`evaluate` gives metrics by group and slice, compares two models, and writes a report."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import numpy as np
 import pytest
 from helpers import fit, scores
 from playwright.sync_api import sync_playwright
-from sklearn.metrics import roc_auc_score
+from sklearn.metrics import ndcg_score, roc_auc_score
 
 import esmm
 
@@ -48,6 +49,35 @@ def test_groups_slices_and_another_model(cli, shop, trained):
     assert 0 < difference["interval"][0] < difference["difference"] < difference["interval"][1]
     assert "better" in cli(*arguments).out
     assert trained.evaluate(shop, against=trained).against["cvr"]["auc"].interval == (0, 0)
+
+
+def test_groups_add_ndcg_and_mrr_to_every_output(cli, shop, trained):
+    trained.save("new.esmm")
+    (old := fit(shop, feature="device", members=1, epochs=1)).save("old.esmm")
+    log = shop.assign(search=shop.index % (len(shop) // 12))
+    log.to_csv("log.csv", index=False)
+    arguments = ["evaluate", "new.esmm", "log.csv", "--against", "old.esmm"]
+    grouped = [*arguments, "--group", "search"]
+    ctcvr = json.loads(cli(*grouped, "--json").out)["ctcvr"]
+
+    converted = log.conversion.to_numpy().reshape(12, -1).T  # [searches, rows]
+    kept = converted.any(axis=1)
+    ours, theirs = (
+        ndcg_score(converted[kept], scores(model, log)[:, 2].reshape(12, -1).T[kept], k=10)
+        for model in (trained, old)
+    )
+    assert (ctcvr["ranked_groups"], ctcvr["ndcg_at_10"]) == (kept.sum(), pytest.approx(ours))
+    assert ctcvr["against"]["ndcg_at_10"]["difference"] == pytest.approx(ours - theirs)
+
+    text = cli(*grouped, "--report", "r.html").out
+    for output in (text, Path("r.html").read_text("utf-8")):
+        assert "Ranking within groups" in output
+        assert output.count(f"{ours:.4f}") >= 2  # in its own table, and against the other model
+    assert re.search(r"CTCVR NDCG@10 .* better", text)
+
+    ungrouped = cli(*arguments, "--report", "r.html").out + Path("r.html").read_text("utf-8")
+    assert not re.search("NDCG|MRR|within groups", ungrouped)
+    assert not re.search("ndcg|mrr|ranked", cli(*arguments, "--json").out)
 
 
 def test_slices_of_long_periods_lopsided_numbers_and_awkward_words(shop, trained):
@@ -100,7 +130,7 @@ def test_the_report_in_a_browser():
     log[HOSTILE] = np.where(rng.random(len(log)) < 0.2 + 0.6 * log.click, HOSTILE, "x" * 200)
     log["basket"] = rng.normal(size=len(log)) + 2 * log.conversion
     model = fit(log[:4000], members=1, categorical=HOSTILE)
-    model.evaluate(log[4000:], by=HOSTILE, against=model, report="r.html")
+    model.evaluate(log[4000:], by=HOSTILE, group="user_id", against=model, report="r.html")
 
     with sync_playwright() as playwright:
         # No name resolves, so the browser's own background requests go nowhere.

@@ -44,6 +44,9 @@ def test_ranking_uses_the_first_slot_and_calibration_the_logged_one(with_positio
     assert metrics["ctr"]["slots"] == {
         "auc": "first",
         "group_auc": "first",
+        "ndcg_at_5": "first",
+        "ndcg_at_10": "first",
+        "mrr": "first",
         "logloss": "logged",
         "calibration": "logged",
     }

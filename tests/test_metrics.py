@@ -1,12 +1,13 @@
 """Metrics match scikit-learn's, and their confidence intervals have the stated coverage."""
 
 from dataclasses import replace
+from itertools import permutations
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from sklearn.metrics import log_loss, roc_auc_score
+from sklearn.metrics import log_loss, ndcg_score, roc_auc_score
 
 from esmm.goals import FUNNEL
 from esmm.metrics import outcomes
@@ -101,6 +102,54 @@ def test_auc_within_groups_agrees_with_scikit_learn():
     assert evaluation(outcomes).ctr.group_auc == pytest.approx(expected)
 
 
+def ranking_of(label, score):
+    """NDCG@5 and NDCG@10 by scikit-learn, and the reciprocal rank over every order of the ties."""
+    best = score[label].max()
+    tied, above = label[score == best].tolist(), np.sum(score > best)
+    reciprocal_rank = np.mean([1 / (above + order.index(True) + 1) for order in permutations(tied)])
+    return *(ndcg_score([label], [score], k=k) for k in (5, 10)), reciprocal_rank
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+def test_ndcg_agrees_with_scikit_learn_and_mrr_with_brute_force(weighted, monkeypatch):
+    monkeypatch.setattr(outcomes, "CHUNK", 64)
+    rng = np.random.default_rng(0)
+    group = rng.permutation(np.arange(120, dtype=np.int32).repeat(np.arange(120) % 20))
+    first_slot, logged = (rng.integers(0, 9, (2, 2, len(group))) / 8).astype(np.float32)
+    first_slot[1] = first_slot[1].clip(min=0.125)
+    click = rng.random(len(group)) < rng.choice([0.1, 0.4, 1], 120)[group]
+    conversion = click & (rng.random(len(group)) < 0.4)
+    weight = rng.integers(0, 4, len(group)) if weighted else np.ones(len(group))
+    fields = {"groups": Classes(group, range(120)), "first_slot": first_slot}
+    result = evaluation(two_goals(click, conversion, weight.astype(np.float32), *logged, **fields))
+    for metrics, label, score in [
+        (result.ctr, click, first_slot[0]),
+        (result.ctcvr, conversion, first_slot.prod(axis=0)),
+    ]:
+        lists = [(group == code) & (weight > 0) for code in range(120)]
+        lists = [rows for rows in lists if label[rows].any() and rows.sum() > 1]
+        expected = np.average(
+            [ranking_of(label[rows], score[rows]) for rows in lists],
+            axis=0,
+            weights=[weight[rows & label].mean() for rows in lists],
+        )
+        assert metrics.ranked_groups == len(lists)
+        assert [metrics.ndcg_at_5, metrics.ndcg_at_10, metrics.mrr] == pytest.approx(expected)
+    assert "mrr" not in result["cvr"]
+
+
+@pytest.mark.parametrize("place", [0, 999])
+def test_equal_scores_rank_at_chance_wherever_the_positive_is(place):
+    click, half, ranks = np.arange(1000) == place, np.full(1000, 0.5), np.arange(1, 1001)
+    groups = Classes(np.zeros(1000, np.int32), range(1))
+    result = evaluation(two_goals(click, np.zeros(1000, bool), half, half, half, groups=groups))
+    assert result.ctr.mrr == pytest.approx(np.mean(1 / ranks))
+    assert result.ctr.ndcg_at_5 == pytest.approx(np.sum(1 / np.log2(ranks[:5] + 1)) / 1000)
+    assert result.ctr.intervals["mrr"] is None
+    assert (result["ctcvr"]["ranked_groups"], result["ctcvr"]["mrr"]) == (0, None)
+    assert "CTCVR 0 undefined undefined undefined" in " ".join(str(result).split())
+
+
 def test_a_slice_has_the_metrics_of_its_rows_alone():
     outcomes, _ = drawn(np.random.default_rng(0), 300, 1)
     row_slices = np.where(outcomes.positive[:, 0], np.arange(300) % 2, np.arange(300) % 3).astype(
@@ -129,6 +178,6 @@ def test_intervals_cover_the_truth_at_their_stated_rate(group_effect):
     truth = np.array(list(estimates(100_000)))[:, 0]
     _, low, high = np.array([list(estimates(200)) for _ in range(repeats)]).T
     coverage = ((truth >= low.T) & (truth <= high.T)).mean(axis=0)
-    assert len(coverage) == (24 if group_effect else 18)
+    assert len(coverage) == (36 if group_effect else 18)
     assert coverage.mean() == pytest.approx(0.95, abs=0.012)
     np.testing.assert_allclose(coverage, 0.95, atol=3.5 * np.sqrt(0.95 * 0.05 / repeats))

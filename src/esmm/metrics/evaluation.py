@@ -7,6 +7,7 @@ from typing import Any, Literal
 from esmm.display.tables import Table, format_interval, format_metric
 from esmm.goals import CLICK, Goal, Output, outputs
 from esmm.metrics.outcomes import Classes, Outcomes, Rates
+from esmm.metrics.ranking import NDCG_CUTOFFS
 from esmm.metrics.summary import Difference, TaskMetrics, differences, task_metrics
 
 LEAST_FOR_A_VERDICT = 30  # rows of each class
@@ -16,7 +17,8 @@ TITLES = {
     "logloss": "log loss",
     "calibration": "predicted/observed",
 }
-RANKING_METRICS = "auc", "group_auc"
+LIST_TITLES = {name: f"NDCG@{cutoff}" for name, cutoff in NDCG_CUTOFFS.items()} | {"mrr": "MRR"}
+RANKING_METRICS = "auc", "group_auc", *LIST_TITLES
 _SLOT_NOTES = {
     "logged": "AUCs use the first slot for every row, as a ranking does. Log loss and "
     "predicted/observed use each row's logged slot.",
@@ -59,6 +61,9 @@ class Evaluation:
 
     def __getitem__(self, task: str) -> dict[str, Any]:
         entries = asdict(self.tasks[task])
+        if entries["ranked_groups"] is None:
+            for name in ("ranked_groups", *LIST_TITLES):
+                del entries[name]
         if self.slot:
             entries["slots"] = {metric: self.slot_of(metric) for metric in entries["intervals"]}
         if self.other_labels:
@@ -80,6 +85,8 @@ class Evaluation:
 
     def __str__(self) -> str:
         sections = ["\n".join([str(self.table()), "In brackets are 95% intervals.", *self.notes()])]
+        if (ranking := self.ranking_table()).rows:
+            sections.append(f"Ranking within groups:\n{ranking}\n{self.ranking_note()}")
         if self.against:
             title = "Less the other model's, on the same rows:"
             sections.append("\n".join([title, str(self.against_table()), *self.against_notes()]))
@@ -94,6 +101,20 @@ class Evaluation:
             cells = (_with_interval(metrics, name) for name in names)
             rows.append([output.rate.upper(), self._coverage(output), *counts, *cells])
         return Table(["", "over", "rows", "positives", *(TITLES[name] for name in names)], rows, 2)
+
+    def ranking_table(self) -> Table:
+        """NDCG and MRR. The table has no rows if the log has no groups."""
+        rows = [
+            [task.upper(), f"{metrics.ranked_groups:,}"]
+            + [_with_interval(metrics, name) for name in LIST_TITLES]
+            for task, metrics in self.tasks.items()
+            if metrics.ranked_groups is not None
+        ]
+        return Table(["", "groups", *LIST_TITLES.values()], rows)
+
+    def ranking_note(self) -> str:
+        note = "Groups with no positive, or with only one row, are left out."
+        return note + " Every row is scored in the first slot." * bool(self.slot)
 
     def _coverage(self, output: Output) -> str:
         """A word for the rows that an output was evaluated on."""
@@ -130,7 +151,7 @@ class Evaluation:
                 _verdict(name, paired, self.tasks[task]),
             ]
             for task, by_metric in self.against.items()
-            for name, title in TITLES.items()
+            for name, title in (TITLES | LIST_TITLES).items()
             if (paired := by_metric.get(name))
         ]
         return Table(["", "this model", "the other", "difference", "this model is"], rows)
@@ -164,13 +185,17 @@ def evaluation(
         slot = "logged"
     goals, groups = tuple(outcomes.goals), outcomes.group_count
     has_immature_rows, tasks = outcomes.has_immature_rows, {}
+    # A list holds impressions, so only the rates per impression have a whole list to rank.
+    is_ranked = {output: output.condition(goals) is None for output in outputs(goals)}
     for output in outputs(goals):
         condition = output.condition(goals)
         row_noun = "rows" if condition is None else goals[condition].plural
         if has_immature_rows and output.is_delayed(goals):
             row_noun = f"mature {row_noun}"
         positive_noun = goals[output.goal].plural
-        tasks[output.rate] = task_metrics(outcomes.of(output), groups, row_noun, positive_noun)
+        tasks[output.rate] = task_metrics(
+            outcomes.of(output), groups, is_ranked[output], row_noun, positive_noun
+        )
     by_slice = {
         column: {
             name: evaluation(replace(outcomes, only=(slice_of_row, code)), slot=slot)
@@ -182,7 +207,9 @@ def evaluation(
     if other is not None:
         theirs = replace(outcomes, rates=other, first_slot=other_first_slot)
         against = {
-            output.rate: differences(outcomes.of(output), theirs.of(output), groups)
+            output.rate: differences(
+                outcomes.of(output), theirs.of(output), groups, is_ranked[output]
+            )
             for output in outputs(goals)
         }
     return Evaluation(goals, tasks, by_slice, against, slot)

@@ -47,7 +47,7 @@ def interval(metric: str, value: float, margin: float) -> Interval | None:
     if not (math.isfinite(value) and margin > 1e-12):
         return None
     sides = np.array([-margin, margin])
-    if metric.endswith("auc"):
+    if metric not in ("logloss", "calibration"):  # the others lie between 0 and 1
         odds = value / (1 - value) * np.exp((sides / value / (1 - value)).clip(-50, 50))
         low, high = odds / (1 + odds)
     else:

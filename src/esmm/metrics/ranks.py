@@ -6,6 +6,7 @@ from numpy.typing import NDArray
 from esmm.jit import kernel
 
 MOST_BUCKETS = 1 << 18
+_SCORE_BITS = 31
 
 Keys = NDArray[np.int64]
 
@@ -13,7 +14,11 @@ Keys = NDArray[np.int64]
 def keys_of(scores: NDArray[np.floating], groups: NDArray[np.int32] | None = None) -> Keys:
     """Integers that sort by group and then by score. The scores must not be negative."""
     bits = scores.astype(np.float32, copy=False).view(np.int32).astype(np.int64)
-    return bits if groups is None else bits + (groups.astype(np.int64) << 31)
+    return bits if groups is None else bits + (groups.astype(np.int64) << _SCORE_BITS)
+
+
+def group_of(keys: Keys) -> NDArray[np.int64]:
+    return keys >> _SCORE_BITS
 
 
 class RankBins:

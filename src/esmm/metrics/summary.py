@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from esmm.metrics.intervals import InfluenceSums, Interval, interval, margin_of
-from esmm.metrics.measures import Chunks, Measure, group_auc
+from esmm.metrics.measures import Chunks, Floats, Measure, group_auc
+from esmm.metrics.ranking import Ranking
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,11 @@ class TaskMetrics:
     group_auc: float | None  # within groups, where there are any
     intervals: dict[str, Interval | None]  # 95%, by the metric's name
     undefined: str | None
+    # These are computed only with groups, and for the rates per impression.
+    ranked_groups: int | None = None  # the groups with a positive and at least one other row
+    ndcg_at_5: float | None = None
+    ndcg_at_10: float | None = None
+    mrr: float | None = None
 
 
 @dataclass(frozen=True)
@@ -41,7 +47,9 @@ class Difference:
         )
 
 
-def task_metrics(chunks: Chunks, groups: int, row_noun: str, positive_noun: str) -> TaskMetrics:
+def task_metrics(
+    chunks: Chunks, groups: int, is_ranked: bool, row_noun: str, positive_noun: str
+) -> TaskMetrics:
     """Compute the metrics. The two plural nouns are used to say why an AUC is undefined."""
     measure, influences = Measure(chunks), InfluenceSums(len(Measure.NAMES), groups)
     for chunk in chunks():
@@ -53,9 +61,9 @@ def task_metrics(chunks: Chunks, groups: int, row_noun: str, positive_noun: str)
             strict=True,
         )
     )
-    if groups:
-        mean, influence = group_auc(chunks, groups)
-        estimates["group_auc"] = mean, margin_of(influence)
+    within_groups, ranked_groups = _within_groups(chunks, groups, is_ranked)
+    for name, (mean, influence) in within_groups.items():
+        estimates[name] = mean, margin_of(influence)
 
     undefined = None
     if not measure.positive_weight:
@@ -67,11 +75,18 @@ def task_metrics(chunks: Chunks, groups: int, row_noun: str, positive_noun: str)
     values = {"group_auc": None} | {name: _defined(value) for name, (value, _) in estimates.items()}
     intervals = {name: interval(name, *pair) for name, pair in estimates.items()}
     return TaskMetrics(
-        measure.rows, measure.positives, **values, intervals=intervals, undefined=undefined
+        measure.rows,
+        measure.positives,
+        **values,
+        intervals=intervals,
+        undefined=undefined,
+        ranked_groups=ranked_groups,
     )
 
 
-def differences(ours: Chunks, theirs: Chunks, groups: int) -> dict[str, Difference]:
+def differences(
+    ours: Chunks, theirs: Chunks, groups: int, is_ranked: bool
+) -> dict[str, Difference]:
     """Paired differences by metric. Errors that both scores share cancel out of the intervals."""
     one, other, influences = (
         Measure(ours),
@@ -83,12 +98,22 @@ def differences(ours: Chunks, theirs: Chunks, groups: int) -> dict[str, Differen
             influences.add(one.influence(our_chunk) - other.influence(their_chunk), our_chunk.group)
     triples = zip(one.values.tolist(), other.values.tolist(), influences.margins(), strict=True)
     estimates = dict(zip(Measure.NAMES, triples, strict=True))
-    if groups:
-        (mean, influence), (their_mean, their_influence) = (
-            group_auc(c, groups) for c in (ours, theirs)
-        )
-        estimates["group_auc"] = mean, their_mean, margin_of(influence - their_influence)
+    our_means, their_means = (_within_groups(c, groups, is_ranked)[0] for c in (ours, theirs))
+    for name, (mean, influence) in our_means.items():
+        their_mean, their_influence = their_means[name]
+        estimates[name] = mean, their_mean, margin_of(influence - their_influence)
     return {name: _difference(*triple) for name, triple in estimates.items()}
+
+
+def _within_groups(
+    chunks: Chunks, groups: int, is_ranked: bool
+) -> tuple[dict[str, tuple[float, Floats]], int | None]:
+    """Each mean over groups with the groups' influences, and how many groups were ranked."""
+    means = {"group_auc": group_auc(chunks, groups)} if groups else {}
+    if not (groups and is_ranked):
+        return means, None
+    ranking = Ranking(chunks, groups)
+    return means | ranking.estimates, ranking.groups
 
 
 def _difference(ours: float, theirs: float, margin: float) -> Difference:
