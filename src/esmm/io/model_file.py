@@ -22,6 +22,7 @@ from esmm.settings import Settings
 from esmm.stages.request import RequestFeatures
 from esmm.stages.statistics import TABLES, TargetStatistics
 from esmm.stages.terms import EDGES, Cross, Terms
+from esmm.stages.trees import Trees
 
 FORMAT = 6
 
@@ -59,6 +60,8 @@ def model_arrays(model: Model) -> Arrays:
     arrays = arrays_of(model.encoder, model.sides) | {"description": json_bytes(description)}
     if model.target_statistics is not None:
         arrays |= {f"statistics.{name}": getattr(model.target_statistics, name) for name in TABLES}
+    if model.trees is not None:
+        arrays |= {f"trees.{name}": array for name, array in model.trees._asdict().items()}
     if model.record.learned:
         arrays |= {
             f"updates_since_seen.{index}": idle
@@ -113,6 +116,9 @@ def _model_of(stored: _Description, arrays: Arrays) -> Model:
     model.level, model.history, model.rows = timeline_of(arrays, encoder, model.goals)
     model.request = stored.request_features
     _check_request(model)
+    if "trees.roots" in arrays:
+        model.trees = Trees._make(arrays[f"trees.{name}"] for name in Trees._fields)
+        model.trees.check(model.architecture.numeric_width, len(encoder.singles), len(model.goals))
     model.weights = {
         name: array
         for name, array in arrays.items()

@@ -84,6 +84,7 @@ def _from_format_4(description: Description, arrays: Arrays) -> None:
 def _from_format_5(description: Description, arrays: Arrays) -> None:
     """Format 5 had no request features and no trees."""
     description.update(request=None, request_features=None)
+    description["settings"]["trees"] = False
 
 
 def _rename(entries: dict[str, Any], names: dict[str, str]) -> None:

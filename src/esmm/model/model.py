@@ -30,6 +30,7 @@ from esmm.stages.forward import LOOK_UP, Blocks, run
 from esmm.stages.numpy_backend import NumpyBackend
 from esmm.stages.request import RequestFeatures
 from esmm.stages.statistics import TargetStatistics
+from esmm.stages.trees import Trees
 
 if TYPE_CHECKING:
     from esmm.stages.torch_backend import TorchBackend
@@ -59,6 +60,7 @@ class Model:
         self.level: Level | None = None
         self.history: History | None = None  # a model that has one has a level too
         self.request: RequestFeatures | None = None
+        self.trees: Trees | None = None
         self.rows = RowSet()  # the rows that it was trained on
         # Only updates use these: how many updates have passed since each id was last seen, and
         # the counts from which its target encodings are computed.
@@ -75,7 +77,13 @@ class Model:
     def architecture(self) -> Architecture:
         history = self.history.features if self.history else None
         return Architecture(
-            self.goals, self.settings, self.encoder, self.target_statistics, history, self.request
+            self.goals,
+            self.settings,
+            self.encoder,
+            self.target_statistics,
+            history,
+            self.request,
+            self.trees,
         )
 
     @property
@@ -161,7 +169,8 @@ class Model:
             blocks.history = np.tile(self.history.features.without_history, (len(rows), 1))
         if self.request and blocks.request is None:
             blocks.request = np.zeros((len(rows), self.request.width), np.float32)
-        blocks.is_blended = blocks.history is not None and bool(blocks.history[:, OUTDATED].any())
+        if blocks.history is not None and folds is None:
+            blocks.is_blended = bool(blocks.history[:, OUTDATED].any())
         if self.level and blocks.levels is None:
             blocks.levels = self.level.final.astype(np.float32)[:, None]
         return run(LOOK_UP, kernels, blocks)

@@ -30,6 +30,7 @@ PAPER = {
     "statistics": False,
     "unseen_rate": 0,
     "averaging": False,
+    "trees": False,
     "calibrate": False,
     "history_features": False,
 }
@@ -60,7 +61,7 @@ _FIXED = (
     "feature", "categorical", "numeric", "list", "text", "vector",
     "time", "group", "request", "position", "window",
     "method", "preset", "dim", "hidden", "members", "pooling", "statistics", "crosses",
-    "id", "history_key",
+    "id", "history_key", "trees",
 )  # fmt: skip
 
 MethodName = Literal[
@@ -273,6 +274,10 @@ class Settings(BaseModel):
     )
     crosses: Annotated[int, Field(ge=0, le=32), Flag("Model", "N")] = Field(
         6, description="The largest number of feature crosses (pairs of columns) for each label."
+    )
+    trees: Annotated[bool, Flag("Model", "true|false")] = Field(
+        True,
+        description="Blend the network with gradient-boosted trees, if validation shows a gain.",
     )
     calibrate: Annotated[bool, Flag("Model", "true|false")] = Field(
         True, description="Calibrate the probabilities on held-out rows."

@@ -15,6 +15,7 @@ from esmm.history.features import HistoryFeatures
 from esmm.settings import Settings
 from esmm.stages.request import RequestFeatures
 from esmm.stages.statistics import TargetStatistics
+from esmm.stages.trees import Trees
 
 
 class TableShape(NamedTuple):
@@ -35,6 +36,7 @@ class Architecture:
     statistics: TargetStatistics | None
     history: HistoryFeatures | None = None
     request: RequestFeatures | None = None
+    trees: Trees | None = None
 
     @cached_property
     def outputs(self) -> list[Output]:

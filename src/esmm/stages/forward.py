@@ -1,7 +1,7 @@
 """The forward pass, from encoded rows to probabilities. Training, scoring and ONNX all run it.
 
 It is a sequence of stages. Each reads some arrays of a `Blocks`, and fills in others. Stages use
-only array functions that NumPy and PyTorch share, and leave six operations to a `Backend`: NumPy
+only array functions that NumPy and PyTorch share, and leave seven operations to a `Backend`: NumPy
 has Numba kernels for them, and PyTorch has differentiable tensor operations.
 
 In shapes, `goals` are the tasks (click, conversion), `members` are the ensemble's networks, and
@@ -47,11 +47,13 @@ class Blocks:
     # The stages add these.
     statistics: list[Array] = field(default_factory=list)  # each [rows, width]
     offsets: Array = None  # [goals, rows], the additive model's logits plus the position term
+    vocabulary_codes: Array = None  # `codes` as given, which then become embedding rows
     numeric_inputs: Array = None  # [rows, width]
     id_embeddings: list[Array] | None = None
     list_embeddings: list[Array] | None = None
     logits: Sequence[Array] = ()  # for each goal, [members, rows]
     extra_head: Array = None  # a further network output, which only some methods' losses use
+    tree_logits: Array = None  # [goals, rows], the trees' share of each logit
     probabilities: Array = None  # [outputs, rows]
 
     # If training sets this to N, the CVR tower runs on only the first N rows, to save time.
@@ -123,6 +125,9 @@ class Backend(Protocol):
     def towers(self, blocks: Blocks, offsets: Array) -> tuple[Sequence[Array], Array]:
         """The network's logits with `offsets` added, and its extra head if it has one."""
 
+    def trees(self, inputs: Array) -> Array:
+        """The trees' leaves and their linear term, [goals, rows], from `tree_inputs`."""
+
 
 Stage = Callable[[Backend, Blocks], None]
 
@@ -134,6 +139,7 @@ def additive_model(backend: Backend, blocks: Blocks) -> None:
     moves towards the one without them.
     """
     xp, architecture, codes = backend.xp, backend.architecture, blocks.codes
+    blocks.vocabulary_codes = codes
     if architecture.history:
         is_hidden = xp.asarray(architecture.is_hidden_field, dtype=xp.bool, device=codes.device)
         blocks.codes = xp.where(is_hidden & (blocks.history[:, OUTDATED, None] > 0), UNKNOWN, codes)
@@ -211,8 +217,26 @@ def network(backend: Backend, blocks: Blocks) -> None:
     blocks.logits, blocks.extra_head = backend.towers(blocks, offsets)
 
 
+def trees(backend: Backend, blocks: Blocks) -> None:
+    """Run the trees, if validation kept any. They take their share of the position term too."""
+    if (fitted := backend.architecture.trees) is None:
+        return
+    xp = backend.xp
+    blocks.tree_logits = logits = backend.trees(tree_inputs(xp, blocks))
+    if backend.architecture.encoder.slots > 1:
+        terms = backend.position_terms[xp.asarray(blocks.slots, dtype=xp.int64)]
+        blocks.tree_logits = xp.concatenate(
+            [logits[:1] + float(fitted.shares[0]) * terms, logits[1:]]
+        )
+
+
+def tree_inputs(xp: ModuleType, blocks: Blocks) -> Array:
+    codes = xp.asarray(blocks.vocabulary_codes, dtype=xp.float32)
+    return xp.concatenate([blocks.numeric_inputs, codes], axis=1)
+
+
 def probabilities(backend: Backend, blocks: Blocks) -> None:
-    """Calibrate the logits, average the rates over the ensemble, and form pCTR * pCVR."""
+    """Calibrate and blend the logits, average the rates over the ensemble, and form pCTR * pCVR."""
     xp, architecture = backend.xp, backend.architecture
     # In double precision, equal logits give equal scores wherever in a batch they stand.
     logits = xp.asarray(xp.stack(blocks.logits), dtype=xp.float64)  # [goals, members, rows]
@@ -221,6 +245,8 @@ def probabilities(backend: Backend, blocks: Blocks) -> None:
     levels = 0 if blocks.levels is None else blocks.levels[:, None]
     of_network = logits - offsets - levels
     logits = weights[:, 0] * of_network + weights[:, 1] * offsets + weights[:, 2] + levels
+    if blocks.tree_logits is not None:  # the weights above have left room for them
+        logits = logits + blocks.tree_logits[:, None]
     rates = (1 / (1 + xp.exp(-logits.clip(LOWEST_LOGIT)))).sum(axis=1) / architecture.members
     products = [reduce(mul, (rates[goal] for goal in out.factors)) for out in architecture.outputs]
     blocks.probabilities = xp.asarray(xp.stack(products), dtype=xp.float32)
@@ -231,7 +257,7 @@ LOOK_UP: tuple[Stage, ...] = (additive_model, numeric_inputs, history_terms)
 # These follow LOOK_UP. Training computes the loss from their logits.
 LOGITS: tuple[Stage, ...] = (position, embeddings, network)
 # Scoring runs LOOK_UP and then these.
-SCORE: tuple[Stage, ...] = (*LOGITS, probabilities)
+SCORE: tuple[Stage, ...] = (*LOGITS, trees, probabilities)
 
 
 def run(stages: Iterable[Stage], backend: Backend, blocks: Blocks) -> Blocks:

@@ -77,6 +77,11 @@ class NumpyBackend:
         inputs = np.concatenate([*blocks.embeddings, numbers], axis=2)
         return list(self._by_goal(self._towers.logits(inputs)) + offsets), None
 
+    def trees(self, inputs: Floats) -> Floats:
+        assert self.architecture.trees is not None
+        linear = self._tree_layer.outputs(inputs[None])[0, :, : len(self.architecture.goals)]
+        return self.architecture.trees.leaf_sums(inputs) + linear.T
+
     def _by_goal(self, logits: Floats) -> Floats:
         """[goals * members, rows] to [goals, members, rows]."""
         return logits.reshape(len(self.architecture.goals), self.architecture.members, -1)
@@ -141,6 +146,12 @@ class NumpyBackend:
     def _history_layer(self) -> Towers:
         assert self.architecture.history is not None
         return _linear(np.array([self.architecture.history.coefficients], np.float32))
+
+    @cached_property
+    def _tree_layer(self) -> Towers:
+        assert self.architecture.trees is not None
+        codes = len(self.architecture.encoder.singles)
+        return _linear(np.pad(self.architecture.trees.linear, [(0, codes), (0, 0)])[None])
 
     def _weight(self, name: str, *shape: int) -> Floats:
         weight = self._weights[name]

@@ -19,6 +19,7 @@ from esmm.stages.architecture import Architecture
 from esmm.stages.forward import SCORE, Blocks, run
 from esmm.stages.statistics import TABLES, TargetStatistics
 from esmm.stages.terms import EDGES, crossed_codes
+from esmm.stages.trees import Trees
 
 Floats = NDArray[np.float32]
 ToTensor = Callable[[NDArray[Any]], Tensor]
@@ -41,6 +42,7 @@ class TorchBackend(nn.Module):
         self.architecture = architecture
         settings, encoder, goals = architecture.settings, architecture.encoder, architecture.goals
         self.statistics = architecture.statistics and TensorStatistics(architecture.statistics)
+        self.forest = architecture.trees and TensorTrees(architecture.trees)
         self.position_terms = nn.Parameter(torch.zeros(encoder.slots), encoder.slots > 1)
         self.register_buffer("calibration", torch.tensor([[1.0, 1.0, 0.0]] * len(goals)))
         self.register_buffer("list_gains", torch.zeros(encoder.list_width, len(goals)))
@@ -96,10 +98,14 @@ class TorchBackend(nn.Module):
         parts = self.network.parts(blocks.embeddings, blocks.numeric_inputs)
         return self.network.heads(parts, offsets, blocks.leading_rows)
 
+    def trees(self, inputs: Tensor) -> Tensor:
+        assert self.forest is not None
+        return self.forest.forward(inputs)
+
 
 def as_tensors(blocks: Blocks, to_tensor: ToTensor = torch.from_numpy) -> Blocks:
     """Convert the blocks that the stages after the look-up read."""
-    names = "codes", "slots", "offsets", "numeric_inputs", "levels"
+    names = "codes", "vocabulary_codes", "slots", "offsets", "numeric_inputs", "levels"
     arrays = {name: array for name in names if (array := getattr(blocks, name)) is not None}
     tensors: dict[str, Any] = {name: to_tensor(array) for name, array in arrays.items()}
     return replace(blocks, **tensors, lists=[as_bags(lists, to_tensor) for lists in blocks.lists])
@@ -154,3 +160,34 @@ class TensorStatistics(nn.Module):
         first, second, buckets, stride = self.pairs.T
         one, other = simple.index_select(1, first), simple.index_select(1, second)
         return torch.cat([simple, crossed_codes(one, other, stride, buckets)], dim=1)
+
+
+class TensorTrees(nn.Module):
+    """`Trees` in tensor operations. All rows descend all trees together."""
+
+    roots: Tensor
+    goals: Tensor  # [trees, goals], one-hot
+    tested: Tensor
+    first_child: Tensor
+    low: Tensor
+    high: Tensor
+    values: Tensor
+    linear: Tensor
+
+    def __init__(self, trees: Trees) -> None:
+        super().__init__()
+        roots, depths, goals = trees.roots.T.astype(np.int64)
+        (tested, first_child), (low, high) = trees.links.T.astype(np.int64), trees.bounds.T
+        arrays = {"roots": roots, "goals": np.eye(len(trees.shares), dtype=np.float32)[goals]}
+        arrays |= {"tested": tested, "first_child": first_child, "low": low, "high": high}
+        for name, array in (arrays | {"values": trees.values, "linear": trees.linear}).items():
+            self.register_buffer(name, torch.tensor(array), persistent=False)
+        self.depth = int(depths.max(initial=0))
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        nodes = self.roots.expand(inputs.shape[0], -1)
+        for _ in range(self.depth):
+            value = inputs.gather(1, self.tested[nodes])
+            is_outside = (value <= self.low[nodes]) | (value > self.high[nodes])
+            nodes = self.first_child[nodes] + is_outside.long()
+        return (self.values[nodes] @ self.goals + inputs[:, : len(self.linear)] @ self.linear).T

@@ -26,6 +26,7 @@ from esmm.training.statistics import Statistics
 from esmm.training.statistics.lists import list_gains
 from esmm.training.step import EMBEDDING_RATE
 from esmm.training.trainable import Trainable
+from esmm.training.trees import add_trees
 from esmm.training.unseen import unseen_coefficients
 
 MEMBERS = 5
@@ -93,7 +94,10 @@ def _fit(
         calibration = fit_calibration(trainable, calibration, held_out, dataset)
     for goal, mean in mean_rates(trainable, dataset, calibration).items() if before else ():
         calibration[goal, 2] += mean.shift_to(before[goal].predicted)
-    metrics = held_out.metrics(calibration)
+    of_network = calibration
+    if settings.trees and not (settings.init or settings.objective):
+        calibration, held_out = add_trees(trainable, training, held_out, calibration)
+    metrics = held_out.metrics(of_network)
     trainable.move(torch.device("cpu"))  # where changes to the statistics' arrays take effect
     unseen = None
     if settings.calibrate and settings.statistics and settings.unseen_rate:

@@ -28,6 +28,7 @@ class HeldOut(NamedTuple):
     # them.
     parts: NDArray[np.float32]
     levels: NDArray[np.float32]  # [goals, rows], which are added as they are
+    trees: NDArray[np.float32]  # and so are these
     position_terms: NDArray[np.float32]
 
     @classmethod
@@ -44,6 +45,7 @@ class HeldOut(NamedTuple):
         """Score `rows`, with the ids of the fields `unseen` taken as unknown."""
         dataset, process_group = split.dataset, current_process_group()
         parts = np.zeros((len(dataset.goals), len(rows), 3), np.float32)
+        trees = np.zeros(parts.shape[:2], np.float32)
         fields = dataset.features.codes.shape[1]
         for chunk in list(chunks(len(rows), VALIDATED_ROWS))[process_group.share]:
             folds = dataset.folds[rows[chunk]]
@@ -55,25 +57,29 @@ class HeldOut(NamedTuple):
             shares = split.uses[:, folds] / split.uses[:, folds].sum(0)
             parts[:, chunk, 1] = offsets = blocks.offsets.cpu().numpy()
             parts[:, chunk, 0] = _ensemble_logits(logits, shares) - offsets
+            if trainable.model.trees:
+                trees[:, chunk] = trainable.tree_logits(blocks)
+        if trainable.model.trees:
+            process_group.summed(trees)
         process_group.summed(parts)[:, :, 2] = 1
         levels = np.zeros(parts.shape[:2], np.float32)
         if dataset.features.levels is not None:
             levels = dataset.features.levels[rows].T
         parts[:, :, 0] -= levels
         position_terms = trainable.backend.position_terms.detach().cpu().numpy()
-        return cls(split, rows, parts, levels, position_terms)
+        return cls(split, rows, parts, levels, trees, position_terms)
 
     def logits(self, goal: int, calibration: Floats) -> Floats:
-        return np.asarray(self.parts[goal] @ calibration[goal] + self.levels[goal])
+        return np.asarray(
+            self.parts[goal] @ calibration[goal] + self.levels[goal] + self.trees[goal]
+        )
 
     def metrics(self, calibration: Floats) -> Evaluation:
         """Evaluate the calibrated scores. An update's revisited clicks are left out."""
         dataset = self.split.dataset
         is_new = slice(None) if dataset.revisited is None else ~dataset.revisited[self.rows]
-        rows, logits = (
-            self.rows[is_new],
-            np.einsum("grk,gk->gr", self.parts[:, is_new], calibration) + self.levels[:, is_new],
-        )
+        rows, goals = self.rows[is_new], range(len(dataset.goals))
+        logits = np.array([self.logits(goal, calibration)[is_new] for goal in goals])
         rates, first_slot = sigmoid(logits).astype(np.float32), None
         if len(self.position_terms) > 1:
             to_first_slot = (

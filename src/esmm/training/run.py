@@ -85,6 +85,8 @@ def run(
     def start(settings: Settings) -> Trainable:
         """Build the initial network. `fit` may call this with several candidate settings."""
         trainable = untrained(prepared, statistics, settings)
+        if old and old.trees:
+            trainable.set_trees(old.trees)
         return with_weights_of(old, trainable) if old else trainable
 
     model, history, metrics = fit(start, dataset, valid, settings, checkpoints)

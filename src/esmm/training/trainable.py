@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Literal, Self
 
 import numpy as np
@@ -13,9 +14,10 @@ from esmm.features.encoder import UNKNOWN
 from esmm.history.features import OUTDATED, WITHOUT_HISTORY
 from esmm.model.model import Model
 from esmm.nn.methods import METHODS
-from esmm.stages.forward import LOGITS, LOOK_UP, Blocks, run
+from esmm.stages.forward import LOGITS, LOOK_UP, Blocks, run, trees
 from esmm.stages.numpy_backend import NumpyBackend
-from esmm.stages.torch_backend import TorchBackend, as_bags, as_tensors
+from esmm.stages.torch_backend import TensorTrees, TorchBackend, as_bags, as_tensors
+from esmm.stages.trees import Trees
 from esmm.training.devices import Placement
 
 HistoryAs = Literal[
@@ -38,6 +40,12 @@ class Trainable:
         self.backend.to(device)
         self.placement, self.has_kernels = Placement(device), device.type == "cpu"
         return self
+
+    def set_trees(self, fitted: Trees) -> None:
+        self.model.trees = fitted
+        self.architecture = self.backend.architecture = self.model.architecture
+        self.backend.forest = TensorTrees(fitted).to(self.placement.device)
+        self._kernels = NumpyBackend(self.architecture, {})
 
     def finished(self) -> Model:
         """Give the model these weights, and keep only the target statistics of all folds."""
@@ -91,3 +99,12 @@ class Trainable:
     def logits(self, blocks: Blocks) -> Sequence[torch.Tensor]:
         """Run the trained stages. Returns each goal's logits, [members, rows], uncalibrated."""
         return run(LOGITS, self.backend, blocks).logits
+
+    def tree_logits(self, blocks: Blocks) -> NDArray[np.float32]:
+        """The trees' share of each goal's logit, [goals, rows]. The model must have trees."""
+        if not self.has_kernels:
+            return np.asarray(run([trees], self.backend, blocks).tree_logits.cpu().numpy())
+        self._kernels.position_terms = self.backend.position_terms.detach().numpy()
+        names = "numeric_inputs", "vocabulary_codes", "slots"
+        arrays = replace(blocks, **{name: getattr(blocks, name).numpy() for name in names})
+        return np.asarray(run([trees], self._kernels, arrays).tree_logits)

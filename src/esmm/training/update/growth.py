@@ -114,7 +114,7 @@ def grown_model(old: Model, encoder: Encoder) -> Model:
         target_statistics = TargetStatistics(terms, tables.intercepts, *rows)
     grown = Model(old.settings, encoder, old.sides, target_statistics, old.goals)
     grown.level, grown.history, grown.rows = old.level, old.history, old.rows
-    grown.request = old.request
+    grown.request, grown.trees = old.request, old.trees
     return with_weights_of(old, Trainable(grown)).finished()
 
 
