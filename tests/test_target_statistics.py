@@ -159,8 +159,9 @@ def test_a_lists_linear_term_learns_real_effects_and_not_noise(method):
     log = labelled(len(tags), ctr=ctr, history=histories.tolist(), tags=tags.tolist(), user=user)
     model = fit(log, members=1, method=method)
     assert np.corrcoef(scores(model, log)[:, 0], ctr)[0, 1] > 0.9
-    history_gain, tags_gain = model._model.weights["list_gains"][::8, 0]
-    assert history_gain < tags_gain / 3
+    inner = model._model
+    terms = inner.target_statistics.content
+    assert [term.source.field(inner.encoder).role.name for term in terms] == ["tags"]
     assert model.export("m.onnx") < 1e-5
 
 

@@ -1,4 +1,4 @@
-"""A vector is one column that gives a numeric input for each of its entries."""
+"""A vector is one column. A short one gives a numeric input for each of its entries."""
 
 import json
 from pathlib import Path
@@ -37,8 +37,10 @@ def kinds_of(data, **settings):
 def vectors_of(data, **settings):
     """Return the column `v` as [rows, length]."""
     log, roles = roles_of(data, **settings)
-    values = [read_values(roles, batch)["v"].numbers for batch in log.batches(log.columns)]
-    return np.hstack(values).T
+    batches = [read_values(roles, batch)["v"] for batch in log.batches(log.columns)]
+    return np.vstack(
+        [v.vectors[0][v.vectors.owners] if v.vectors else v.numbers.T for v in batches]
+    )
 
 
 def as_parquet(rows):
@@ -115,6 +117,17 @@ def test_a_matrix_is_a_column_of_vectors():
 def test_flags_overrule_the_detection():
     data = {"v": [[0.5, 1.5]], "n": [[3, 4]]}
     assert kinds_of(data, list="v", numeric="n") == {"v": "list", "n": "vector"}
+    np.testing.assert_array_equal(vectors_of({"v": ["3|4", "5|6"]}, vector="v"), [[3, 4], [5, 6]])
+    for cells in [1.5], ["a|b"]:
+        with pytest.raises(esmm.DataError, match="--vector names 'v', which holds no lists"):
+            kinds_of({"v": cells}, vector="v")
+
+
+@pytest.mark.parametrize("length", [3, 30])
+def test_a_faulty_vector_among_repeated_text_is_named(length):
+    cells = [str([0.5] * length)] * 60 + ["[0.5]"]
+    with pytest.raises(esmm.DataError, match=r"row 61, column 'v': .* has length 1"):
+        vectors_of({"v": cells})
 
 
 def test_one_faulty_vector_in_training_is_named():
@@ -176,6 +189,6 @@ def test_a_vector_has_one_importance(model, log):
     with Scratch(None) as scratch:
         labeller = Labeller(Log.open(log, inner.usual_settings), inner.usual_settings)
         dataset = encode_labelled(inner.encoder, inner.sides, labeller, scratch)
-        rises = importance(inner, dataset)["clicks"]
+        rises = importance(inner, dataset, scratch)["clicks"]
     assert rises.keys() == {"v", "style", "item"}
     assert rises["v"] > 0.2 > 4 * max(rises["style"], rises["item"])

@@ -15,7 +15,7 @@ from esmm.dataset.delays import Delays, delays_of, maturity
 from esmm.features.encoded import FOLDS, Encoded, Ragged, Rows, chunks
 from esmm.features.encoder import Encoder, TableKey
 from esmm.features.hashes import Hashes, id_hashes, name_hash
-from esmm.features.store import ArrayFiles, RaggedFile, written
+from esmm.features.store import ArrayFiles, RaggedFile, VectorFile, written
 from esmm.goals import Goal, depends_on_delay
 from esmm.impressions.funnel import Funnel, Labels
 from esmm.impressions.joined import Impressions
@@ -87,7 +87,7 @@ def encode_dataset(
     hash_file, id_column = ArrayFiles(scratch, 1), labeller.settings.id if hashed_as else None
     encoder.require_requests(impressions.log)
     shared = encoder.encode_shared(impressions.sides, scratch)
-    files = _Files(len(encoder.list_tables), scratch)
+    files = _Files(len(encoder.list_tables), len(encoder.vector_roles), scratch)
     extra_columns = [
         *labeller.columns,
         *filter(None, [id_column]),
@@ -151,7 +151,10 @@ def subset(
     revisited: NDArray[np.bool_] | None = None,
 ) -> Dataset:
     """Copy the rows in `pieces` to a new dataset on disk."""
-    files, funnel = _Files(len(dataset.features.lists), scratch), Funnel(dataset.goals)
+    files, funnel = (
+        _Files(len(dataset.features.lists), len(dataset.features.vectors), scratch),
+        Funnel(dataset.goals),
+    )
     row_files = ArrayFiles(scratch, 2)
     for rows in pieces:
         start, labels = row_files.lengths[0], dataset.labels.take(rows)
@@ -192,8 +195,9 @@ def without_columns(
 
 
 class _Files:
-    def __init__(self, list_tables: int, scratch: Scratch) -> None:
+    def __init__(self, list_tables: int, vectors: int, scratch: Scratch) -> None:
         self.lists = [RaggedFile(scratch) for _ in range(list_tables)]
+        self.vectors = [VectorFile(scratch) for _ in range(vectors)]
         self.arrays = ArrayFiles(scratch, 3 + len(Labels._fields))
         self.request_ids = ArrayFiles(scratch, 1)
 
@@ -203,9 +207,13 @@ class _Files:
             self.request_ids.append([encoded.request_ids])
         for file, lists in zip(self.lists, encoded.lists, strict=True):
             file.append(lists)
+        for vector_file, vectors in zip(self.vectors, encoded.vectors, strict=True):
+            vector_file.append(vectors)
 
     def finish(self) -> tuple[Encoded, Labels]:
         codes, numbers, slots, *labels = self.arrays.finish()
         lists = [file.finish() for file in self.lists]
         request_ids = self.request_ids.finish()[0] if self.request_ids.layouts else None
-        return Encoded(codes, numbers, slots, lists, request_ids=request_ids), Labels(*labels)
+        vectors = tuple(file.finish() for file in self.vectors)
+        encoded = Encoded(codes, numbers, slots, lists, request_ids=request_ids, vectors=vectors)
+        return encoded, Labels(*labels)

@@ -9,6 +9,7 @@ import numpy as np
 from esmm.errors import EsmmError
 from esmm.export.check import largest_difference
 from esmm.export.columns import Columns, input_name, input_types
+from esmm.export.content import content_values
 from esmm.export.graph import Graph, Value
 from esmm.export.history import as_exported, history_inputs
 from esmm.export.network import traced, traced_bytes
@@ -63,6 +64,7 @@ def _graph(model: Model) -> Graph:
         embeddings = np.split(table.weight.detach().numpy(), table.starts.tolist()[1:])
         pooled, totals = zip(*map(columns.pooled, fields, embeddings), strict=True)
         floats += [*pooled, *totals]
+    floats += [content_values(columns, term) for term in backend.architecture.content]
     if model.history:
         times = earliest_times(columns, columns.times(), requests) if requests else columns.times()
         floats += history_inputs(columns, model.history, times)

@@ -168,6 +168,9 @@ def _made_up(model: Model, role: Role, now: float, rng: np.random.Generator) -> 
     for index, knots in enumerate(scale.knots for scale in scales):
         positions = rng.uniform(-1, len(knots), ROWS)
         numbers[:, index] = np.interp(positions, np.arange(len(knots)), knots)
+    if role.length:
+        means, factors = model.encoder.projections[role.name].table[:, :2].T
+        numbers = means + rng.standard_normal((ROWS, role.length)) / factors / role.length**0.5
     ids = vocabulary.take(_drawn(len(vocabulary), rng))
     unseen, missing = rng.random((2, ROWS)) < 0.1
     kind = kind_of(role)

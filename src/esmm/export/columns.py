@@ -17,11 +17,12 @@ from esmm.data.parsing.text import as_numpy
 from esmm.export.graph import Graph, Value
 from esmm.export.keys import comparable, numeric_keys, other_spellings
 from esmm.features.encoder import Field, NumericBlock, padded_tables
+from esmm.features.vectors import product
 from esmm.goals import FUNNEL, outputs
 from esmm.impressions.side_tables import StoredSideTable
 from esmm.impressions.versions import MICROSECONDS, VersionedSideTable
-from esmm.kinds import Role, Values, kind_of, read_values
-from esmm.kinds.graph import codes_among, normalised_ids
+from esmm.kinds import Role, Values, kind_of
+from esmm.kinds.graph import ListEntries, codes_among, normalised_ids
 from esmm.model.model import Model
 
 _MISSING = np.array([np.nan])
@@ -60,6 +61,7 @@ class Columns:
         self.roles, self.types = input_roles(model), input_types(model)
         self.raw = {name: self._input(name, role) for name, role in self.roles.items()}
         self.shape = graph.Shape(next(iter(self.raw.values())), end=1)  # [rows + 1]
+        self._entries: dict[str, ListEntries] = {}
         self.links = [self._link(side) for side in model.sides]
 
     def codes(self, field: Field) -> Value:
@@ -109,14 +111,11 @@ class Columns:
     def pooled(self, field: Field, embeddings: NDArray[np.float32]) -> tuple[Value, Value]:
         """Return each list's pooled embedding, [rows, dim], and its total weight, [rows, 1]."""
         graph, dim = self.graph, embeddings.shape[1]
-        if role := self.roles.get(field.role.name):
-            entries = kind_of(role).onnx_lists(graph, self.raw[role.name], role, field)
+        if field.role.name in self.raw:
+            entries = self.entries(field)
             weights = graph.Unsqueeze(entries.weights, [1])
             weighted = graph.Mul(graph.Gather(embeddings, entries.codes), weights)
-            terms = graph.Concat(weighted, graph.Abs(weights), axis=1)
-            zeros = graph.Expand(np.float32(0), graph.Concat(self.shape, [dim + 1], axis=0))
-            rows = graph.Expand(graph.Unsqueeze(entries.rows, [1]), graph.Shape(terms))
-            sums = graph.ScatterElements(zeros, rows, terms, axis=0, reduction="add")
+            sums = self.row_sums(entries.rows, graph.Concat(weighted, graph.Abs(weights), axis=1))
         else:
             sums = self._from_side(field.role, self._side_sums(field, embeddings))
         pooled, total = graph.node("Split", [sums, [dim, 1]], 2, axis=1)
@@ -124,6 +123,38 @@ class Columns:
             divisor = graph.Where(graph.Greater(total, np.float32(0)), total, np.float32(1))
             pooled = graph.Div(pooled, divisor)
         return pooled, total
+
+    def entries(self, field: Field) -> ListEntries:
+        """Return the entries of the rows' lists."""
+        if (name := field.role.name) not in self._entries:
+            self._entries[name] = (
+                kind_of(role).onnx_lists(self.graph, self.raw[name], role, field)
+                if (role := self.roles.get(name))
+                else self._side_entries(field)
+            )
+        return self._entries[name]
+
+    def row_sums(self, rows: Value, terms: Value, dtype: type[np.generic] = np.float32) -> Value:
+        """Add up `terms`, [entries, width], by each entry's row."""
+        graph = self.graph
+        shape = graph.Concat(self.shape, graph.Shape(terms, start=1), axis=0)
+        places = graph.Expand(graph.Unsqueeze(rows, [1]), graph.Shape(terms))
+        return graph.ScatterElements(
+            graph.Expand(np.zeros((), dtype), shape), places, terms, reduction="add"
+        )
+
+    def vector_product(self, role: Role, table: NDArray[np.float32]) -> Value:
+        """Multiply the rows' standardised long vectors by `table`, [length, width]."""
+        graph, projection = self.graph, self.model.encoder.projections[role.name]
+        if role.name not in self.raw:  # the file holds the products, and not the vectors
+            vectors = self._side_values(role).vectors
+            assert vectors is not None
+            return self._from_side(role, product(vectors.values, table)[vectors.owners])
+        means, factors = projection.table[:, :2].T
+        scaled = graph.Mul(graph.Sub(graph.cast(self.raw[role.name], np.float32), means), factors)
+        scaled = graph.Where(graph.IsNaN(scaled), np.float32(0), scaled)
+        scaled = graph.cast(graph.Clip(scaled, -projection.bound, projection.bound), np.float64)
+        return graph.cast(graph.MatMul(scaled, table.astype(np.float64)), np.float32)
 
     def _input(self, name: str, role: Role | None) -> Value:
         dtype, shape = self.types[name], kind_of(role).onnx_shape(role) if role else ()
@@ -165,7 +196,17 @@ class Columns:
         """Return a column's numbers as doubles, [rows, width]."""
         graph, role, time = self.graph, block.role, self.model.encoder.time
         kind, now = kind_of(role), self.raw.get(time.name) if time else None
-        if role.name in self.raw:
+        if role.name in self.raw and role.length:
+            components = self.vector_product(
+                role, self.model.encoder.projections[role.name].loadings
+            )
+            is_missing = graph.ReduceMin(
+                graph.cast(graph.IsNaN(self.raw[role.name]), np.int32), [1]
+            )
+            numbers = graph.Where(
+                graph.cast(is_missing, np.bool_), np.nan, graph.cast(components, np.float64)
+            )
+        elif role.name in self.raw:
             numbers = kind.onnx_numbers(graph, self.raw[role.name], role, now)
         elif kind.is_age:  # an age depends on the impression, so it can't be computed in advance
             times = kind.times(self._side_batch(role)[role.name], role)
@@ -233,7 +274,21 @@ class Columns:
         return Batch({role.name: side.column(role, np.arange(rows))}, 0, rows)
 
     def _side_values(self, role: Role) -> Values:
-        return read_values([role], self._side_batch(role))[role.name]
+        return self.model.encoder.values_of([role], self._side_batch(role))[role.name]
+
+    def _side_entries(self, field: Field) -> ListEntries:
+        graph, values = self.graph, self._side_values(field.role)
+        assert values.lists is not None
+        lengths, _, weights = values.lists
+        starts = self._from_side(field.role, lengths.cumsum() - lengths)
+        counts = graph.Unsqueeze(self._from_side(field.role, lengths), [1])
+        filled = graph.NonZero(
+            graph.Less(graph.Range(0, graph.ReduceMax(counts, keepdims=0), 1), counts)
+        )
+        rows = graph.Gather(filled, 0)
+        entries = graph.Add(graph.Gather(starts, rows), graph.Gather(filled, 1))
+        codes = graph.cast(graph.Gather(field.codes(values), entries), np.int64)
+        return ListEntries(rows, codes, graph.Gather(weights, entries))
 
     def _side_sums(self, field: Field, embeddings: NDArray[np.float32]) -> NDArray[np.float32]:
         """Pool a side table's lists in advance. The last column is each list's total weight."""

@@ -28,7 +28,9 @@ class _ForwardPass(nn.Module):
 
     def forward(self, integers: Tensor, floats: Tensor) -> Tensor:
         """`integers` holds the codes, the slot and any request. `float_widths` has the rest."""
-        normal_scores, *lists, history, levels, _ = floats.split_with_sizes(self.widths, dim=1)
+        normal_scores, *lists, content, history, levels, _ = floats.split_with_sizes(
+            self.widths, dim=1
+        )
         architecture, pooled, totals = self.backend.architecture, lists[::2], lists[1::2]
         fields = len(architecture.encoder.singles)
         codes, slots = integers[:, :fields], integers[:, fields]
@@ -36,7 +38,7 @@ class _ForwardPass(nn.Module):
         tables = zip(self.backend.list_tables, pooled, strict=True)
         blocks.list_embeddings = [table.concatenate(part.contiguous()) for table, part in tables]
         blocks.history, blocks.levels = history, levels.T if levels.shape[1] else None
-        blocks.is_blended = self.is_live
+        blocks.content, blocks.is_blended = content, self.is_live
         if spec := architecture.request:
             logits = floats.new_zeros(spec.goals, floats.shape[0])
             if architecture.statistics:
@@ -50,14 +52,16 @@ class _ForwardPass(nn.Module):
 def float_widths(backend: TorchBackend, model: Model) -> list[int]:
     """The widths of the graph's float inputs, side by side.
 
-    They are the normal scores, each list table's embeddings and total weights, the history features
-    and the levels. A spare column comes last, and keeps the tensor from being empty.
+    They are the normal scores, each list table's embeddings and total weights, the content terms,
+    the history features and the levels. A spare column comes last, and keeps the tensor from being
+    empty.
     """
     tables = backend.list_tables
     of_lists = (width for t in tables for width in (t.fields * t.weight.shape[1], t.fields))
     history = model.history.features.width if model.history else 0
     levels = len(model.goals) if model.level else 0
-    return [len(model.encoder.scales), *of_lists, history, levels, 1]
+    content = model.target_statistics.content_width if model.target_statistics else 0
+    return [len(model.encoder.scales), *of_lists, content, history, levels, 1]
 
 
 def traced_bytes(backend: TorchBackend) -> int:

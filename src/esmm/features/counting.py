@@ -15,11 +15,13 @@ from esmm.data.parsing.text import Distinct
 from esmm.impressions.joined import records
 from esmm.impressions.schema import Schema
 from esmm.kinds import Aspect, Role, is_shared, kind_of, read_values
+from esmm.kinds.base import Vectors
 from esmm.runtime.files import Scratch
 from esmm.runtime.threads import for_each
 from esmm.settings import Settings
 
 SAMPLE_ROWS = 50_000
+SAMPLE_VECTORS = 4000  # of those rows, for a column of long vectors
 SMALL_LOG = 1_000_000  # rows; in a larger log, the ids that occur once would fill the memory
 
 _PARTIAL = pa.schema({"field": pa.int32(), "value": pa.string(), "n": pa.int64()})
@@ -57,6 +59,13 @@ class NumberSample(NamedTuple):
         low = np.fmin.reduce(values, axis=1, initial=np.inf)
         high = np.fmax.reduce(values, axis=1, initial=-np.inf)
         return cls([values[:, sampled]], low, high, np.asarray(np.isnan(values).any(axis=1)))
+
+    @classmethod
+    def of_vectors(cls, vectors: Vectors, sampled: NDArray[np.int64]) -> "NumberSample":
+        """The extremes are only the sample's, and `has_missing` is for whole vectors."""
+        sample = cls.of(vectors.values[vectors.owners[sampled]].T, np.arange(len(sampled)))
+        is_missing = np.asarray(np.isnan(vectors.values).all(axis=1))
+        return sample._replace(has_missing=np.array([is_missing[vectors.owners].any()]))
 
     def merged(self, other: "NumberSample") -> "NumberSample":
         low, high = np.minimum(self.low, other.low), np.maximum(self.high, other.high)
@@ -134,6 +143,8 @@ class ValueCounts:
             fields = [(name, *field) for name, values in parsed for field in values.ids.items()]
             counts = for_each(lambda field: self._count(*field), fields, len(batch))
             samples = {name: NumberSample.of(values, sampled) for name, values in inputs.items()}
+            few = sampled[np.arange(first, end) % (len(sample) // SAMPLE_VECTORS + 1) == 0]
+            samples |= {n: NumberSample.of_vectors(v.vectors, few) for n, v in parsed if v.vectors}
             return _Counted(counts, samples, batch.links)
 
         extra_columns = [self.position] if self.position else []

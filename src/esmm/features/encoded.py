@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from esmm.jit import kernel
+from esmm.kinds.base import Vectors
 
 FOLDS = 10
 
@@ -51,6 +52,9 @@ class Encoded(NamedTuple):
     # Under --request: the hash of each row's request, and the features that compare its rows.
     request_ids: NDArray[np.uint64] | None = None
     request: NDArray[np.floating] | None = None  # [rows, request features]
+    # Training computes the additive model's content terms once, from each row's fold's table.
+    content: NDArray[np.float32] | None = None  # [rows, width]
+    vectors: tuple[Vectors, ...] = ()  # the long ones, standardised
 
     @property
     def rows(self) -> int:
@@ -62,16 +66,27 @@ class Encoded(NamedTuple):
         return sum(len(t.codes) * t.fields / (len(t.offsets) - 1) for t in self.lists)
 
     def take(self, rows: Rows) -> "Encoded":
-        """Select rows. Shared lists are not copied, and only their owners are selected."""
+        """Select rows. Of shared lists and of vectors, only the owners are copied."""
         lists = [
             table.take(rows)[0]
             if table.owners is None
             else table._replace(owners=table.owners[rows])
             for table in self.lists
         ]
-        codes, numbers, slots, _, *optional = self
+        codes, numbers, slots, _, *optional, vectors = self
         taken: list[Any] = [None if array is None else array[rows] for array in optional]
+        taken.append(tuple(Vectors(values, owners[rows]) for values, owners in vectors))
         return Encoded(codes[rows], numbers[rows], slots[rows], lists, *taken)
+
+    def bags(self, column: int, rows: Rows) -> tuple[Ragged, Rows]:
+        """Return a list field's table as if it had one field, and these rows' lists in it."""
+        for table in self.lists:
+            if column < table.fields:
+                break
+            column -= table.fields
+        records = rows if table.owners is None else table.owners[rows]
+        records = records[:, column] if records.ndim == 2 else records
+        return Ragged(1, table.codes, table.offsets, table.weights), records * table.fields + column
 
 
 def chunks(rows: int, size: int = 1 << 16) -> Iterator[slice]:

@@ -5,6 +5,7 @@ encoder maps the ids to integer codes and the numbers to normal scores: their qu
 training log, mapped to a standard normal.
 """
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -25,11 +26,12 @@ from esmm.features.encoded import Encoded, Ragged
 from esmm.features.hashes import Hashes, content_hash, id_hashes, name_hash
 from esmm.features.requests import request_ids
 from esmm.features.store import RaggedFile
+from esmm.features.vectors import Projection
 from esmm.impressions.joined import records
 from esmm.impressions.side_tables import SideTable
 from esmm.jit import kernel
 from esmm.kinds import Aspect, Kind, Role, Values, is_shared, kind_of, read_values
-from esmm.kinds.base import Times
+from esmm.kinds.base import Times, Vectors
 from esmm.kinds.graph import UNKNOWN as UNKNOWN
 from esmm.runtime.files import Scratch
 from esmm.runtime.threads import for_each
@@ -134,6 +136,8 @@ class NumericBlock:
     def labels(self) -> list[str]:
         """A name for each input: the column's, with an index if it gives several."""
         name, width = self.role.name, len(self.scales)
+        if self.role.length:
+            return [f"principal component {index + 1} of {name}" for index in range(width)]
         return [name] if width == 1 else [f"{name}[{index}]" for index in range(width)]
 
 
@@ -170,6 +174,7 @@ class Encoder:
     time: Role | None
     position: Position | None
     request: str | None = None  # the column of the rows' requests
+    projections: Mapping[str, Projection] = dataclasses.field(default_factory=dict)  # by column
 
     @cached_property
     def roles(self) -> list[Role]:
@@ -189,6 +194,11 @@ class Encoder:
         for _, scales in groupby(self.scales, lambda scale: scale.role.name):
             blocks.append(NumericBlock(list(scales), blocks[-1].columns.stop if blocks else 0))
         return blocks
+
+    @cached_property
+    def vector_roles(self) -> list[Role]:
+        """The columns of long vectors."""
+        return [block.role for block in self.numeric_blocks if block.role.length]
 
     @cached_property
     def singles(self) -> list[Field]:
@@ -238,7 +248,13 @@ class Encoder:
 
     def read(self, batch: Batch) -> dict[str, Values]:
         """Parse each column's ids and numbers, except for a side table's lists."""
-        return read_values(self._unshared_roles, batch)
+        return self.values_of(self._unshared_roles, batch)
+
+    def values_of(self, roles: Sequence[Role], batch: Batch) -> dict[str, Values]:
+        """Parse these columns, and project the long vectors among them."""
+        values = read_values(roles, batch)
+        long = self.projections.keys() & values.keys()
+        return values | {name: self.projections[name].applied(values[name]) for name in long}
 
     def encode(
         self,
@@ -272,6 +288,11 @@ class Encoder:
                 for key, fields in self.list_tables.items()
             ],
             request_ids=request_ids(batch, self.request) if self.request else None,
+            vectors=tuple(
+                Vectors(vectors.values, np.broadcast_to(vectors.owners, rows))
+                for role in self.vector_roles
+                if (vectors := values[role.name].vectors)
+            ),
         )
 
     def row_hashes(self, values: Mapping[str, Values], encoded: Encoded, times: Times) -> Hashes:

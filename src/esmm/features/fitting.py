@@ -10,8 +10,11 @@ from esmm.errors import DataError
 from esmm.features.counting import NO_COUNTS, Counts, NumberSample, ValueCounts
 from esmm.features.encoded import FOLDS
 from esmm.features.encoder import Encoder, Field, Position, Scale
+from esmm.features.vectors import Projection
 from esmm.impressions.schema import Schema
-from esmm.kinds import Role, kind_of
+from esmm.kinds import Role, Values, kind_of
+from esmm.kinds.base import Vectors
+from esmm.kinds.vector import vector_hashes
 from esmm.runtime.files import Scratch
 from esmm.settings import Settings
 
@@ -28,7 +31,7 @@ def fit_encoder(
     """Return the encoder, and the reason for each column that turned out to be of no use."""
     value_counts = ValueCounts(schema, settings, scratch)
     widths = Names(settings.dim)
-    fields, scales, left_out = [], [], {}
+    fields, scales, projections, left_out = [], [], {}, {}
     for role in schema.impressions.roles:
         if role.name in schema.left_out:  # a time that is read only to give other times their age
             continue
@@ -44,7 +47,10 @@ def fit_encoder(
         ]
         is_id = role.name in schema.serial and counts["value"].repeated < LEAST_REPEATED
         has_numbers = kind.has_numbers and not is_id
-        new_scales = _scales(role, value_counts.samples[role.name]) if has_numbers else []
+        sample = value_counts.samples.get(role.name)
+        if sample and role.length:
+            projections[role.name], sample = _projected(role, sample)
+        new_scales = _scales(role, sample) if sample and has_numbers else []
         if kind.numbers_may_be_ids:
             distinct = counts["value"].distinct
             new_scales = [_within_range(s) if _is_counter(s, distinct) else s for s in new_scales]
@@ -63,7 +69,8 @@ def fit_encoder(
         else None
     )
     fields.sort(key=lambda field: field.table)
-    return Encoder(fields, scales, schema.time, position), left_out
+    projections = {name: each for name, each in projections.items() if name not in left_out}
+    return Encoder(fields, scales, schema.time, position, projections=projections), left_out
 
 
 def _why_unusable(counts: Counts, is_list: bool) -> str | None:
@@ -83,6 +90,17 @@ def _position(column: str, positions: NumberSample) -> Position:
     sample = positions.sorted_values(0)
     slots = np.append(sample[:: len(sample) // MOST_SLOTS + 1], positions.low.astype(np.float64))
     return Position(column, np.unique(slots))
+
+
+def _projected(role: Role, sample: NumberSample) -> tuple[Projection, NumberSample]:
+    """Fit a long vector's projection, and return it with the sample's components."""
+    rows = np.ascontiguousarray(np.hstack(sample.pieces).T)
+    _, firsts, owners = np.unique(vector_hashes(rows), return_index=True, return_inverse=True)
+    projection = Projection.of(rows[firsts], role.width)
+    numbers = projection.applied(Values({}, vectors=Vectors(rows[firsts], owners))).numbers
+    assert numbers is not None
+    components = NumberSample.of(numbers, np.arange(len(rows)))
+    return projection, components._replace(has_missing=sample.has_missing.repeat(role.width))
 
 
 def _scales(role: Role, sample: NumberSample) -> list[Scale]:

@@ -55,7 +55,7 @@ def read_others(
         return Values(aspects, lists=lists)
 
     empty = {role.name: without_list(role) for role in roles if role.name in given}
-    return read_values([role for role in roles if role.name not in given], batch) | empty
+    return encoder.values_of([role for role in roles if role.name not in given], batch) | empty
 
 
 def with_given_lists(

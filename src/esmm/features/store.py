@@ -9,9 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from esmm.features.encoded import Ragged
+from esmm.kinds.base import Vectors
+from esmm.kinds.vector import vector_hashes
 from esmm.runtime.files import Scratch, memory_map
 
 IN_MEMORY = 1 << 22  # bytes
+REMEMBERED_VECTORS = 1_000_000  # so that memory stays bounded where no vector comes twice
 
 
 class ArrayFiles:
@@ -64,6 +67,29 @@ def writable(
         file.write(zeros)
     file.flush()
     return np.frombuffer(mmap.mmap(file.fileno(), size), dtype).reshape(shape)
+
+
+class VectorFile:
+    """One column's long vectors on disk. A vector that an earlier batch had is not stored again."""
+
+    def __init__(self, scratch: Scratch) -> None:
+        self.values, self.owners = ArrayFiles(scratch, 1), ArrayFiles(scratch, 1)
+        self.records: dict[int, int] = {}  # by the vector's hash
+
+    def append(self, vectors: Vectors) -> None:
+        used, of_row = np.unique(vectors.owners, return_inverse=True)
+        values = vectors.values[used]
+        hashes = vector_hashes(values)
+        records = np.array([self.records.get(each, -1) for each in hashes.tolist()], np.int64)
+        new = np.flatnonzero(records < 0)
+        records[new] = self.values.lengths[0] + np.arange(len(new))
+        if len(self.records) < REMEMBERED_VECTORS:
+            self.records.update(zip(hashes[new].tolist(), records[new].tolist(), strict=True))
+        self.values.append([values[new]])
+        self.owners.append([records[of_row]])
+
+    def finish(self) -> Vectors:
+        return Vectors(*self.values.finish(), *self.owners.finish())
 
 
 class RaggedFile:

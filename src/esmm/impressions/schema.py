@@ -16,6 +16,7 @@ from esmm.impressions.side_tables import CommonRecords, SideTable
 from esmm.impressions.versions import VersionedSideTable, stored_side
 from esmm.kinds import Role, kind_of, looks_like_time, role_of
 from esmm.kinds.impression_time import ImpressionTime
+from esmm.kinds.vector import LongVector
 from esmm.runtime import progress
 from esmm.settings import Settings
 
@@ -48,6 +49,8 @@ def find_schema(log: Log, settings: Settings) -> Schema:
     profiles = _profile_tables(log, sides, sources, set(left_out) - unused_times)
 
     roles = _roles(log, profiles, sources, overrides, left_out)
+    if settings.statistics:  # only the additive model can read a long vector whole
+        roles = {name: LongVector.in_place_of(role) for name, role in roles.items()}
     time = (
         roles.get(overrides.time)
         if overrides.time

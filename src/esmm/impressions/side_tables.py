@@ -153,10 +153,17 @@ class StoredSideTable(SideTable):
             if not is_missing.true_count:
                 return Column(role.name, values)
             if is_missing.false_count:
-                stored = self.column(role, np.broadcast_to(link, len(values))).original
+                stored = self._cells(role, np.broadcast_to(link, len(values)))
                 return Column(role.name, pc.if_else(is_missing, stored, values))
-        rows = pa.array(link, mask=link == len(self))
-        return Column(role.name, self.values[role.source].chunk(0).take(rows))
+        if role.length:  # a long vector is not copied into each of its rows
+            rows, of_row = np.unique(link, return_inverse=True)
+            return Column(
+                role.name, pa.DictionaryArray.from_arrays(of_row, self._cells(role, rows))
+            )
+        return Column(role.name, self._cells(role, link))
+
+    def _cells(self, role: Role, link: NDArray[np.int64]) -> pa.Array:
+        return self.values[role.source].chunk(0).take(pa.array(link, mask=link == len(self)))
 
 
 class CommonRecords(SideTable):

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from pydantic import BaseModel
 
 from esmm.features.encoder import Encoder, Field, Position, Scale
+from esmm.features.vectors import Projection
 from esmm.impressions.side_tables import StoredSideTable
 from esmm.impressions.versions import VersionedSideTable
 from esmm.kinds import Aspect, Role, kind_of
@@ -55,7 +56,15 @@ class Columns(BaseModel):
         if not all(len(scale.knots) for scale in scales):  # the kernel checks no index
             raise ValueError("a scale is empty")
         position = Position(self.position[0], np.array(self.position[1])) if self.position else None
-        encoder = Encoder(fields, scales, self.time, position, self.request)
+        long = dict.fromkeys(role for role, _ in self.scales if role.length)
+        projections = {
+            role.name: Projection(arrays[f"projection.{i}"]) for i, role in enumerate(long)
+        }
+        if any(
+            projections[role.name].table.shape != (role.length, 2 + role.width) for role in long
+        ):
+            raise ValueError("a projection has the wrong shape")
+        encoder = Encoder(fields, scales, self.time, position, self.request, projections)
         for role in filter(None, [*encoder.roles, self.time]):
             kind_of(role)  # this fails if the kind is not registered
         if any(len(block.scales) != block.role.width for block in encoder.numeric_blocks):
@@ -81,6 +90,8 @@ def arrays_of(encoder: Encoder, sides: Sequence[StoredSideTable]) -> Arrays:
         arrays[f"vocabulary.{index}"] = table_bytes(pa.table({"value": field.vocabulary}))
     for index, scale in enumerate(encoder.scales):
         arrays[f"scale.{index}"] = np.stack([scale.knots, scale.scores])
+    for index, role in enumerate(encoder.vector_roles):
+        arrays[f"projection.{index}"] = encoder.projections[role.name].table
     for index, side in enumerate(sides):
         arrays[f"side.{index}"] = table_bytes(side.values)
     return arrays

@@ -13,6 +13,7 @@ import safetensors.numpy
 from esmm.errors import ModelFileError
 from esmm.goals import Goal
 from esmm.io.arrays import Arrays, Columns, arrays_of, json_bytes
+from esmm.io.content_arrays import Layout, check_content, content_arrays, content_layout, content_of
 from esmm.io.history_arrays import Timeline, timeline_arrays, timeline_of
 from esmm.io.upgrade import upgrade
 from esmm.model.model import Model
@@ -34,6 +35,7 @@ class _Description(Columns):
     goals: list[Goal]
     crosses: list[Cross]
     bins: tuple[int, ...]
+    content: Layout
     request_features: RequestFeatures | None
     record: Record
 
@@ -54,12 +56,14 @@ def model_arrays(model: Model) -> Arrays:
         goals=model.goals,
         crosses=terms.crosses,
         bins=terms.bins,
+        content=content_layout(model.architecture.content),
         request_features=model.request,
         record=model.record,
     )
     arrays = arrays_of(model.encoder, model.sides) | {"description": json_bytes(description)}
     if model.target_statistics is not None:
         arrays |= {f"statistics.{name}": getattr(model.target_statistics, name) for name in TABLES}
+        arrays |= content_arrays(model.target_statistics.content)
     if model.trees is not None:
         arrays |= {f"trees.{name}": array for name, array in model.trees._asdict().items()}
     if model.record.learned:
@@ -108,8 +112,13 @@ def _model_of(stored: _Description, arrays: Arrays) -> Model:
         sizes = [field.size for field in encoder.singles]
         terms = Terms(sizes, len(encoder.scales), stored.crosses, stored.bins)
         target_statistics = TargetStatistics._make(
-            [terms, *(arrays[f"statistics.{name}"] for name in TABLES)]
+            [
+                terms,
+                *(arrays[f"statistics.{name}"] for name in TABLES),
+                content_of(stored.content, arrays),
+            ]
         )
+        check_content(target_statistics.content, encoder, len(stored.goals))
         _check_layout(target_statistics, len(stored.goals))
     settings = Settings.of(stored.settings.model_dump())
     model = Model(settings, encoder, stored.sides(arrays), target_statistics, stored.goals)

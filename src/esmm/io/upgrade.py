@@ -82,8 +82,8 @@ def _from_format_4(description: Description, arrays: Arrays) -> None:
 
 
 def _from_format_5(description: Description, arrays: Arrays) -> None:
-    """Format 5 had no request features and no trees."""
-    description.update(request=None, request_features=None)
+    """Format 5 had no request features, no content terms and no trees."""
+    description.update(request=None, request_features=None, content=[])
     description["settings"]["trees"] = False
 
 

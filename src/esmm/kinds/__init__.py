@@ -18,7 +18,7 @@ from esmm.kinds.id_list import IdList
 from esmm.kinds.impression_time import ImpressionTime
 from esmm.kinds.number import Number
 from esmm.kinds.text import Text
-from esmm.kinds.vector import Vector
+from esmm.kinds.vector import LongVector, Vector
 from esmm.kinds.whole_number import WholeNumber
 from esmm.runtime.threads import for_each
 from esmm.settings import DateOrder
@@ -49,6 +49,7 @@ KINDS: dict[str, Kind] = {
         Category(),
         WholeNumber(),
         ImpressionTime(),
+        LongVector(),
     )
 }
 

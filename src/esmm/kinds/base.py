@@ -39,6 +39,7 @@ class Role(BaseModel):
     kind: str  # the name of a registered kind
     side: int | None = None  # the index of the side table that holds the column
     width: int = 1  # how many numeric inputs the column gives, if it gives any
+    length: int = 0  # of a long vector, whose numeric inputs are its principal components
 
     # These say how the cells are written, and are passed to the parsers in `esmm.data.parsing`.
     commas: bool = False  # commas separate a list's ids
@@ -51,6 +52,13 @@ class Role(BaseModel):
     durations_in_seconds: bool = True  # otherwise they are read as microseconds
 
 
+class Vectors(NamedTuple):
+    """A column of long vectors, in which equal ones are held once."""
+
+    values: NDArray[np.float32]  # [records, length]
+    owners: NDArray[np.int64]  # each row's record
+
+
 class Values(NamedTuple):
     """What a kind reads from one batch of a column."""
 
@@ -58,6 +66,7 @@ class Values(NamedTuple):
     numbers: NDArray[np.float32] | None = None  # [role.width, rows], with NaN where missing
     lists: Lists | None = None  # how the ids of the kind's `list_aspect` are divided among the rows
     times: Times | None = None  # only the impression's time has them
+    vectors: Vectors | None = None  # the encoder makes `numbers` from them
 
 
 class JsonValue(NamedTuple):
@@ -81,7 +90,9 @@ class CheckSource(NamedTuple):
 
     rng: np.random.Generator
     ids: pa.Array  # an id from the column's vocabulary for each row
-    numbers: NDArray[np.float64]  # [rows, role.width], spread over the range seen in training
+    numbers: NDArray[
+        np.float64
+    ]  # [rows, the cell's numbers], spread over the range seen in training
     unseen: NDArray[np.bool_]  # the rows that should get an id that the model doesn't know
     missing: NDArray[np.bool_]  # the rows that should get no value
     now: float  # a typical time of an impression

@@ -25,6 +25,7 @@ from esmm.runtime.threads import for_each
 from esmm.settings import Settings
 from esmm.stages import numpy_backend
 from esmm.stages.architecture import Architecture
+from esmm.stages.content import content_values
 from esmm.stages.expected import Expectation
 from esmm.stages.forward import LOOK_UP, Blocks, run
 from esmm.stages.numpy_backend import NumpyBackend
@@ -165,6 +166,7 @@ class Model:
         """
         kernels = self._numpy_backend
         blocks = Blocks.of(encoded, rows, folds, mean=kernels.architecture.pools_by_mean)
+        blocks.content = content_values(kernels.architecture.content, encoded, rows, folds)
         if self.history and blocks.history is None:
             blocks.history = np.tile(self.history.features.without_history, (len(rows), 1))
         if self.request and blocks.request is None:

@@ -81,6 +81,11 @@ def _mixed(model: Model, encoded: Encoded, rows: Rows, others: Rows, column: str
     mixed = (
         encoded._replace(lists=[]).take(rows)._replace(codes=codes, numbers=numbers, lists=lists)
     )
+    vectors = tuple(
+        each._replace(owners=each.owners[others if role.name == column else rows])
+        for role, each in zip(encoder.vector_roles, encoded.vectors, strict=True)
+    )
+    mixed = mixed._replace(vectors=vectors)
     of_column = _history_features_of(model, column)
     if mixed.history is not None and encoded.history is not None:
         mixed.history[:, of_column] = encoded.history[others][:, of_column]

@@ -13,6 +13,7 @@ from esmm.features.encoder import Encoder
 from esmm.goals import Goal, Output, outputs
 from esmm.history.features import HistoryFeatures
 from esmm.settings import Settings
+from esmm.stages.content import ContentTerm
 from esmm.stages.request import RequestFeatures
 from esmm.stages.statistics import TargetStatistics
 from esmm.stages.trees import Trees
@@ -49,6 +50,10 @@ class Architecture:
     @property
     def pools_by_mean(self) -> bool:
         return self.settings.pooling == "mean"
+
+    @property
+    def content(self) -> Sequence[ContentTerm]:
+        return self.statistics.content if self.statistics else ()
 
     @cached_property
     def flagged_numbers(self) -> list[int]:

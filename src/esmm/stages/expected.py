@@ -11,6 +11,7 @@ from esmm.features.encoder import UNKNOWN
 from esmm.features.store import written
 from esmm.runtime.files import Scratch
 from esmm.runtime.threads import for_each
+from esmm.stages.content import content_values
 from esmm.stages.statistics import Floats, TargetStatistics
 
 ROWS_AT_ONCE = 4096
@@ -42,7 +43,9 @@ class Expectation(NamedTuple):
             # The copies are writable, as a batch's arrays are, so the same compiled kernel serves.
             shown = codes[chunk].copy()
             shown[:, list(hidden_fields)] = UNKNOWN
-            return statistics.look_up(shown, numbers[chunk].copy(), folds[chunk].copy())[1]
+            in_log = rows.start + np.arange(chunk.start, chunk.stop)
+            content = content_values(statistics.content, encoded, in_log, self.folds)
+            return statistics.look_up(shown, numbers[chunk].copy(), folds[chunk].copy(), content)[1]
 
         return np.hstack(for_each(logits_of, list(chunks(len(codes), ROWS_AT_ONCE)), len(codes)))
 

@@ -41,6 +41,7 @@ class Blocks:
     history: Array = None  # [rows, history features], if the model has them
     levels: Array = None  # [goals, rows], each goal's level at the row's time, if the model has one
     request: Array = None  # [rows, request features], if the model has them
+    content: Array = None  # [rows, width], the additive model's content terms, if it has any
 
     is_blended: bool = False  # whether a row may be partly outdated, which none is in training
 
@@ -149,7 +150,7 @@ def additive_model(backend: Backend, blocks: Blocks) -> None:
         return
     # This replaces each vocabulary code by an embedding row, since rare ids have none of their own.
     inputs, blocks.offsets, blocks.codes = backend.look_up_statistics(blocks.codes, blocks)
-    blocks.statistics.append(inputs)
+    blocks.statistics += [blocks.content, inputs] if architecture.statistics.content else [inputs]
     if blocks.is_blended:
         _, with_ids, _ = backend.look_up_statistics(codes, blocks)
         blocks.offsets = with_ids + blocks.history[:, OUTDATED] * (blocks.offsets - with_ids)

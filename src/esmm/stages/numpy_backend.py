@@ -54,8 +54,9 @@ class NumpyBackend:
         return self._weight("calibration", len(self.architecture.goals), 3).astype(np.float64)
 
     def look_up_statistics(self, codes: Codes, blocks: Blocks) -> tuple[Floats, Floats, Codes]:
-        assert self.architecture.statistics is not None
-        return self.architecture.statistics.look_up(codes, blocks.normal_scores, blocks.folds)
+        statistics = self.architecture.statistics
+        assert statistics is not None
+        return statistics.look_up(codes, blocks.normal_scores, blocks.folds, blocks.content)
 
     def history_terms(self, features: Floats) -> Floats:
         return self._history_layer.outputs(np.ascontiguousarray(features)[None])[

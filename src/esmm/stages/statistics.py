@@ -5,7 +5,8 @@ one table for each fold, made from the other folds, so that a row never sees its
 table is made from all folds. It comes last, and is the only one that a trained model keeps.
 """
 
-from typing import NamedTuple
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba import prange
@@ -13,6 +14,7 @@ from numpy.typing import NDArray
 
 from esmm.jit.threads import parallel_kernel
 from esmm.jit.vectors import prefetch
+from esmm.stages.content import ContentTerm
 from esmm.stages.terms import Terms
 
 TABLES = "intercepts", "coefficients", "target_encodings", "embedding_index"
@@ -32,12 +34,27 @@ class TargetStatistics(NamedTuple):
         Floats  # [fields' entries, folds, goals + 1]: the target encodings, then the count
     )
     embedding_index: Codes  # [fields' entries, folds]: 0 for a value too rare for an embedding
+    content: tuple[ContentTerm, ...] = ()
 
     @property
     def width(self) -> int:
         """How many inputs the statistics give the towers."""
+        return self._looked_up_width + self.content_width
+
+    @property
+    def content_width(self) -> int:
+        return sum(term.coefficients.shape[2] for term in self.content)
+
+    @property
+    def _looked_up_width(self) -> int:
         goals = self.intercepts.shape[1]
         return int(goals * len(self.terms.sizes) + (goals + 1) * self.terms.fields + goals)
+
+    def content_logits(self, values: Any) -> Any:
+        """Add up the coefficients among the content terms' values, as an array or a tensor."""
+        goals, widths = self.intercepts.shape[1], (t.coefficients.shape[2] for t in self.content)
+        starts = list(accumulate(widths, initial=0))[:-1]
+        return sum(values[:, start : start + goals] for start in starts)
 
     def embedding_rows(self) -> list[Codes]:
         """For each field, the embedding that each code uses."""
@@ -50,22 +67,28 @@ class TargetStatistics(NamedTuple):
             table[:, -1:].copy()
             for table in (self.coefficients, self.target_encodings, self.embedding_index)
         )
-        return TargetStatistics._make([self.terms, self.intercepts[-1:].copy(), *tables])
+        content = tuple(
+            t._replace(coefficients=t.coefficients[:, -1:].copy()) for t in self.content
+        )
+        return TargetStatistics._make([self.terms, self.intercepts[-1:].copy(), *tables, content])
 
     def look_up(
-        self, codes: Codes, scores: Floats, folds: NDArray[np.uint8]
+        self, codes: Codes, scores: Floats, folds: NDArray[np.uint8], content: Floats | None = None
     ) -> tuple[Floats, Floats, Codes]:
         """Look up rows by their codes and normal scores, each in the table of its fold.
 
-        Returns the towers' inputs, [rows, width]; the additive model's logits, [goals, rows]; and
-        the embedding that each id uses, [rows, fields].
+        `content` has the values of the content terms, if there are any. Returns the towers' other
+        inputs, [rows, width]; the additive model's logits, [goals, rows]; and the embedding that
+        each id uses, [rows, fields].
         """
         results = (
-            np.empty((len(codes), self.width), np.float32),
+            np.empty((len(codes), self._looked_up_width), np.float32),
             np.empty((self.intercepts.shape[1], len(codes)), np.float32),
             np.empty_like(codes),
         )
-        _look_up(self.terms.codes(codes, scores), self.terms.starts, folds, *self[1:], *results)
+        offsets = self.content_logits(content) if self.content else self.intercepts[:0]
+        term_codes = self.terms.codes(codes, scores)
+        _look_up(term_codes, self.terms.starts, folds, offsets, *self[1:5], *results)
         return results
 
 
@@ -74,6 +97,7 @@ def _look_up(
     terms: Codes,
     starts: NDArray[np.int64],
     folds: NDArray[np.uint8],
+    offsets: Floats,  # [rows, goals], or empty
     intercepts: Floats,
     coefficients: Floats,
     target_encodings: Floats,
@@ -90,7 +114,7 @@ def _look_up(
         for term in range(len(starts)):
             prefetch(coefficients, starts[term] + terms[later, term], folds[later], 0)
         for goal in range(goals):
-            mean = variance = np.float32(0)
+            mean, variance = offsets[row, goal] if len(offsets) else np.float32(0), np.float32(0)
             for term in range(len(starts)):
                 entry = np.uint64(starts[term] + terms[row, term])
                 coefficient = coefficients[entry, fold, np.uint64(goal)]

@@ -33,7 +33,9 @@ class TorchBackend(nn.Module):
 
     xp: ModuleType = torch
     calibration: Tensor  # fitted after training, on held-out rows
-    list_gains: Tensor  # [the lists' embeddings side by side, goals], set before training
+    list_gains: (
+        Tensor  # [the lists' embeddings side by side, goals]; 0 unless a stored model has them
+    )
     history_coefficients: Tensor
 
     @pytorch_defaults()
@@ -72,7 +74,7 @@ class TorchBackend(nn.Module):
 
     def look_up_statistics(self, codes: Tensor, blocks: Blocks) -> tuple[Tensor, Tensor, Tensor]:
         assert self.statistics is not None
-        return self.statistics.forward(codes, blocks.normal_scores, blocks.folds)
+        return self.statistics.forward(codes, blocks.normal_scores, blocks.folds, blocks.content)
 
     def history_terms(self, features: Tensor) -> Tensor:
         return (features @ self.history_coefficients).T
@@ -133,20 +135,23 @@ class TensorStatistics(nn.Module):
 
     def __init__(self, statistics: TargetStatistics) -> None:
         super().__init__()
+        self.content_logits = statistics.content_logits
         arrays = {name: getattr(statistics, name) for name in TABLES} | {"edges": EDGES}
         arrays |= {name: getattr(statistics.terms, name) for name in ("binned", "pairs", "starts")}
         for name, array in arrays.items():
             self.register_buffer(name, torch.from_numpy(array), persistent=False)
 
     def forward(
-        self, codes: Tensor, scores: Tensor, folds: Tensor
+        self, codes: Tensor, scores: Tensor, folds: Tensor, content: Tensor | None = None
     ) -> tuple[Tensor, Tensor, Tensor]:
         folds, (fold_tables, goals) = folds.long(), self.intercepts.shape
         entries = (self._term_codes(codes, scores) + self.starts) * fold_tables + folds[:, None]
         field_entries = entries[:, : codes.shape[1]]
         coefficients, intercepts = self.coefficients.flatten(0, 1)[entries], self.intercepts[folds]
         mean, variance = coefficients.sum(dim=1).chunk(2, dim=1)
-        logits = (intercepts + mean) * (1 + math.pi / 8 * variance).rsqrt()
+        logits = (intercepts + mean + self.content_logits(content)) * (
+            1 + math.pi / 8 * variance
+        ).rsqrt()
         encodings = self.target_encodings.flatten(0, 1)[field_entries].flatten(1)
         inputs = [coefficients[:, :, :goals].flatten(1), encodings, logits - intercepts]
         return torch.cat(inputs, dim=1), logits.T, self.embedding_index.flatten()[field_entries]

@@ -1,4 +1,4 @@
-"""The inputs that follow from the target statistics: the level, the history and the requests."""
+"""The inputs that follow from the target statistics: content, level, history and requests."""
 
 from dataclasses import replace
 
@@ -10,6 +10,8 @@ from esmm.features.store import written
 from esmm.model.model import Model
 from esmm.runtime.files import Scratch
 from esmm.settings import Settings
+from esmm.stages.content import content_values
+from esmm.stages.expected import ROWS_AT_ONCE
 from esmm.training.history.first_fit import with_level_and_history
 from esmm.training.preparation import Prepared
 from esmm.training.request import chosen_request_features, with_request_features
@@ -25,6 +27,7 @@ def with_derived_inputs(
 ) -> Prepared:
     """An update of `old` has its level and history already, and keeps its request features."""
     request = old.request if old else None
+    prepared = replace(prepared, dataset=_with_content(prepared.dataset, statistics, scratch))
     if old is None:
         prepared = with_level_and_history(prepared, statistics, settings, scratch)
         if prepared.encoder.request:
@@ -33,10 +36,21 @@ def with_derived_inputs(
     return replace(prepared, dataset=dataset, request=request)
 
 
+def _with_content(dataset: Dataset, statistics: Statistics | None, scratch: Scratch) -> Dataset:
+    """Compute each row's content terms once, for all the passes that follow."""
+    if not (terms := statistics and statistics.target_statistics.content):
+        return dataset
+    features, pieces = dataset.features, chunks(len(dataset), ROWS_AT_ONCE)
+    values = (content_values(terms, features, np.r_[rows], dataset.folds) for rows in pieces)
+    content = written((piece for piece in values if piece is not None), scratch)
+    return replace(dataset, features=features._replace(content=content))
+
+
 def as_scored(
     held_out: Dataset, prepared: Prepared, statistics: Statistics | None, scratch: Scratch
 ) -> Dataset:
     """Give validation or test rows those inputs as the trained model will give them."""
+    held_out = _with_content(held_out, statistics, scratch)
     if prepared.history:
         held_out = prepared.history.on_disk(prepared.encoder, held_out, scratch)
     elif prepared.level:

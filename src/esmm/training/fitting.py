@@ -23,8 +23,6 @@ from esmm.training.mean_rates import mean_rates
 from esmm.training.objective import start_at_base_rates
 from esmm.training.preparation import Prepared
 from esmm.training.statistics import Statistics
-from esmm.training.statistics.lists import list_gains
-from esmm.training.step import EMBEDDING_RATE
 from esmm.training.trainable import Trainable
 from esmm.training.trees import add_trees
 from esmm.training.unseen import unseen_coefficients
@@ -132,7 +130,4 @@ def untrained(prepared: Prepared, statistics: Statistics | None, settings: Setti
     if statistics:
         trainable.backend.position_terms.copy_(torch.from_numpy(statistics.position_terms))
         model.running_counts, model.record.priors = statistics.sums, statistics.priors
-    if statistics and not settings.init:
-        gains = list_gains(model, prepared.dataset, EMBEDDING_RATE * settings.learning_rate)
-        trainable.backend.list_gains.copy_(torch.from_numpy(gains))
     return trainable

@@ -10,10 +10,11 @@ from numpy.typing import NDArray
 
 from esmm.data.parsing.columns import Names
 from esmm.dataset.dataset import Dataset
-from esmm.features.encoded import Encoded, Ragged, Rows, chunks, sampling_rng
+from esmm.features.encoded import Encoded, Rows, chunks, sampling_rng
 from esmm.features.encoder import Encoder
 from esmm.goals import delayed_goal
 from esmm.kinds import Role, kind_of
+from esmm.kinds.base import Vectors
 from esmm.runtime.threads import for_each
 from esmm.training.leak_rules import MISSING, Sample, leak_reason
 
@@ -60,7 +61,7 @@ def find_leaks(encoder: Encoder, dataset: Dataset, trusted: Names) -> list[Leak]
                 return Leak(column.role.name, reason, is_event_time(column.role, values != MISSING))
         return None
 
-    columns = _columns(encoder, dataset.features, rows)
+    columns = _columns(encoder, dataset.features, rows, positive)
     checked = [column for column in columns if not trusted.find_enclosing(column.role.name)]
     leaks = filter(None, for_each(leak_of, checked, len(rows)))
     return sorted({leak.column: leak for leak in reversed(list(leaks))}.values())
@@ -108,7 +109,9 @@ def _stratified_sample(dataset: Dataset) -> tuple[Rows, NDArray[np.float64]]:
     return rows, 1 / chance[depths(rows)]
 
 
-def _columns(encoder: Encoder, encoded: Encoded, rows: Rows) -> Iterator[_Column]:
+def _columns(
+    encoder: Encoder, encoded: Encoded, rows: Rows, positive: NDArray[np.bool_]
+) -> Iterator[_Column]:
     def numbers(index: int) -> NDArray[Any]:
         steps = (encoded.numbers[rows, index] + LARGEST_SCORE) * STEPS_PER_DEVIATION
         return np.where(np.isnan(steps), MISSING, steps.clip(1))
@@ -117,8 +120,8 @@ def _columns(encoder: Encoder, encoded: Encoded, rows: Rows) -> Iterator[_Column
         values = encoded.codes[rows, index]
         return np.where(values == encoder.missing_codes[index], MISSING, values + 1)
 
-    def list_end(lists: Ragged, index: int, *, last: bool) -> NDArray[Any]:
-        bag = (rows if lists.owners is None else lists.owners[rows]) * lists.fields + index
+    def list_end(index: int, *, last: bool) -> NDArray[Any]:
+        lists, bag = encoded.bags(index, rows)
         start, stop = lists.offsets[bag], lists.offsets[bag + 1]
         ids = lists.codes.take(stop - 1 if last else start, mode="clip")
         return np.where(start == stop, MISSING, ids + 1)
@@ -128,7 +131,20 @@ def _columns(encoder: Encoder, encoded: Encoded, rows: Rows) -> Iterator[_Column
     for index, field in enumerate(encoder.singles):
         yield _Column(field.role, False, partial(codes, index))
     # An event that follows the impression is added at one end of a list.
-    for fields, lists in zip(encoder.list_tables.values(), encoded.lists, strict=True):
-        for index, field in enumerate(fields):
-            for last in (False, True):
-                yield _Column(field.role, False, partial(list_end, lists, index, last=last))
+    for index, field in enumerate(encoder.fields[len(encoder.singles) :]):
+        for last in (False, True):
+            yield _Column(field.role, False, partial(list_end, index, last=last))
+    for role, vectors in zip(encoder.vector_roles, encoded.vectors, strict=True):
+        for label in positive:
+            yield _Column(role, True, partial(_telling_entry, vectors, rows, label))
+
+
+def _telling_entry(vectors: Vectors, rows: Rows, label: NDArray[np.bool_]) -> NDArray[Any]:
+    """The ranks of a long vector's entry that differs most between the positives and the rest."""
+    owners = vectors.owners[rows]
+    contrast = np.bincount(owners, label - label.mean())
+    records = np.flatnonzero(contrast)
+    pieces = (records[chunk] for chunk in chunks(len(records), 1024))
+    differences = sum(contrast[piece] @ vectors.values[piece] for piece in pieces)
+    entries = vectors.values[owners, np.argmax(np.abs(differences))]
+    return np.unique(entries, return_inverse=True)[1] + 1

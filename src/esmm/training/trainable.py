@@ -14,6 +14,7 @@ from esmm.features.encoder import UNKNOWN
 from esmm.history.features import OUTDATED, WITHOUT_HISTORY
 from esmm.model.model import Model
 from esmm.nn.methods import METHODS
+from esmm.stages.content import content_values
 from esmm.stages.forward import LOGITS, LOOK_UP, Blocks, run, trees
 from esmm.stages.numpy_backend import NumpyBackend
 from esmm.stages.torch_backend import TensorTrees, TorchBackend, as_bags, as_tensors
@@ -69,6 +70,7 @@ class Trainable:
         mean, to_tensor = self.architecture.pools_by_mean, self.placement.tensor
         take = None if self.has_kernels else self.placement.taker(rows)
         blocks = Blocks.of(encoded, rows, folds, mean=mean, take=take)
+        blocks.content = content_values(self.architecture.content, encoded, rows, folds)
         if blocks.history is not None and history.startswith("with ids"):
             blocks.history[:, OUTDATED] = history == "with ids hidden"
         elif blocks.history is not None and history == "absent":
@@ -78,6 +80,7 @@ class Trainable:
                 blocks.codes.put(hidden, UNKNOWN)
             return as_tensors(run(LOOK_UP, self._kernels, blocks))
         blocks.lists = [as_bags(lists, to_tensor) for lists in blocks.lists]
+        blocks.content = None if blocks.content is None else to_tensor(blocks.content)
         blocks.list_totals = list(map(to_tensor, blocks.list_totals))
         if hidden is not None:
             blocks.codes.view(-1).index_fill_(0, to_tensor(hidden), UNKNOWN)

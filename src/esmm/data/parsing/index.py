@@ -47,10 +47,8 @@ class Index:
 
         Most raw ids are canonical already, so only those that are not found get converted.
         """
-        if not self._repairs:
-            return (
-                self._find(ids.values)[ids.of_row] if isinstance(ids, Distinct) else self._find(ids)
-            )
+        if isinstance(ids, Distinct) and not self._repairs:
+            return self._find(ids.values)[ids.of_row]
         if isinstance(ids, Distinct):
             codes = self._find(ids.values)
             if np.count_nonzero(codes) < len(codes) and self._has_bare_uuids:
@@ -70,6 +68,10 @@ class Index:
         codes = self._find(ids)
         retry_unknown(ids, codes, self._codes_of_unknown)
         return codes
+
+    def exact_codes(self, ids: pa.Array) -> Codes:
+        """Look up canonical ids as they are spelled. A null is unknown."""
+        return np.where(as_numpy(ids.is_valid()), self._find(ids), 0)
 
     def _codes_of_unknown(self, ids: pa.Array) -> Codes:
         """Skip the conversion to canonical text if possible, since it dominates a small call."""

@@ -20,13 +20,15 @@ from esmm.distributed import current_process_group
 from esmm.features.encoded import Encoded, Ragged
 from esmm.impressions.funnel import Funnel, Labels
 from esmm.io.arrays import Arrays, Columns, arrays_of, json_bytes
+from esmm.io.content_arrays import Layout, content_arrays, content_layout, content_of
 from esmm.io.history_arrays import Timeline, timeline_arrays, timeline_of
 from esmm.io.model_file import checksum, model_arrays
+from esmm.kinds.base import Vectors
 from esmm.model.learned import Learned
 from esmm.model.model import Model
 from esmm.model.record import Priors
 from esmm.settings import Settings
-from esmm.stages.statistics import TargetStatistics
+from esmm.stages.statistics import TABLES, TargetStatistics
 from esmm.stages.terms import Cross, Terms
 from esmm.training.preparation import Prepared
 from esmm.training.statistics import Statistics
@@ -111,7 +113,12 @@ def unpack_encoding(arrays: Arrays) -> tuple[Prepared, Dataset | None]:
             Ragged(len(fields), *get(*(f"{index}.{name}" for name in Ragged._fields[1:])))
             for index, fields in enumerate(encoder.list_tables.values())
         ]
-        features = Encoded._make([*get(*Encoded._fields[:3]), lists, *get(*Encoded._fields[4:])])
+        vectors = tuple(
+            Vectors(*get(*(f"vectors.{index}.{name}" for name in Vectors._fields)))
+            for index in range(len(encoder.vector_roles))
+        )
+        first, optional = get(*Encoded._fields[:3]), get(*Encoded._fields[4:-1])
+        features = Encoded._make([*first, lists, *optional, vectors])
         return Dataset(
             features,
             Labels(*get(*Labels._fields)),
@@ -139,7 +146,10 @@ _DATASET_ARRAYS = "maturity", "folds", "revisited"
 
 
 def _named(dataset: Dataset) -> Iterator[tuple[str, Any]]:
-    yield from (pair for pair in dataset.features._asdict().items() if pair[0] != "lists")
+    arrays = dataset.features._asdict().items()
+    yield from (pair for pair in arrays if pair[0] not in ("lists", "vectors"))
+    for index, vectors in enumerate(dataset.features.vectors):
+        yield from ((f"vectors.{index}.{name}", array) for name, array in vectors._asdict().items())
     yield from zip(Labels._fields, dataset.labels, strict=True)
     yield from ((name, getattr(dataset, name)) for name in _DATASET_ARRAYS)
     for index, lists in enumerate(dataset.features.lists):
@@ -149,22 +159,24 @@ def _named(dataset: Dataset) -> Iterator[tuple[str, Any]]:
 class _Layout(BaseModel):
     terms: tuple[list[int], int, list[Cross], list[int]]
     priors: Priors
+    content: Layout
 
 
 def pack_statistics(statistics: Statistics | None) -> Arrays:
     assert statistics is not None
-    (terms, *tables), slot_coefficients, sums, priors = statistics
+    (terms, *tables, content), slot_coefficients, sums, priors = statistics
     term_arguments = terms.sizes[: terms.fields], terms.numbers, terms.crosses, list(terms.bins)
-    about = json_bytes(_Layout(terms=term_arguments, priors=priors))
+    about = json_bytes(
+        _Layout(terms=term_arguments, priors=priors, content=content_layout(content))
+    )
     arrays: list[Any] = [about, slot_coefficients, sums, *tables]
-    return {str(index): array for index, array in enumerate(arrays)}
+    return {str(index): array for index, array in enumerate(arrays)} | content_arrays(content)
 
 
 def unpack_statistics(arrays: Arrays) -> Statistics | None:
     about, slot_coefficients, sums, *tables = (
-        np.array(arrays[str(index)]) for index in range(len(arrays))
+        np.array(arrays[str(index)]) for index in range(3 + len(TABLES))
     )
     layout = _Layout.model_validate_json(about.tobytes())
-    return Statistics(
-        TargetStatistics(Terms(*layout.terms), *tables), slot_coefficients, sums, layout.priors
-    )
+    parts = [Terms(*layout.terms), *tables, content_of(layout.content, arrays)]
+    return Statistics(TargetStatistics._make(parts), slot_coefficients, sums, layout.priors)

@@ -1,10 +1,12 @@
 """Fitting the out-of-fold target statistics of `esmm.stages.statistics` on an encoded log.
 
-There are three steps. `priors` chooses the additive model's crosses and prior variances on
-a sample. `coefficients` then fits that model in one pass over all rows for each goal, and
-`target_encoding` counts each value's own rates.
+There are four steps. `priors` chooses the additive model's crosses and prior variances on a sample,
+and `content` fits the terms of lists, text and long vectors. `coefficients` then fits the other
+terms in one pass over all rows for each goal, and `target_encoding` counts each value's own rates.
 """
 
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -17,13 +19,15 @@ from esmm.features.encoder import Encoder
 from esmm.jit.threads import on_torch_threads
 from esmm.model.record import Priors
 from esmm.settings import Settings
+from esmm.stages.content import ContentTerm
 from esmm.stages.statistics import TargetStatistics
 from esmm.stages.terms import BINS, Terms
 from esmm.training.statistics.coefficients import fit_coefficients, initial_posteriors
+from esmm.training.statistics.content import fit_content
 from esmm.training.statistics.design import FIRST_TERM, Design
-from esmm.training.statistics.priors import fit_priors
+from esmm.training.statistics.priors import Prior, sample_fits, samples_for
 from esmm.training.statistics.target_encoding import fit_target_encodings
-from esmm.training.statistics.tasks import tasks_of
+from esmm.training.statistics.tasks import Task, tasks_of
 
 # With more numeric columns than this, binning each at three resolutions costs more than it gives.
 MANY_NUMBERS, FEW_BINS = 64, (8,)
@@ -47,11 +51,13 @@ def fit_statistics(encoder: Encoder, dataset: Dataset, settings: Settings) -> St
     design = Design(
         Terms(sizes, numbers, bins=BINS if numbers <= MANY_NUMBERS else FEW_BINS), encoder.slots
     )
-    design, priors = current_process_group().from_leader(
-        partial(fit_priors, design, tasks, settings.crosses)
+    design, priors, content = current_process_group().from_leader(
+        partial(_chosen_model, encoder, design, tasks, settings.crosses)
     )
     start = partial(initial_posteriors, design, priors)
-    intercepts, coefficients, position_terms = fit_coefficients(design, tasks, start, settings.seed)
+    intercepts, coefficients, position_terms = fit_coefficients(
+        design, tasks, content, start, settings.seed
+    )
     target_encodings, embedding_index, sums = fit_target_encodings(sizes, tasks)
     stored_priors = Priors(
         units=[task.unit_weight for task in tasks],
@@ -59,8 +65,25 @@ def fit_statistics(encoder: Encoder, dataset: Dataset, settings: Settings) -> St
         transfer=[prior.transfer[FIRST_TERM : design.first_slope].tolist() for prior in priors],
     )
     return Statistics(
-        TargetStatistics(design.terms, intercepts, coefficients, target_encodings, embedding_index),
+        TargetStatistics(
+            design.terms, intercepts, coefficients, target_encodings, embedding_index, content
+        ),
         position_terms,
         sums,
         stored_priors,
     )
+
+
+def _chosen_model(
+    encoder: Encoder, design: Design, tasks: Sequence[Task], most_crosses: int
+) -> tuple[Design, list[Prior], tuple[ContentTerm, ...]]:
+    """Return `design` with the chosen crosses, each task's prior, and the fitted content terms."""
+    samples = samples_for(design, tasks)
+    fits = sample_fits(design, tasks, samples, ())
+    crosses = sorted({cross for fit in fits for cross in fit.crosses(most_crosses)})
+    content = fit_content(encoder, tasks, fits, most_crosses)
+    if crosses or content:
+        del fits  # this frees the samples' memory before the next fits
+        design = replace(design, terms=design.terms.crossed(crosses))
+        fits = sample_fits(design, tasks, samples, content)
+    return design, [fit.prior for fit in fits], content

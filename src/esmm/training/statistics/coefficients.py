@@ -17,7 +17,15 @@ from esmm.goals import CLICK
 from esmm.jit import kernel
 from esmm.jit.vectors import load, prefetch, sqrt, store, zeros
 from esmm.runtime import progress
-from esmm.training.statistics.design import FIRST_TERM, INTERCEPT, PERIOD, SLOT, Design
+from esmm.stages.content import ContentTerm
+from esmm.training.statistics.design import (
+    FIRST_TERM,
+    INTERCEPT,
+    PERIOD,
+    SLOT,
+    Design,
+    content_offsets,
+)
 from esmm.training.statistics.priors import Prior
 from esmm.training.statistics.tasks import Task, quick_exp, slope_and_information
 
@@ -48,9 +56,13 @@ def initial_posteriors(
 
 
 def fit_coefficients(
-    design: Design, tasks: Sequence[Task], initialise: Initialiser, seed: int
+    design: Design,
+    tasks: Sequence[Task],
+    content: Sequence[ContentTerm],
+    initialise: Initialiser,
+    seed: int,
 ) -> tuple[Floats, Floats, Floats]:
-    """Fit the goals in turn, parents first.
+    """Fit the goals in turn, parents first, with the terms of `content` as they are.
 
     Returns the tables `intercepts` and `coefficients`, and each slot's term in the click logit.
     """
@@ -66,7 +78,7 @@ def fit_coefficients(
         shared = _SharedPosteriors(posteriors, process_group)
         for batch in progress.track("Fitting the additive model", batches, len(all_rows)):
             rows = shared.share_of(task.eligible(batch))
-            columns = design.columns(task, rows)
+            columns = *design.columns(task, rows), content_offsets(content, task, rows)
             trials = task.trials_as_sampled(rows)
             _update(posteriors, starts, *columns, dataset.folds[rows], *trials, task.negatives_kept)
         shared.merge()
@@ -129,6 +141,7 @@ def _update(
     starts: NDArray[np.int64],
     codes: NDArray[np.int32],
     covariates: Floats,
+    offsets: Floats,
     folds: NDArray[np.uint8],
     positive: NDArray[np.float64],
     weight: NDArray[np.float64],
@@ -141,6 +154,8 @@ def _update(
         for index in range(covariates.shape[1]):
             scales[len(scales) - covariates.shape[1] + index] = covariates[row, index]
         mean = variance = zeros(FOLD_TABLES)
+        if len(offsets):
+            mean = load(FOLD_TABLES, offsets, row, 0)
         for column, start in enumerate(starts):
             upcoming = start + codes[min(row + PREFETCHED_ROWS, len(codes) - 1), column]
             prefetch(posteriors, upcoming, 0, 0)

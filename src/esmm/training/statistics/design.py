@@ -5,6 +5,7 @@ fitted, each is added into its number's finest bins. It needs no period either. 
 keeps a change of the overall level out of the coefficients of the ids that were alive at the time.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from statistics import NormalDist
@@ -15,6 +16,7 @@ from numpy.typing import NDArray
 
 from esmm.features.encoded import FOLDS, Rows
 from esmm.goals import CLICK
+from esmm.stages.content import ContentTerm
 from esmm.stages.terms import FIRST_BIN, Terms
 from esmm.training.statistics.tasks import Task
 
@@ -26,6 +28,18 @@ Floats = NDArray[np.float32]
 class Columns(NamedTuple):
     codes: NDArray[np.int32]  # [rows, columns]; 0 means no value
     covariates: Floats  # [rows, slopes]; the slopes are the last columns
+
+
+def content_offsets(content: Sequence[ContentTerm], task: Task, rows: Rows) -> Floats:
+    """What the content terms add to the rows' logits under each table, [rows, tables].
+
+    Without terms, it has no rows.
+    """
+    offsets = np.zeros((len(rows) * bool(content), FOLDS + 1), np.float32)
+    for term in content:
+        values, of_row = term.in_all_tables(task.dataset.features, rows)
+        offsets += values[of_row, :, task.index]
+    return offsets
 
 
 @dataclass(frozen=True)
@@ -43,13 +57,11 @@ class Design:
             for number in range(self.terms.numbers * self.has_slopes)
         ]
 
-    @property
-    def number_columns(self) -> list[int]:
-        """The columns of all numbers' bins and slopes."""
-        bins = (
-            finest - coarser for finest in self.sloped for coarser in range(len(self.terms.bins))
-        )
-        return [*bins, *range(self.first_slope, self.first_slope + len(self.sloped))]
+    def number_columns(self, numbers: Sequence[int]) -> list[int]:
+        """The columns of these numbers' bins and slopes."""
+        resolutions = range(len(self.terms.bins))
+        bins = (self.sloped[number] - coarser for number in numbers for coarser in resolutions)
+        return [*bins, *(self.first_slope + number for number in numbers)]
 
     @cached_property
     def sizes(self) -> list[int]:

@@ -1,7 +1,6 @@
 """Choosing the additive model's priors and crosses on a sample, by empirical Bayes."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Container, Mapping, Sequence
 from itertools import combinations
 from typing import NamedTuple, TypeVar
 
@@ -12,8 +11,16 @@ from esmm.dataset.dispersion import dispersion
 from esmm.features.encoded import Rows, chunks
 from esmm.jit import kernel
 from esmm.runtime.threads import for_each
+from esmm.stages.content import ContentTerm
 from esmm.stages.terms import Cross, crossed_codes
-from esmm.training.statistics.design import FIRST_TERM, INTERCEPT, PERIOD, SLOT, Design
+from esmm.training.statistics.design import (
+    FIRST_TERM,
+    INTERCEPT,
+    PERIOD,
+    SLOT,
+    Design,
+    content_offsets,
+)
 from esmm.training.statistics.newton import RowRates
 from esmm.training.statistics.tasks import Task
 
@@ -42,35 +49,32 @@ class Prior(NamedTuple):
     transfer: Floats
 
 
-def fit_priors(
-    design: Design, tasks: Sequence[Task], most_crosses: int
-) -> tuple[Design, list[Prior]]:
-    """Return `design` with the chosen crosses, and each task's prior."""
-    most_rows = min(SAMPLE_ROWS, SAMPLE_CELLS // len(design.sizes))
-    samples = [task.sample(most_rows) for task in tasks]
-
-    def fits(design: Design) -> list["_Fit"]:
-        by_goal: list[_Fit] = []
-        for task, rows in zip(tasks, samples, strict=True):
-            parent = task.goal.parent
-            parent_coefficients = () if parent is None else by_goal[parent].coefficients
-            by_goal.append(_Fit(task, rows, design, parent_coefficients))
-        return by_goal
-
-    fitted = fits(design)
-    crosses = sorted({cross for fit in fitted for cross in fit.crosses(most_crosses)})
-    if crosses:
-        del fitted  # this frees the samples' memory before the next fits
-        design = replace(design, terms=design.terms.crossed(crosses))
-        fitted = fits(design)
-    return design, [fit.prior for fit in fitted]
+def sample_fits(
+    design: Design, tasks: Sequence[Task], samples: Sequence[Rows], content: Sequence[ContentTerm]
+) -> list["SampleFit"]:
+    """Fit each goal on its sample, with the terms of `content` as they are."""
+    fits: list[SampleFit] = []
+    for task, rows in zip(tasks, samples, strict=True):
+        parent = task.goal.parent
+        parent_coefficients = () if parent is None else fits[parent].coefficients
+        fits.append(SampleFit(task, rows, design, content, parent_coefficients))
+    return fits
 
 
-class _Fit:
+def samples_for(design: Design, tasks: Sequence[Task]) -> list[Rows]:
+    return [task.sample(min(SAMPLE_ROWS, SAMPLE_CELLS // len(design.sizes))) for task in tasks]
+
+
+class SampleFit:
     """One goal's additive model on a sample, fitted together with each column's prior."""
 
     def __init__(
-        self, task: Task, rows: Rows, design: Design, parent_coefficients: Sequence[Floats] = ()
+        self,
+        task: Task,
+        rows: Rows,
+        design: Design,
+        content: Sequence[ContentTerm],
+        parent_coefficients: Sequence[Floats],
     ) -> None:
         self.task, self.rows, self.design = task, rows, design
         sizes = design.sizes
@@ -81,12 +85,15 @@ class _Fit:
             self.codes[:, chunk], self.covariates[:, chunk] = codes.T, covariates.T
         odds = task.base_rate / (1 - task.base_rate) / task.negatives_kept
         self.rates = RowRates(task.trials_as_sampled(rows), odds)
+        for chunk in chunks(len(rows), 1 << 14) if content else ():
+            self.rates.rows[3, chunk] *= np.exp(content_offsets(content, task, rows[chunk])[:, -1])
         self.coefficients = [np.zeros(size) for size in sizes]
         self.prior = Prior(np.full(len(sizes), FIRST_VARIANCE), np.zeros(len(sizes)))
         self.prior.variances[INTERCEPT] = INTERCEPT_VARIANCE
         self.explained, self.unpooled_transfer, self.transfer_precision = np.zeros((3, len(sizes)))
         self.typical = np.full(len(sizes), TYPICAL_VARIANCE)
-        self.typical[design.number_columns] *= min(1, FEW_NUMBERS / max(design.terms.numbers, 1))
+        numbers = range(design.terms.numbers)
+        self.typical[design.number_columns(numbers)] *= min(1, FEW_NUMBERS / max(len(numbers), 1))
         # Slopes go first, so that the bins are left with only the non-linear part.
         order = [*range(design.first_slope, len(sizes)), *range(SLOT, design.first_slope)]
         if not task.dataset.has_periods:
@@ -96,6 +103,23 @@ class _Fit:
             self._refit(
                 column, parent_coefficients[column] if transfers else np.zeros(sizes[column])
             )
+
+    def logits(self, rows: Rows, left_out: Container[int]) -> NDArray[np.float32]:
+        """The logits of any rows as they were logged, without the columns `left_out`."""
+
+        def sums(rows: Rows, left_out: Container[int]) -> Floats:
+            codes, covariates = self.design.columns(self.task, rows)
+            total, first_slope = np.zeros(len(rows)), self.design.first_slope
+            for column, coefficients in enumerate(self.coefficients):
+                if column not in left_out:
+                    scale = covariates[:, column - first_slope] if column >= first_slope else 1
+                    total += coefficients[codes[:, column]] * scale
+            return total
+
+        # The intercept is kept only in the rows' odds.
+        intercepts = np.log(self.rates.rows[3, :100]) - sums(self.rows[:100], ())
+        pieces = [sums(rows[chunk], left_out) for chunk in chunks(len(rows), 1 << 14)]
+        return (np.concatenate(pieces) + np.median(intercepts)).astype(np.float32)
 
     def _refit(self, column: int, parent_coefficients: Floats) -> None:
         variance, transfer = self.prior.variances[column], self.prior.transfer[column]
@@ -146,7 +170,7 @@ class _Fit:
             return dispersion(crossed, cross.buckets + 1, *residuals)
 
         scores = for_each(score, crosses, len(self.rows))
-        return _highest(dict(zip(crosses, scores, strict=True)), most)
+        return highest(dict(zip(crosses, scores, strict=True)), most)
 
     def _residuals(self) -> tuple[Floats, Floats]:
         """Each row's weighted residual, and that residual's variance."""
@@ -172,6 +196,6 @@ def _dot(one: Floats, other: Floats) -> float:
     return float(np.einsum("i,i", one, other))
 
 
-def _highest(scores: Mapping[Candidate, float], most: int) -> list[Candidate]:
+def highest(scores: Mapping[Candidate, float], most: int) -> list[Candidate]:
     best = sorted(scores, key=scores.__getitem__, reverse=True)[:most]
     return [candidate for candidate in best if scores[candidate] > LEAST_DISPERSION]

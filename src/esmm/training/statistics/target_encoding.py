@@ -40,11 +40,9 @@ def fit_target_encodings(
             out_of_fold = (new.sum(axis=2, keepdims=True) - new).astype(np.float32, order="C")
             positives, trials, rows = totals = out_of_fold + sums[entries, index].T[:, :, None]
             sums[entries, index] = totals[:, :, -1].T
-            strength = _strength(positives[1:, -1], trials[1:, -1], task.base_rate)
-            negatives = np.maximum(trials - positives, 0)
-            smoothed_positives = positives / task.base_rate + strength
-            smoothed_negatives = negatives / (1 - task.base_rate) + strength
-            target_encodings[entries, :, index] = np.log(smoothed_positives / smoothed_negatives)
+            target_encodings[entries, :, index] = smoothed_log_odds(
+                positives, trials, rate=task.base_rate
+            )
             if task.goal == CLICK:
                 # Counts are scaled up to all folds. Otherwise, values would look commoner in
                 # scoring than they did in training.
@@ -58,6 +56,13 @@ def fit_target_encodings(
                 frequent = rows >= LEAST_EMBEDDED
                 embedding_index[entries] = frequent * frequent[:, -1].cumsum()[:, None]
     return target_encodings, embedding_index, sums
+
+
+def smoothed_log_odds(positives: Floats, trials: Floats, *, rate: float) -> Floats:
+    """Each value's log odds less those of `rate`, from counts of [values, tables]."""
+    strength = _strength(positives[1:, -1], trials[1:, -1], rate)
+    negatives = np.maximum(trials - positives, 0)
+    return np.asarray(np.log((positives / rate + strength) / (negatives / (1 - rate) + strength)))
 
 
 def _sum_by_fold(task: Task, starts: NDArray[np.int64], sums: NDArray[np.float64]) -> None:

@@ -68,6 +68,7 @@ def _unseen_part(architecture: Architecture, fields: list[int], first: int) -> F
     is_read += [True] * (terms.numbers * len(terms.bins))
     is_read += [is_read[cross.first] and is_read[cross.second] for cross in terms.crosses]
     for term in np.flatnonzero(is_read):
-        linear[first + goals * term : first + goals * (term + 1)] = -np.eye(goals)
+        start = first + statistics.content_width + goals * term
+        linear[start : start + goals] = -np.eye(goals)
     linear[first + statistics.width - goals : first + statistics.width] = np.eye(goals)
     return linear

@@ -1,6 +1,6 @@
 """Making room in a model for new ids. An id keeps its code until it is forgotten."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -14,6 +14,7 @@ from esmm.dataset.dataset import Dataset
 from esmm.features.encoded import chunks
 from esmm.features.encoder import UNKNOWN, Encoder, Field
 from esmm.model.model import Model
+from esmm.stages.content import ContentTerm
 from esmm.stages.statistics import TargetStatistics
 from esmm.stages.terms import MOST_BUCKETS, Cross, Terms, crossed_codes
 from esmm.training.trainable import Trainable
@@ -77,7 +78,7 @@ def grown_terms(old: Model, encoder: Encoder) -> tuple[Terms, Sources]:
     crosses = []
     for cross in before.crosses:
         crosses.append(_grown_cross(cross, simple.sizes))
-        sources.append(_cross_sources(cross, crosses[-1], sources))
+        sources.append(_cross_sources(cross, crosses[-1], dict(enumerate(sources))))
     entries = [start + codes for start, codes in zip(before.starts.tolist(), sources, strict=True)]
     return simple.crossed(crosses), np.concatenate(entries)
 
@@ -89,7 +90,7 @@ def _grown_cross(cross: Cross, sizes: Sequence[int]) -> Cross:
     return Cross.of(cross.first, cross.second, sizes)
 
 
-def _cross_sources(old: Cross, new: Cross, of_terms: Sequence[Sources]) -> Sources:
+def _cross_sources(old: Cross, new: Cross, of_terms: Mapping[int, Sources]) -> Sources:
     if old.buckets == MOST_BUCKETS:
         return np.arange(old.buckets + 1)
     one, other = np.ix_(*(np.flatnonzero(of_terms[term]) for term in old[:2]))
@@ -100,18 +101,40 @@ def _cross_sources(old: Cross, new: Cross, of_terms: Sequence[Sources]) -> Sourc
     return sources
 
 
+def _grown_content(term: ContentTerm, old: Encoder, new: Encoder) -> ContentTerm:
+    source, first = term.source, len(new.singles) + term.source.column
+    if source.sort in ("vector", "match"):
+        return term._replace(matches=source.matches(new))
+    of_fields = {i: old_codes(old.fields[i], new.fields[i]) for i in (first, source.other)}
+    entries = of_fields[first]
+    if source.sort == "cross":
+        cross = Cross(first, source.other, source.buckets, source.stride)
+        grown = _grown_cross(cross, [field.size for field in new.fields])
+        entries = _cross_sources(cross, grown, of_fields)
+        source = source._replace(buckets=grown.buckets, stride=grown.stride)
+    return term._replace(
+        source=source, coefficients=term.coefficients[entries], sums=term.sums[entries]
+    )
+
+
+def grown_statistics(old: Model, encoder: Encoder) -> TargetStatistics:
+    tables = old.target_statistics
+    assert tables is not None
+    terms, sources = grown_terms(old, encoder)
+    of_fields = sources[: sum(terms.sizes[: terms.fields])]
+    return TargetStatistics(
+        terms,
+        tables.intercepts,
+        tables.coefficients[sources],
+        tables.target_encodings[of_fields],
+        tables.embedding_index[of_fields],
+        tuple(_grown_content(term, old.encoder, encoder) for term in tables.content),
+    )
+
+
 def grown_model(old: Model, encoder: Encoder) -> Model:
     """Make a model that scores as `old` does, but takes the codes of `encoder`."""
-    target_statistics = None
-    if old.target_statistics is not None:
-        terms, sources = grown_terms(old, encoder)
-        of_fields, tables = sources[: sum(terms.sizes[: terms.fields])], old.target_statistics
-        rows = (
-            tables.coefficients[sources],
-            tables.target_encodings[of_fields],
-            tables.embedding_index[of_fields],
-        )
-        target_statistics = TargetStatistics(terms, tables.intercepts, *rows)
+    target_statistics = old.target_statistics and grown_statistics(old, encoder)
     grown = Model(old.settings, encoder, old.sides, target_statistics, old.goals)
     grown.level, grown.history, grown.rows = old.level, old.history, old.rows
     grown.request, grown.trees = old.request, old.trees

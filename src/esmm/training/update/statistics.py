@@ -1,22 +1,26 @@
 """Updating a model's target statistics with new rows, starting from its posteriors and counts."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
 from esmm.dataset.dataset import Dataset
+from esmm.distributed import current_process_group
 from esmm.features.encoder import Encoder
 from esmm.goals import CLICK
 from esmm.jit.threads import on_torch_threads
 from esmm.model.model import Model
+from esmm.stages.expected import Expectation
 from esmm.stages.statistics import TargetStatistics
 from esmm.training.statistics import Statistics
 from esmm.training.statistics.coefficients import FOLD_TABLES, fit_coefficients
 from esmm.training.statistics.design import FIRST_TERM, INTERCEPT, PERIOD, SLOT, Design
 from esmm.training.statistics.target_encoding import fit_target_encodings
 from esmm.training.statistics.tasks import Task, tasks_of
-from esmm.training.update.growth import grown_terms
+from esmm.training.update.content import continue_content
+from esmm.training.update.growth import grown_statistics, grown_terms
 
 KEPT = 0.99  # the share of each coefficient's precision that an update keeps
 SAMPLE_ROWS = 10_000
@@ -66,12 +70,20 @@ def continue_statistics(
         replace(task, unit_weight=unit, base_rate=rate)
         for task, unit, rate in zip(tasks_of(dataset), priors.units, priors.rates, strict=True)
     ]
-    _, coefficients, _ = fit_coefficients(design, tasks, initialise, seed)
+    content = target_statistics.content
+    if content:
+        before = Expectation(grown_statistics(old, encoder), position_terms, priors.rates)
+        content = current_process_group().from_leader(
+            partial(continue_content, encoder, tasks, before)
+        )
+    _, coefficients, _ = fit_coefficients(design, tasks, content, initialise, seed)
     # The intercepts took up the new rows' level only to keep it out of the coefficients.
     intercepts = target_statistics.intercepts.repeat(FOLD_TABLES, axis=0)
     sizes = terms.sizes[: terms.fields]
     target_encodings, embedding_index, sums = fit_target_encodings(
         sizes, tasks, old.running_counts[sources[: sum(sizes)]]
     )
-    updated = TargetStatistics(terms, intercepts, coefficients, target_encodings, embedding_index)
+    updated = TargetStatistics(
+        terms, intercepts, coefficients, target_encodings, embedding_index, content
+    )
     return Statistics(updated, position_terms, sums, priors)
