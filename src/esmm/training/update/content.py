@@ -42,11 +42,10 @@ def _results(encoder: Encoder, task: Task, old: Expectation) -> list[GoalTerm]:
     blocks = [backfit.block(term.source, term.owner) for term in statistics.content]
     for term, block in zip(statistics.content, blocks, strict=True):
         block.prior_precisions = term.sums[block.matrix.entries, goal, 0]
+    results = zip(statistics.content, blocks, backfit.fit(blocks), strict=True)
     return [
-        GoalTerm(fitted, (fitted.entries, backfit.counts(block)) if sort == "list" else None)
-        for (sort, *_), block, fitted in zip(
-            (term.source for term in statistics.content), blocks, backfit.fit(blocks), strict=True
-        )
+        GoalTerm(fitted, backfit.counts(block) if term.source.sort == "list" else None)
+        for term, block, fitted in results
     ]
 
 

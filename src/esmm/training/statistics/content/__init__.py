@@ -5,13 +5,14 @@ its words don't explain, and a new item lacks only that. `sources` lists the can
 cross-validation keeps those that predict items which it has held out.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from esmm.dataset.dispersion import dispersion
-from esmm.features.encoded import Ragged, Rows
+from esmm.features.encoded import Ragged
 from esmm.features.encoder import HIGH_CARDINALITY, Encoder
 from esmm.stages.content import NO_FIELD, ContentTerm, Source
 from esmm.training.statistics.coefficients import FOLD_TABLES
@@ -20,10 +21,11 @@ from esmm.training.statistics.content.backfitting import (
     ALL_FOLDS,
     Backfit,
     Block,
+    Counts,
     Fitted,
     RandomEffects,
 )
-from esmm.training.statistics.content.ridge import LANES, PARTS, Floats, Problem, cross_validated
+from esmm.training.statistics.content.ridge import LANES, Problem, cross_validated
 from esmm.training.statistics.design import FIRST_TERM
 from esmm.training.statistics.priors import (
     COMMON_TRANSFER,
@@ -43,7 +45,7 @@ class GoalTerm(NamedTuple):
     """What one goal's rows have added to a term."""
 
     fitted: Fitted | None = None
-    counts: tuple[Rows, Floats] | None = None  # a list's entries, and `Backfit.counts` of them
+    counts: Counts | None = None  # only for a list
 
 
 def fit_content(
@@ -63,8 +65,7 @@ def fit_content(
         sums = np.zeros((size, len(tasks), 3), np.float32)
         sums[:, :, 0] = [1 / goal.variances.get(source, TYPICAL_VARIANCE) for goal in goals]
         prior = ContentTerm(source, owner, coefficients, sums, source.matches(encoder))
-        results = [GoalTerm(goal.fitted.get(source), goal.counts.get(source)) for goal in goals]
-        terms.append(with_results(prior, tasks, results))
+        terms.append(with_results(prior, tasks, [goal.result(source) for goal in goals]))
     return tuple(terms)
 
 
@@ -80,7 +81,7 @@ def with_results(
             sums[fitted.entries, goal, 0] += fitted.information
         if counts:
             totals = sums[:, goal, 1:].T[:, :, None].repeat(FOLD_TABLES, axis=2)
-            totals[:, counts[0]] += counts[1][:, :, :FOLD_TABLES]
+            totals[:, counts.entries] += counts.sums[:, :, :FOLD_TABLES]
             totals[:, 0] = 0  # the unknown id
             sums[:, goal, 1:] = totals[:, :, -1].T
             coefficients[:, :, len(tasks) + goal] = smoothed_log_odds(*totals, rate=task.base_rate)
@@ -102,7 +103,7 @@ class _Goal:
         self.parent = parent
         self.fitted: dict[Source, Fitted] = {}
         self.variances: dict[Source, float] = {}
-        self.counts: dict[Source, tuple[Rows, Floats]] = {}
+        self._counts: dict[Source, Callable[[], Counts]] = {}
         if not len(rows := candidates.sampled_rows(task)):
             return
         # The fields that could take the content's effect are left out, and one stands in for them.
@@ -123,15 +124,27 @@ class _Goal:
             variance = fit.prior.variances[columns].sum()
             backfit.of_owners[owner] = RandomEffects.of(encoder.singles[owner].size, variance)
         blocks = {source: backfit.block(source, *fields[:1]) for source, fields in owners.items()}
-        for block in list({id(b.random): b for b in blocks.values()}.values()) * FIRST_STEPS:
+        of_owners = {fields[0]: blocks[source] for source, fields in owners.items() if fields}
+        for block in list(of_owners.values()) * FIRST_STEPS:
             backfit.step(block, with_weights=False)
 
+        # What carries over to new groups goes first, so that a list of one id keeps only the rest.
+        self._fit(backfit, {source: block for source, block in blocks.items() if block.has_groups})
+        for block in (blocks[source] for source in self.fitted if not owners[source]):
+            backfit.release(block)
         lists = [source for source in blocks if source.sort == "list"]
-        self.counts = {s: (blocks[s].matrix.entries, backfit.counts(blocks[s])) for s in lists}
-        matches = candidates.match_sources(encoder, lists)
-        self._fit(backfit, blocks | {source: backfit.block(source) for source in matches})
+        others = {source: block for source, block in blocks.items() if not block.has_groups}
+        others |= {
+            match: backfit.block(match) for match in candidates.match_sources(encoder, lists)
+        }
+        self._fit(backfit, others)
         if most_crosses:
             self._fit_crosses(backfit, {source: owners[source] for source in lists}, most_crosses)
+        self._counts = {source: partial(backfit.counts, blocks[source]) for source in lists}
+
+    def result(self, source: Source) -> GoalTerm:
+        counts = self._counts[source]() if source in self._counts else None
+        return GoalTerm(self.fitted.get(source), counts)
 
     def _fit(self, backfit: Backfit, blocks: Mapping[Source, Block]) -> None:
         kept = {s: block for s, block in blocks.items() if self._choose_prior(backfit, s, block)}
@@ -156,7 +169,7 @@ class _Goal:
         choice = cross_validated(problem, LEAST_GAIN)
         if choice.gain < LEAST_GAIN and not parent:
             return False
-        if choice.gain >= LEAST_GAIN and len(block.random.variances) > PARTS:
+        if choice.gain >= LEAST_GAIN and block.has_groups:
             # The content explains part of what the groups' variance was estimated from.
             block.random.variances[:] = _group_variance(problem.less(choice.effects))
             choice = cross_validated(problem, LEAST_GAIN, choice.variance)

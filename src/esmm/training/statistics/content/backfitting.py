@@ -24,7 +24,7 @@ from esmm.training.statistics.content.ridge import (
 from esmm.training.statistics.tasks import Task, quick_exp, slope_and_information
 
 ALL_FOLDS = FOLDS  # the lane of the table that is made from all folds
-MANY_RECORDS = 200
+MANY_RECORDS, LEAST_SHARING = 200, 1.5  # the second is the records that an entry is in, on average
 MOST_SWEEPS, LONGEST_STEP, SETTLED = 8, 2, 0.1  # the last two are in logits
 # For each fold, the lanes that its rows inform.
 _INFORMS = 1 - np.eye(FOLDS, LANES, dtype=np.float32)
@@ -55,6 +55,10 @@ class Block:
     prior_means: Floats  # [entries, lanes]
     weights: Floats  # [entries, lanes], less their prior means
 
+    @property
+    def has_groups(self) -> bool:
+        return len(self.random.variances) > PARTS
+
 
 class Fitted(NamedTuple):
     """A block's result, for the entries that its rows have."""
@@ -62,6 +66,11 @@ class Fitted(NamedTuple):
     entries: Rows
     weights: Floats  # [entries, lanes]
     information: Floats  # [entries], which the rows have added to the prior's precision
+
+
+class Counts(NamedTuple):
+    entries: Rows
+    sums: Floats  # [2, entries, lanes]: the positives and the trials of the rows with each entry
 
 
 class Backfit:
@@ -85,7 +94,8 @@ class Backfit:
         count = int(of_row.max(initial=0)) + 1
         if owner != NO_FIELD:
             groups, random = encoded.codes[self.rows, owner], self.of_owners[owner]
-        elif MANY_RECORDS <= count <= len(of_row) / 2:  # each record is an item without an id
+        elif MANY_RECORDS <= count <= len(of_row) / 2 and _share_entries(records):
+            # Each record is an item without an id.
             groups, random = of_row, RandomEffects.of(count, FIRST_VARIANCE)
         else:  # the rows are independent, and the groups are the parts of the cross-validation
             groups, random = self.folds % PARTS, RandomEffects.of(PARTS, FIRST_VARIANCE)
@@ -136,15 +146,26 @@ class Backfit:
             for b in blocks
         ]
 
-    def counts(self, block: Block) -> Floats:
-        """The positives and trials of the rows that have each entry, [2, entries, lanes]."""
+    def release(self, block: Block) -> None:
+        """Take the block's random effects out of the logits, for later terms to explain."""
+        self.logits -= block.random.means[block.groups[block.unit_of_row]]
+
+    def counts(self, block: Block) -> Counts:
         positive, weight, maturity = self.task.trials(self.rows)
         counts = []
         for terms in positive * weight, maturity * weight:
             of_rows = _INFORMS[self.folds] * terms.astype(np.float32)[:, None]
             of_units = sums_by(block.unit_of_row, of_rows, len(block.groups))
             counts.append(block.matrix.transposed_times(of_units, power=0))
-        return np.array(counts)
+        return Counts(block.matrix.entries, np.array(counts))
+
+
+def _share_entries(records: Ragged | Floats) -> bool:
+    """Whether records can learn from each other. Lists of one id each can't."""
+    return not isinstance(records, Ragged) or (
+        np.count_nonzero(records.weights)
+        > LEAST_SHARING * np.count_nonzero(np.bincount(records.codes))
+    )
 
 
 def _without_repeats(features: Features, size: int) -> Features:
