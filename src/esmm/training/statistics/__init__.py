@@ -80,10 +80,11 @@ def _chosen_model(
     """Return `design` with the chosen crosses, each task's prior, and the fitted content terms."""
     samples = samples_for(design, tasks)
     fits = sample_fits(design, tasks, samples, ())
-    crosses = sorted({cross for fit in fits for cross in fit.crosses(most_crosses)})
-    content = fit_content(encoder, tasks, fits, most_crosses)
-    if crosses or content:
+    if crosses := sorted({cross for fit in fits for cross in fit.crosses(most_crosses)}):
         del fits  # this frees the samples' memory before the next fits
         design = replace(design, terms=design.terms.crossed(crosses))
+        fits = sample_fits(design, tasks, samples, ())
+    if content := fit_content(encoder, tasks, fits, most_crosses):
+        del fits  # the ids' priors narrow, as the content explains part of their effects
         fits = sample_fits(design, tasks, samples, content)
     return design, [fit.prior for fit in fits], content

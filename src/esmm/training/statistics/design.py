@@ -5,7 +5,7 @@ fitted, each is added into its number's finest bins. It needs no period either. 
 keeps a change of the overall level out of the coefficients of the ids that were alive at the time.
 """
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from statistics import NormalDist
@@ -62,6 +62,11 @@ class Design:
         resolutions = range(len(self.terms.bins))
         bins = (self.sloped[number] - coarser for number in numbers for coarser in resolutions)
         return [*bins, *(self.first_slope + number for number in numbers)]
+
+    def crosses_of(self, columns: Container[int]) -> list[int]:
+        """The columns of the crosses that have one of `columns` as a part."""
+        crosses = enumerate(self.terms.crosses, self.first_slope - len(self.terms.crosses))
+        return [c for c, cross in crosses if any(FIRST_TERM + t in columns for t in cross[:2])]
 
     @cached_property
     def sizes(self) -> list[int]:

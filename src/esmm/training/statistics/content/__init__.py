@@ -119,6 +119,7 @@ class _Goal:
         left_out = {column for columns in rivals.values() for column in columns}
         components = [index for index, scale in enumerate(encoder.scales) if scale.role.length]
         left_out.update(fit.design.number_columns(components))
+        left_out.update(fit.design.crosses_of(left_out))
         backfit = Backfit(encoder, task, rows, fit.logits(rows, left_out))
         for owner, columns in rivals.items():
             variance = fit.prior.variances[columns].sum()
