@@ -12,8 +12,13 @@ from test_target_statistics import statistics_of
 from test_text import ENGLISH, QUICK, phrases, rates
 
 import esmm
+from esmm.data.log import Log
 from esmm.export.check import session
 from esmm.features.encoded import Ragged
+from esmm.impressions.labels import Labeller
+from esmm.model.new_logs import encode_labelled
+from esmm.report.importance import importance
+from esmm.runtime.files import Scratch
 from esmm.stages.content import content_values
 from esmm.training.statistics.content.ridge import LANES, Matrix, Problem
 
@@ -202,6 +207,48 @@ def test_a_side_tables_vectors_export_and_may_be_overridden():
     carried = scores(model, pd.DataFrame({"item": ["new", "new", "i7"], "v": [best, worst, None]}))
     assert carried[0, 0] > 0.7 > 0.2 > carried[1, 0]
     np.testing.assert_allclose(carried[2:], scores(model, {"item": ["i7"]}), atol=1e-6)
+
+
+@pytest.mark.parametrize("is_joined", [False, True])
+def test_a_list_may_hold_an_item_that_training_never_saw(is_joined):
+    rng = np.random.default_rng(0)
+    seen = [rng.choice(60, 6, replace=False).tolist() for _ in range(200)] + [[900, 5, 901]]
+    users = pd.DataFrame({"user": [f"u{n}" for n in range(201)], "seen": seen})
+    user, item = rng.integers(0, 200, 4000), rng.integers(0, 60, 4000)
+    ctr = np.where([i in seen[u] for u, i in zip(user, item, strict=True)], 0.8, 0.2)
+    log = labelled(4000, ctr, user=users.user[user].tolist(), item=item)
+    rows = pd.DataFrame({"user": "u200", "item": pd.array([900, 5, 902, 6, None], "Int64")})
+    if not is_joined:
+        log, rows = log.merge(users, how="left"), rows.assign(seen="900|5|901||")
+    model = fit(log, join=[(users, "user")] * is_joined, **QUICK)
+    expected = scores(model, rows)
+    np.testing.assert_allclose(expected[:, 0], [0.8, 0.8, 0.2, 0.2, 0.2], atol=0.1)
+    model.export("m.onnx")
+    runner = session("m.onnx")
+    np.testing.assert_allclose(through_onnx(runner, rows), expected, atol=1e-5)
+    alone = rows[:1].assign(user="new", seen="")
+    np.testing.assert_allclose(through_onnx(runner, alone), scores(model, alone), atol=1e-5)
+    model.save("m.esmm")
+    candidates = [{"item": 900}, {"item": 902}, {"item": 900, "seen": [900]}]
+    with serving("m.esmm") as client:
+        request = {"rows": candidates, "context": {"user": "u200", "seen": [902]}}
+        reply = client.post("/predict", json=request).json()
+    np.testing.assert_allclose(reply["pctr"], [0.2, 0.8, 0.8], atol=0.1)
+
+
+def test_importance_finds_the_content(model, shop):
+    inner = model._model
+    with Scratch(None) as scratch:
+        labeller = Labeller(Log.open(shop[0][9000:], inner.usual_settings), inner.usual_settings)
+        dataset = encode_labelled(inner.encoder, inner.sides, labeller, scratch)
+        rises = importance(inner, dataset, scratch)["clicks"]
+    assert min(rises[name] for name in ("v", "title", "tags", "brands")) > 0.01 > rises["noise"]
+
+
+def test_a_long_vector_in_other_units_is_drift(model, shop):
+    rows = shop[0][:1000]
+    with pytest.warns(esmm.DataWarning, match="'v' has changed in principal component"):
+        model.predict(rows.assign(v=[vector / 10 for vector in rows.v]))
 
 
 def test_an_update_learns_new_words_and_keeps_the_old_terms(model, shop):

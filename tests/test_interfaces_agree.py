@@ -18,9 +18,8 @@ ROWS, BIG = 1500, 2**53
 
 @pytest.fixture(scope="module")
 def tables():
-    log = esmm.simulate(ROWS, users=80, items=40, ctr=0.4, cvr=0.4, carts=True, histories=True)[
-        0
-    ].to_pandas()
+    options = {"carts": True, "histories": True, "titles": True, "vectors": 20}
+    log = esmm.simulate(ROWS, users=80, items=60, ctr=0.4, cvr=0.4, **options)[0].to_pandas()
     rng = np.random.default_rng(0)
     log["history"] = log.history.map(lambda ids: "|".join(map(str, ids)))
     log["tags"] = rng.choice(["a:3|b:1", "a:0|b:0", "", "x:y:2|c", "b:-1.5e0| a :2"], ROWS)
@@ -30,10 +29,14 @@ def tables():
     log["listed"] = log.time - pd.to_timedelta(rng.integers(0, 10**6, ROWS), "s")
     log["pctr"] = rng.random(ROWS)
     items = log.drop_duplicates("item_id")[
-        ["item_id", "brand", "price", "listed", "tags", "count"]
+        ["item_id", "brand", "price", "listed", "tags", "count", "title", "embedding"]
     ][5:]
     offers = log[["country", "item_id"]].drop_duplicates()
-    return log.drop(columns="brand"), items, offers.assign(discount=rng.random(len(offers)))
+    return (
+        log.drop(columns=["brand", "embedding"]),
+        items,
+        offers.assign(discount=rng.random(len(offers))),
+    )
 
 
 def awkward(log):
@@ -49,6 +52,7 @@ def awkward(log):
     rows.loc[41:50, ["long_id", "price", "count", "device"]] = " TRUE ", 1e30, 2**62, "NULL"
     rows.loc[[0, 150, 299], "history"] = ""
     rows.loc[60, "history"] = "|".join(map(str, range(100_000, 100_500)))
+    rows.loc[61, "title"] = f"{rows.title[62].upper()}, 手机壳!"
     return rows.astype({"item_id": "Int64", "age": "Int64"})
 
 

@@ -12,8 +12,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from esmm.data.parsing.columns import Batch
-from esmm.data.parsing.ids import KEY_SEPARATOR
-from esmm.data.parsing.text import as_numpy
+from esmm.data.parsing.ids import KEY_SEPARATOR, canonical_ids
+from esmm.data.parsing.text import Distinct, as_numpy
 from esmm.export.graph import Graph, Value
 from esmm.export.keys import comparable, numeric_keys, other_spellings
 from esmm.features.encoder import Field, NumericBlock, padded_tables
@@ -133,6 +133,23 @@ class Columns:
                 else self._side_entries(field)
             )
         return self._entries[name]
+
+    def ids(self, field: Field) -> Value:
+        """Return a field's normalised ids as text: one for each row, or for each of `entries`."""
+        graph, role = self.graph, field.role
+        if role.name in self.raw and not field.table.is_list:
+            return kind_of(role).onnx_ids(graph, self.raw[role.name])
+        if role.name in self.raw:
+            in_lists = self.entries(field).ids
+            assert in_lists is not None
+            return in_lists
+        ids = self._side_values(role).ids[field.aspect]
+        texts, of_entry = ids if isinstance(ids, Distinct) else canonical_ids(ids)
+        if field.table.is_list:
+            return graph.Gather(
+                as_numpy(texts), graph.Gather(of_entry, self._side_places(field)[1])
+            )
+        return graph.Gather(as_numpy(texts), self._from_side(role, of_entry))
 
     def row_sums(self, rows: Value, terms: Value, dtype: type[np.generic] = np.float32) -> Value:
         """Add up `terms`, [entries, width], by each entry's row."""
@@ -276,19 +293,23 @@ class Columns:
     def _side_values(self, role: Role) -> Values:
         return self.model.encoder.values_of([role], self._side_batch(role))[role.name]
 
+    def _side_places(self, field: Field) -> tuple[Value, Value]:
+        """For each entry of the rows' lists, return its row and its place in the side table's."""
+        graph, lists = self.graph, self._side_values(field.role).lists
+        assert lists is not None
+        starts = self._from_side(field.role, lists.lengths.cumsum() - lists.lengths)
+        lengths = graph.Unsqueeze(self._from_side(field.role, lists.lengths), [1])
+        positions = graph.Range(0, graph.ReduceMax(lengths, keepdims=0), 1)
+        filled = graph.NonZero(graph.Less(positions, lengths))
+        rows = graph.Gather(filled, 0)
+        return rows, graph.Add(graph.Gather(starts, rows), graph.Gather(filled, 1))
+
     def _side_entries(self, field: Field) -> ListEntries:
         graph, values = self.graph, self._side_values(field.role)
         assert values.lists is not None
-        lengths, _, weights = values.lists
-        starts = self._from_side(field.role, lengths.cumsum() - lengths)
-        counts = graph.Unsqueeze(self._from_side(field.role, lengths), [1])
-        filled = graph.NonZero(
-            graph.Less(graph.Range(0, graph.ReduceMax(counts, keepdims=0), 1), counts)
-        )
-        rows = graph.Gather(filled, 0)
-        entries = graph.Add(graph.Gather(starts, rows), graph.Gather(filled, 1))
-        codes = graph.cast(graph.Gather(field.codes(values), entries), np.int64)
-        return ListEntries(rows, codes, graph.Gather(weights, entries))
+        rows, places = self._side_places(field)
+        codes = graph.cast(graph.Gather(field.codes(values), places), np.int64)
+        return ListEntries(rows, codes, graph.Gather(values.lists.weights, places))
 
     def _side_sums(self, field: Field, embeddings: NDArray[np.float32]) -> NDArray[np.float32]:
         """Pool a side table's lists in advance. The last column is each list's total weight."""

@@ -14,17 +14,13 @@ def content_values(columns: Columns, term: ContentTerm) -> Value:
     table = term.coefficients[:, 0]
     if source.sort == "vector":
         return columns.vector_product(encoder.vector_roles[source.column], table)
-    rows, codes, weights = columns.entries(source.field(encoder))
-    if source.sort != "list":
-        others = graph.Gather(columns.codes(encoder.singles[source.other]), rows)
-        is_known = graph.Greater(graph.Min(codes, others), UNKNOWN)
     if source.sort == "match":
-        is_match = graph.Equal(graph.Gather(term.matches.astype(np.int64), codes), others)
-        ones = graph.Unsqueeze(graph.cast(graph.And(is_match, is_known), np.float32), [1])
-        counts = graph.cast(graph.Squeeze(columns.row_sums(rows, ones), [1]), np.int64)
-        return graph.Gather(table[1:], graph.Min(counts, MOST_MATCHES))
+        return graph.Gather(table[1:], graph.Min(_match_counts(columns, term), MOST_MATCHES))
+    rows, codes, weights, _ = columns.entries(source.field(encoder))
     if source.sort == "cross":
+        others = graph.Gather(columns.codes(encoder.singles[source.other]), rows)
         pairs = graph.Mod(graph.Add(graph.Mul(codes, source.stride), others), source.buckets)
+        is_known = graph.Greater(graph.Min(codes, others), UNKNOWN)
         codes = graph.Where(is_known, graph.Add(pairs, 1), UNKNOWN)
     weights = graph.Unsqueeze(graph.cast(weights, np.float64), [1])
     lengths = graph.Sqrt(columns.row_sums(rows, graph.Mul(weights, weights), np.float64))
@@ -32,3 +28,14 @@ def content_values(columns: Columns, term: ContentTerm) -> Value:
         graph.Div(weights, graph.Gather(graph.Max(lengths, 1e-300), rows)), np.float32
     )
     return columns.row_sums(rows, graph.Mul(graph.Gather(table, codes), cells))
+
+
+def _match_counts(columns: Columns, term: ContentTerm) -> Value:
+    """Count how often each row's list holds its id. Text is compared, since ids may be unknown."""
+    graph, encoder = columns.graph, columns.model.encoder
+    field, other = term.source.field(encoder), encoder.singles[term.source.other]
+    rows, ids = columns.entries(field).rows, columns.ids(field)
+    is_own = graph.Equal(ids, graph.Gather(columns.ids(other), rows))
+    is_match = graph.And(is_own, graph.Not(graph.Equal(ids, "")))
+    ones = graph.Unsqueeze(graph.cast(is_match, np.int64), [1])
+    return graph.Gather(columns.row_sums(rows, ones, np.int64), 0, axis=1)

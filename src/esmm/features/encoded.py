@@ -54,6 +54,8 @@ class Encoded(NamedTuple):
     request: NDArray[np.floating] | None = None  # [rows, request features]
     # Training computes the additive model's content terms once, from each row's fold's table.
     content: NDArray[np.float32] | None = None  # [rows, width]
+    # In scoring, how often each list holds each of the row's ids, where codes can't tell.
+    unseen_matches: NDArray[np.uint8] | None = None  # [rows, list fields, fields with one id]
     vectors: tuple[Vectors, ...] = ()  # the long ones, standardised
 
     @property

@@ -115,7 +115,7 @@ def _replaced(
         values = read_values([field.role], Batch({name: cells}, 0, len(cells)))[name]
         assert values.lists is not None
         first_record = sum(map(len, lengths)) // len(fields)
-        is_given = _is_filled(cells)[cell_of_row]
+        is_given = is_filled(cells)[cell_of_row]
         owners[is_given, index] = first_record + cell_of_row[is_given]
         codes.append(field.codes(values))
         weights.append(values.lists.weights)
@@ -124,7 +124,7 @@ def _replaced(
     return Ragged(len(fields), np.concatenate(codes), offsets, np.concatenate(weights), owners)
 
 
-def _is_filled(cells: Column) -> NDArray[np.bool_]:
+def is_filled(cells: Column) -> NDArray[np.bool_]:
     if is_list(cells.values.type):
         return as_numpy(cells.values.is_valid())
     return as_numpy(pc.not_equal(ids(cells).expand(), ""))

@@ -19,7 +19,7 @@ from esmm.data.parsing.lists import Lists
 from esmm.data.parsing.text import Distinct
 from esmm.data.parsing.times import TimeFormat
 from esmm.data.profiling.profile import ColumnProfile
-from esmm.kinds.graph import Graph, IdField, ListEntries, Value
+from esmm.kinds.graph import Graph, IdField, ListEntries, Value, normalised_ids
 from esmm.settings import DateOrder
 
 Aspect = str  # names one of a column's id fields: "value" for its own ids, or a time's "hour"
@@ -195,6 +195,10 @@ class Kind(ABC):
     def onnx_codes(self, graph: Graph, raw: Value, field: IdField) -> Value:
         """Add the nodes that give a field's codes, as int64 [rows]."""
         raise NotImplementedError
+
+    def onnx_ids(self, graph: Graph, raw: Value) -> Value:
+        """Add the nodes that give each row's one id, as normalised text."""
+        return normalised_ids(graph, raw)
 
     def onnx_numbers(self, graph: Graph, raw: Value, role: Role, now: Value | None) -> Value:
         """Add the nodes that give the numbers, as doubles [rows] or [rows, width]."""

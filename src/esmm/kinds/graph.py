@@ -59,6 +59,7 @@ class ListEntries(NamedTuple):
     rows: Value  # the row that each entry belongs to
     codes: Value
     weights: Value
+    ids: Value | None = None  # normalised, if the entries are ids that another column may have
 
 
 def normalised_ids(graph: Graph, text: Value) -> Value:

@@ -77,7 +77,7 @@ class IdList(Kind):
         ids = normalised_ids(graph, text)
         weights = graph.Where(graph.RegexFullMatch(ids, pattern=""), 0.0, weights)
         codes = codes_among(graph, ids, field.vocabulary)
-        return ListEntries(rows, codes, graph.cast(weights, np.float32))
+        return ListEntries(rows, codes, graph.cast(weights, np.float32), ids)
 
     def export_test_input(self, role: Role, source: CheckSource) -> NDArray[Any]:
         rng, rows = source.rng, len(source.ids)

@@ -61,6 +61,9 @@ class WholeNumber(Kind):
         codes = np.append(codes, max(field.missing_code, UNKNOWN))
         return graph.look_up(raw, np.append(known, MISSING_INTEGER), codes, UNKNOWN)
 
+    def onnx_ids(self, graph: Graph, raw: Value) -> Value:
+        return graph.Where(graph.Equal(raw, MISSING_INTEGER), "", graph.cast(raw, np.object_))
+
     def onnx_numbers(self, graph: Graph, raw: Value, role: Role, now: Value | None) -> Value:
         return graph.Where(graph.Equal(raw, MISSING_INTEGER), np.nan, graph.cast(raw, np.float64))
 

@@ -18,7 +18,7 @@ from esmm.data.readers.frames import FEW_ROWS
 from esmm.features.drift.checks import Origin
 from esmm.features.drift.sample import FileSample, Sample, spread_over
 from esmm.features.drift.watch import LOG_ROWS, DriftWatch
-from esmm.features.encoded import Encoded
+from esmm.features.encoded import Encoded, Rows
 from esmm.features.given_lists import GivenLists
 from esmm.features.joined_batches import EncodedBatch, encode_joined
 from esmm.goals import outputs
@@ -27,6 +27,7 @@ from esmm.model.history_look_up import HistoryLookUp, RowCounts
 from esmm.model.model import Model
 from esmm.model.new_logs import impressions_for
 from esmm.model.request_look_up import check_names_requests, request_features, with_own_requests
+from esmm.model.unseen_matches import with_unseen_matches
 from esmm.runtime import progress
 from esmm.runtime.files import Scratch
 from esmm.settings import Settings
@@ -117,15 +118,17 @@ class Pipeline:
 
         optional = list(filter(log.names.find, [*encoder.optional_columns, *look_up.columns]))
 
+        def parse(batch: Batch, sampled: Rows) -> EncodedBatch:
+            parsed = encode_joined(encoder, batch, sides, lists, sampled)
+            return with_unseen_matches(model, batch, sides, parsed)
+
         def encode(batch: Batch) -> Encoded:
-            parsed = encode_joined(encoder, batch, sides, lists, np.empty(0, np.int64))
-            return look_up.add_to(batch, parsed)[0]
+            return look_up.add_to(batch, parse(batch, np.empty(0, np.int64)))[0]
 
         compared = request_features(model, impressions, encode, optional, scratch)
 
         def score_batch(batch: Batch) -> tuple[Result, Sample, RowCounts]:
-            sampled = log_sample.rows_to_take(batch.start, len(batch))
-            parsed = encode_joined(encoder, batch, sides, lists, sampled)
+            parsed = parse(batch, log_sample.rows_to_take(batch.start, len(batch)))
             encoded, counts = look_up.add_to(batch, parsed)
             if compared is not None:
                 encoded = encoded._replace(request=compared[batch.start : batch.start + batch.rows])
@@ -147,9 +150,10 @@ class Pipeline:
         model = self.model
         batch = joined(batch, model.sides, model.encoder.roles)
         sampled = spread_over(batch.rows, LOG_ROWS, 0)
-        return encode_joined(
+        parsed = encode_joined(
             model.encoder, batch, model.sides, model.shared_lists, sampled, given_lists
         )
+        return with_unseen_matches(model, batch, model.sides, parsed, given_lists)
 
     def _watch_drift(self, sample: Sample, *, is_request: bool = False) -> None:
         """Add a small batch to the drift check, which reports each change only once."""

@@ -92,6 +92,8 @@ class Source(NamedTuple):
             return Features(_normalised(lists), of_row)
         ids = encoded.codes[rows, self.other]
         counts = _count_matches(matches[lists.codes], lists.offsets, of_row, ids)
+        if encoded.unseen_matches is not None:
+            counts += encoded.unseen_matches[rows, self.column, self.other]
         ends = np.arange(MOST_MATCHES + 2)
         one_hot = Ragged(1, ends[1:].astype(np.int32), ends, np.ones(len(ends) - 1, np.float32))
         return Features(one_hot, counts.clip(max=MOST_MATCHES))
@@ -104,6 +106,13 @@ class ContentTerm(NamedTuple):
     coefficients: Floats  # [entries, folds, source.width]
     sums: Floats  # [entries, goals, 3], for updates: the precision, the positives and the trials
     matches: Codes  # as `Source.matches` gives them
+
+    def is_matched(self, size: int) -> NDArray[np.bool_]:
+        """For a match, whether the list has a code for each of the other field's `size` codes."""
+        is_matched = np.zeros(size, bool)
+        is_matched[self.matches] = True
+        is_matched[UNKNOWN] = False
+        return is_matched
 
     def in_all_tables(self, encoded: Encoded, rows: Rows) -> tuple[Floats, Rows]:
         """Return the term's values, [records, folds, width], and each row's record."""

@@ -162,10 +162,10 @@ class Backfit:
 
 def _share_entries(records: Ragged | Floats) -> bool:
     """Whether records can learn from each other. Lists of one id each can't."""
-    return not isinstance(records, Ragged) or (
-        np.count_nonzero(records.weights)
-        > LEAST_SHARING * np.count_nonzero(np.bincount(records.codes))
-    )
+    if not isinstance(records, Ragged):
+        return True
+    entries = np.count_nonzero(np.bincount(records.codes))
+    return bool(np.count_nonzero(records.weights) > LEAST_SHARING * entries)
 
 
 def _without_repeats(features: Features, size: int) -> Features:

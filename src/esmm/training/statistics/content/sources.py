@@ -32,7 +32,8 @@ def match_sources(encoder: Encoder, lists: Sequence[Source]) -> list[Source]:
         Source("match", source.column, other)
         for source in lists
         for other in encoder.id_columns.values()
-        if _overlap(source.field(encoder), encoder.singles[other]) >= LEAST_OVERLAP
+        if source.field(encoder).aspect == "value"  # words are no ids
+        and _overlap(source.field(encoder), encoder.singles[other]) >= LEAST_OVERLAP
     ]
 
 
