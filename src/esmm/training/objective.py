@@ -26,6 +26,7 @@ from esmm.training.trainable import Trainable
 
 ADDED_VARIANCE = 0.05  # that sampling unclicked rows may add, as a share of the gradient's own
 SPARSEST_SAMPLE = 8  # one unclicked row in so many
+MOST_BALANCE = 20  # beyond this factor, the click's AUC suffers
 
 
 class Subsample(NamedTuple):
@@ -100,6 +101,20 @@ class Objective:
         click_loss = click_factor * (losses.click * weight).sum()
         conversion_loss = ((conversion_factor * losses.conversion + losses.added) * sampled).sum()
         return LossSums((click_loss, conversion_loss + revisited_loss), total_weight)
+
+    def balance_gradients(self, blocks: Blocks) -> None:
+        """Scale up the gradient that reaches the embeddings through the CVR tower.
+
+        Otherwise the clicks' larger gradients fill Adagrad's accumulators, and training stops
+        before the embeddings say much about conversions. The factor is the ratio of the two labels'
+        variances. The loss is unchanged, and Adam makes the tower's own steps the same. With target
+        statistics, the ids' conversion rates come from those, and this gains nothing.
+        """
+        is_needed = not (self.settings.statistics or self.method.separate_losses)
+        if is_needed and not self.settings.objective:
+            ctr, cvr = self.funnel.ctr, self.funnel.cvr
+            factor = min(max((1 - ctr) / (cvr * (1 - cvr) + 1e-9), 1), MOST_BALANCE)
+            blocks.logits[1].register_hook(lambda gradient: gradient * factor)
 
     def _unclicked_share(self) -> float:
         """The share of the unclicked rows that the conversion's loss is taken on.

@@ -90,6 +90,7 @@ class Trainer:
         blocks.id_embeddings, blocks.list_embeddings = pooled[:id_tables], pooled[id_tables:]
         with torch.autocast(self.device.type, torch.bfloat16) if self.bfloat16 else nullcontext():
             self.trainable.logits(blocks)
+        self.objective.balance_gradients(blocks)
         # The loss is a sum over rows, so that an id's step doesn't depend on the batch's size.
         loss = reduce(torch.add, self.objective(blocks, split, rows, subsample).of_goals)
         gradients = torch.autograd.grad(loss, [*leaves, *self.adam.weights], materialize_grads=True)
