@@ -18,12 +18,12 @@ if TYPE_CHECKING:
 
 PARAMETERS = {
     "objective": "binary",
-    "learning_rate": 0.1,
+    "learning_rate": 0.15,
     "num_leaves": 15,
     "max_depth": 6,
-    "min_data_in_leaf": 50,
-    "feature_fraction": 0.4,
-    "lambda_l2": 20,
+    "min_data_in_leaf": 10,
+    "feature_fraction": 0.6,
+    "lambda_l2": 80,
     "max_bin": 63,
     "max_cat_to_onehot": 1000,  # so a split on a category tests for one value
     "use_missing": False,
@@ -35,9 +35,9 @@ MOST_ROWS, MOST_CELLS, MOST_VALIDATED = 120_000, 20_000_000, 40_000
 NEGATIVES_A_POSITIVE, FEW_ROWS = 4, 20_000  # beyond so many rows, the negatives are down-sampled
 CROSS_VALIDATED_ROWS = 50_000  # in all folds' models together
 LEAST_POSITIVES = 50  # to validate on
-TREES_A_ROUND, MOST_ROUNDS, PATIENCE, TRIAL_ROUNDS = 10, 40, 2, 4
-SHARES, USUAL_SHARE, SHARE_STD = np.linspace(0, 1, 11), 0.3, 0.25  # and its prior
-LEAST_GAIN = 2  # in validation log-likelihood
+TREES_A_ROUND, MOST_ROUNDS, PATIENCE, TRIAL_ROUNDS = 10, 30, 2, 3
+SHARES, USUAL_SHARE, SHARE_STD = np.linspace(0, 1, 11), 0.4, 0.25  # and its prior
+LEAST_GAIN = 1.5  # in validation log-likelihood
 
 Floats = NDArray[np.float64]
 
