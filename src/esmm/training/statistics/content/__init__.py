@@ -36,7 +36,8 @@ from esmm.training.statistics.priors import (
 from esmm.training.statistics.target_encoding import smoothed_log_odds
 from esmm.training.statistics.tasks import Task
 
-LEAST_GAIN = 3  # in held-out log-likelihood
+# In held-out log-likelihood. A cross needs more, since it is the best of many on the same rows.
+LEAST_GAIN, LEAST_GAIN_OF_A_CROSS = 3, 10
 FIRST_STEPS = 3  # of the owners' random effects, before any term is tried
 CROSSED_ENTRIES = 2_000_000  # that the crosses are fitted on, and that each is tested on
 
@@ -168,9 +169,10 @@ class _Goal:
             block.prior_means *= transfer
             problem = problem.less(transfer[ALL_FOLDS] * effects[:, ALL_FOLDS, None])
         choice = cross_validated(problem, LEAST_GAIN)
-        if choice.gain < LEAST_GAIN and not parent:
+        helps = choice.gain >= (LEAST_GAIN_OF_A_CROSS if source.sort == "cross" else LEAST_GAIN)
+        if not (helps or parent):
             return False
-        if choice.gain >= LEAST_GAIN and block.has_groups:
+        if helps and block.has_groups:
             # The content explains part of what the groups' variance was estimated from.
             block.random.variances[:] = _group_variance(problem.less(choice.effects))
             choice = cross_validated(problem, LEAST_GAIN, choice.variance)
