@@ -156,7 +156,7 @@ class _Goal:
         """Set the block's prior and its random effects' variance. Returns whether to keep it."""
         if not len(block.matrix.entries):
             return False
-        problem = _of_all_folds(backfit.problem(block))
+        problem, parts = _of_all_folds(backfit.problem(block)), backfit.parts(block)
         if parent := self.parent.get(source):
             # What raises a goal's rate often raises its child's too, as for the other terms.
             is_shared = np.isin(block.matrix.entries, parent.entries)
@@ -168,14 +168,14 @@ class _Goal:
             transfer = gradient / (curvature + 1 / COMMON_TRANSFER)
             block.prior_means *= transfer
             problem = problem.less(transfer[ALL_FOLDS] * effects[:, ALL_FOLDS, None])
-        choice = cross_validated(problem, LEAST_GAIN)
+        choice = cross_validated(problem, parts, LEAST_GAIN)
         helps = choice.gain >= (LEAST_GAIN_OF_A_CROSS if source.sort == "cross" else LEAST_GAIN)
         if not (helps or parent):
             return False
         if helps and block.has_groups:
             # The content explains part of what the groups' variance was estimated from.
             block.random.variances[:] = _group_variance(problem.less(choice.effects))
-            choice = cross_validated(problem, LEAST_GAIN, choice.variance)
+            choice = cross_validated(problem, parts, LEAST_GAIN, choice.variance)
         self.variances[source] = choice.variance
         block.prior_precisions[:] = 1 / choice.variance
         return True

@@ -98,7 +98,7 @@ class Backfit:
             # Each record is an item without an id.
             groups, random = of_row, RandomEffects.of(count, FIRST_VARIANCE)
         else:  # the rows are independent, and the groups are the parts of the cross-validation
-            groups, random = self.folds % PARTS, RandomEffects.of(PARTS, FIRST_VARIANCE)
+            groups, random = self.folds * PARTS // FOLDS, RandomEffects.of(PARTS, FIRST_VARIANCE)
         units, unit_of_row = np.unique(of_row << 31 | groups, return_inverse=True)
         matrix = Matrix(records, units >> 31)
         effects = np.zeros((len(units), LANES), np.float32)
@@ -107,6 +107,21 @@ class Backfit:
         return Block(
             matrix, unit_of_row, units & 2**31 - 1, random, effects, precisions, means, weights
         )
+
+    def parts(self, block: Block) -> Rows:
+        """Each unit's part in a cross-validation, which holds out whole groups, as new items are.
+
+        In a log with times the parts are periods too, since a word's appeal may be short-lived.
+        """
+        if not (self.task.dataset.has_periods and block.has_groups):
+            return block.groups % PARTS
+        of_row = block.groups[block.unit_of_row]
+        rows = np.bincount(of_row)
+        present = np.flatnonzero(rows)
+        order = (np.bincount(of_row, self.folds)[present] / rows[present]).argsort(kind="stable")
+        parts = np.zeros_like(rows)
+        parts[present[order]] = np.arange(len(order)) * PARTS // len(order)
+        return parts[block.groups]
 
     def problem(self, block: Block) -> Problem:
         gradient, information = _unit_sums(

@@ -124,10 +124,15 @@ class Choice(NamedTuple):
     effects: Floats  # [units, 1], each predicted without its own group
 
 
-def cross_validated(problem: Problem, least_gain: float, centre: float = FIRST_VARIANCE) -> Choice:
-    """Choose the prior that best predicts new groups, as a new item is. All lanes must be equal."""
-    lanes, units = np.arange(LANES), np.arange(len(problem.groups))
-    is_held_out = problem.groups[:, None] % PARTS == lanes % PARTS
+def cross_validated(
+    problem: Problem, parts: Rows, least_gain: float, centre: float = FIRST_VARIANCE
+) -> Choice:
+    """Choose the prior that best predicts each of the units' `parts` from the others.
+
+    All of the problem's lanes must be equal.
+    """
+    lanes, units = np.arange(LANES), np.arange(len(parts))
+    is_held_out = parts[:, None] == lanes % PARTS
 
     def part(chosen: NDArray[np.bool_]) -> Problem:
         return problem._replace(
@@ -140,7 +145,7 @@ def cross_validated(problem: Problem, least_gain: float, centre: float = FIRST_V
         gradient, curvature = part(is_held_out).evidence_for(effects)
         gains = (gradient - curvature / 2)[: PARTS * len(GRID)].reshape(-1, PARTS).sum(axis=1)
         best = int(gains.argmax())
-        held_out = effects[units, best * PARTS + problem.groups % PARTS, None]
+        held_out = effects[units, best * PARTS + parts, None]
         choice = Choice(float(centre * GRID[best]), float(gains[best]), held_out)
         if best < len(GRID) - 1 or gains[-1] - gains[-2] < least_gain / 2:
             break
