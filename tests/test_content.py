@@ -102,7 +102,7 @@ def test_new_items_are_scored_by_their_vectors(layout):
     assert np.corrcoef(scores(model, new[:99])[:, 0], ctr[600:699])[0, 1] > 0.9
 
 
-def test_an_items_id_keeps_what_its_vector_does_not_explain_and_the_vector_is_stored_once():
+def test_a_vector_that_says_nothing_of_new_items_gets_no_term_and_is_stored_once():
     vectors, _ = item_vectors(300)
     ctr = np.random.default_rng(1).choice([0.1, 0.6], 300)
     log = labelled(9000, ctr, item=[f"i{n}" for n in range(300)], v=list(vectors))
@@ -186,13 +186,11 @@ def test_files_frames_http_and_onnx_agree(model, shop):
 
     context = {name: records[5][name] for name in ("v", "tags", "title")} | {"brands": "b1|b1|b2"}
     others = [{k: v for k, v in record.items() if k not in context} for record in records[:20]]
+    with_context = scores(model, pd.DataFrame([context | row for row in others]))
+    requests = {"rows": records}, {"rows": others, "context": context}
     with serving("m.esmm") as client:
-        for request, wanted in [
-            ({"rows": records}, expected),
-            ({"rows": others, "context": context}, pd.DataFrame([context | row for row in others])),
-        ]:
+        for request, wanted in zip(requests, [expected, with_context], strict=True):
             reply = client.post("/predict", json=request).json()
-            wanted = wanted if wanted is expected else scores(model, wanted)
             np.testing.assert_allclose(np.transpose([reply[n] for n in SCORES]), wanted, atol=1e-6)
 
 
@@ -249,6 +247,13 @@ def test_a_long_vector_in_other_units_is_drift(model, shop):
     rows = shop[0][:1000]
     with pytest.warns(esmm.DataWarning, match="'v' has changed in principal component"):
         model.predict(rows.assign(v=[vector / 10 for vector in rows.v]))
+
+
+def test_a_resumed_run_has_the_same_content_terms(model, shop):
+    settings = {"join": [(shop[1], "user")], "checkpoints": "saved", **QUICK}
+    fit(shop[0][:9000], **settings)
+    resumed = fit(shop[0][:9000], **settings)
+    np.testing.assert_array_equal(scores(resumed, shop[0][:50]), scores(model, shop[0][:50]))
 
 
 def test_an_update_learns_new_words_and_keeps_the_old_terms(model, shop):

@@ -30,6 +30,20 @@ def test_simulated_labels_follow_their_true_rates():
     assert log.history.map(len).min() == 0 < log.history.map(len).median()
 
 
+@pytest.mark.parametrize("option", [{"titles": True}, {"vectors": 24}], ids=str)
+def test_simulated_content_belongs_to_the_item_and_moves_only_its_rates(option):
+    plain, plain_truth = (table.to_pandas() for table in esmm.simulate(5000, items=100))
+    log, truth = (table.to_pandas() for table in esmm.simulate(5000, items=100, **option))
+    [added] = set(log) - set(plain)
+    assert log[added].map(tuple).groupby(log.item_id).nunique().max() == 1
+    features = plain.columns.drop(["click", "conversion"])
+    assert log[features].equals(plain[features])
+    shift = np.log(truth.pctr / (1 - truth.pctr)) - np.log(
+        plain_truth.pctr / (1 - plain_truth.pctr)
+    )
+    assert shift.groupby(log.item_id).std().max() < 1e-6 < 0.5 < shift.std()
+
+
 def test_simulated_delays_hide_late_conversions():
     log, truth = (table.to_pandas() for table in esmm.simulate(200_000, delay=2, days=20))
     assert (log.converted_at.notna() == log.conversion).all()
