@@ -166,7 +166,7 @@ def test_a_time_scores_the_same_as_an_excel_serial_or_a_date(spell):
 
 def test_a_count_of_seconds_is_never_an_excel_serial():
     old_role = {"name": "t", "source": "t", "kind": "time", "relative": True}
-    upgrade(3, {"time": old_role, "fields": [], "scales": [], "record": {}}, {})
+    upgrade(3, {"time": old_role, "fields": [], "scales": [], "record": {}, "settings": {}}, {})
     stored = Role.model_validate(old_role)
     for detected in role(np.arange(0, 90_000, 50), kind="time"), stored:
         assert seconds(column([45_000]), detected.date_order)[0] == 45_000

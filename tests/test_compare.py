@@ -34,7 +34,8 @@ def test_the_command_gives_means_runs_and_a_plot(cli, shop):
     for result in (comparison["esmm"], comparison["unbias"]["fractions"]["0.3"]):
         aucs = [run["cvr"]["auc"] for run in result["runs"]]
         assert result["cvr"]["auc"] == pytest.approx(np.mean(aucs))
-        assert result["cvr"]["spread"]["auc"] == pytest.approx(np.std(aucs, ddof=1)) != 0
+        assert result["cvr"]["spread"]["auc"] == pytest.approx(np.std(aucs, ddof=1))
+        assert len({run["cvr"]["logloss"] for run in result["runs"]}) == 2
         assert result["cvr"]["rows"] == shop.click[2000:].sum()
     assert (
         comparison["esmm"]["ctr"]

@@ -29,7 +29,7 @@ def test_expedia(public_logs):
     labels = {"click": "click_bool", "conversion": "booking_bool"}
     with pytest.warns(esmm.DataWarning, match=r"head_raw\.csv, line 5,060 is left out"):
         summary = train_without_leaks(public_logs / "expedia", ["gross_bookings_usd"], **labels)
-    assert (summary.funnel.rows, summary.funnel.conversions) == (54_784, 1526)
+    assert (summary.funnel.rows, summary.funnel.conversions) == (54_572, 1522)  # without repeats
     assert summary.validation.cvr.auc > 0.75
 
 

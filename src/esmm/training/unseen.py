@@ -13,13 +13,15 @@ from esmm.features.encoder import UNKNOWN, Encoder
 from esmm.stages.statistics import TargetStatistics
 from esmm.training.held_out import HeldOut
 from esmm.training.mean_rates import MeanRate
-from esmm.training.statistics.tasks import tasks_of
+from esmm.training.statistics.tasks import Trials, tasks_of
 from esmm.training.trainable import Trainable
 
 SAMPLE_ROWS = 100_000
 PAIRED_ROWS = 3000  # that are scored both with their id and without it
 HIDDEN_WEIGHT = 0.01  # rows that truly have an unseen id are the better guide, where there are any
 MOST_ROUNDS, SETTLED = 4, 0.05
+RESIDUAL_STD = 0.05  # the prior of how far typical ids are from their predictions, in logits
+FEW_UNSEEN = 0.2  # as a share of the weight
 HEAVY = 8  # times the mean id's rows
 LEAST_PAIRS, NEARLY_ALWAYS = 50, 0.95
 
@@ -58,13 +60,15 @@ def unseen_coefficients(
     before, nested = coefficients[starts], _nested_fields(trainable.model.encoder, dataset)
     for task in tasks_of(dataset):
         candidates, goal = task.sample(SAMPLE_ROWS), task.index
-        _, weight, maturity = task.trials(candidates)
+        trials = task.trials(candidates)
+        _, weight, maturity = trials
         # A field goes after those within it, which are unknown whenever it is.
         for field in sorted(nested, key=lambda field: len(nested[field])) if weight.any() else ():
             likeness = _likeness_to_new_ids(statistics, dataset, field, candidates)
             rows, weights = _importance_sample(candidates, weight * maturity * likeness)
             scored = partial(HeldOut.of, trainable, everything, rows, history="absent")
-            wanted = MeanRate(task, scored().logits(goal, calibration), weights).predicted
+            shown = MeanRate(task, scored().logits(goal, calibration), weights)
+            wanted = _typical_rate(shown.predicted, trials, likeness)
             for _ in range(MOST_ROUNDS):  # the towers take the coefficient as an input, and react
                 hidden = MeanRate(task, scored(nested[field]).logits(goal, calibration), weights)
                 coefficients[starts[field], :, goal] += (shift := hidden.shift_to(wanted))
@@ -73,6 +77,21 @@ def unseen_coefficients(
     calibrated = coefficients[starts, -1, : len(dataset.goals)]
     coefficients[starts] = before  # the runs of a comparison share this table
     return calibrated
+
+
+def _typical_rate(predicted: float, trials: Trials, likeness: Floats) -> float:
+    """Correct the mean prediction for the rows that are like new ids by the labels of known ids.
+
+    Where a few heavy ids fill the log, they pull the predictions for all the others their way.
+    Truly unseen ids get no such correction, since the history accounts for their being new.
+    """
+    weight = trials.weight * likeness
+    if weight @ (likeness == 1) > FEW_UNSEEN * weight.sum():
+        return predicted
+    total = weight @ trials.maturity
+    information = total**2 / (weight**2 @ trials.maturity) * predicted * (1 - predicted)
+    shrinkage = information / (information + RESIDUAL_STD**-2)
+    return float(predicted + shrinkage * (weight @ trials.positive / total - predicted))
 
 
 def _likeness_to_new_ids(
