@@ -22,8 +22,7 @@ from esmm.training.stopping import Stopping
 from esmm.training.trainable import Trainable
 
 LEAST_STEPS = 25  # between validations
-# Lists have no target statistics, and their embeddings need this many steps before they show a
-# gain.
+# Without target statistics, the lists' embeddings need this many steps before they show a gain.
 LEAST_STEPS_WITH_LISTS = 300
 
 
@@ -59,10 +58,10 @@ def train(
     first = step = state.resume()
     started = time.perf_counter()
 
+    needs_time = bool(trainable.backend.list_tables) and not settings.statistics
+
     def is_done() -> bool:
-        return (
-            step >= LEAST_STEPS_WITH_LISTS * bool(trainable.backend.list_tables) and stopping.done
-        )
+        return step >= LEAST_STEPS_WITH_LISTS * needs_time and stopping.done
 
     def validate() -> None:
         with trainer.evaluating():
