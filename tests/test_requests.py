@@ -191,3 +191,12 @@ def test_a_column_that_names_no_requests_is_refused(log, model, monkeypatch):
     monkeypatch.setattr(requests, "LARGEST_REQUEST", 100)
     with pytest.raises(esmm.DataError, match="One request has 500 rows"):
         model.predict(log[:500].drop(columns="search"))
+
+
+def test_inspect_suggests_the_flag_for_rows_of_one_moment(cli, shop):
+    shop.to_csv("plain.csv", index=False)
+    searches = shop.assign(search=[f"s{row // 6}" for row in range(len(shop))])
+    searches["time"] = searches.groupby("search").time.transform("min")
+    searches.to_csv("searches.csv", index=False)
+    assert "--request search compares" in cli("inspect", "searches.csv").err
+    assert "--request" not in cli("inspect", "plain.csv").err

@@ -25,7 +25,7 @@ from esmm.stages.statistics import TABLES, TargetStatistics
 from esmm.stages.terms import EDGES, Cross, Terms
 from esmm.stages.trees import Trees
 
-FORMAT = 6
+FORMAT = 5
 
 
 class _Description(Columns):

@@ -19,7 +19,7 @@ Description = dict[str, Any]
 
 def upgrade(version: int, description: Description, arrays: Arrays) -> None:
     """Change the file's description and arrays in place, one format at a time."""
-    steps = _from_format_1, _from_format_2, _from_format_3, _from_format_4, _from_format_5
+    steps = _from_format_1, _from_format_2, _from_format_3, _from_format_4
     for step in steps[version - 1 :]:
         step(description, arrays)
 
@@ -75,14 +75,10 @@ def _from_format_3(description: Description, arrays: Arrays) -> None:
 
 
 def _from_format_4(description: Description, arrays: Arrays) -> None:
-    """Format 4 had no history, and told the rows that it had learned by their time alone."""
+    """Format 4 had no history, content terms or trees, and knew its rows by their time alone."""
     watermark = (description["record"].get("learned") or {}).get("watermark")
     arrays["rows.floor"] = np.array([watermark[0] if watermark else -np.inf], float)
     arrays["rows.forgotten_hours"] = np.empty(0, np.int32)
-
-
-def _from_format_5(description: Description, arrays: Arrays) -> None:
-    """Format 5 had no request features, no content terms and no trees."""
     description.update(request=None, request_features=None, content=[])
     description["settings"]["trees"] = False
 

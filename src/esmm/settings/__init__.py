@@ -154,7 +154,7 @@ class Settings(BaseModel):
     group: Annotated[str | None, Flag("Columns", "COL")] = Field(
         None,
         description="The column whose rows belong together, such as a search id. A group is never "
-        "split between folds, and evaluate reports the AUC within groups.",
+        "split between folds, and evaluate reports AUC, NDCG and MRR within groups.",
     )
     request: Annotated[str | None, Flag("Columns", "COL")] = Field(
         None,

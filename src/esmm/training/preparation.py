@@ -32,6 +32,7 @@ from esmm.stages.request import RequestFeatures
 from esmm.training.history.keys import named_keys
 from esmm.training.leaks import Leak, find_leaks, leaks_message
 from esmm.training.learned import learned_from, recognised, summed_hashes
+from esmm.training.request import suggest_request
 
 LEAST_ROWS = 10
 _HISTORY_SETTINGS = "history_features", "history_key", "lag", "conversion_lag"
@@ -139,6 +140,8 @@ def prepare(log: Log, settings: Settings, scratch: Scratch) -> Prepared:
         dataset = replace(dataset, features=dataset.features._replace(request_ids=None))
     by_time, hashed_ids = keeps_history(settings, encoder), encoder.hashed_ids
     dataset = with_folds(encoder, dataset, schema.group, settings.seed, scratch, by_time=by_time)
+    if not (settings.request or settings.preset):
+        suggest_request(encoder, dataset)
     encoder, dataset, passing = without_passing_ids(encoder, dataset, schema, settings, scratch)
     _check_settings_apply(settings, encoder)
     # Later rows need not have the columns that were just left out, so their hashes don't count.

@@ -1,5 +1,6 @@
 """Choosing a new model's request features, and giving them to encoded logs."""
 
+import shlex
 from dataclasses import replace
 from itertools import islice
 
@@ -7,9 +8,11 @@ import numpy as np
 
 from esmm.dataset.dataset import Dataset
 from esmm.errors import DataError
-from esmm.features.encoder import Encoder
+from esmm.features.encoded import FOLDS
+from esmm.features.encoder import UNKNOWN, Encoder
 from esmm.features.requests import LARGEST_REQUEST, whole_requests
 from esmm.history.features import FIRST_OF_KEYS
+from esmm.history.rows import HOUR
 from esmm.runtime import progress
 from esmm.runtime.files import Scratch
 from esmm.stages.expected import Expectation
@@ -19,6 +22,7 @@ from esmm.training.statistics import Statistics
 SAMPLE_PIECES = 4
 LEAST_VARIANCE = 0.01  # within requests, of an input whose overall variance is about 1
 MOST_INPUTS = 64  # of each sort
+SUGGESTION_ROWS, LEAST_MEAN_SIZE = 20_000, 2
 
 
 def chosen_request_features(
@@ -65,6 +69,23 @@ def chosen_request_features(
         f"{', '.join(compared)}."
     )
     return spec
+
+
+def suggest_request(encoder: Encoder, dataset: Dataset) -> None:
+    """Name a column whose values each cover a few rows of one moment, or rows that compete."""
+    times = dataset.labels.time[:SUGGESTION_ROWS]
+    for name, column in encoder.id_columns.items():
+        codes = dataset.features.codes[:SUGGESTION_ROWS, column]
+        order = codes.argsort(kind="stable")
+        is_pair = (np.diff(codes[order]) == 0) & (codes[order][1:] != UNKNOWN)
+        if FOLDS < len(codes) - is_pair.sum() < len(codes) / LEAST_MEAN_SIZE:
+            is_momentary = np.mean(np.diff(times[order])[is_pair] == 0) > 0.99
+            if (is_momentary and (times % HOUR > 0).any()) or name == dataset.group:
+                progress.notice(
+                    f"If rows with the same {name!r} were ranked together, --request "
+                    f"{shlex.quote(name)} compares each with the others."
+                )
+                return
 
 
 def with_request_features(
