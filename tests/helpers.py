@@ -57,7 +57,7 @@ def serving(path, token=None, **options):
         yield client
 
 
-def through_onnx(runner, rows):
+def through_onnx(runner, rows, names=SCORES):
     """Score a frame with an ONNX Runtime session, and return an array of [rows, 3]."""
 
     def as_input(column, kind):
@@ -76,4 +76,4 @@ def through_onnx(runner, rows):
     feed = {
         node.name: as_input(rows[name], node.type) for node, name in named.items() if name in rows
     }
-    return np.column_stack(runner.run(SCORES, feed))
+    return np.column_stack(runner.run(names, feed))

@@ -20,10 +20,11 @@ def test_three_goals_give_each_rate_and_each_product_along_the_funnel(shop):
         "position_terms": np.zeros(1, np.float32),
         "calibration": np.hstack([np.ones((3, 2), np.float32), shifts]),
     }
-    for goal, slope, bias in zip(goals, slopes, biases, strict=True):
+    towers = "network.ctr_tower", "network.cvr_tower", "goal_towers.2"
+    for tower, slope, bias in zip(towers, slopes, biases, strict=True):
         # The inputs are the price and its missing-value flag.
-        weights[f"network.{goal.rate}_tower.weights.0"] = np.float32([[slope, [0]]])
-        weights[f"network.{goal.rate}_tower.biases.0"] = bias.reshape(1, 1, 1)
+        weights[f"{tower}.weights.0"] = np.float32([[slope, [0]]])
+        weights[f"{tower}.biases.0"] = bias.reshape(1, 1, 1)
     backend = NumpyBackend(replace(model._model.architecture, goals=goals), weights)
 
     prices = np.float32([[-1], [0], [2]])

@@ -84,3 +84,30 @@ def test_ali_ccps_common_records(public_logs):
     [batch] = Log([part]).batches(part.fields)
     held = [sum(len(batch[field].values[row]) for field in part.fields) for row in range(2)]
     assert held == [343, 811]
+
+
+def test_deskdrops_event_log(public_logs):
+    path, key = public_logs / "deskdrop" / "users_interactions.csv.zip", ["personId", "contentId"]
+    labels = {"click": "LIKE,BOOKMARK,FOLLOW,COMMENT CREATED", "conversion": "COMMENT CREATED"}
+    with pytest.warns(esmm.DataWarning, match="have no impression"):
+        model = fit(
+            path, events=f"eventType:{','.join(key)}", impression="VIEW", members=1, **labels
+        )
+    events = pd.read_csv(path).sort_values("timestamp")
+    views = events[events.eventType == "VIEW"].assign(view=lambda views: views.timestamp)
+    reactions = events[events.eventType != "VIEW"]
+    matched = pd.merge_asof(reactions, views[[*key, "timestamp", "view"]], "timestamp", by=key)
+    clicked = matched.dropna(subset="view")
+    commented = clicked[clicked.eventType == "COMMENT CREATED"]
+    counts = [len(rows.drop_duplicates([*key, "view"])) for rows in (clicked, commented)]
+    assert model.summary_.funnel.totals == [len(views), *counts]
+
+
+def test_air_frances_keywords(public_logs):
+    labels = {"counts": "impressions", "click": "clicks", "conversion": "conversions"}
+    with pytest.warns(esmm.DataWarning, match="are capped|and no conversion that counts"):
+        model = fit(
+            public_logs / "airfrance" / "keywords.csv", value="revenue", members=1, **labels
+        )
+    assert model.summary_.columns["keyword"].startswith("text")
+    assert model.summary_.funnel.totals[0] == 41_868_674

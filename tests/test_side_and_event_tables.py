@@ -10,7 +10,7 @@ from helpers import SCORES, fit, labelled, scores, serving
 
 import esmm
 from esmm.data.log import Log
-from esmm.impressions.events import match
+from esmm.impressions.events import Matcher
 from esmm.kinds import Role
 from esmm.runtime.files import Scratch
 from esmm.settings import Settings
@@ -21,7 +21,11 @@ def matches(impressions, events, key, timed=True):
     time = Role(name="time", source="time", kind="time") if timed else None
     with Scratch(None) as scratch:
         log = Log.open(pd.DataFrame(impressions), settings)
-        return match(log, time, settings.clicks, settings, scratch).rows.tolist()
+        table, keys = (
+            Log.open(settings.clicks.table, settings, "the event table"),
+            settings.clicks.keys,
+        )
+        return Matcher(log, time, scratch).match(table, keys).firsts().rows.tolist()
 
 
 @pytest.mark.filterwarnings("ignore:.* was trained on")

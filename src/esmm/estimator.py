@@ -21,10 +21,11 @@ from esmm.errors import EsmmError, SettingsError, requiring_extra, suggest_names
 from esmm.evaluation.evaluate import evaluate_log, without_absent_columns
 from esmm.evaluation.targets import differing_labels
 from esmm.history.observing import Observed, observe, report_observed
+from esmm.impressions.long_log import open_labelled
 from esmm.io.model_file import load_model, save_model
 from esmm.io.outputs import MODEL, ONNX, REPORT, check_is_no_log, check_replaceable
 from esmm.metrics.evaluation import Evaluation
-from esmm.model.labelled_rows import history_of, labelled_log, settings_for_events
+from esmm.model.labelled_rows import history_of, labelled_log
 from esmm.model.model import Model
 from esmm.model.pipeline import Pipeline
 from esmm.model.predictions import prediction_batches, single_batch
@@ -138,11 +139,13 @@ class ESMM:
         other = None if against is None else _as_estimator(against)._pipeline
         resolved = self._settings_for(settings, EVALUATE_SETTINGS)
         check_all_used(settings, resolved)
+        if settings.get("value") and not self._model.value:
+            raise SettingsError("The model predicts no value. Train one with --value.")
         labels = (
             differing_labels(self._model.settings, other.model.settings, settings) if other else []
         )
         with _workspace(resolved) as scratch:
-            log = Log.open(data, resolved)
+            log, resolved = open_labelled(data, resolved)
             if report is not None:
                 models = [Path(against)] if isinstance(against, str | os.PathLike) else []
                 inputs = [*input_files(data, resolved), *self._inputs, *models]
@@ -175,11 +178,10 @@ class ESMM:
         if isinstance(data, list) and not data:
             return Observed(0, 0, 0, 0, 0, 0)
         with _workspace(resolved) as scratch:
-            log = Log.open(data, resolved)
-            rows = labelled_log(model, log, settings_for_events(model, resolved, log), scratch)
+            rows, log_name = labelled_log(model, data, resolved, scratch)
             observed = observe(history, model.rows, rows, scratch)
             if observed.repeated or observed.too_old or observed.bad_time or observed.late:
-                report_observed(observed, log.name)
+                report_observed(observed, log_name)
         return observed
 
     def save(self, path: PathLike) -> None:

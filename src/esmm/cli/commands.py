@@ -37,7 +37,7 @@ Columns = Annotated[list[str] | None, Parameter(metavar="COL", json_list=False)]
 Json = Annotated[bool, Parameter(name="--json")]
 ModelPath = Annotated[Path, Parameter(metavar="MODEL", help="A model file from esmm train.")]
 
-_NOT_COMPARED = "method", "init", "forget_after", "checkpoints", "workers", "history"
+_NOT_COMPARED = "method", "init", "forget_after", "checkpoints", "workers", "history", "value"
 _INSPECT_SETTINGS = [name for name, flag in FLAGS.items() if flag.group in ("Labels", "Columns")]
 
 
@@ -90,13 +90,13 @@ def simulate(
 @with_settings([*_INSPECT_SETTINGS, "min_count", "scratch", "quiet"])
 def inspect(data: Data, /, *, settings: dict[str, Any]) -> None:
     """Show each column's detected type, and the counts of impressions, clicks and conversions."""
-    from esmm.data.log import Log
+    from esmm.impressions.long_log import open_labelled
     from esmm.training.preparation import prepare
 
     parsed = Settings.of(settings)
     check_all_used(settings.keys() - {"action"}, parsed)  # the funnel counts the actions
     with progress.shown(not parsed.quiet), Scratch(parsed.scratch) as scratch:
-        prepared = prepare(Log.open(data, parsed), parsed, scratch)
+        prepared = prepare(*open_labelled(data, parsed, is_first=True), scratch)
     print(f"{prepared.dataset.funnel}\n{prepared.column_table()}")
     if reason_not_trainable := prepared.reason_not_trainable():
         print(f"\nTraining would stop. {reason_not_trainable}")

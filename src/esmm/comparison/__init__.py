@@ -9,7 +9,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from esmm.comparison.results import Comparison
-from esmm.data.log import Log
 from esmm.dataset.dataset import Dataset, subset
 from esmm.errors import DataError, SettingsError
 from esmm.evaluation.overlap import warn_if_trained_on
@@ -17,6 +16,7 @@ from esmm.evaluation.slots import at_first_slot, slot_of_rates
 from esmm.features.encoded import chunks
 from esmm.features.requests import row_draws
 from esmm.goals import CLICK
+from esmm.impressions.long_log import open_labelled
 from esmm.metrics.evaluation import Evaluation, Slot, evaluation
 from esmm.metrics.outcomes import Outcomes
 from esmm.model.new_logs import encode_labelled
@@ -60,14 +60,14 @@ def compare(
     candidates = _candidates(methods, settings)
     shared = Settings.of({k: v for k, v in settings.items() if k not in _CANDIDATE_SETTINGS})
     is_update = shared.init is not None or shared.forget_after != Settings.of({}).forget_after
-    if is_update or shared.checkpoints or shared.workers > 1:
+    if is_update or shared.checkpoints or shared.workers > 1 or shared.value:
         raise SettingsError(
-            "A comparison takes none of init, forget_after, checkpoints and workers."
+            "A comparison takes none of init, forget_after, checkpoints, workers and value."
         )
     check_all_used(settings, *candidates.values())
     with progress.shown(not shared.quiet), Scratch(shared.scratch) as scratch:
         labeller = labeller_for(test, shared.for_other_rows({}))
-        prepared, valid = prepare_to_train(Log.open(data, shared), shared, scratch)
+        prepared, valid = prepare_to_train(*open_labelled(data, shared, is_first=True), scratch)
         if prepared.chosen:  # the test rows' conversions are timed and cut off as training's were
             labeller = labeller_for(test, shared.for_other_rows(prepared.chosen))
         tested = encode_labelled(
@@ -185,13 +185,9 @@ def _runs(
                 rates = predicted_rates(name, settings, repeat)
             if base_rates is not None:
                 rates[:, click] = base_rates[:, click]
-            outcomes = Outcomes(
-                tested.goals,
-                tested.labels.positive,
-                tested.labels.weight,
-                rates[0],
-                tested.maturity,
-                first_slot=rates[1] if slot == "logged" else None,
+            first_slot = rates[1] if slot == "logged" else None
+            outcomes = Outcomes.of_labels(
+                tested.goals, tested.labels, rates[0], tested.maturity, first_slot
             )
             runs[name].append(evaluation(outcomes, slot=slot))
     return runs

@@ -12,7 +12,7 @@ from typing import Any
 from esmm.display.charts import Axis, line_chart
 from esmm.display.tables import Table, format_metric
 from esmm.errors import DataError, SettingsError
-from esmm.goals import CLICK
+from esmm.goals import CLICK, title_of
 from esmm.io.outputs import PLOT, check_replaceable
 from esmm.metrics.evaluation import TITLES, Evaluation
 from esmm.metrics.measures import Measure
@@ -45,7 +45,7 @@ class Comparison:
     def __str__(self) -> str:
         sections, first = [], self._first_run
         columns = _columns(first)
-        header = ["method", *(f"{task.upper()} {TITLES[metric]}" for task, metric in columns)]
+        header = ["method", *(f"{title_of(task)} {TITLES[metric]}" for task, metric in columns)]
         for share, methods in self.runs.items():
             means = {name: _means(runs) for name, runs in methods.items()}
             rows = [
@@ -84,8 +84,8 @@ class Comparison:
                 for name in self.runs[max(self.runs)]
             }
             if any(None in aucs for _, aucs in lines.values()):
-                raise DataError(f"There is nothing to plot: {task.upper()} AUC is undefined.")
-            title = f"{task.upper()} AUC"
+                raise DataError(f"There is nothing to plot: {title_of(task)} AUC is undefined.")
+            title = f"{title_of(task)} AUC"
             chart = line_chart(title, lines, x, Axis(title), size=_CHART)
             charts.append(f'<svg x="{index * width}" width="{width}">{chart}</svg>')
         frame = f'xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {len(charts) * width} {height}"'

@@ -7,11 +7,14 @@ from contextlib import suppress
 from functools import cached_property, partial
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
-from esmm.data.parsing.columns import Batch, Column, Names
+from esmm.data.parsing.columns import Batch, Column, Names, normalize_name
+from esmm.data.parsing.ids import ids
 from esmm.data.readers import paths
 from esmm.data.readers.frames import PythonPart, frame_part, is_rows
 from esmm.data.readers.jsonlines import JsonLinesPart
@@ -26,6 +29,7 @@ from esmm.runtime import progress
 from esmm.settings import Settings
 
 Result = TypeVar("Result")
+_Sources = dict[str, tuple[str, str]]
 
 _UNNAMED = re.compile(r"\s*|Unnamed: \d+|__index_level_\d+__", re.IGNORECASE)
 
@@ -44,11 +48,27 @@ class _LogNames(Names):
         return step and self._layout(step[0]).find(step[1])
 
 
+class Selection(NamedTuple):
+    """The rows that have one of some values in a column, in any letter case."""
+
+    column: str
+    values: Sequence[str]
+
+    def rows(self, column: Column) -> NDArray[np.int64]:
+        distinct, of_row = ids(column)
+        return np.flatnonzero(np.array(list(map(self.holds, distinct.to_pylist())), bool)[of_row])
+
+    def holds(self, value: str) -> bool:
+        return normalize_name(value) in map(normalize_name, self.values)
+
+
 class Log:
     """The parts of a log. Their columns are matched by name, in any order and letter case."""
 
     def __init__(self, parts: Sequence[Part], settings: Settings | None = None) -> None:
         self.parts, self._settings = parts, settings
+        self.selection: Selection | None = None
+        self.whole = self  # the log that the selection is made from
         self.date_order = settings.date_order if settings else None
         self.name = parts[0].name + (f" and {len(parts) - 1:,} more" if len(parts) > 1 else "")
         top_level: list[str] = []
@@ -84,6 +104,16 @@ class Log:
         if not parts:
             raise DataError("There are no rows to read: name a file that is not empty.")
         return cls(parts, settings)
+
+    def where(self, selection: Selection) -> "Log":
+        """The same files as a log of the selected rows. Errors still name the files' own lines."""
+        column = self.require(selection.column)
+        parts = [
+            p for p in self.parts if column not in p.folders or selection.holds(p.folders[column])
+        ]
+        selected = Log(parts or self.parts, self._settings)
+        selected.selection, selected.whole = selection, self
+        return selected
 
     def kept_columns(self, names: Sequence[str]) -> list[str]:
         """Resolve --keep. A record in a JSON file has no Arrow type, so its fields are kept."""
@@ -167,7 +197,8 @@ class Log:
         self, work: Callable[[Batch], Result], columns: Sequence[str], process_group: ProcessGroup
     ) -> Iterator[tuple[int, Result]]:
         """Yield each batch's row count and result. In each round, every worker takes one piece."""
-        sources = [self._sources(part, columns) for part in self.parts]
+        selected_by = [self.selection.column] if self.selection else []
+        sources = [self._sources(part, [*columns, *selected_by]) for part in self.parts]
         pieces = (
             (index, piece)
             for index, (part, source) in enumerate(zip(self.parts, sources, strict=True))
@@ -175,39 +206,54 @@ class Log:
                 list(dict.fromkeys(name for name, _ in source.values() if name in part.names.exact))
             )
         )
-        part_rows, start = [0] * len(self.parts), 0
+        part_rows, rows_read, start = [0] * len(self.parts), [0] * len(self.parts), 0
         records: Any = None
+        kept: Sequence[int] | NDArray[np.int64] = ()  # the places of `records` in their piece
 
-        def read_local_piece() -> tuple[int, int] | None:
-            """Read this worker's piece of the round, and return its part and row count."""
-            nonlocal records
-            part_and_rows = None
+        def read_local_piece() -> tuple[int, int, int] | None:
+            """Read this worker's piece of the round. Returns its part, its rows and those kept."""
+            nonlocal records, kept
+            counts = None
             for rank, (index, piece) in enumerate(islice(pieces, process_group.size)):
                 if rank == process_group.rank:
-                    part_and_rows = index, len(records := piece())
-            return part_and_rows
+                    kept = range(rows := len(records := piece()))
+                    if self.selection and rows:
+                        kept = self._selected(self.parts[index], sources[index], records)
+                        records = records.take(kept)
+                    counts = index, rows, len(kept)
+            return counts
 
         while (round_pieces := process_group.results(read_local_piece))[0]:
             job: Callable[[], Any] = type(None)  # A worker without rows returns None.
-            for rank, (index, rows) in enumerate(filter(None, round_pieces)):
+            for rank, (index, read, rows) in enumerate(filter(None, round_pieces)):
                 if rank == process_group.rank and rows:
-                    batch_columns = self._columns(
-                        self.parts[index], sources[index], records, part_rows[index]
-                    )
+                    part, first = self.parts[index], rows_read[index]
+                    place = partial(_place, part, first, kept)
+                    batch_columns = self._columns(part, sources[index], records, first, place)
                     job = partial(work, Batch(batch_columns, start, rows))
                 part_rows[index], start = part_rows[index] + rows, start + rows
+                rows_read[index] += read
             results = zip(round_pieces, process_group.results(job), strict=True)
-            yield from ((piece[1], result) for piece, result in results if piece and piece[1])
+            yield from ((piece[2], result) for piece, result in results if piece and piece[2])
         self.rows, self.part_rows = start, part_rows
+
+    def _selected(
+        self, part: Part, sources: _Sources, records: pa.RecordBatch
+    ) -> NDArray[np.int64]:
+        assert self.selection is not None
+        source = {self.selection.column: sources[self.selection.column]}
+        [column] = self._columns(part, source, records, 0, lambda _: part.name).values()
+        return self.selection.rows(column)
 
     def _columns(
         self,
         part: Part,
-        sources: dict[str, tuple[str, str]],
+        sources: _Sources,
         records: pa.RecordBatch,
         first_row: int,
+        place: Callable[[int], str],
     ) -> dict[str, Column]:
-        place, notation = partial(_place, part, first_row), (part.decimal_comma, self.date_order)
+        notation = part.decimal_comma, self.date_order
         columns, nested = {}, dict[str, Nested]()
         for name, (source, rest) in sources.items():
             array = _array(part, records, source)
@@ -223,7 +269,7 @@ class Log:
                     )
         return columns
 
-    def _sources(self, part: Part, columns: Sequence[str]) -> dict[str, tuple[str, str]]:
+    def _sources(self, part: Part, columns: Sequence[str]) -> _Sources:
         """Map each of `columns` to the column of `part` that holds it, and the path within."""
         part_names, folders = part.names, Names(part.folders)
         sources = {}
@@ -263,8 +309,8 @@ def _as_list(data: Any) -> Sequence[Any]:
     return data if isinstance(data, list | tuple) and not is_rows(data) else [data]
 
 
-def _place(part: Part, first_row: int, row: int) -> str:
-    return part.place(first_row + row)
+def _place(part: Part, first_row: int, kept: Sequence[int] | NDArray[np.int64], row: int) -> str:
+    return part.place(first_row + int(kept[row]))
 
 
 def _array(part: Part, records: pa.RecordBatch, name: str) -> pa.Array:

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,12 +11,13 @@ from numpy.typing import NDArray
 from esmm.data.parsing.columns import Batch
 from esmm.data.parsing.ids import ids
 from esmm.data.parsing.times import Seconds
-from esmm.dataset.delays import Delays, delays_of, maturity
+from esmm.dataset.delays import LEAST, Delays, delays_of, maturity
+from esmm.dataset.discounts import discounts_of
 from esmm.features.encoded import FOLDS, Encoded, Ragged, Rows, chunks
 from esmm.features.encoder import Encoder, TableKey
 from esmm.features.hashes import Hashes, id_hashes, name_hash
 from esmm.features.store import ArrayFiles, RaggedFile, VectorFile, written
-from esmm.goals import Goal, depends_on_delay
+from esmm.goals import Goal
 from esmm.impressions.funnel import Funnel, Labels
 from esmm.impressions.joined import Impressions
 from esmm.impressions.labels import Labeller
@@ -25,6 +26,20 @@ from esmm.runtime.files import Scratch
 
 NO_FOLD = FOLDS  # for rows that are not trained on, which may use the statistics of all folds
 DOWN_SAMPLED = 1.2  # an unclicked row's mean weight over a clicked one's
+ROW_ARRAYS = "maturity", "folds", "revisited", "is_open", "discounts", "whole_folds"  # of a Dataset
+
+
+class Trials(NamedTuple):
+    """A Bernoulli trial for each of some rows, or under --counts, `weight` of them."""
+
+    positive: NDArray[np.float64]  # 0 or 1, or else the share of positives
+    weight: NDArray[np.float64]
+    maturity: NDArray[np.float64]  # the chance that a positive would have been seen by now
+
+    def likelihood(self, rates: NDArray[np.float64]) -> float:
+        """The log-likelihood of these rates."""
+        seen = (self.maturity * rates).clip(1e-12, 1 - 1e-12)
+        return float(self.weight @ (self.positive * np.log(seen / (1 - seen)) + np.log1p(-seen)))
 
 
 @dataclass(frozen=True)
@@ -32,13 +47,17 @@ class Dataset:
     features: Encoded
     labels: Labels
     funnel: Funnel
-    maturity: NDArray[np.float32]  # the chance that a row's delayed goal has been seen by now
+    maturity: NDArray[np.float32]  # [rows, goals], the chance that each has been seen by now
     folds: NDArray[np.uint8]
     has_periods: bool = False  # whether the folds are periods of time
     holds_out_latest: bool = False  # whether fold 0 is the latest period, which all validate on
     # In an update, these rows were trained on before and have since had more time to convert. The
     # funnel doesn't count them.
     revisited: NDArray[np.bool_] | None = None
+    is_open: NDArray[np.bool_] | None = None  # with it, the goals that each can still teach
+    discounts: NDArray[np.float32] | None = None  # for rows of counts; see `dataset.discounts`
+    # Where rows of counts have been split among the folds, the fold that each had when whole.
+    whole_folds: NDArray[np.uint8] | None = None
     delays: Delays | None = None
     group: str | None = None  # the column that kept rows in one fold
     # Before training, the parts of each row's hash, as `row_hashes` gives them.
@@ -51,6 +70,11 @@ class Dataset:
     def goals(self) -> tuple[Goal, ...]:
         return self.funnel.goals
 
+    @property
+    def validation_folds(self) -> NDArray[np.uint8]:
+        """The folds by which rows are held out. A network could learn a split row by heart."""
+        return self.folds if self.whole_folds is None else self.whole_folds
+
     @cached_property
     def has_pending_conversions(self) -> bool:
         return bool(self.maturity.min(initial=1) < 1)
@@ -59,20 +83,34 @@ class Dataset:
     def is_down_sampled(self) -> bool:
         funnel = self.funnel
         unclicked = (funnel.row_weight - funnel.click_weight) / max(funnel.rows - funnel.clicks, 1)
-        return unclicked * funnel.clicks > DOWN_SAMPLED * funnel.click_weight > 0
+        is_heavier = unclicked * funnel.clicks > DOWN_SAMPLED * funnel.click_weight > 0
+        return is_heavier and not funnel.has_counts
 
     def first_seen(self, rows: Rows) -> Rows:
         return rows if self.revisited is None else rows[~self.revisited[rows]]
 
     def eligible(self, goal: int, rows: Rows) -> Rows:
-        """Those of `rows` that are trials of a goal, because its parent is positive in them.
-
-        A row that an update revisits is a new trial only of the delayed goal and its descendants.
-        """
-        if not depends_on_delay(self.goals, goal):
-            rows = self.first_seen(rows)
+        """Those of `rows` that are trials of a goal, because its parent is positive in them."""
+        if self.is_open is not None:
+            return rows.compress(self.is_open[rows, goal])
         parent = self.goals[goal].parent
         return rows if parent is None else rows[self.labels.positive[:, parent][rows]]
+
+    def trials(self, goal: int, rows: Rows) -> Trials:
+        """What some eligible rows say of a goal."""
+        labels, parent = self.labels, self.goals[goal].parent
+        weight, maturity = (
+            labels.weight[rows].astype(float),
+            self.maturity[:, goal][rows].astype(float),
+        )
+        if not labels.has_counts:
+            return Trials(labels.positive[:, goal][rows].astype(float), weight, maturity)
+        positives = labels.counts[rows, goal].astype(float)
+        trials = weight if parent is None else labels.counts[rows, parent]
+        # Where a row has been restated, its added positives may outnumber its added trials.
+        weight = np.maximum(trials, positives)
+        safe = np.where(weight > 0, weight, 1)
+        return Trials(positives / safe, weight, maturity * (trials / safe).clip(LEAST))
 
 
 def encode_dataset(
@@ -120,11 +158,12 @@ def encode_dataset(
     labeller.report(labels)
     no_folds = np.broadcast_to(np.uint8(NO_FOLD), features.rows)
     delays = delays_of(labels, labeller)
-    row_maturity = maturity(labels, delays, labeller.end, scratch)
+    row_maturity = maturity(labels, delays, labeller, scratch)
     hashes = hash_file.finish()[0] if hashed_as else None
     return Dataset(
-        features, labels, labeller.funnel, row_maturity, no_folds, delays=delays, hashes=hashes
-    )
+        features, labels, labeller.funnel, row_maturity, no_folds, delays=delays, hashes=hashes,
+        discounts=discounts_of(labels, labeller.funnel, scratch),
+    )  # fmt: skip
 
 
 def row_hashes(
@@ -144,34 +183,37 @@ def row_hashes(
     return hashes[:, None]
 
 
-def subset(
-    dataset: Dataset,
-    pieces: Iterable[Rows],
-    scratch: Scratch,
-    revisited: NDArray[np.bool_] | None = None,
-) -> Dataset:
+def subset(dataset: Dataset, pieces: Iterable[Rows], scratch: Scratch) -> Dataset:
     """Copy the rows in `pieces` to a new dataset on disk."""
-    files, funnel = (
-        _Files(len(dataset.features.lists), len(dataset.features.vectors), scratch),
-        Funnel(dataset.goals),
-    )
-    row_files = ArrayFiles(scratch, 2)
-    for rows in pieces:
-        start, labels = row_files.lengths[0], dataset.labels.take(rows)
-        counted: Rows | slice = slice(None)
-        if revisited is not None:
-            counted = np.flatnonzero(~revisited[start : start + len(rows)])
+    parts = (Part(rows, dataset.labels.take(rows), dataset.folds[rows]) for rows in pieces)
+    return rebuilt(dataset, parts, scratch)
+
+
+class Part(NamedTuple):
+    """Some rows of a dataset, with the labels and the folds that they are to have."""
+
+    rows: Rows
+    labels: Labels
+    folds: NDArray[np.uint8]
+    counted: Rows | slice = slice(None)  # those of them that the funnel counts
+
+
+def rebuilt(dataset: Dataset, parts: Iterable[Part], scratch: Scratch) -> Dataset:
+    files = _Files(len(dataset.features.lists), len(dataset.features.vectors), scratch)
+    by_row = {name: getattr(dataset, name) for name in ROW_ARRAYS if name != "folds"}
+    by_row |= {name: getattr(dataset.features, name) for name in ("history", "levels")}
+    arrays = {name: array for name, array in by_row.items() if array is not None}
+    funnel, row_files = Funnel(dataset.goals), ArrayFiles(scratch, 1 + len(arrays))
+    for rows, labels, folds, counted in parts:
         funnel.add(labels.take(counted))
         files.append(dataset.features.take(rows), labels)
-        row_files.append([dataset.maturity[rows], dataset.folds[rows]])
-    (features, labels), (row_maturity, folds) = files.finish(), row_files.finish()
-    changed: dict[str, Any] = {
-        "features": features,
-        "labels": labels,
-        "funnel": funnel,
-        "folds": folds,
-    }
-    return replace(dataset, **changed, maturity=row_maturity, revisited=revisited, hashes=None)
+        row_files.append([folds, *(array[rows] for array in arrays.values())])
+    changed: dict[str, Any] = dict(zip(["folds", *arrays], row_files.finish(), strict=True))
+    features, labels = files.finish()
+    features = features._replace(
+        **{name: changed.pop(name, None) for name in ("history", "levels")}
+    )
+    return replace(dataset, features=features, labels=labels, funnel=funnel, hashes=None, **changed)
 
 
 def without_columns(

@@ -71,9 +71,10 @@ def with_folds(
     if by_time:
         fold_of_period = np.arange(FOLDS, dtype=np.uint8)[::-1]
     periods = edges is not None
-    if group is None and not periods and (column := _find_group(encoder, dataset)) is not None:
+    may_repeat = not (periods or dataset.labels.has_counts)
+    if group is None and may_repeat and (column := _find_group(encoder, dataset)) is not None:
         progress.notice(f"Rows with the same {names[column]!r} compete for clicks: kept together.")
-    has_copies = column is None and not periods and _find_copies(encoder, dataset)
+    has_copies = column is None and may_repeat and _find_copies(encoder, dataset)
     if column is not None:
         field = encoder.singles[column]
         fold_of_group = _deal(field.size, rng)
@@ -112,6 +113,7 @@ def without_passing_ids(
     named = Names(name for key in settings.history_key for name in key)
     has_history, lag = keeps_history(settings, encoder), settings.lag_seconds[0]
     columns, bunched = [], set()
+    is_split = dataset.labels.has_counts and not (dataset.has_periods or dataset.group)
     for column, (everywhere, counts) in enumerate(
         recurring(encoder, dataset.features, dataset.folds)
     ):
@@ -120,7 +122,7 @@ def without_passing_ids(
         if field.missing_code > 0 and is_group:
             counts[field.missing_code] = 0
         is_unwanted = is_group and not schema.group_is_feature
-        is_passing = counts.sum() < LEAST_REPEATED * len(dataset)
+        is_passing = counts.sum() < LEAST_REPEATED * len(dataset) and not is_split
         if is_passing and has_history and field.role.name in encoder.id_columns:
             is_passing = not (
                 named.find(field.role.name)

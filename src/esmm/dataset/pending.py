@@ -4,9 +4,11 @@ Recent clicks then convert less, which looks like a falling rate. The two are to
 pending conversions lower only the last `--window`, and leave the clicks alone.
 """
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from esmm.data.parsing.times import DAY
 from esmm.dataset.dataset import Dataset
@@ -23,7 +25,7 @@ from esmm.dataset.timeline import (
 )
 from esmm.features.encoded import chunks
 from esmm.features.store import written
-from esmm.goals import delayed_goal
+from esmm.goals import CONVERSION, title_of
 from esmm.runtime import progress
 from esmm.runtime.files import Scratch
 
@@ -37,49 +39,63 @@ DELAY_COST = 8  # in deviance, as the other shapes' costs are
 
 
 def with_pending_conversions(
-    dataset: Dataset, window: float, scratch: Scratch, *, are_prompt: bool
+    dataset: Dataset, window: float, are_prompt: Mapping[int, bool], scratch: Scratch
 ) -> Dataset:
-    """Estimate each row's maturity from a recent fall in the delayed goal's rate, if it has one.
+    """Estimate each row's maturity from a recent fall in a goal's rate, if it has one.
 
-    Where the events are known to be prompt, a fall is real unless they stop altogether.
+    `are_prompt` has the goals to test. Where a goal's events are known to be prompt, a fall is real
+    unless they stop altogether.
     """
     time = dataset.labels.time
     end, span = end_and_span(time)
-    if span < SHORTEST_LOG or (index := delayed_goal(dataset.goals)) is None:
+    if span < SHORTEST_LOG:
         return dataset
     width = min(window, 2 / 3 * span) / BINS_IN_WINDOW
     bins = AgeBins(end, width, int(min(WINDOWS * BINS_IN_WINDOW, np.ceil(span / width))))
-    trials, positives = _counts_by_age(dataset, index, bins)
+    falls = {
+        goal: _pending(dataset, goal, bins, are_prompt=are_prompt[goal]) for goal in are_prompt
+    }
+    if not (curves := {goal: seen for goal, seen in falls.items() if seen is not None}):
+        return dataset
+    ages = (np.arange(bins.size) + 0.5) * width
+
+    def maturity_of(rows: slice) -> NDArray[np.float32]:
+        maturity = dataset.maturity[rows].copy()
+        for goal, seen in curves.items():
+            maturity[:, goal] = np.nan_to_num(np.interp(end - time[rows], ages, seen), nan=1)
+        return maturity.clip(LEAST)
+
+    return replace(dataset, maturity=written(map(maturity_of, chunks(len(time))), scratch))
+
+
+def _pending(dataset: Dataset, index: int, bins: AgeBins, *, are_prompt: bool) -> Floats | None:
+    """The share of a goal's events that has been seen at each age, if some are pending."""
+    (trials, positives), width = _counts_by_age(dataset, index, bins), bins.width
     seen = _recent_fall(trials, positives)
     if seen is None or (are_prompt and seen[0] > COLLAPSE):
-        return dataset
+        return None
     goal, parent_name = dataset.goals[index], "impression"
     if goal.parent is not None:
         parent_name = dataset.goals[goal.parent].name
         parent_trials, parent_positives = _counts_by_age(dataset, goal.parent, bins)
         if _shares_fall(seen, parent_trials, parent_positives, SHARED_FALL):
-            return dataset
+            return None
     week = round(7 * DAY / width)
     if bins.size >= week + 2 * BINS_IN_WINDOW - 1 and _shares_fall(
         seen[:-week], trials[week:], positives[week:], WEEKLY_FALL
     ):
-        return dataset
+        return None
 
     seen[seen > SETTLED] = 1
+    flag = "--converted-at" if goal == CONVERSION else "--events"
     progress.warn(
         f"{parent_name.capitalize()}s of the last {np.count_nonzero(seen < 1) * width / DAY:.1f} "
         f"days convert less, down to {seen[0]:.0%} of the earlier rate, and the {parent_name} rate "
         f"has not fallen with them. Their {goal.plural} are probably still pending, so "
-        f"p{goal.rate.upper()} is calibrated on the earlier rows. Give their times with "
-        f"--converted-at. If {goal.plural} come at once and the fall is real, say so with "
-        "--window 1h."
+        f"p{title_of(goal.rate)} is calibrated on the earlier rows. Give their times with {flag}. "
+        f"If {goal.plural} come at once and the fall is real, say so with --window 1h."
     )
-    ages = (np.arange(bins.size) + 0.5) * width
-    pieces = (
-        np.nan_to_num(np.interp(end - time[c], ages, seen), nan=1).clip(LEAST).astype(np.float32)
-        for c in chunks(len(time))
-    )
-    return replace(dataset, maturity=written(pieces, scratch))
+    return seen
 
 
 def days_without_clicks(dataset: Dataset) -> float:
@@ -97,13 +113,13 @@ def days_without_clicks(dataset: Dataset) -> float:
 
 def _counts_by_age(dataset: Dataset, goal: int, bins: AgeBins) -> Floats:
     """A goal's trials and positives, [2, bins], in units of a typical click's weight."""
-    labels, parent, counts = dataset.labels, dataset.goals[goal].parent, np.zeros((2, bins.size))
+    labels, funnel, counts = dataset.labels, dataset.funnel, np.zeros((2, bins.size))
     for chunk in chunks(len(dataset)):
-        weight, positive = labels.weight[chunk], labels.positive[chunk]
-        rows = slice(None) if parent is None else np.flatnonzero(positive[:, parent])
-        weight, time = weight[rows], labels.time[chunk][rows]
-        counts += bins.sums(time, weight, weight * positive[rows, goal])
-    return counts * dataset.funnel.clicks / (dataset.funnel.click_weight or 1)
+        rows = dataset.eligible(goal, np.arange(chunk.start, chunk.stop))
+        positive, weight, _ = dataset.trials(goal, rows)
+        counts += bins.sums(labels.time[rows], weight, weight * positive)
+    # Rows of counts are overdispersed, so each is worth far fewer than its clicks.
+    return counts * funnel.clicks / (funnel.click_weight or 1)
 
 
 def _shares_fall(factors: Floats, trials: Floats, positives: Floats, share: float) -> bool:

@@ -22,7 +22,9 @@ class Split:
     def __init__(self, dataset: Dataset, uses: NDArray[np.bool_]) -> None:
         self.dataset, self.uses = dataset, uses
         self._used = np.asarray(uses.any(axis=0))
-        self._rows = sum(int(self._used[dataset.folds[c]].sum()) for c in chunks(len(dataset)))
+        self._rows = sum(
+            int(self._used[dataset.validation_folds[c]].sum()) for c in chunks(len(dataset))
+        )
 
     @classmethod
     def whole(cls, dataset: Dataset, members: int = 1) -> "Split":
@@ -73,4 +75,4 @@ class Split:
         return any((owner[1:] == owner[:-1]).mean() > 0.5 for owner in owners)
 
     def _used_rows(self, rows: Rows) -> Rows:
-        return rows[self._used[self.dataset.folds[rows]]]
+        return rows[self._used[self.dataset.validation_folds[rows]]]

@@ -1,7 +1,11 @@
 """Scoring a labelled log with one or two models, and computing their metrics."""
 
 from collections.abc import Container, Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from esmm.data.log import Log
 from esmm.data.parsing.columns import Batch, Names, normalize_name
@@ -11,17 +15,20 @@ from esmm.evaluation.slices import Grouper, Slicer, Sorter
 from esmm.evaluation.slots import at_first_slot, slot_column, slot_of_rates
 from esmm.features.encoder import Position
 from esmm.features.store import ArrayFiles
+from esmm.goals import Goal
 from esmm.impressions.events import has_event_times
 from esmm.impressions.funnel import Labels
 from esmm.impressions.labels import Labeller
 from esmm.kinds import Role, is_shared
 from esmm.metrics.evaluation import Evaluation, evaluation, without_log_loss_verdicts
-from esmm.metrics.outcomes import Outcomes, Rates
+from esmm.metrics.outcomes import Outcomes
 from esmm.model.model import Model
 from esmm.model.pipeline import Pipeline
 from esmm.runtime import progress
 from esmm.runtime.files import Scratch
 from esmm.settings import Settings
+
+Floats = NDArray[np.float32]
 
 
 class EvaluationRun(NamedTuple):
@@ -73,11 +80,11 @@ def evaluate_log(
     labeller.finish()
     labels, groups = Labels(*label_files.finish()), grouper.classes() if settings.group else None
     labeller.report(labels)
-    row_maturity = maturity(labels, delays_of(labels, labeller), labeller.end, scratch)
+    row_maturity = maturity(labels, delays_of(labels, labeller), labeller, scratch)
     rates, first_slot = ours.finish("The model", labels)
-    outcomes = Outcomes(
-        model.goals, labels.positive, labels.weight, rates, row_maturity, groups, None, first_slot
-    )
+    outcomes = Outcomes.of_labels(model.goals, labels, rates, row_maturity, first_slot)
+    amounts = (labels.amount, ours.amounts.finish()[0]) if settings.value and model.value else None
+    outcomes = replace(outcomes, groups=groups, amounts=amounts)
     slices = {name: slicer.classes() for name, slicer in slicers.items()}
     slot = slot_of_rates(position, log)
     if other is None:
@@ -86,10 +93,26 @@ def evaluate_log(
     theirs = _Predictions(other, log, position, scratch)
     for _ in theirs.collect(_with_own_joins(other.model, model, settings)):
         pass
-    metrics = evaluation(outcomes, slices, *theirs.finish("The other model", labels), slot)
+    places = [_place_of(index, model.goals, other.model.goals) for index in range(len(model.goals))]
+    lacking = [index for index, place in enumerate(places) if place is None]
+    their_rates, their_first_slot = (
+        each and [each[place or 0] for place in places]
+        for each in theirs.finish("The other model", labels)
+    )
+    metrics = evaluation(outcomes, slices, their_rates, their_first_slot, slot, lacking)
     if normalize_name(ours.slot_column or "") != normalize_name(theirs.slot_column or ""):
         metrics = without_log_loss_verdicts(metrics)
     return EvaluationRun(metrics, outcomes, labeller)
+
+
+def _place_of(index: int, goals: Sequence[Goal], others: Sequence[Goal]) -> int | None:
+    """Where `others` have the same goal, with the same parent."""
+
+    def described(among: Sequence[Goal], goal: Goal) -> tuple[str, str | None]:
+        return goal.name, None if goal.parent is None else among[goal.parent].name
+
+    wanted = described(goals, goals[index])
+    return next((i for i, goal in enumerate(others) if described(others, goal) == wanted), None)
 
 
 class _Predictions:
@@ -103,6 +126,7 @@ class _Predictions:
         is_logged = self.slot_column and log.names.find(self.slot_column)
         self.position = position if is_logged else None
         self.rates = ArrayFiles(scratch, len(model.goals) * (2 if is_logged else 1))
+        self.amounts = ArrayFiles(scratch, 1)
         self.overlap = OverlapCheck(model.record.learned, model.encoder.time, log, scratch)
 
     def collect(self, settings: Settings, extra_columns: Sequence[str] = ()) -> Iterator[Batch]:
@@ -118,10 +142,12 @@ class _Predictions:
                     *model.score(at_first_slot(model.encoder, encoded, self.position))[:goals]
                 ]
             self.rates.append(rates)
+            if model.value:
+                self.amounts.append([scores[-2]])
             self.overlap.add(batch, encoded)
             yield batch
 
-    def finish(self, model_name: str, labels: Labels) -> tuple[Rates, Rates | None]:
+    def finish(self, model_name: str, labels: Labels) -> tuple[list[Floats], list[Floats] | None]:
         """Return the logged and first-slot rates, and warn if these were the training rows."""
         self.overlap.warn(model_name, labels.click)
         rates, goals = self.rates.finish(), len(self.pipeline.model.goals)
@@ -143,7 +169,7 @@ def _with_own_joins(model: Model, other: Model | None, settings: Settings) -> Se
 def without_absent_columns(
     log: Log, settings: Settings, given: Container[str] = (), time: Role | None = None
 ) -> Settings:
-    """Drop the model's weight, group and conversion time columns if `log` lacks them.
+    """Drop the model's weight, group, count, value and conversion time columns if `log` lacks them.
 
     A model that was trained on a recent or weighted sample is often evaluated on a full and final
     log. The settings that the user has `given` are kept. `time` is the impressions' time column; a
@@ -153,16 +179,22 @@ def without_absent_columns(
         "weight": "its rows count equally",
         "group": "its rows are taken as independent",
         "converted_at": "its conversions are taken as final",
+        "value": "its revenue is not evaluated",
+        "counts": "each row is taken as one impression",
     }
     for name, consequence in consequences.items():
         if not (column := getattr(settings, name)) or name in given:
             continue
-        table, events = log, settings.conversions if name == "converted_at" else None
+        table, events = log, settings.conversions if name in ("converted_at", "value") else None
         if events and (not log.names.find(column) or (time and Names([time.name]).find(column))):
             if events.table is None:  # a frame that must be given again, as the labeller will say
                 continue
             table = Log.open(events.table, settings, "the event table")
-            if not table.names.find(column) and has_event_times(table, events, time):
+            if (
+                name != "value"
+                and not table.names.find(column)
+                and has_event_times(table, events, time)
+            ):
                 continue
         if not table.names.find(column):
             progress.notice(f"{table.name} has no column {column!r}, so {consequence}.")

@@ -36,10 +36,8 @@ def export(model: Model, path: Path) -> float:
             f"The exported scores are up to {difference:.2g} off, so {path} is not written."
         )
     for name in input_types(model):
-        if input_name(name) != name:
-            progress.notice(
-                f"An output is called {name!r}, so that column's input is {input_name(name)!r}."
-            )
+        if (renamed := input_name(model, name)) != name:
+            progress.notice(f"An output is called {name!r}, so that column's input is {renamed!r}.")
     with atomic_write(path) as file:
         file.write(contents)
     return difference
@@ -77,6 +75,6 @@ def _graph(model: Model) -> Graph:
     graph.reserve(traced_bytes(backend))
     with_extra_row = graph.splice(traced(backend, model), inputs)
     scores = graph.Slice(with_extra_row, [0], [-1], [1])
-    for index, output in enumerate(backend.architecture.outputs):
-        graph.output(output.name, graph.Gather(scores, index))
+    for index, name in enumerate(backend.architecture.output_names):
+        graph.output(name, graph.Gather(scores, index))
     return graph

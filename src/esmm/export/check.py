@@ -62,11 +62,15 @@ def largest_difference(graph: bytes, model: Model, tolerance: float) -> float:
     """Compare the file's scores with the model's, and stop at a difference over `tolerance`."""
     runner, pipeline, largest = session(graph), Pipeline(model), 0.0
     for samples in _sample_tables(model):
-        feed = {input_name(name): sample.for_onnx for name, sample in samples.items()}
+        feed = {input_name(model, name): sample.for_onnx for name, sample in samples.items()}
         columns = {name: Column(name, sample.for_model) for name, sample in samples.items()}
         batch = Batch(columns, 0, ROWS)
         encoded = _with_own_records(model, batch) if model.needs_records else pipeline.encode(batch)
-        differences = np.abs(np.array(runner.run(None, feed)) - model.score(encoded))
+        scores = model.score(encoded)
+        # An amount is compared as a share of the conversion's, since it may be in any currency.
+        units = np.ones_like(scores)
+        units[len(model.architecture.outputs) :] = scores[-2].clip(1e-30)
+        differences = np.abs(np.array(runner.run(None, feed)) - scores) / units
         if not (largest := float(differences.max(initial=largest))) <= tolerance:
             break
     return largest

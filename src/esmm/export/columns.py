@@ -18,7 +18,6 @@ from esmm.export.graph import Graph, Value
 from esmm.export.keys import comparable, numeric_keys, other_spellings
 from esmm.features.encoder import Field, NumericBlock, padded_tables
 from esmm.features.vectors import product
-from esmm.goals import FUNNEL, outputs
 from esmm.impressions.side_tables import StoredSideTable
 from esmm.impressions.versions import MICROSECONDS, VersionedSideTable
 from esmm.kinds import Role, Values, kind_of
@@ -28,9 +27,9 @@ from esmm.model.model import Model
 _MISSING = np.array([np.nan])
 
 
-def input_name(column: str) -> str:
+def input_name(model: Model, column: str) -> str:
     """An input can't have the name of an output."""
-    return f"{column}_input" if any(column == out.name for out in outputs(FUNNEL)) else column
+    return f"{column}_input" if column in model.architecture.output_names else column
 
 
 def input_roles(model: Model) -> dict[str, Role | None]:
@@ -104,7 +103,7 @@ class Columns:
 
     def _optional_input(self, column: str, length: str, default: NDArray[Any] = _MISSING) -> Value:
         """Declare an input that has a default, and give it one value for each row."""
-        values = self.graph.input(input_name(column), default.dtype.type, [length])
+        values = self.graph.input(input_name(self.model, column), default.dtype.type, [length])
         self.graph.constant(default, values)
         return self.graph.Expand(values, self.graph.Sub(self.shape, 1))
 
@@ -176,7 +175,7 @@ class Columns:
     def _input(self, name: str, role: Role | None) -> Value:
         dtype, shape = self.types[name], kind_of(role).onnx_shape(role) if role else ()
         extra_row = np.full((1, *shape), "0" if dtype is np.object_ else 0, dtype)
-        raw = self.graph.input(input_name(name), dtype, ["rows", *shape])
+        raw = self.graph.input(input_name(self.model, name), dtype, ["rows", *shape])
         return self.graph.Concat(raw, extra_row, axis=0)
 
     @cached_property

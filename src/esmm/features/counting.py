@@ -1,7 +1,7 @@
 """The second pass over a log: how often each id occurs, and a sample of each numeric input."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +13,7 @@ from esmm.data.parsing.ids import canonical_ids
 from esmm.data.parsing.numbers import numbers
 from esmm.data.parsing.text import Distinct
 from esmm.impressions.joined import records
+from esmm.impressions.label_cells import sizes
 from esmm.impressions.schema import Schema
 from esmm.kinds import Aspect, Role, is_shared, kind_of, read_values
 from esmm.kinds.base import Vectors
@@ -102,11 +103,16 @@ class ValueCounts:
 
     def __init__(self, schema: Schema, settings: Settings, scratch: Scratch) -> None:
         self.impressions = impressions = schema.impressions
-        self.position = schema.position
+        self.position, self.counted_by = schema.position, settings.counts
         keys = [
             (role.name, aspect) for role in impressions.roles for aspect in kind_of(role).aspects
         ]
         self._field = {key: index for index, key in enumerate(keys)}
+        self._lists = {
+            (role.name, aspect)
+            for role in impressions.roles
+            for aspect in filter(kind_of(role).is_list, kind_of(role).aspects)
+        }
         self.samples: dict[str, NumberSample] = {}
         self.counts = dict.fromkeys(keys, NO_COUNTS)
 
@@ -141,13 +147,19 @@ class ValueCounts:
             if self.position:
                 inputs[self.position] = numbers(batch[self.position]).astype(np.float32)[None]
             fields = [(name, *field) for name, values in parsed for field in values.ids.items()]
-            counts = for_each(lambda field: self._count(*field), fields, len(batch))
+            # An id recurs if its row has several impressions.
+            uses = sizes(batch[self.counted_by], "count").clip(1, 2) if self.counted_by else None
+            counts = for_each(
+                lambda field: self._count(*field, None if field[:2] in self._lists else uses),
+                fields,
+                len(batch),
+            )
             samples = {name: NumberSample.of(values, sampled) for name, values in inputs.items()}
             few = sampled[np.arange(first, end) % (len(sample) // SAMPLE_VECTORS + 1) == 0]
             samples |= {n: NumberSample.of_vectors(v.vectors, few) for n, v in parsed if v.vectors}
             return _Counted(counts, samples, batch.links)
 
-        extra_columns = [self.position] if self.position else []
+        extra_columns = list(filter(None, [self.position, self.counted_by]))
         for counts, samples, links in impressions.map("Counting", count_batch, extra_columns):
             yield from counts
             for name, piece in samples.items():
@@ -173,7 +185,7 @@ class ValueCounts:
         name: str,
         aspect: Aspect,
         ids: pa.Array | Distinct,
-        uses: NDArray[np.int64] | None = None,
+        uses: NDArray[Any] | None = None,
     ) -> pa.RecordBatch:
         ids = ids if isinstance(ids, Distinct) else canonical_ids(ids)
         counts = np.bincount(ids.of_row, uses, len(ids.values)).astype(np.int64)

@@ -14,7 +14,7 @@ from esmm.data.parsing.times import Seconds
 from esmm.features.encoded import Rows
 from esmm.features.hashes import Hashes
 from esmm.features.store import ArrayFiles
-from esmm.goals import Goal, depends_on_delay
+from esmm.goals import Goal, delayed_goals, trials_of
 from esmm.impressions.funnel import Labels
 from esmm.runtime.files import Scratch
 
@@ -50,26 +50,27 @@ class Events(NamedTuple):
         expected: NDArray[np.float32],
         ids: Hashes,
     ) -> Self:
-        """Make an event for each impression with its click, and one for each conversion.
+        """Make an event for each impression with its click, and one for each later goal.
 
         `weights` is [rows, outcomes], and is 0 for an outcome that was counted before. `expected`
         is [rows, goals], each goal's rate given its parent and the row's context.
         """
         trials = trials_of(goals)
         counts = np.hstack([weights, weights[:, trials] * expected])
-        is_late = np.array([False, *(depends_on_delay(goals, g) for g in range(len(goals)))])
-        is_late = np.append(is_late, is_late[trials])
-        has_time = ~np.isnan(labels.time)
-        prompt, late = (
-            np.flatnonzero(has_time & (counts @ chosen.astype(np.float32) > 0))
-            for chosen in (~is_late, is_late)
-        )
-        rows = np.concatenate([prompt, late])
+        # Each column belongs to the event of an outcome. The click comes with the impression.
+        outcomes, has_time = np.array([*range(len(goals) + 1), *trials]), ~np.isnan(labels.time)
+        delayed = delayed_goals(goals)
+        columns = [outcomes <= 1, *(outcomes == goal + 1 for goal in delayed)]
+        sizes = np.abs(counts)  # a restated row of counts may take some back
+        parts = [np.flatnonzero(has_time & (sizes @ c.astype(np.float32) > 0)) for c in columns]
+        rows, ends = np.concatenate(parts), np.cumsum(list(map(len, parts)))
         time, counts = labels.time[rows], counts.take(rows, axis=0)
         happened = time.copy()
-        # A float32 delay is off by a fraction of a second, which would shift its visibility.
-        happened[len(prompt) :] += labels.delay[late].round()
-        counts[: len(prompt), is_late] = counts[len(prompt) :, ~is_late] = 0
+        for part, end, own, goal in zip(parts, ends, columns, [None, *delayed], strict=True):
+            counts[end - len(part) : end, ~own] = 0
+            if goal is not None:
+                # A float32 delay is off by a fraction of a second, which would shift visibility.
+                happened[end - len(part) : end] += labels.delay[part, goal].round()
         return cls(time, happened, counts, ids.take(rows, axis=0))
 
     @classmethod
@@ -98,13 +99,3 @@ class Events(NamedTuple):
 
 def count_columns(outcomes: int) -> int:
     return 2 * outcomes - 1
-
-
-def outcomes_of(labels: Labels) -> NDArray[np.bool_]:
-    """Which outcomes each row has, [rows, outcomes]."""
-    return np.column_stack([np.ones(len(labels.time), bool), labels.positive])
-
-
-def trials_of(goals: Sequence[Goal]) -> NDArray[np.int64]:
-    """For each goal, the outcome that is a trial of it: its parent, or else the impression."""
-    return np.array([0 if goal.parent is None else goal.parent + 1 for goal in goals])

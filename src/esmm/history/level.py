@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from esmm.data.parsing.times import DAY, Seconds
-from esmm.goals import Goal, delayed_goal
+from esmm.goals import Goal
 from esmm.history.level_filter import filter_level
 
 WIDTHS = (600, 3600, 3 * 3600, 6 * 3600, DAY)  # of a period, in seconds
@@ -94,8 +94,8 @@ class Level:
     dynamics: Sequence[Dynamics]
     series: Series  # of the rows that the model was trained on
     base_rates: Sequence[float]  # what is expected of a row if there is no additive model
-    # Where conversions have no times, those of the last so many seconds may still be pending.
-    pending: float = 0
+    # For each goal without times, its events of the last so many seconds may still be pending.
+    pending: Sequence[float]
     has_times: bool = True
     # The first training log's last period. That log has had its own test for pending conversions.
     tested_until: int = 0
@@ -148,9 +148,9 @@ class Level:
         )
 
     @property
-    def is_held_up(self) -> bool:
-        """Whether a recent fall in conversions alone is being taken for pending conversions."""
-        return bool((self.final > self._forward.lasting_mean[-1]).any())
+    def held_up(self) -> list[int]:
+        """The goals in which a recent fall is being taken for pending events."""
+        return [int(goal) for goal in np.flatnonzero(self.final > self._forward.lasting_mean[-1])]
 
     def in_hindsight(self, times: Seconds, *, with_pending: bool = True) -> Floats:
         """The level at times within the training log, [rows, goals].
@@ -158,10 +158,10 @@ class Level:
         Training's labels lack the pending conversions, so it asks for the level without them.
         """
         periods, levels = self.series.periods, self.smoothed
-        if with_pending and self.is_held_up:
+        if with_pending and self.held_up:
             floor = self._floor(periods, self._forward)
-            is_recent = periods > periods[-1] - self.pending / self.width
-            levels = np.where(is_recent[:, None], np.fmax(levels, floor), levels)
+            is_recent = periods[:, None] > periods[-1] - np.divide(self.pending, self.width)
+            levels = np.where(is_recent, np.fmax(levels, floor), levels)
         if not self.has_times:
             return np.tile(levels[-1], (len(times), 1))
         # A missing time is sorted last.
@@ -182,11 +182,13 @@ class Level:
         return self._filtered(self.series, self.dynamics)
 
     def _floor(self, periods: Periods, filtered: Filtered) -> Floats:
-        """The delayed goal's earlier level, if it alone has fallen since. Otherwise NaN."""
-        floor, goal = np.full(len(self.goals), np.nan), delayed_goal(self.goals)
-        back = min(self.pending / self.width, (periods[-1] - periods[0]) * 2 / 3)
-        if goal is None or back < 1:
-            return floor
+        """Each goal's earlier level, if it has fallen since and its parent has not. Else NaN."""
+        return np.array([self._floor_of(g, periods, filtered) for g in range(len(self.goals))])
+
+    def _floor_of(self, goal: int, periods: Periods, filtered: Filtered) -> float:
+        back = min(self.pending[goal] / self.width, (periods[-1] - periods[0]) * 2 / 3)
+        if back < 1:
+            return np.nan
         before, then = (periods.searchsorted(periods[-1] - n * back, "right") - 1 for n in (2, 1))
         then = max(0, then, periods.searchsorted(self.tested_until, "right") - 1)
         earlier = np.minimum(filtered.mean, filtered.lasting_mean)[then]
@@ -194,9 +196,7 @@ class Level:
         is_clear = fall[goal] > max(LEAST_PENDING_FALL, 2 * filtered.variance[then, goal] ** 0.5)
         is_shared = parent is not None and fall[parent] >= SHARED_FALL * fall[goal]
         began_before = before >= 0 and filtered.mean[before, goal] - earlier[goal] > fall[goal] / 2
-        if is_clear and not (is_shared or began_before):
-            floor[goal] = earlier[goal]
-        return floor
+        return float(earlier[goal]) if is_clear and not (is_shared or began_before) else np.nan
 
     def _filtered(self, series: Series, dynamics: Sequence[Dynamics]) -> Filtered:
         days = series.periods.astype(float) * (self.width / DAY)

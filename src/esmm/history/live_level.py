@@ -4,6 +4,7 @@ Their sums are kept by the period of the impression and the period in which they
 row sees the sums that became visible in the periods before its own.
 """
 
+from collections.abc import Container
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +12,8 @@ from numpy.typing import NDArray
 
 from esmm.data.parsing.times import Seconds
 from esmm.dataset.delays import Delays
-from esmm.history.events import Lags, trials_of
+from esmm.goals import trials_of
+from esmm.history.events import Lags
 from esmm.history.level import (
     EXPECTED,
     MOST_PERIODS,
@@ -25,7 +27,7 @@ from esmm.history.level import (
 )
 from esmm.impressions.funnel import Labels
 
-# Trials of the delayed goal count only as far as they have matured. Their sums follow the others:
+# Trials of a delayed goal count only as far as they have matured. Their sums follow the others:
 # the trials, the expected positives, and the trials times the seconds since the period's start.
 PENDING_TRIALS, PENDING_EXPECTED, PENDING_SECONDS, SUMS = range(3, 7)
 WAITS = 1 << 20  # more periods than any event waits to become visible
@@ -48,7 +50,7 @@ class LiveLevel:
         expected: NDArray[np.float32],
         lags: Lags,
         *,
-        may_be_pending: bool,
+        may_be_pending: Container[int],
     ) -> None:
         """`counts` is [rows, outcomes], and `expected` has each goal's rate given its parent."""
         goals, pieces = self.level.goals, [self.cells]
@@ -62,19 +64,19 @@ class LiveLevel:
                 pieces[-1].sums[:, goal, column] = np.bincount(index, values, len(keys))
 
         for goal, trial in enumerate(trials_of(goals)):
-            rows = np.flatnonzero((counts[:, trial] > 0) | (counts[:, goal + 1] > 0))
+            rows = np.flatnonzero((counts[:, trial] != 0) | (counts[:, goal + 1] != 0))
             # `counts` are in the first goal's unit of weight.
             scale = self.level.dynamics[0].unit_weight / self.level.dynamics[goal].unit_weight
             trials, positives = (scale * counts[rows, k].astype(float) for k in (trial, goal + 1))
             sums = {TRIALS: trials, EXPECTED: trials * expected[rows, goal], POSITIVES: positives}
-            if not (goals[goal].delayed and may_be_pending):
+            if goal not in may_be_pending:
                 note(goal, rows, lags.untimed if goals[goal].delayed else lags.event, sums)
                 continue
             seconds = trials * (labels.time[rows] % self.level.width)
             pending = trials, sums[EXPECTED], seconds
             note(goal, rows, lags.event, dict(enumerate(pending, PENDING_TRIALS)))
             rows = rows[positives > 0]
-            waits = np.nan_to_num(labels.delay[rows].round()) + lags.event
+            waits = np.nan_to_num(labels.delay[rows, goal].round()) + lags.event
             note(goal, rows, waits, {POSITIVES: positives[positives > 0]})
         keys, index = np.unique(np.concatenate([p.keys for p in pieces]), return_inverse=True)
         self.cells = Cells(keys, sum_by(index, len(keys), np.concatenate([p.sums for p in pieces])))
@@ -101,6 +103,7 @@ class LiveLevel:
             end = (periods + waits)[is_visible].max() + 1
             mean_seconds = pending[:, :, 2] / np.maximum(pending[:, :, 0], 1e-30)
             ages = (end - series.periods[:, None]) * self.level.width - mean_seconds
-            maturity[:] = self.delays.within(ages)
+            for goal in self.delays.shares:
+                maturity[:, goal] = self.delays.within(self.level.goals, ages[:, goal])[:, goal]
         series.sums[:, :, :POSITIVES] += pending[:, :, :2] * maturity[:, :, None]
         return self.level.after(Series(series.periods, series.sums[:, :, :PENDING_TRIALS]))

@@ -11,10 +11,11 @@ from esmm.data.parsing.times import DAY, Seconds
 from esmm.features.encoded import Rows, chunks
 from esmm.features.hashes import Hashes
 from esmm.features.store import writable
-from esmm.history.events import Events, trials_of
+from esmm.goals import trials_of
+from esmm.history.events import Events
 from esmm.history.history import LOCK, History
 from esmm.history.replay import by_visibility
-from esmm.history.rows import RowSet, Segment, as_flags, hours_of, identified
+from esmm.history.rows import Changes, RowSet, Segment, hours_of, identified, stated_counts
 from esmm.impressions.funnel import Labels
 from esmm.runtime import progress
 from esmm.runtime.files import Scratch
@@ -32,7 +33,7 @@ class LabelledRows(NamedTuple):
     in_context: NDArray[np.float32]  # the same without the key ids
     new_ids: list[pa.Array]  # for each key column, the ids that its vocabulary lacks
     batch_ends: Rows | None  # as `identified` takes them
-    may_be_pending: bool  # whether a click counts as a trial only as far as it has matured
+    may_be_pending: list[int]  # the goals whose trials count only as far as they have matured
 
 
 class Observed(NamedTuple):
@@ -87,27 +88,32 @@ def take_in(
     live, labels, goals = history.started(), rows.labels, history.level.goals
     live.stream.note_arrivals(labels.time)
     now, before, counts = live.stream.clock, live.rows, np.zeros(5, np.int64)
-    new_bits, was_trained = (writable(labels.time.shape, t, scratch) for t in (np.uint16, np.bool_))
+    changes, was_trained = (
+        Changes.none(labels, scratch),
+        writable(labels.time.shape, np.bool_, scratch),
+    )
     for identities, outcomes, part in identified(rows.hashes, labels, rows.batch_ends, scratch):
         times, trained_bits = labels.time[part], trained.outcomes(identities)
         known, is_bad = trained_bits | before.outcomes(identities), has_bad_time(history, times)
         is_too_old = (known == 0) & ~is_bad & (trained.is_too_old(times) | before.is_too_old(times))
-        bits = np.where(is_bad | is_too_old, 0, outcomes & ~known)
-        new_bits[part], was_trained[part], adds = bits, trained_bits > 0, bits > 0
-        added = Segment(identities[adds], outcomes[adds], hours_of(times[adds]))
+        stated = stated_counts(labels, part)
+        counted = before.counts(identities, trained.counts(identities, 0 * stated))
+        adds = changes.note(part, outcomes & ~known, stated - counted, is_bad | is_too_old)
+        was_trained[part] = trained_bits > 0
+        added = Segment(identities[adds], outcomes[adds], hours_of(times[adds]), stated[adds])
         live.rows = live.rows.plus(added, now=now)
         is_late = adds & (times + live.stream.lags.event <= live.stream.settled_until)
         kinds = adds & (known == 0), adds & (known > 0), is_too_old, is_bad, is_late
         counts += list(map(np.count_nonzero, kinds))
 
     def pieces() -> Iterator[Events]:
-        for chunk in chunks(len(new_bits)):
+        for chunk in chunks(len(labels.time)):
             piece = labels.take(chunk)
-            weights = as_flags(new_bits[chunk], len(goals) + 1) * piece.weight[:, None]
+            weights = changes.weights(labels, chunk)
             yield Events.of(goals, piece, weights, rows.in_context[chunk], rows.ids[chunk])
             rates, trials = (
                 (rows.expected[chunk], rows.in_context[chunk]),
-                weights[:, trials_of(goals)],
+                weights[:, trials_of(goals)].clip(0),
             )
             since = live.stream.settled_until
             live.centring.add(piece.time, rows.hashes[chunk], rows.ids[chunk], trials, rates, since)
@@ -122,5 +128,5 @@ def take_in(
     live.level.forget_old(now)
     history.note_new_ids(rows.new_ids)
     new, updated, too_old, bad_time, late = counts.tolist()
-    repeated = len(new_bits) - new - updated - too_old - bad_time
+    repeated = len(labels.time) - new - updated - too_old - bad_time
     return events, Observed(new, updated, repeated, too_old, bad_time, late)

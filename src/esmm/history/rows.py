@@ -15,6 +15,7 @@ from esmm.data.parsing.times import Seconds
 from esmm.features.encoded import Rows
 from esmm.features.hashes import Hashes, mixed
 from esmm.features.order import in_order
+from esmm.features.store import writable
 from esmm.impressions.funnel import Labels
 from esmm.runtime.files import Scratch
 
@@ -25,6 +26,8 @@ UNCLICKED = 1  # as outcomes
 HOUR = 3600
 
 Bits = NDArray[np.uint16]  # bit k is set if a row has the outcome k
+# Under --counts, each row's count of each outcome, [rows, outcomes]. Otherwise it has no columns.
+Counts = NDArray[np.float32]
 
 
 class Identified(NamedTuple):
@@ -39,6 +42,7 @@ class Segment(NamedTuple):
     identities: Hashes  # ascending and distinct
     outcomes: Bits
     hours: NDArray[np.int32]  # of the impressions, by which the oldest are forgotten
+    counts: Counts
 
 
 @dataclass(frozen=True)
@@ -57,6 +61,14 @@ class RowSet:
             places = segment.identities.searchsorted(identities).clip(max=len(segment.hours) - 1)
             bits |= segment.outcomes[places] * (segment.identities[places] == identities)
         return bits
+
+    def counts(self, identities: Hashes, default: Counts) -> Counts:
+        """The counts with which each row was last stated, or `default` for a new row."""
+        for segment in self.segments if default.size else ():
+            places = segment.identities.searchsorted(identities).clip(max=len(segment.hours) - 1)
+            is_known = segment.identities[places] == identities
+            default = np.where(is_known[:, None], segment.counts[places], default)
+        return default
 
     def is_too_old(self, times: Seconds) -> NDArray[np.bool_]:
         """Whether each row is too old to be recognised."""
@@ -108,6 +120,41 @@ def hours_of(times: Seconds, missing: float = 0) -> NDArray[np.int32]:
     return (np.nan_to_num(times, nan=missing) // HOUR).clip(-(2**31), 2**31 - 1).astype(np.int32)
 
 
+def stated_counts(labels: Labels, rows: Rows) -> Counts:
+    return labels.take(rows).outcome_weights if labels.has_counts else labels.counts[rows]
+
+
+class Changes(NamedTuple):
+    """What each row of a log adds to the rows that were counted before."""
+
+    outcomes: Bits
+    counts: Counts  # a restated row replaces the old one, so these may be negative
+
+    @classmethod
+    def none(cls, labels: Labels, scratch: Scratch | None) -> Self:
+        rows, width = len(labels.time), (labels.counts.shape[1] + 1) * labels.has_counts
+        return cls(
+            writable((rows,), np.uint16, scratch), writable((rows, width), np.float32, scratch)
+        )
+
+    def note(
+        self, rows: Rows, bits: Bits, counts: Counts, is_skipped: NDArray[np.bool_]
+    ) -> NDArray[np.bool_]:
+        """Record what some rows add, unless they are skipped. Returns which add anything."""
+        self.outcomes[rows] = bits = np.where(is_skipped, 0, bits)
+        if not counts.size:
+            return np.asarray(bits > 0)
+        self.counts[rows] = counts = counts * ~is_skipped[:, None]
+        return np.asarray((bits > 0) | counts.any(axis=1))
+
+    def weights(self, labels: Labels, rows: slice) -> NDArray[np.float32]:
+        """What these rows add to each outcome, [rows, outcomes]."""
+        if labels.has_counts:
+            return self.counts[rows].copy()
+        flags = as_flags(self.outcomes[rows], labels.positive.shape[1] + 1)
+        return flags * labels.weight[rows, None]
+
+
 def as_flags(bits: Bits, outcomes: int) -> NDArray[np.bool_]:
     """[rows] to [rows, outcomes]."""
     return np.asarray(bits[:, None] & (1 << np.arange(outcomes, dtype=np.uint16)) > 0)
@@ -117,6 +164,8 @@ def identified(
     hashes: Hashes, labels: Labels, batch_ends: Rows | None, scratch: Scratch | None
 ) -> Iterator[Identified]:
     """Give each row its identity. Of a row's copies, the one with the most outcomes is kept.
+
+    Of the statements of a row of counts, the last is kept.
 
     `batch_ends` has the row at which each file or batch ends. It is None if the hashes are those of
     the rows' own ids, so that equal ones are copies wherever they stand.
@@ -129,16 +178,17 @@ def identified(
         if not is_repeat.any():
             yield Identified(identities, bits, rows)
             continue
+        preference = -rows if labels.has_counts else ~bits
         tied = np.flatnonzero(np.append(is_repeat, False) | np.append(False, is_repeat))
         if batch_ends is not None:
             batches = batch_ends.searchsorted(rows[tied], "right")
-            order = np.lexsort((rows[tied], ~bits[tied], batches, identities[tied]))
+            order = np.lexsort((rows[tied], preference[tied], batches, identities[tied]))
             batches, same = batches[order], identities[tied]
             is_first = np.append(True, (same[1:] != same[:-1]) | (batches[1:] != batches[:-1]))
             places = np.arange(len(tied))
             occurrence = places - np.maximum.accumulate(places * is_first)
             identities[tied[order]] ^= mixed(occurrence.astype(np.uint64))  # 0 for the first
-        tied = tied[np.lexsort((rows[tied], ~bits[tied], identities[tied]))]
+        tied = tied[np.lexsort((rows[tied], preference[tied], identities[tied]))]
         is_kept = np.ones(len(rows), bool)
         is_kept[tied[1:][identities[tied[1:]] == identities[tied[:-1]]]] = False
         kept = np.flatnonzero(is_kept)
@@ -146,13 +196,14 @@ def identified(
         yield Identified(identities[kept], bits[kept], rows[kept])
 
 
-def batch_ends_of(times: Seconds, part_rows: Sequence[int]) -> Rows:
-    """Each file is a batch, unless rows have no time or only a date or an hour.
+def batch_ends_of(labels: Labels, part_rows: Sequence[int]) -> Rows:
+    """Each file is a batch, unless rows have no time, or impressions only a date or an hour.
 
-    Separate impressions may then be identical, and a large table is often written as many files.
+    Separate rows may then be identical, and a large table is often written as many files.
     """
-    sample = times[:: len(times) // 10_000 + 1]
-    return np.cumsum(part_rows if (sample % HOUR > 0).any() else [sum(part_rows)])
+    sample = labels.time[:: len(labels.time) // 10_000 + 1]
+    are_distinct = ~np.isnan(sample) if labels.has_counts else sample % HOUR > 0
+    return np.cumsum(part_rows if are_distinct.any() else [sum(part_rows)])
 
 
 def _merged(segments: Sequence[Segment]) -> Segment:
@@ -165,7 +216,13 @@ def _merged(segments: Sequence[Segment]) -> Segment:
     identities.sort(kind="stable")
     outcomes = np.concatenate([segment.outcomes for segment in segments])[order]
     hours = np.concatenate([segment.hours for segment in segments])[order]
+    counts = np.concatenate([segment.counts for segment in segments])
+    counts = counts[order] if counts.size else counts
     if not len(repeats := 1 + np.flatnonzero(identities[1:] == identities[:-1])):
-        return Segment(identities, outcomes, hours)
-    np.bitwise_or.at(outcomes, identities.searchsorted(identities[repeats]), outcomes[repeats])
-    return Segment._make(np.delete(array, repeats) for array in (identities, outcomes, hours))
+        return Segment(identities, outcomes, hours, counts)
+    firsts = identities.searchsorted(identities[repeats])
+    np.bitwise_or.at(outcomes, firsts, outcomes[repeats])
+    counts[firsts] = counts[identities.searchsorted(identities[repeats], "right") - 1]
+    return Segment._make(
+        np.delete(array, repeats, 0) for array in (identities, outcomes, hours, counts)
+    )

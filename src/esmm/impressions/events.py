@@ -1,10 +1,11 @@
 """Labels from a table of events, such as a warehouse's clicks or orders."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, get_args
+from typing import NamedTuple, NoReturn, get_args
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from esmm.data.database import database, on_disk
@@ -15,110 +16,153 @@ from esmm.data.parsing.times import DAY, seconds
 from esmm.data.profiling.profile import profile_columns
 from esmm.errors import DataError
 from esmm.impressions.impression_time import LEAST_FILLED
+from esmm.impressions.label_cells import amounts
 from esmm.kinds import Role, looks_like_time, role_of
 from esmm.kinds.date import Date
 from esmm.runtime import progress
 from esmm.runtime.files import Scratch
-from esmm.settings import DateOrder, Settings
+from esmm.settings import DateOrder
 from esmm.settings.values import KeyedTable
 
-_KEYED = pa.schema({"key": pa.string(), "time": pa.float64(), "row": pa.int64()})
+_KEYED = pa.schema(
+    {
+        "key": pa.string(),
+        "time": pa.float64(),
+        "row": pa.int64(),
+        # Under --value: an event's amount, and all its cells, by which a copy is told from another
+        # order of the same amount.
+        "amount": pa.float64(),
+        "cells": pa.string(),
+    }
+)
 
 _REPEATED_KEY = """
     SELECT key, count(*) FROM impressions WHERE key <> '' AND key IN (SELECT key FROM events)
     GROUP BY key HAVING count(*) > 1 ORDER BY key LIMIT 1
 """
+_CANDIDATES = "CREATE TEMP VIEW candidates AS FROM impressions WHERE key <> ''"
+_AMONG_PARENTS = " AND row IN (FROM parents)"
 _BY_KEY = """
-    SELECT any_value(row) AS row, 0.0::DOUBLE AS time, 0.0::DOUBLE AS delay
-    FROM (SELECT DISTINCT key FROM events)
-    LEFT JOIN (FROM impressions WHERE key <> '') USING (key) GROUP BY key
+    SELECT row, 0.0::DOUBLE AS time, 0.0::DOUBLE AS delay, event.amount
+    FROM (SELECT DISTINCT key, amount, cells FROM events) AS event LEFT JOIN candidates USING (key)
 """
 _BY_KEY_AND_TIME = """
-    SELECT shown.row, event.time, event.time - shown.time AS delay
-    FROM (SELECT DISTINCT key, time, time + $slack AS latest FROM events) AS event
-    ASOF LEFT JOIN (
-        SELECT key, time, max(row) AS row FROM impressions WHERE key <> '' GROUP BY key, time
-    ) AS shown ON event.key = shown.key AND event.latest >= shown.time
+    SELECT shown.row, event.time, event.time - shown.time AS delay, event.amount
+    FROM (SELECT DISTINCT key, time, time + $slack AS latest, amount, cells FROM events) AS event
+    ASOF LEFT JOIN (SELECT key, time, max(row) AS row FROM candidates GROUP BY key, time) AS shown
+    ON event.key = shown.key AND event.latest >= shown.time
 """
 
 
 class Matches(NamedTuple):
-    rows: NDArray[np.int64]  # the impressions that have an event, in order
-    times: NDArray[np.float64]  # the time of each one's first event; NaN where it is not known
-    delays: NDArray[np.float64]  # seconds from the impression to that event
-    time_column: str | None  # the event table's time column, if events were matched by time
+    """The events that found an impression, in the order of those and then of their own times."""
+
+    rows: NDArray[np.int64]  # each event's impression
+    times: NDArray[np.float64]  # NaN where it is not known
+    delays: NDArray[np.float64]  # seconds from the impression to the event
+    amounts: NDArray[np.float64]  # NaN where it is not known
+    time_column: str | None = None  # the event table's time column, if events were matched by time
+
+    def take(self, chosen: slice | NDArray[np.bool_]) -> "Matches":
+        rows, times, delays, amounts, time_column = self
+        return Matches(rows[chosen], times[chosen], delays[chosen], amounts[chosen], time_column)
+
+    def of(self, batch: Batch) -> "Matches":
+        """The events of a batch's impressions, whose rows then count from the batch's first."""
+        ends = np.searchsorted(self.rows, [batch.start, batch.start + len(batch)])
+        return (within := self.take(slice(*ends)))._replace(rows=within.rows - batch.start)
+
+    def firsts(self) -> "Matches":
+        """Each impression's first event."""
+        return self.take(np.diff(self.rows, prepend=-1) > 0)
 
 
-def match(
-    log: Log,
-    time: Role | None,
-    source: KeyedTable,
-    settings: Settings,
-    scratch: Scratch,
-    time_column: str | None = None,
-) -> Matches:
-    """Attribute each event to the latest impression before it that has the same key.
+class Matcher:
+    """Attributes each event to the latest impression of `log` before it that has the same key."""
 
-    `time_column` names the events' time. Without it, the column is detected as the log's is.
-    """
-    table = Log.open(source.table, settings, "the event table")
-    for name in source.keys:
-        table.require(name, "It is named as the events' key. ")
-        log.require(name, f"It is the key of {table.name}. ")
-    if next(table.batches(source.keys), None) is None:  # as on a day with no orders
-        progress.notice(f"{table.name} has no events.")
-        return Matches(np.empty(0, np.int64), np.empty(0), np.empty(0), None)
-    time = time if time and log.names.find(time.name) else None
-    event_time, has_clock = _time_of(table, time, source.keys, time_column)
-    timed = time is not None and event_time is not None
+    def __init__(self, log: Log, time: Role | None, scratch: Scratch) -> None:
+        self.log, self.scratch = log, scratch
+        self.time = time if time and log.names.find(time.name) else None
+        self._impressions: dict[tuple[Sequence[str], bool], pa.Table] = {}
 
-    # An event without a time is given to its key's last impression. An impression without a time
-    # counts as its key's first.
-    events = on_disk(
-        _keyed(table, source.keys, event_time if timed else None, np.inf), _KEYED, scratch
-    )
-    impressions = on_disk(
-        _keyed(log, source.keys, time if timed else None, -np.inf), _KEYED, scratch
-    )
-    with database(scratch, events=events, impressions=impressions) as db:
-        repeated = next(iter(db.execute(_REPEATED_KEY).fetchall()), None)
-        if repeated and not timed:
-            lacking = (
-                f"{table.name} needs one time column, for when each event happened "
-                "(among several, give it the name of the log's)"
-            )
-            if time is None:
-                lacking = f"{log.name} needs a time column: name it with --time"
-            key = ", ".join(repeated[0].split(KEY_SEPARATOR))
-            raise DataError(
-                f"The key {key!r} of {table.name} matches {repeated[1]:,} impressions. To find the "
-                f"latest one before the event, {lacking}. Or use a key that names one impression."
-            )
-        if timed:
+    def match(
+        self,
+        table: Log,
+        key: Sequence[str],
+        time_column: str | None = None,
+        amount_column: str | None = None,
+        parents: tuple[str, Matches] | None = None,
+    ) -> Matches:
+        """Match the events of `table`, and say what became of them.
+
+        Args:
+            time_column: the events' time. Without it, the column is detected as the log's is.
+            parents: another goal's name and events. Only their impressions can get these events.
+        """
+        log, time = self.log, self.time
+        for name in key:
+            table.require(name, "It is named as the events' key. ")
+            log.require(name, f"It is the key of {table.name}. ")
+        if next(table.batches(key), None) is None:  # as on a day with no orders
+            progress.notice(f"{table.name} has no events.")
+            return Matches(np.empty(0, np.int64), *np.empty((3, 0)))
+        event_time, has_clock = _time_of(table, time, key, time_column)
+        timed = time is not None and event_time is not None
+
+        # An event without a time is given to its key's last impression. An impression without a
+        # time counts as its key's first.
+        keyed = _keyed(table, key, event_time if timed else None, np.inf, amount_column)
+        events = on_disk(keyed, _KEYED, self.scratch)
+        if (key, timed) not in self._impressions:
+            keyed = _keyed(log, key, time if timed else None, -np.inf)
+            self._impressions[key, timed] = on_disk(keyed, _KEYED, self.scratch)
+        tables = {"events": events, "impressions": self._impressions[key, timed]}
+        tables |= {"parents": pa.table({"row": parents[1].rows})} if parents else {}
+        with database(self.scratch, **tables) as db:
+            db.execute(_CANDIDATES + _AMONG_PARENTS * bool(parents))
+            repeated = next(iter(db.execute(_REPEATED_KEY).fetchall()), None)
+            if repeated and not timed:
+                self._refuse_repeated_key(table, *repeated)
             # A date stands for the end of its day. Where the key alone names the impression, a day
             # is allowed for clocks and zones that differ.
             slack = (0 if has_clock else DAY - 1e-3) + (0 if repeated else DAY)
-            matched = db.sql(_BY_KEY_AND_TIME, params={"slack": slack}).to_arrow_table()
-        else:
-            matched = db.sql(_BY_KEY).to_arrow_table()
+            query = db.sql(_BY_KEY_AND_TIME, params={"slack": slack}) if timed else db.sql(_BY_KEY)
+            matched = query.to_arrow_table()
 
-    unmatched = matched["row"].null_count
-    matched = matched.drop_null().sort_by("time")
-    rows, first = np.unique(matched["row"].to_numpy(), return_index=True)
-    if not len(rows):
-        raise DataError(
-            f"None of the {len(events):,} events in {table.name} matches an impression of "
-            f"{log.name} on {', '.join(source.keys)}. Check the key, and that the periods agree."
+        unmatched = matched["row"].null_count
+        matched = matched.filter(matched["row"].is_valid())
+        matched = matched.sort_by([(name, "ascending") for name in ("row", "time", "amount")])
+        rows, *floats = (column.to_numpy() for column in matched.columns)
+        if not len(rows) and not parents:
+            raise DataError(
+                f"None of the {len(events):,} events in {table.name} matches an impression of "
+                f"{log.name} on {', '.join(key)}. Check the key, and that the periods agree."
+            )
+        marked = len(np.unique(rows))
+        wanted = f"impression with a {parents[0]}" if parents else "impression"
+        before = f" before their {event_time.name!r}" if event_time else ""
+        (progress.warn if unmatched else progress.notice)(
+            f"{table.name}: {len(events):,} events mark {marked:,} impressions; "
+            f"{len(events) - marked - unmatched:,} are repeats and "
+            f"{unmatched:,} have no {wanted}{before}."
         )
-    before = f" before their {event_time.name!r}" if event_time else ""
-    (progress.warn if unmatched else progress.notice)(
-        f"{table.name}: {len(events):,} events mark {len(rows):,} impressions; "
-        f"{len(events) - len(rows) - unmatched:,} are repeats and "
-        f"{unmatched:,} have no impression{before}."
-    )
-    times, delays = (matched[name].to_numpy()[first] for name in ("time", "delay"))
-    times, delays = (np.where(np.isfinite(array), array, np.nan) for array in (times, delays))
-    return Matches(rows, times, delays, event_time.name if event_time and timed else None)
+        times, delays, amounts = (np.where(np.isfinite(array), array, np.nan) for array in floats)
+        return Matches(
+            rows, times, delays, amounts, event_time.name if event_time and timed else None
+        )
+
+    def _refuse_repeated_key(self, table: Log, key: str, impressions: int) -> NoReturn:
+        lacking = (
+            f"{table.name} needs one time column, for when each event happened "
+            "(among several, give it the name of the log's)"
+        )
+        if self.time is None:
+            lacking = f"{self.log.name} needs a time column: name it with --time"
+        raise DataError(
+            f"The key {', '.join(key.split(KEY_SEPARATOR))!r} of {table.name} matches "
+            f"{impressions:,} impressions. To find the latest one before the event, {lacking}. Or "
+            "use a key that names one impression."
+        )
 
 
 def _time_of(
@@ -162,18 +206,29 @@ def _time_of(
 
 
 def _keyed(
-    log: Log, key: Sequence[str], time: Role | None, missing_time: float
+    log: Log, key: Sequence[str], time: Role | None, missing_time: float, amount: str | None = None
 ) -> Iterator[pa.RecordBatch]:
     def keyed(batch: Batch) -> pa.RecordBatch:
         times = seconds(batch[time.name], time.date_order) if time else np.zeros(len(batch))
-        times = np.where(np.isnan(times), missing_time, times)
-        row = np.arange(batch.start, batch.start + len(batch))
-        return pa.record_batch(
-            [with_canonical_times(keys([batch[name] for name in key]).expand()), times, row], _KEYED
-        )
+        arrays = [
+            with_canonical_times(keys([batch[name] for name in key]).expand()),
+            np.where(np.isnan(times), missing_time, times),
+            np.arange(batch.start, batch.start + len(batch)),
+            amounts(batch[amount]) if amount else pa.nulls(len(batch), pa.float64()),
+            _all_cells(batch) if amount else pa.nulls(len(batch), pa.string()),
+        ]
+        return pa.record_batch(arrays, _KEYED)
 
-    columns = list(dict.fromkeys([*key, *([time.name] if time else [])]))
-    return log.map("Matching events", keyed, columns)
+    columns = [*key, *([time.name] if time else []), *([amount] if amount else [])]
+    others = [name for name in log.columns if amount and name not in map(log.require, columns)]
+    log.optional.update(others)
+    return log.map("Matching events", keyed, list(dict.fromkeys([*columns, *others])))
+
+
+def _all_cells(batch: Batch) -> pa.Array:
+    values = (column.values for column in batch.columns.values())
+    texts = (array.cast(pa.string()) for array in values if not pa.types.is_nested(array.type))
+    return pc.binary_join_element_wise(*texts, KEY_SEPARATOR, null_handling="replace")
 
 
 def has_event_times(table: Log, source: KeyedTable, time: Role | None) -> bool:

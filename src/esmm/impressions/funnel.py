@@ -13,8 +13,22 @@ class Labels(NamedTuple):
     positive: NDArray[np.bool_]  # [rows, goals]; never true where the goal's parent is false
     weight: NDArray[np.float32]
     time: NDArray[np.float64]  # of the impression; NaN where it is not known or not needed
-    delay: NDArray[np.float32]  # seconds until the delayed goal; NaN without --converted-at
+    delay: NDArray[np.float32]  # [rows, goals], seconds until each; NaN where it has no time
     action: NDArray[np.bool_]  # esm2's extra label, which is not a goal; never true without a click
+    amount: NDArray[np.float32]  # of the row's conversion, or their mean; NaN where there is none
+    # Under --counts, how many of the row's `weight` impressions reached each goal, [rows, goals].
+    # `positive` then says whether any did. Otherwise it has no columns.
+    counts: NDArray[np.float32]
+
+    @property
+    def has_counts(self) -> bool:
+        return bool(self.counts.shape[1])
+
+    @property
+    def outcome_weights(self) -> NDArray[np.float32]:
+        """What each row adds to the impressions, and then to each goal, [rows, 1 + goals]."""
+        weight = self.weight[:, None]
+        return np.hstack([weight, self.counts if self.has_counts else self.positive * weight])
 
     @property
     def click(self) -> NDArray[np.bool_]:
@@ -35,14 +49,17 @@ class Funnel:
     positives: list[int] = field(default_factory=list)
     positive_weights: list[float] = field(default_factory=list)
     without_parent: list[int] = field(default_factory=list)  # these rows count as negatives
-    late_conversions: int = 0  # events of the delayed goal that came after the cutoff
+    late: list[int] = field(default_factory=list)  # events that came after the cutoff
+    has_counts: bool = False  # if so, the weights count impressions, and the other fields rows
+    unknown_amounts: int = 0  # converted rows with an empty --value
+    stray_amounts: int = 0  # other rows with one
     actions: int = 0
     actions_without_click: int = 0
     action_weight: float = 0
     after_action_weight: float = 0  # of the conversions that followed an action
 
     def __post_init__(self) -> None:
-        for per_goal in (self.positives, self.positive_weights, self.without_parent):
+        for per_goal in (self.positives, self.positive_weights, self.without_parent, self.late):
             per_goal.extend([0] * (len(self.goals) - len(per_goal)))
 
     def add(self, labels: Labels) -> None:
@@ -53,7 +70,12 @@ class Funnel:
         self.row_weight += float(labels.weight.sum(dtype=np.float64))
         for index, positive in enumerate(labels.positive.T.copy()):
             self.positives[index] += int(np.count_nonzero(positive))
-            self.positive_weights[index] += weight_of(positive)
+            self.positive_weights[index] += (
+                float(labels.counts[:, index].sum(dtype=np.float64))
+                if labels.has_counts
+                else weight_of(positive)
+            )
+        self.has_counts = labels.has_counts
         if actions := int(np.count_nonzero(labels.action)):
             converted = labels.positive[:, self.goals.index(CONVERSION)]
             self.actions += actions
@@ -103,12 +125,18 @@ class Funnel:
     def cvr(self) -> float:
         return self.rate(self.goals.index(CONVERSION))
 
+    @property
+    def totals(self) -> list[int]:
+        """The number of impressions, and then of each goal's positives."""
+        weights = [self.row_weight, *self.positive_weights]
+        return list(map(round, weights)) if self.has_counts else [self.rows, *self.positives]
+
     def __str__(self) -> str:
-        parts = [f"{self.rows:,} impressions"]
-        for index, goal in enumerate(self.goals):
+        impressions, *positives = self.totals
+        parts = [f"{impressions:,} impressions"]
+        for index, (goal, count) in enumerate(zip(self.goals, positives, strict=True)):
             of_parent = "" if goal.parent is None else f" of {self.goals[goal.parent].plural}"
-            count, rate = self.positives[index], self.rate(index)
-            parts.append(f"{count:,} {goal.plural} ({rate:.2%}{of_parent})")
+            parts.append(f"{count:,} {goal.plural} ({self.rate(index):.2%}{of_parent})")
             if goal == CLICK and self.actions:
                 parts.append(f"{self.actions:,} actions")
         return ", ".join(parts)

@@ -1,10 +1,11 @@
 """What the user has said about a log's columns."""
 
-from collections.abc import Container
+from collections.abc import Container, Sequence
 
 from esmm.data.log import Log
 from esmm.data.parsing.columns import Names, enclosing_names, normalize_name
 from esmm.errors import SettingsError, suggest_names
+from esmm.goals import FUNNEL, Goal
 from esmm.kinds import KINDS
 from esmm.kinds.category import Category
 from esmm.kinds.impression_time import ImpressionTime
@@ -17,7 +18,7 @@ class ColumnOverrides:
     def __init__(self, settings: Settings, log: Log, names: Names) -> None:
         labels = {
             log.require(name): f"the {what}"
-            for what, name in label_columns(settings).items()
+            for what, name in label_columns(settings, settings.goals).items()
             if log.names.find(name)
         }
 
@@ -82,13 +83,20 @@ def _columns(name: str, setting: str, log: Log, names: Names, labels: Container[
     return [column for column in inner if column not in labels]
 
 
-def label_columns(settings: Settings) -> dict[str, str]:
+def label_columns(settings: Settings, goals: Sequence[Goal]) -> dict[str, str]:
     """Return the columns that hold labels and weights, each under a description of it."""
+    has_columns = settings.events is None
     wanted = {
-        "click label": None if settings.clicks else settings.click,
-        "conversion label": None if settings.conversions else settings.conversion,
+        "click label": settings.click if has_columns and not settings.clicks else None,
+        "conversion label": settings.conversion
+        if has_columns and not settings.conversions
+        else None,
+        **{f"label of {goal.name}": goal.name for goal in goals[len(FUNNEL) :] if has_columns},
         "action label": settings.action,
         "time of the conversion": settings.converted_at,
+        "conversion's value": settings.value,
         "row weight": settings.weight,
+        "count of impressions": settings.counts,
+        "kind of event": settings.events and settings.events.table,
     }
     return {what: name for what, name in wanted.items() if name is not None}

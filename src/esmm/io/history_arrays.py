@@ -37,7 +37,7 @@ class _Level(BaseModel):
     width: float
     dynamics: list[Dynamics]
     base_rates: list[float]
-    pending: float
+    pending: list[float]
     has_times: bool
     tested_until: int
 
@@ -45,7 +45,7 @@ class _Level(BaseModel):
 class _History(BaseModel):
     features: HistoryFeatures
     lags: Lags
-    delays: tuple[float, list[float]] | None
+    delays: Delays | None
     is_live: bool
 
 
@@ -68,6 +68,7 @@ def timeline_of(arrays: Stored, encoder: Encoder, goals: Sequence[Goal]) -> Time
         about = _Level.model_validate_json(arrays["level"].tobytes())
         series = Series._make(_parts(arrays, "level", Series._fields))
         _check(len(series.periods) > 0 < about.width and len(about.dynamics) == len(goals))
+        _check(len(about.pending) == len(goals))
         _check(series.sums.shape == (len(series.periods), len(goals), 3))
         level = Level(goals, series=series, **dict(about))
     if level and "history" in arrays:
@@ -76,11 +77,11 @@ def timeline_of(arrays: Stored, encoder: Encoder, goals: Sequence[Goal]) -> Time
 
 
 def _history_arrays(history: History) -> Arrays:
-    live, delays = history.live, history.delays
+    live = history.live
     about = _History(
         features=history.features,
         lags=history.trained.lags,
-        delays=delays and (delays.window, delays.shares.tolist()),
+        delays=history.delays,
         is_live=live is not None,
     )
     arrays = {"history": json_bytes(about), **_stream_arrays("history.trained", history.trained)}
@@ -101,7 +102,9 @@ def _history_of(arrays: Stored, encoder: Encoder, level: Level) -> History:
     spec = about.features
     _check(encoder.time is not None and len(spec.trials) == len(level.goals) and bool(spec.scaling))
     sizes = [encoder.singles[encoder.id_columns[name]].size for name in spec.columns]
-    delays = about.delays and Delays(about.delays[0], np.array(about.delays[1]).reshape(BINS + 1))
+    delays = about.delays
+    for goal, shares in delays.shares.items() if delays else ():
+        _check(0 <= goal < len(level.goals) and len(shares) == BINS + 1)
 
     def stream(name: str) -> Stream:
         return _filled(Stream(spec.keys, spec.outcomes, sizes, about.lags), arrays, name)

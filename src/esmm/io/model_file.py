@@ -7,6 +7,7 @@ import hashlib
 import json
 from pathlib import Path
 
+import numpy as np
 import safetensors
 import safetensors.numpy
 
@@ -24,6 +25,7 @@ from esmm.stages.request import RequestFeatures
 from esmm.stages.statistics import TABLES, TargetStatistics
 from esmm.stages.terms import EDGES, Cross, Terms
 from esmm.stages.trees import Trees
+from esmm.stages.value import VALUE_ARRAYS, ValueModel
 
 FORMAT = 5
 
@@ -66,6 +68,8 @@ def model_arrays(model: Model) -> Arrays:
         arrays |= content_arrays(model.target_statistics.content)
     if model.trees is not None:
         arrays |= {f"trees.{name}": array for name, array in model.trees._asdict().items()}
+    if model.value is not None:
+        arrays |= {f"value.{name}": getattr(model.value, name) for name in VALUE_ARRAYS}
     if model.record.learned:
         arrays |= {
             f"updates_since_seen.{index}": idle
@@ -128,10 +132,16 @@ def _model_of(stored: _Description, arrays: Arrays) -> Model:
     if "trees.roots" in arrays:
         model.trees = Trees._make(arrays[f"trees.{name}"] for name in Trees._fields)
         model.trees.check(model.architecture.numeric_width, len(encoder.singles), len(model.goals))
+    if settings.value:
+        model.value = ValueModel(
+            encoder, *(np.array(arrays[f"value.{name}"]) for name in VALUE_ARRAYS)
+        )
     model.weights = {
         name: array
         for name, array in arrays.items()
-        if name.startswith(("network.", "position_terms", "list_gains", "calibration"))
+        if name.startswith(
+            ("network.", "goal_towers.", "position_terms", "list_gains", "calibration")
+        )
     }
     if not (model.weights and model.backend):  # making the backend checks their shapes
         raise ValueError("it has no weights")

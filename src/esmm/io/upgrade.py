@@ -76,7 +76,9 @@ def _from_format_3(description: Description, arrays: Arrays) -> None:
 
 def _from_format_4(description: Description, arrays: Arrays) -> None:
     """Format 4 had no history, content terms or trees, and knew its rows by their time alone."""
-    watermark = (description["record"].get("learned") or {}).get("watermark")
+    learned = description["record"].get("learned") or {}
+    watermark, shares = learned.get("watermark"), learned.get("delay_shares")
+    learned["delay_shares"] = {1: shares} if shares else {}  # only the conversion had times
     arrays["rows.floor"] = np.array([watermark[0] if watermark else -np.inf], float)
     arrays["rows.forgotten_hours"] = np.empty(0, np.int32)
     description.update(request=None, request_features=None, content=[])

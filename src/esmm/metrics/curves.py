@@ -13,15 +13,15 @@ Floats = NDArray[np.float64]
 class Curves:
     """Running sums of weight, positives and predicted positives, from the highest score down."""
 
-    def __init__(self, chunks: Chunks) -> None:
+    def __init__(self, chunks: Chunks, size: int = BINS) -> None:
         sample = np.sort(
             np.concatenate([c.score[:: len(c.score) // SAMPLED + 1] for c in chunks()])
         )
-        edges, sums = np.unique(sample[:: len(sample) // BINS + 1]), np.zeros((3, BINS + 2))
+        edges, sums = np.unique(sample[:: len(sample) // size + 1]), np.zeros((3, size + 2))
         for label, score, weight, *_ in chunks():
             bins = len(edges) - edges.searchsorted(score, "right") + 1
             for total, values in zip(sums, (weight, weight * label, weight * score), strict=True):
-                total += np.bincount(bins, values, BINS + 2)
+                total += np.bincount(bins, values, size + 2)
         self.weight, self.positives, self.predicted = sums.cumsum(axis=1)
 
     def roc(self) -> tuple[Floats, Floats]:

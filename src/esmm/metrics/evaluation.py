@@ -1,13 +1,14 @@
 """A model's metrics on a log: overall, by slice, and against another model."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
 from esmm.display.tables import Table, format_interval, format_metric
-from esmm.goals import CLICK, Goal, Output, outputs
+from esmm.goals import CLICK, Goal, Output, outputs, title_of
 from esmm.metrics.outcomes import Classes, Outcomes, Rates
 from esmm.metrics.ranking import NDCG_CUTOFFS
+from esmm.metrics.revenue import Revenue, revenue
 from esmm.metrics.summary import Difference, TaskMetrics, differences, task_metrics
 
 LEAST_FOR_A_VERDICT = 30  # rows of each class
@@ -43,6 +44,7 @@ class Evaluation:
     against: dict[str, dict[str, Difference]] = field(default_factory=dict)  # by task and metric
     slot: Slot | None = None  # the slot of log loss and calibration, if a model has a position
     other_labels: Sequence[str] = ()  # how the other model's training labels differ
+    value: Revenue | None = None
 
     @property
     def ctr(self) -> TaskMetrics:
@@ -57,9 +59,15 @@ class Evaluation:
         return self.tasks["ctcvr"]
 
     def to_dict(self) -> dict[str, dict[str, Any]]:
-        return {task: self[task] for task in self.tasks}
+        return {task: self[task] for task in [*self.tasks, *["value"] * bool(self.value)]}
 
     def __getitem__(self, task: str) -> dict[str, Any]:
+        if task == "value" and self.value:
+            by_slice = {
+                column: {value: sliced[task] for value, sliced in slices.items()}
+                for column, slices in self.slices.items()
+            }
+            return asdict(self.value) | ({"slices": by_slice} if by_slice else {})
         entries = asdict(self.tasks[task])
         if entries["ranked_groups"] is None:
             for name in ("ranked_groups", *LIST_TITLES):
@@ -73,7 +81,7 @@ class Evaluation:
                 column: {value: sliced[task] for value, sliced in slices.items()}
                 for column, slices in self.slices.items()
             }
-        if self.against:
+        if task in self.against:
             entries["against"] = {
                 metric: asdict(difference) for metric, difference in self.against[task].items()
             }
@@ -87,6 +95,8 @@ class Evaluation:
         sections = ["\n".join([str(self.table()), "In brackets are 95% intervals.", *self.notes()])]
         if (ranking := self.ranking_table()).rows:
             sections.append(f"Ranking within groups:\n{ranking}\n{self.ranking_note()}")
+        if self.value:
+            sections.append(f"{self.value.sentence()}\n{self.value.table()}")
         if self.against:
             title = "Less the other model's, on the same rows:"
             sections.append("\n".join([title, str(self.against_table()), *self.against_notes()]))
@@ -99,13 +109,13 @@ class Evaluation:
             metrics = self.tasks[output.rate]
             counts = f"{metrics.rows:,}", f"{metrics.positives:,}"
             cells = (_with_interval(metrics, name) for name in names)
-            rows.append([output.rate.upper(), self._coverage(output), *counts, *cells])
+            rows.append([title_of(output.rate), self._coverage(output), *counts, *cells])
         return Table(["", "over", "rows", "positives", *(TITLES[name] for name in names)], rows, 2)
 
     def ranking_table(self) -> Table:
         """NDCG and MRR. The table has no rows if the log has no groups."""
         rows = [
-            [task.upper(), f"{metrics.ranked_groups:,}"]
+            [title_of(task), f"{metrics.ranked_groups:,}"]
             + [_with_interval(metrics, name) for name in LIST_TITLES]
             for task, metrics in self.tasks.items()
             if metrics.ranked_groups is not None
@@ -126,10 +136,10 @@ class Evaluation:
         notes = [_SLOT_NOTES[self.slot]] if self.slot else []
         per_impression = (self.tasks[goal.joint_rate].rows for goal in self.goals)
         if immature := self.ctr.rows - min(per_impression):
-            delayed = (output for output in outputs(self.goals) if output.is_delayed(self.goals))
-            names = " and ".join(output.rate.upper() for output in delayed)
+            young = [g for g in self.goals if self.tasks[g.joint_rate].rows < self.ctr.rows]
+            names = " and ".join(title_of(rate) for g in young for rate in (g.rate, g.joint_rate))
             notes.append(f"{names} leave out {immature:,} rows that are younger than the window.")
-        reasons = ((task.upper(), metrics.undefined) for task, metrics in self.tasks.items())
+        reasons = ((title_of(task), metrics.undefined) for task, metrics in self.tasks.items())
         return notes + [f"{task} AUC is undefined: {reason}." for task, reason in reasons if reason]
 
     def against_notes(self) -> list[str]:
@@ -144,7 +154,7 @@ class Evaluation:
     def against_table(self) -> Table:
         rows = [
             [
-                f"{task.upper()} {title}" + (f", {self.slot_of(name)} slot" if self.slot else ""),
+                f"{title_of(task)} {title}" + (f", {self.slot_of(name)} slot" if self.slot else ""),
                 format_metric(getattr(self.tasks[task], name), 4),
                 format_metric(paired.other, 4),
                 format_metric(paired.difference, 4, "+") + format_interval(paired.interval, 4, "+"),
@@ -165,8 +175,8 @@ class Evaluation:
             for value, sliced in self.slices[column].items()
         ]
         counts = (goal.plural for goal in self.goals)
-        aucs = (f"{task.upper()} AUC" for task in self.tasks)
-        ratios = (f"{goal.rate.upper()} pred./obs." for goal in self.goals)
+        aucs = (f"{title_of(task)} AUC" for task in self.tasks)
+        ratios = (f"{title_of(goal.rate)} pred./obs." for goal in self.goals)
         return Table([column, "rows", *counts, *aucs, *ratios], rows)
 
 
@@ -176,21 +186,26 @@ def evaluation(
     other: Rates | None = None,
     other_first_slot: Rates | None = None,
     slot: Slot | None = None,
+    lacking: Container[int] = (),
 ) -> Evaluation:
     """Compute the metrics of every output. `other` holds another model's rates for the same rows.
 
-    Pass `slot="first"` where a model has a position and the log doesn't give the slots.
+    Pass `slot="first"` where a model has a position and the log doesn't give the slots. `lacking`
+    are the goals that the other model doesn't predict.
     """
     if slot is None and (outcomes.first_slot is not None or other_first_slot is not None):
         slot = "logged"
     goals, groups = tuple(outcomes.goals), outcomes.group_count
-    has_immature_rows, tasks = outcomes.has_immature_rows, {}
+    tasks = {}
     # A list holds impressions, so only the rates per impression have a whole list to rank.
-    is_ranked = {output: output.condition(goals) is None for output in outputs(goals)}
+    is_ranked = {
+        output: output.condition(goals) is None and outcomes.counts is None
+        for output in outputs(goals)
+    }
     for output in outputs(goals):
         condition = output.condition(goals)
         row_noun = "rows" if condition is None else goals[condition].plural
-        if has_immature_rows and output.is_delayed(goals):
+        if outcomes.has_immature_rows(output):
             row_noun = f"mature {row_noun}"
         positive_noun = goals[output.goal].plural
         tasks[output.rate] = task_metrics(
@@ -211,8 +226,10 @@ def evaluation(
                 outcomes.of(output), theirs.of(output), groups, is_ranked[output]
             )
             for output in outputs(goals)
+            if not any(goal in lacking for goal in output.factors)
         }
-    return Evaluation(goals, tasks, by_slice, against, slot)
+    value = revenue(outcomes) if outcomes.amounts else None
+    return Evaluation(goals, tasks, by_slice, against, slot, value=value)
 
 
 def without_log_loss_verdicts(paired: Evaluation) -> Evaluation:
@@ -221,7 +238,7 @@ def without_log_loss_verdicts(paired: Evaluation) -> Evaluation:
     The slot affects only the click, so the outputs that don't include pCTR stay comparable.
     """
     click, against = paired.goals.index(CLICK), {}
-    for output in outputs(paired.goals):
+    for output in (each for each in outputs(paired.goals) if each.rate in paired.against):
         by_metric = paired.against[output.rate]
         log_loss = replace(by_metric["logloss"], comparable=click not in output.factors)
         against[output.rate] = by_metric | {"logloss": log_loss}

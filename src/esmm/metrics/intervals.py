@@ -5,6 +5,7 @@ They are what a bootstrap of the rows, or of whole groups, would converge to.
 
 import math
 from statistics import NormalDist
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,10 +23,17 @@ class InfluenceSums:
         self._by_group, self._squares = np.zeros((metrics, groups)), np.zeros(metrics)
         self._rows = 0
 
-    def add(self, influence: NDArray[np.float64], group: NDArray[np.int32] | None) -> None:
+    def add(
+        self,
+        influence: NDArray[np.float64],
+        group: NDArray[np.int32] | None,
+        counts: NDArray[np.floating[Any]] | None = None,
+    ) -> None:
+        """With `counts`, each row's influence is the sum of so many independent, equal ones."""
         if group is None:
-            self._squares += np.einsum("fr,fr->f", influence, influence)
-            self._rows += influence.shape[1]
+            of_one = influence if counts is None else influence / counts.clip(1)
+            self._squares += np.einsum("fr,fr->f", influence, of_one)
+            self._rows += influence.shape[1] if counts is None else round(float(counts.sum()))
             return
         with np.errstate(invalid="ignore"):
             for sums, of_metric in zip(self._by_group, influence, strict=True):

@@ -24,6 +24,11 @@ class Scored(NamedTuple):
     weight: NDArray[np.floating[Any]]
     group: NDArray[np.int32] | None = None
     first_slot: NDArray[np.floating[Any]] | None = None  # the first slot's score, if slots matter
+    is_counts: bool = False  # whether each weight is a number of impressions
+
+    @property
+    def counts(self) -> NDArray[np.floating[Any]] | None:
+        return self.weight if self.is_counts else None
 
     @property
     def ranking_score(self) -> NDArray[np.floating[Any]]:
@@ -40,14 +45,15 @@ class Measure:
     NAMES = "auc", "logloss", "calibration"
 
     def __init__(self, chunks: Chunks) -> None:
-        self.rows, predicted, loss, keys = 0, 0.0, 0.0, [np.empty(0, np.int64)]
+        counts, predicted, loss, keys = np.zeros(2), 0.0, 0.0, [np.empty(0, np.int64)]
         for chunk in chunks():
             label, score, weight = chunk[:3]
-            self.rows += len(label)
+            counts += np.bincount(label, weight if chunk.is_counts else None, 2)
             predicted += (score.astype(np.float64) * weight).sum()
             loss += (log_loss(label, score) * weight).sum()
             keys.append(keys_of(chunk.ranking_score[label]))
-        self.positives, self._bins = sum(map(len, keys)), RankBins(np.concatenate(keys))
+        self.rows, self.positives = round(counts.sum()), round(counts[1])
+        self._bins = RankBins(np.concatenate(keys))
 
         weights = np.zeros((self._bins.size, 2))  # of each bin's negatives and positives
         for chunk in chunks():

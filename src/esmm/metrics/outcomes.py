@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from esmm.features.encoded import chunks
 from esmm.goals import Goal, Output
+from esmm.impressions.funnel import Labels
 from esmm.metrics.measures import Chunks, Scored
 
 CHUNK = 1 << 16
@@ -28,24 +29,48 @@ class Classes(NamedTuple):
 
 @dataclass(frozen=True)
 class Outcomes:
-    """The arrays may be memory maps. A delayed goal is evaluated only where `maturity` is 1."""
+    """The arrays may be memory maps. A goal is evaluated only where its `maturity` is 1."""
 
     goals: Sequence[Goal]
     positive: NDArray[np.bool_]  # [rows, goals]
     weight: NDArray[np.float32]
     rates: Rates
-    maturity: NDArray[np.float32] | None = None
+    maturity: NDArray[np.float32] | None = None  # [rows, goals]
     groups: Classes | None = None
     only: tuple[NDArray[np.int32], int] | None = None  # each row's slice, and the slice to keep
     first_slot: Rates | None = None  # the rates with every row in the first slot, if slots matter
+    counts: NDArray[np.float32] | None = None  # as `Labels.counts`
+    # Each row's conversion value, as observed and as predicted, if both are known.
+    amounts: tuple[NDArray[np.float32], NDArray[np.floating[Any]]] | None = None
+
+    @classmethod
+    def of_labels(
+        cls,
+        goals: Sequence[Goal],
+        labels: Labels,
+        rates: Rates,
+        maturity: NDArray[np.float32],
+        first_slot: Rates | None,
+    ) -> "Outcomes":
+        counts = labels.counts if labels.has_counts else None
+        return cls(
+            goals,
+            labels.positive,
+            labels.weight,
+            rates,
+            maturity,
+            first_slot=first_slot,
+            counts=counts,
+        )
 
     @property
     def group_count(self) -> int:
         return len(self.groups.names) if self.groups else 0
 
-    @property
-    def has_immature_rows(self) -> bool:
-        return self.maturity is not None and bool(self.maturity.min(initial=1) < 1)
+    def has_immature_rows(self, output: Output) -> bool:
+        return self.maturity is not None and any(
+            self.maturity[:, goal].min(initial=1) < 1 for goal in output.factors
+        )
 
     def as_ranked(self) -> "Outcomes":
         """The same outcomes with the scores that a ranking uses, which ignore the logged slot."""
@@ -61,23 +86,39 @@ class Outcomes:
 
         def one_pass() -> Iterator[Scored]:
             for chunk in chunks(len(self.positive), CHUNK):
-                rows = self._covered_rows(output, chunk)
-                yield Scored(
+                rows = self.covered_rows(output, chunk)
+                scored = Scored(
                     np.ascontiguousarray(self.positive[:, output.goal][rows]),
                     score(self.rates, rows),
                     self.weight[rows],
                     self.groups.of_row[rows] if self.groups else None,
                     None if self.first_slot is None else score(self.first_slot, rows),
                 )
+                yield scored if self.counts is None else self._by_class(scored, output, rows)
 
         return one_pass
 
-    def _covered_rows(self, output: Output, chunk: slice) -> slice | NDArray[np.int64]:
+    def _by_class(self, scored: Scored, output: Output, rows: slice | NDArray[np.int64]) -> Scored:
+        """Turn each row of counts into one row for its positives and one for its negatives."""
+        assert self.counts is not None
+        condition, positives = output.condition(self.goals), self.counts[rows, output.goal]
+        trials = scored.weight if condition is None else self.counts[rows, condition]
+        weights = np.stack([trials - positives, positives])
+        label, row = np.nonzero(weights > 0)
+        group, first_slot = (
+            None if a is None else a[row] for a in (scored.group, scored.first_slot)
+        )
+        return Scored._make(
+            [label == 1, scored.score[row], weights[label, row], group, first_slot, True]
+        )
+
+    def covered_rows(self, output: Output, chunk: slice) -> slice | NDArray[np.int64]:
         covered = np.ones(chunk.stop - chunk.start, bool)
         if (condition := output.condition(self.goals)) is not None:
             covered &= self.positive[chunk, condition]
-        if output.is_delayed(self.goals) and self.maturity is not None:
-            covered &= self.maturity[chunk] == 1
+        for goal in output.factors:
+            if self.goals[goal].delayed and self.maturity is not None:
+                covered &= self.maturity[chunk, goal] == 1
         if self.only:
             slice_of_row, kept = self.only
             covered &= slice_of_row[chunk] == kept

@@ -53,7 +53,7 @@ def task_metrics(
     """Compute the metrics. The two plural nouns are used to say why an AUC is undefined."""
     measure, influences = Measure(chunks), InfluenceSums(len(Measure.NAMES), groups)
     for chunk in chunks():
-        influences.add(measure.influence(chunk), chunk.group)
+        influences.add(measure.influence(chunk), chunk.group, chunk.counts)
     estimates = dict(
         zip(
             Measure.NAMES,
@@ -95,7 +95,8 @@ def differences(
     )
     for our_chunk, their_chunk in zip(ours(), theirs(), strict=True):
         with np.errstate(invalid="ignore"):
-            influences.add(one.influence(our_chunk) - other.influence(their_chunk), our_chunk.group)
+            influence = one.influence(our_chunk) - other.influence(their_chunk)
+        influences.add(influence, our_chunk.group, our_chunk.counts)
     triples = zip(one.values.tolist(), other.values.tolist(), influences.margins(), strict=True)
     estimates = dict(zip(Measure.NAMES, triples, strict=True))
     our_means, their_means = (_within_groups(c, groups, is_ranked)[0] for c in (ours, theirs))

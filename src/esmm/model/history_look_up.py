@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from esmm.data.log import Log
 from esmm.data.parsing.columns import Batch
 from esmm.data.parsing.times import Seconds
 from esmm.features.encoded import Encoded
@@ -20,7 +19,7 @@ from esmm.history.observing import report_observed, take_in
 from esmm.history.replay import Queries
 from esmm.impressions.joined import Impressions
 from esmm.kinds import Role, Values, kind_of
-from esmm.model.labelled_rows import key_ids, labelled_log, settings_for_events
+from esmm.model.labelled_rows import key_ids, labelled_log
 from esmm.model.model import Model
 from esmm.runtime import progress
 from esmm.runtime.files import Scratch
@@ -109,10 +108,9 @@ def _replayed(
 ) -> Inputs | None:
     """Add the events of --history, and look up every scored row on the way."""
     scored.log.require(_time_role(model).name, "With --history, each scored row needs its time. ")
-    log = Log.open(settings.history, settings)
-    rows = labelled_log(model, log, settings_for_events(model, settings, log), scratch)
+    rows, log_name = labelled_log(model, settings.history, settings, scratch)
     events, observed = take_in(history, model.rows, rows, scratch)
-    report_observed(observed, log.name)
+    report_observed(observed, log_name)
     ids, times = _queries(model, history.features.columns, scored, scratch)
     return history.replayed(events, ids, times, scratch) if len(times) else None
 

@@ -1,7 +1,7 @@
 """Reading labelled rows for a model's history, from a log or from one batch."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -16,13 +16,13 @@ from esmm.features.encoded import Encoded
 from esmm.features.encoder import Encoder
 from esmm.features.hashes import Hashes
 from esmm.features.store import ArrayFiles
-from esmm.goals import delayed_goal
 from esmm.history.history import History
 from esmm.history.observing import LabelledRows, has_bad_time
 from esmm.history.rows import batch_ends_of
 from esmm.impressions.funnel import Labels
 from esmm.impressions.joined import joined
 from esmm.impressions.labels import Labeller
+from esmm.impressions.long_log import as_columns, open_labelled
 from esmm.kinds import Values
 from esmm.model.model import Model
 from esmm.model.new_logs import impressions_for
@@ -61,13 +61,14 @@ def settings_for_events(model: Model, settings: Settings, log: Log) -> Settings:
     Events are taken as complete, and as carrying their own labels if they have those columns.
     """
     changes: dict[str, object] = {"unclicked_kept": 1}
+    settings = settings.model_copy(update={"value": None, "counts": model.settings.counts})
     for label in "click", "conversion":
         if log.names.find(getattr(settings, label)):
             changes[f"{label}s"] = None
     if settings.weight and not log.names.find(settings.weight):
         changes["weight"] = None
     has_table = "conversions" in settings.given or changes.get("conversions", settings.conversions)
-    if settings.converted_at and not has_table:
+    if settings.converted_at and not (has_table or settings.events):
         # An event table may have called its time as the log calls the impression's.
         column, time = log.names.find(settings.converted_at), model.encoder.time
         if column is None or (time and column == log.names.find(time.name)):
@@ -99,7 +100,7 @@ def _labelled_batch(model: Model, batch: Batch, labeller: Labeller) -> LabelledR
         in_context,
         ids.unknown,
         None if settings.id else np.array([len(batch)]),
-        may_be_pending=_may_be_pending(model, settings, labels),
+        may_be_pending=_may_be_pending(model, labeller, labels),
     )
 
 
@@ -112,7 +113,9 @@ def labelled_events(model: Model, batch: Batch) -> LabelledRows:
     history, time = history_of(model), model.encoder.time
     assert time is not None
     header = Log([frame_part(pa.table(dict.fromkeys(batch.columns, pa.nulls(0))), "the events")])
-    settings = model.usual_settings.model_copy(update={"clicks": None, "conversions": None})
+    settings = as_columns(model.usual_settings).model_copy(
+        update={"clicks": None, "conversions": None}
+    )
     labeller = Labeller(header, settings_for_events(model, settings, header), model.goals)
     labeller.start(time, Scratch(None), read_time=True)
     rows = _labelled_batch(model, joined(batch, model.sides, model.encoder.roles), labeller)
@@ -123,9 +126,12 @@ def labelled_events(model: Model, batch: Batch) -> LabelledRows:
     return rows
 
 
-def labelled_log(model: Model, log: Log, settings: Settings, scratch: Scratch) -> LabelledRows:
-    """Parse a log of any size onto disk. `settings` come from `settings_for_events`."""
-    labeller = Labeller(log, settings, model.goals)
+def labelled_log(
+    model: Model, data: Any, settings: Settings, scratch: Scratch
+) -> tuple[LabelledRows, str]:
+    """Parse a log of any size onto disk. Also returns its name."""
+    log, settings = open_labelled(data, settings)
+    labeller = Labeller(log, settings := settings_for_events(model, settings, log), model.goals)
     assert model.encoder.time is not None
     log.require(model.encoder.time.name, "The history needs each impression's time. ")
     labeller.start(model.encoder.time, scratch, read_time=True)
@@ -144,19 +150,20 @@ def labelled_log(model: Model, log: Log, settings: Settings, scratch: Scratch) -
     labeller.report_missing_parents()
     *label_arrays, hashes, ids, expected, in_context = files.finish()
     labels = Labels(*label_arrays)
-    ends = None if settings.id else batch_ends_of(labels.time, log.part_rows)
-    may_be_pending = _may_be_pending(model, settings, labels)
+    ends = None if settings.id else batch_ends_of(labels, log.part_rows)
+    may_be_pending = _may_be_pending(model, labeller, labels)
     return LabelledRows(
         labels, hashes, ids, expected, in_context, _joined(new_ids), ends, may_be_pending
+    ), log.name
+
+
+def _may_be_pending(model: Model, labeller: Labeller, labels: Labels) -> list[int]:
+    """Rows that have a goal's events, and no times for them, are taken as final."""
+    delays = history_of(model).delays
+    lacking = (
+        goal for goal in (delays.shares if delays else ()) if not labels.positive[:, goal].any()
     )
-
-
-def _may_be_pending(model: Model, settings: Settings, labels: Labels) -> bool:
-    """Rows that have conversions, and no column for their times, are taken as final."""
-    delayed = delayed_goal(model.goals)
-    if settings.converted_at or history_of(model).delays is None or delayed is None:
-        return bool(settings.converted_at)
-    return not labels.positive[:, delayed].any()
+    return sorted({*labeller.timed_goals, *lacking})
 
 
 def _joined(new_ids: list[list[pa.Array]]) -> list[pa.Array]:

@@ -26,6 +26,6 @@ class Learned(BaseModel):
     ends: list[float] = []  # the latest impression time after each training run, or 0
     files: list[Fingerprint] = []  # only for a log without dates
     as_of: float | None = None  # the time until which conversions were seen
-    delay_shares: list[float] = []  # as `Delays.shares`
+    delay_shares: dict[int, list[float]] = {}  # as `Delays.shares`
     medians: dict[str, float] = {}  # each number's median in the last update, to follow counters
     sketch: RowSketch | None = None  # None if the model has no sketch

@@ -32,6 +32,7 @@ from esmm.stages.numpy_backend import NumpyBackend
 from esmm.stages.request import RequestFeatures
 from esmm.stages.statistics import TargetStatistics
 from esmm.stages.trees import Trees
+from esmm.stages.value import ValueModel
 
 if TYPE_CHECKING:
     from esmm.stages.torch_backend import TorchBackend
@@ -62,6 +63,7 @@ class Model:
         self.history: History | None = None  # a model that has one has a level too
         self.request: RequestFeatures | None = None
         self.trees: Trees | None = None
+        self.value: ValueModel | None = None
         self.rows = RowSet()  # the rows that it was trained on
         # Only updates use these: how many updates have passed since each id was last seen, and
         # the counts from which its target encodings are computed.
@@ -74,6 +76,10 @@ class Model:
         for name in ("_numpy_backend", "backend"):  # they are made again when they are next used
             vars(self).pop(name, None)
 
+    def set_value_model(self, value: ValueModel) -> None:
+        self.value = value
+        self.set_weights(self.weights, self.target_statistics)
+
     @property
     def architecture(self) -> Architecture:
         history = self.history.features if self.history else None
@@ -85,6 +91,7 @@ class Model:
             history,
             self.request,
             self.trees,
+            self.value,
         )
 
     @property
@@ -180,7 +187,7 @@ class Model:
     def score(self, encoded: Encoded) -> Floats:
         """Run the forward pass. Returns the probabilities, [outputs, rows]."""
         kernels, backend = self._numpy_backend, self.backend
-        scores = np.empty((len(kernels.architecture.outputs), encoded.rows), np.float32)
+        scores = np.empty((len(kernels.architecture.output_names), encoded.rows), np.float32)
 
         def score_chunk(chunk: slice) -> None:
             blocks = self.look_up(encoded, np.arange(chunk.start, chunk.stop))

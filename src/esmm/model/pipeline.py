@@ -21,7 +21,6 @@ from esmm.features.drift.watch import LOG_ROWS, DriftWatch
 from esmm.features.encoded import Encoded, Rows
 from esmm.features.given_lists import GivenLists
 from esmm.features.joined_batches import EncodedBatch, encode_joined
-from esmm.goals import outputs
 from esmm.impressions.joined import joined
 from esmm.model.history_look_up import HistoryLookUp, RowCounts
 from esmm.model.model import Model
@@ -54,7 +53,7 @@ class Pipeline:
 
     @cached_property
     def output_names(self) -> tuple[str, ...]:
-        return tuple(output.name for output in outputs(self.model.goals))
+        return self.model.architecture.output_names
 
     @cached_property
     def drift(self) -> DriftWatch:

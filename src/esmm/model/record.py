@@ -21,6 +21,7 @@ class Priors(BaseModel):
     units: list[float]  # for each goal, the weight that counts as one row
     rates: list[float]  # each goal's base rate
     transfer: list[list[float]]  # [goals, terms]: the prior mean over the parent goal's coefficient
+    multiples: list[list[list[float]]] = []  # what further goals borrow, as `fit_multiples` has it
 
 
 class Record(BaseModel):

@@ -8,7 +8,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from esmm.data.log import Log
 from esmm.display.charts import Axis, line_chart
 from esmm.evaluation.evaluate import EvaluationRun
-from esmm.goals import outputs
+from esmm.goals import outputs, title_of
 from esmm.impressions.funnel import Funnel
 from esmm.impressions.labels import Labeller
 from esmm.metrics.curves import Curves
@@ -30,7 +30,7 @@ def write_report(path: Path, model: Model, run: EvaluationRun, scratch: Scratch)
         defined = (
             output for output in outputs(outcomes.goals) if not metrics.tasks[output.rate].undefined
         )
-        return {output.rate.upper(): Curves(outcomes.of(output)) for output in defined}
+        return {title_of(output.rate): Curves(outcomes.of(output)) for output in defined}
 
     curves = curves_of(outcomes)
     ranked = curves_of(outcomes.as_ranked()) if outcomes.first_slot is not None else curves
@@ -76,7 +76,7 @@ def _funnel_bars(funnel: Funnel) -> list[tuple[str, float, str]]:
         (
             goal.plural,
             funnel.positive_weights[index] / (funnel.row_weight or 1),
-            f"{funnel.positives[index]:,} ({funnel.rate(index):.2%})",
+            f"{funnel.totals[index + 1]:,} ({funnel.rate(index):.2%})",
         )
         for index, goal in enumerate(funnel.goals)
     ]

@@ -4,13 +4,10 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 
 import numpy as np
-from numpy.typing import NDArray
 
-from esmm.dataset.dataset import Dataset
+from esmm.dataset.dataset import Dataset, Trials
 from esmm.features.encoded import Encoded, Ragged, Rows, sample_of
 from esmm.features.encoder import Field, Scale
-from esmm.goals import depends_on_delay
-from esmm.metrics.measures import log_loss
 from esmm.model.model import Model
 from esmm.runtime import progress
 from esmm.runtime.files import Scratch
@@ -20,36 +17,30 @@ SAMPLE_ROWS, SAMPLE_IDS = 20_000, 4_000_000
 
 def importance(model: Model, dataset: Dataset, scratch: Scratch) -> dict[str, dict[str, float]]:
     """For each goal, return each column's rise in log loss, as a share of the log loss."""
-    labels, funnel, features = dataset.labels, dataset.funnel, dataset.features
+    funnel, features = dataset.funnel, dataset.features
     if model.request:
         features, _ = model.request.added_to(features, model.expectation, scratch)
     most = min(SAMPLE_ROWS, SAMPLE_IDS / max(features.ids_per_row, 1))
 
     def settled_trials(goal: int, rows: Rows) -> Rows:
         rows = dataset.eligible(goal, rows)
-        return rows[dataset.maturity[rows] == 1] if depends_on_delay(dataset.goals, goal) else rows
+        return rows.compress(dataset.maturity[rows, goal] == 1)
 
     rises = {}
     for index, goal in enumerate(dataset.goals):
         share = most / max(funnel.eligible(index), 1)
         rows = sample_of(len(dataset), partial(settled_trials, index), share)
-        if (weight := labels.weight[rows]).any():
-            label = labels.positive[rows, index]
-            rises[goal.plural] = dict(_rises(model, features, rows, index, label, weight))
+        if (trials := dataset.trials(index, rows)).weight.any():
+            rises[goal.plural] = dict(_rises(model, features, rows, index, trials))
     return rises
 
 
 def _rises(
-    model: Model,
-    features: Encoded,
-    rows: Rows,
-    goal: int,
-    label: NDArray[np.bool_],
-    weight: NDArray[np.float32],
+    model: Model, features: Encoded, rows: Rows, goal: int, trials: Trials
 ) -> Iterator[tuple[str, float]]:
     def loss(column: str | None) -> float:
         mixed = _mixed(model, features, rows, others, column)
-        return float(log_loss(label, model.score(mixed)[goal]) @ weight)
+        return -trials.likelihood(model.score(mixed)[goal].astype(float))
 
     others = np.random.default_rng(0).permutation(rows)
     baseline, encoder = loss(None), model.encoder

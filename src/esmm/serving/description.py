@@ -7,6 +7,7 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader
 
+from esmm.goals import VALUE_OUTPUTS
 from esmm.history.observing import Observed
 from esmm.kinds import kind_of
 from esmm.kinds.base import JsonValue
@@ -49,7 +50,9 @@ def openapi(served: Served, *, needs_token: bool) -> dict[str, Any]:
             columns[name] = value._replace(description=description)
     rates = {"type": "array", "items": {"type": "number", "minimum": 0, "maximum": 1}}
     warnings = {"type": "array", "items": {"type": "string"}}
-    scores = _object(dict.fromkeys(output_names, rates) | {"warnings": warnings}, *output_names)
+    amounts = {"type": "array", "items": {"type": "number", "minimum": 0}}
+    schemas = {name: amounts if name in VALUE_OUTPUTS else rates for name in output_names}
+    scores = _object(schemas | {"warnings": warnings}, *output_names)
     security = [{"bearer": list[str]()}] * needs_token
     posts = {
         "/predict": {
@@ -107,8 +110,10 @@ def _event_columns(
     required = {events.time: JsonValue(time_types, "The impression's time, as in the log.", clock)}
     if events.id:
         required[events.id] = JsonValue(["string", "integer"], "The impression's own id.", "a")
+    if events.counts:
+        required[events.counts] = JsonValue(["number"], "The row's number of impressions.", 1)
     for goal, name in events.labels.items():
-        meaning = f"The {goal.name} label, 0 or 1."
+        meaning = f"The {goal.name} label, {'a count' if events.counts else '0 or 1'}."
         if goal.parent is not None:
             meaning += f" It may be null without a {events.model.goals[goal.parent].name}."
         required[name] = JsonValue(["number", "boolean", "string"], meaning, 0)

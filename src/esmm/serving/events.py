@@ -6,8 +6,10 @@ import pydantic_core
 
 from esmm.data.parsing.columns import Batch, Names
 from esmm.data.records.nested import may_be_field
-from esmm.goals import FUNNEL
+from esmm.errors import DataError
+from esmm.goals import CONVERSION, FUNNEL
 from esmm.history.observing import LabelledRows, Observed, observe
+from esmm.impressions.long_log import as_columns
 from esmm.model.labelled_rows import history_of, labelled_events
 from esmm.model.model import Model
 from esmm.serving.requests import MOST_BYTES, Row, TooLargeError, batch_of, column_of, flattened
@@ -18,9 +20,10 @@ class EventReader:
 
     def __init__(self, model: Model) -> None:
         self.model = model
-        settings, time = self.model.settings, self.model.encoder.time
+        settings, time = as_columns(model.settings), model.encoder.time
         assert time is not None
         self.time, self.id, self.weight = time.name, settings.id, settings.weight
+        self.counts = settings.counts
         self.labels = {
             goal: getattr(settings, goal.name) if goal in FUNNEL else goal.name
             for goal in self.model.goals
@@ -56,13 +59,22 @@ class EventReader:
 
     def read(self, rows: list[Row]) -> LabelledRows:
         """Parse and check at least one of `whole_rows`, and change nothing."""
-        names, columns = Names(set().union(*rows)), batch_of(rows, {}, self.model)[0].columns
-        is_required = dict.fromkeys(filter(None, [self.time, self.id]), True)
+        names = Names(set().union(*rows))
+        if (events := self.model.settings.events) and not all(
+            map(names.find, self.labels.values())
+        ):
+            raise DataError(
+                "The server can't match an event to an earlier impression. Send the impression's "
+                f"own row again, with the labels {', '.join(self.labels.values())} as 0 or 1, in "
+                f"place of a row for each {events.table!r}."
+            )
+        columns = batch_of(rows, {}, self.model)[0].columns
+        is_required = dict.fromkeys(filter(None, [self.time, self.id, self.counts]), True)
         has_times = bool(self.converted_at and names.find(self.converted_at))
         for goal, name in self.labels.items():
             if names.find(name):
                 is_required[name] = goal.parent is None  # others may be left out as well as null
-            elif not (goal.delayed and has_times):
+            elif not (goal == CONVERSION and has_times):
                 is_required[name] = True
         for name in filter(None, [self.weight, self.converted_at]):
             if names.find(name):

@@ -18,6 +18,8 @@ from pydantic import (
 )
 
 from esmm.errors import SettingsError, excerpt, suggest_names
+from esmm.goals import Goal, goals_of
+from esmm.settings.combinations import NOT_WITH_COUNTS, check_combination
 from esmm.settings.values import Flag, Keyed, Names, Share, as_text, comma_separated, dims, many
 
 EVERY_COLUMN = ""  # the key in `dim` for columns that it doesn't name
@@ -43,13 +45,14 @@ _HISTORY_SETTINGS = ("history", "lag", "conversion_lag")
 PREDICT_SETTINGS = (*_HISTORY_SETTINGS, "clicks", "conversions", *_READING_SETTINGS, "workers")
 _LABEL_SETTINGS = (
     "click", "conversion", "clicks", "conversions", "converted_at", "window", "as_of",
+    "value", "counts", "events", "impression",
 )  # fmt: skip
 EVALUATE_SETTINGS = (
     *_LABEL_SETTINGS, "weight", "unclicked_kept", "group", *_HISTORY_SETTINGS, *_READING_SETTINGS,
 )  # fmt: skip
 OBSERVE_SETTINGS = (
     "click", "conversion", "clicks", "conversions", "converted_at", "weight", "unclicked_kept",
-    *_READING_SETTINGS,
+    "events", "impression", *_READING_SETTINGS,
 )  # fmt: skip
 
 # These apply to one run, so later calls on the model don't inherit them.
@@ -61,7 +64,7 @@ _FIXED = (
     "feature", "categorical", "numeric", "list", "text", "vector",
     "time", "group", "request", "position", "window",
     "method", "preset", "dim", "hidden", "members", "pooling", "statistics", "crosses",
-    "id", "history_key", "trees",
+    "id", "history_key", "trees", "goal",
 )  # fmt: skip
 
 MethodName = Literal[
@@ -97,6 +100,30 @@ class Settings(BaseModel):
     )
     conversions: Annotated[Keyed | None, Flag("Labels", "TABLE:KEY[,KEY]")] = Field(
         None, description="Take the conversions from this event table, matched on the key columns."
+    )
+    goal: Annotated[Names, Flag("Labels", "COL[:PARENT]", repeats=True)] = Field(
+        (),
+        description="Also predict this 0/1 outcome, as pcvr_COL and pctcvr_COL. Its parent is the "
+        "click, unless it is given as impression, conversion or another goal.",
+    )
+    value: Annotated[str | None, Flag("Labels", "COL")] = Field(
+        None,
+        description="The amount of a conversion, in the log or the --conversions table. It adds "
+        "the scores conversion_value and expected_value.",
+    )
+    counts: Annotated[str | None, Flag("Labels", "COL")] = Field(
+        None,
+        description="Each row stands for this column's number of impressions, and its labels are "
+        "counts too.",
+    )
+    events: Annotated[Keyed | None, Flag("Labels", "COL:KEY[,KEY]")] = Field(
+        None,
+        description="The data is one long log of events. COL says what each is, and the key "
+        "columns match it to its impression. --impression, --click, --conversion and --goal then "
+        "name values of COL, several with commas.",
+    )
+    impression: Annotated[str, Flag("Labels", "VALUE")] = Field(
+        "impression", description="With --events, the value that marks an impression."
     )
     action: Annotated[str | None, Flag("Labels", "COL")] = Field(
         None,
@@ -372,7 +399,9 @@ class Settings(BaseModel):
             first_error = error.errors()[0]
             name = str(first_error["loc"][0])
             if first_error["type"] == "extra_forbidden":
-                message = f"Unknown setting {name!r}. {suggest_names(name, cls.model_fields)}"
+                message = (
+                    f"Unknown setting {name!r}. {suggest_names(name, cls.model_fields, limit=100)}"
+                )
             else:
                 reason = first_error["msg"].removeprefix("Value error, ")
                 message = f"The setting {name!r} can't be {excerpt(given[name])}: {reason}."
@@ -384,18 +413,26 @@ class Settings(BaseModel):
         settings = cls.parsed(given)
         if settings.init is not None:  # `for_update` checks them with the old model's settings
             return settings
-        if settings.method == "esm2" and not settings.action:
-            raise SettingsError(
-                "The method esm2 needs --action, the column of a step between click and "
-                "conversion, such as add-to-cart."
-            )
         if settings.strength and settings.method not in STRENGTHS:
             raise SettingsError(f"--strength is for the methods {', '.join(STRENGTHS)}.")
         if settings.method in ("mmoe", "ple") and not settings.hidden:
             raise SettingsError(
                 f"The method {settings.method} needs a hidden layer, for its experts."
             )
+        defaults = {name: field.default for name, field in cls.model_fields.items()}
+        used = {
+            name
+            for name, value in settings
+            if value is not None and (defaults[name] is None or value != defaults[name])
+        }
+        check_combination(settings.method, used)
+        _ = settings.goals  # this checks their names and parents
         return settings
+
+    @property
+    def goals(self) -> tuple[Goal, ...]:
+        """The goals of a model that is trained with these settings."""
+        return goals_of(self.goal, self.click, self.conversion)
 
     @property
     def default_dim(self) -> int:
@@ -413,7 +450,11 @@ class Settings(BaseModel):
 
     def for_other_rows(self, given: Mapping[str, Any]) -> Self:
         """Return a trained model's settings for a later call, which overrides those in `given`."""
-        settings = self._overridden(given).model_copy(update={"action": None})
+        # The model's goals stay as they are, whatever the labels are called in these rows.
+        of_training = {"action": None, "goal": (), "method": "esmm", "objective": None}
+        settings = self._overridden(dict(given) | of_training | {"strength": None})
+        kept = {name: getattr(self, name) for name in ("goal", "method", "objective", "strength")}
+        settings = settings.model_copy(update=kept)
         settings._given = frozenset(given)
         return settings
 
@@ -430,7 +471,8 @@ class Settings(BaseModel):
         """
         updated = self._overridden({"quiet": False, **given, "init": None})
         unchanged = {name: getattr(updated, name) == getattr(self, name) for name in _FIXED}
-        unchanged["converted_at"] = bool(updated.converted_at) == bool(self.converted_at)
+        for name in "converted_at", "value", "counts":  # their columns may be renamed
+            unchanged[name] = bool(getattr(updated, name)) == bool(getattr(self, name))
         for name in (name for name, same in unchanged.items() if not same):
             raise SettingsError(
                 f"An update can't change --{name.replace('_', '-')}, which the model has as "
@@ -443,7 +485,11 @@ class Settings(BaseModel):
     def _overridden(self, given: Mapping[str, Any]) -> Self:
         # A label column named now takes the place of the event table used in training.
         replaced = {f"{label}s": None for label in ("click", "conversion") if label in given}
-        inherited = {name: value for name, value in self if name not in _PER_RUN}
+        dropped = {
+            *_PER_RUN,
+            *(NOT_WITH_COUNTS.keys() - {"request"} if given.get("counts") else ()),
+        }
+        inherited = {name: value for name, value in self if name not in dropped}
         return self.of(inherited | replaced | dict(given))
 
 

@@ -45,13 +45,15 @@ def unused_settings(given: Collection[str], settings: Settings) -> dict[str, str
     }
 
 
-def _without_effect(settings: Settings) -> Iterator[tuple[str, str]]:
+def _labels_without_effect(settings: Settings) -> Iterator[tuple[str, str]]:
     for label in ("click", "conversion"):
         if getattr(settings, f"{label}s"):
             yield (
                 label,
                 f"--{label} names a column and --{label}s a table of events. Give one of them.",
             )
+    if not settings.events:
+        yield "impression", "--impression names a value of the column that --events names. Give it."
     if settings.method != "esm2":
         yield (
             "action",
@@ -60,6 +62,10 @@ def _without_effect(settings: Settings) -> Iterator[tuple[str, str]]:
                 f"--method esm2, or leave the column out with --ignore {settings.action}."
             ),
         )
+
+
+def _without_effect(settings: Settings) -> Iterator[tuple[str, str]]:
+    yield from _labels_without_effect(settings)
     if not settings.statistics:
         cause = "--preset paper" if settings.preset else "--statistics false"
         yield "crosses", f"--crosses is part of the statistics, which {cause} turns off."

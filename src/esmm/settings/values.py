@@ -34,7 +34,7 @@ def _keyed_table(value: Any) -> Any:
     if isinstance(value, str):
         value = value.rpartition(":")[::2]
         if not all(value):
-            raise ValueError("write it as TABLE:KEY or TABLE:KEY,KEY")
+            raise ValueError("write it with its key after a colon, as in NAME:KEY or NAME:KEY,KEY")
     if not isinstance(value, tuple | list) or len(value) != 2:
         raise ValueError("give 'TABLE:KEY', or a pair of a table and its key")
     return KeyedTable(value[0], comma_separated(value[1]))

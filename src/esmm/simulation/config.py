@@ -24,6 +24,10 @@ class SimulatorConfig:
     """How many days the log covers."""
     carts: bool = False
     """Add `cart`, a stage between click and conversion."""
+    goals: bool = False
+    """Add `save` after a click, `review` after a conversion, and `hide`, which needs neither."""
+    values: bool = False
+    """Add `revenue`, the amount of a conversion. Some are zero, refunded or huge."""
     histories: bool = False
     """Add `history`, a list of items that the user has liked."""
     titles: bool = False

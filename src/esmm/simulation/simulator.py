@@ -15,7 +15,7 @@ import pyarrow as pa
 from esmm.data.parsing.times import DAY
 from esmm.data.readers.part import BATCH_ROWS
 from esmm.errors import SettingsError
-from esmm.simulation import content
+from esmm.simulation import content, outcomes
 from esmm.simulation.config import SimulatorConfig
 from esmm.simulation.dynamics import Exposures, Floats, Indices, Lifetimes, draw_sessions
 
@@ -29,7 +29,8 @@ CONTENT_STRENGTH = 2  # the standard deviation of the appeal that titles and vec
 def simulate(rows: int, seed: int = 0, **config: Any) -> tuple[pa.Table, pa.Table]:
     """Return a simulated log, and each row's true `pctr`, `pcvr` and `pctcvr`.
 
-    The keyword arguments are the fields of `SimulatorConfig`.
+    The keyword arguments are the fields of `SimulatorConfig`. With `goals` or `values`, the true
+    rates have a column for each further score.
     """
     logs, truths = zip(*simulated_batches(SimulatorConfig(**config), rows, seed), strict=True)
     return pa.Table.from_batches(logs), pa.Table.from_batches(truths)
@@ -141,6 +142,12 @@ class _World:
         if self.config.delay:
             columns["converted_at"] = pa.array(converted_at, pa.timestamp("s"), mask=~conversion)
         truth = {"pctr": pctr, "pcvr": pcvr, "pctcvr": pctr * pcvr}
+        goal_rng, value_rng = rng.spawn(2)
+        if self.config.goals:
+            outcomes.further_goals(goal_rng, columns, truth, click_logit, conversion_logit)
+        if self.config.values:
+            usual = 30 * np.exp(self.log_price[item] + 0.3 * self.curiosity[user])
+            outcomes.revenue(value_rng, columns, truth, usual)
         return pa.record_batch(columns), pa.record_batch(truth)
 
     def _impressions(

@@ -10,13 +10,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from esmm.features.encoder import Encoder
-from esmm.goals import Goal, Output, outputs
+from esmm.goals import Goal, Output, output_names, outputs
 from esmm.history.features import HistoryFeatures
 from esmm.settings import Settings
 from esmm.stages.content import ContentTerm
 from esmm.stages.request import RequestFeatures
 from esmm.stages.statistics import TargetStatistics
 from esmm.stages.trees import Trees
+from esmm.stages.value import ValueModel
 
 
 class TableShape(NamedTuple):
@@ -38,10 +39,15 @@ class Architecture:
     history: HistoryFeatures | None = None
     request: RequestFeatures | None = None
     trees: Trees | None = None
+    value: ValueModel | None = None
 
     @cached_property
     def outputs(self) -> list[Output]:
         return outputs(self.goals)
+
+    @cached_property
+    def output_names(self) -> tuple[str, ...]:
+        return output_names(self.goals, has_value=self.value is not None)
 
     @property
     def members(self) -> int:

@@ -59,6 +59,8 @@ class Blocks:
 
     # If training sets this to N, the CVR tower runs on only the first N rows, to save time.
     leading_rows: int | None = None
+    # If training sets this, only that goal's logits are needed.
+    only_goal: int | None = None
 
     @property
     def embeddings(self) -> list[Array]:
@@ -253,12 +255,22 @@ def probabilities(backend: Backend, blocks: Blocks) -> None:
     blocks.probabilities = xp.asarray(xp.stack(products), dtype=xp.float32)
 
 
+def value(backend: Backend, blocks: Blocks) -> None:
+    """Add two outputs: a conversion's mean amount, and that times pCTCVR."""
+    if (model := backend.architecture.value) is not None:
+        xp, rates = backend.xp, blocks.probabilities
+        amounts = model.amounts(xp, blocks.vocabulary_codes, blocks.normal_scores)
+        amounts = xp.asarray(amounts, dtype=xp.float32)
+        pctcvr = rates[len(backend.architecture.goals)]
+        blocks.probabilities = xp.concatenate([rates, xp.stack([amounts, amounts * pctcvr])])
+
+
 # These stages need no gradients, so on a CPU they run in NumPy even during training.
 LOOK_UP: tuple[Stage, ...] = (additive_model, numeric_inputs, history_terms)
 # These follow LOOK_UP. Training computes the loss from their logits.
 LOGITS: tuple[Stage, ...] = (position, embeddings, network)
 # Scoring runs LOOK_UP and then these.
-SCORE: tuple[Stage, ...] = (*LOGITS, trees, probabilities)
+SCORE: tuple[Stage, ...] = (*LOGITS, trees, probabilities, value)
 
 
 def run(stages: Iterable[Stage], backend: Backend, blocks: Blocks) -> Blocks:

@@ -127,7 +127,8 @@ class NumpyBackend:
         architecture = self.architecture
 
         def of_all_goals(name: str, *shape: int) -> Floats:
-            names = (f"network.{goal.rate}_tower.{name}" for goal in architecture.goals)
+            further = (f"goal_towers.{index}" for index in range(2, len(architecture.goals)))
+            names = (f"{t}.{name}" for t in ("network.ctr_tower", "network.cvr_tower", *further))
             return np.concatenate([self._weight(n, architecture.members, *shape) for n in names])
 
         width = sum(field.dim for field in architecture.encoder.fields) + architecture.numeric_width

@@ -14,7 +14,9 @@ from torch import Tensor, nn
 from esmm.features.encoded import Ragged
 from esmm.nn.defaults import pytorch_defaults
 from esmm.nn.embeddings import Bags, Embeddings
+from esmm.nn.goals import GoalTowers
 from esmm.nn.methods import METHODS
+from esmm.nn.network import ESMMNetwork
 from esmm.stages.architecture import Architecture
 from esmm.stages.forward import SCORE, Blocks, run
 from esmm.stages.statistics import TABLES, TargetStatistics
@@ -60,6 +62,8 @@ class TorchBackend(nn.Module):
             self.network = network(
                 embeddings, architecture.numeric_width, settings.hidden, settings.dropout
             )
+            widths = [embeddings.width + architecture.numeric_width, *settings.hidden]
+            self.goal_towers = GoalTowers(goals, widths, architecture.members, settings.dropout)
         self.id_tables = embeddings.tables[: architecture.id_tables]
         self.list_tables = embeddings.tables[architecture.id_tables :]
         if weights:
@@ -98,7 +102,11 @@ class TorchBackend(nn.Module):
 
     def towers(self, blocks: Blocks, offsets: Tensor) -> tuple[Sequence[Tensor], Tensor | None]:
         parts = self.network.parts(blocks.embeddings, blocks.numeric_inputs)
-        return self.network.heads(parts, offsets, blocks.leading_rows)
+        if blocks.only_goal is not None and type(self.network) is ESMMNetwork:
+            towers = [self.network.ctr_tower, self.network.cvr_tower, *self.goal_towers.towers]
+            return list(towers[blocks.only_goal].forward(parts) + offsets), None
+        logits, extra_head = self.network.heads(parts, offsets, blocks.leading_rows)
+        return [*logits, *self.goal_towers.forward(parts, offsets, blocks.leading_rows)], extra_head
 
     def trees(self, inputs: Tensor) -> Tensor:
         assert self.forest is not None
@@ -107,7 +115,15 @@ class TorchBackend(nn.Module):
 
 def as_tensors(blocks: Blocks, to_tensor: ToTensor = torch.from_numpy) -> Blocks:
     """Convert the blocks that the stages after the look-up read."""
-    names = "codes", "vocabulary_codes", "slots", "offsets", "numeric_inputs", "levels"
+    names = (
+        "codes",
+        "vocabulary_codes",
+        "slots",
+        "offsets",
+        "numeric_inputs",
+        "levels",
+        "normal_scores",
+    )
     arrays = {name: array for name in names if (array := getattr(blocks, name)) is not None}
     tensors: dict[str, Any] = {name: to_tensor(array) for name, array in arrays.items()}
     return replace(blocks, **tensors, lists=[as_bags(lists, to_tensor) for lists in blocks.lists])

@@ -3,10 +3,10 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from esmm.dataset.dataset import Dataset
+from esmm.dataset.dataset import Dataset, Trials
 from esmm.training.held_out import HeldOut, sigmoid
-from esmm.training.mean_rates import mean_rates
-from esmm.training.statistics.tasks import Task, Trials, slope_and_information
+from esmm.training.mean_rates import SAMPLE_ROWS, mean_rates
+from esmm.training.statistics.tasks import Task, slope_and_information
 from esmm.training.trainable import Trainable
 
 # The prior standard deviations of the network's weight, the offset's weight and the bias. They keep
@@ -34,17 +34,22 @@ def fit_calibration(
         places = held_out.rows.searchsorted(rows)
         parts, levels = held_out.parts[goal, places], held_out.levels[goal, places]
         calibration[goal] = _logistic_regression(
-            parts, levels, task.trials(rows), start[goal], prior_std
+            parts, levels, task.discounted(rows), start[goal], prior_std, dataset.labels.has_counts
         )
 
     # One held-out fold is enough for the weights, but the whole log settles the bias far better.
-    if held_out.split.dataset is dataset and len(held_out.split) < len(dataset):
+    is_partial = held_out.split.dataset is dataset and len(held_out.split) < len(dataset)
+    if is_partial or dataset.labels.has_counts:  # the regression has discounted the large counts
         for goal, mean in mean_rates(trainable, dataset, calibration).items():
             task, prior = mean.task, mean.predicted
             information = task.total_trials / (1 / prior + task.negative_weight / (1 - prior))
+            observed = task.base_rate
+            if dataset.labels.has_counts:  # a few rows may hold most impressions, sampled or not
+                positive, weight, maturity = task.trials(task.sample(SAMPLE_ROWS))
+                observed = float(weight @ positive / (weight @ maturity))
             prior_precision = prior_std[2] ** -2
             shrinkage = information / (information + prior_precision)
-            calibration[goal, 2] += mean.shift_to(prior + shrinkage * (task.base_rate - prior))
+            calibration[goal, 2] += mean.shift_to(prior + shrinkage * (observed - prior))
     return calibration
 
 
@@ -54,12 +59,14 @@ def _logistic_regression(
     trials: Trials,
     prior_mean: Floats,
     prior_std: Floats,
+    has_counts: bool,
 ) -> Floats:
     """Find the posterior mode by Fisher scoring."""
     positive, weight, maturity = trials
     if not (weights_of_positives := weight[positive > 0]).any():
         return prior_mean
-    weight = weight * weights_of_positives.sum() / (weights_of_positives**2).sum()
+    if not has_counts:
+        weight = weight * weights_of_positives.sum() / (weights_of_positives**2).sum()
     logits = parts @ prior_mean + levels
     rate = maturity * sigmoid(logits)
     fisher_weight = weight * rate * sigmoid(-logits) + 1e-30

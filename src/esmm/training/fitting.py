@@ -28,7 +28,7 @@ from esmm.training.trees import add_trees
 from esmm.training.unseen import unseen_coefficients
 
 MEMBERS = 5
-LARGE_ROWS, LARGE_CELLS = 150_000, 5_000_000  # beyond either, an ensemble gains little
+LARGE_ROWS, LARGE_CELLS = 150_000, 5_000_000  # beyond either, an ensemble gains too little
 MOST_VALIDATED = 1_000_000  # rows
 
 
@@ -48,7 +48,7 @@ def fit(
     """Train the model that `start` makes for each strength of the method, and keep the best."""
     cells = dataset.features.codes.size + dataset.features.numbers.size
     members = settings.members or (
-        1 if len(dataset) > LARGE_ROWS or cells > LARGE_CELLS else MEMBERS
+        1 if len(dataset) * len(dataset.goals) > 2 * LARGE_ROWS or cells > LARGE_CELLS else MEMBERS
     )
     strengths: Sequence[float | None] = (
         [settings.strength] if settings.strength else STRENGTHS.get(settings.method, [None])

@@ -41,18 +41,23 @@ class HeldOut(NamedTuple):
         unseen: Sequence[int] = (),
         *,
         history: HistoryAs = "given",
+        goal: int | None = None,
     ) -> "HeldOut":
-        """Score `rows`, with the ids of the fields `unseen` taken as unknown."""
+        """Score `rows`, with the ids of the fields `unseen` taken as unknown.
+
+        With `goal`, the other goals' logits may be wrong.
+        """
         dataset, process_group = split.dataset, current_process_group()
         parts = np.zeros((len(dataset.goals), len(rows), 3), np.float32)
         trees = np.zeros(parts.shape[:2], np.float32)
         fields = dataset.features.codes.shape[1]
         for chunk in list(chunks(len(rows), VALIDATED_ROWS))[process_group.share]:
-            folds = dataset.folds[rows[chunk]]
+            folds = dataset.validation_folds[rows[chunk]]
             hidden = np.add.outer(np.arange(len(folds)) * fields, np.array(unseen, int)).ravel()
             blocks = trainable.look_up(
                 dataset.features, rows[chunk], dataset.folds, hidden, history
             )
+            blocks.only_goal = goal
             logits = torch.stack(tuple(trainable.logits(blocks))).cpu().numpy()
             shares = split.uses[:, folds] / split.uses[:, folds].sum(0)
             parts[:, chunk, 1] = offsets = blocks.offsets.cpu().numpy()
@@ -87,10 +92,9 @@ class HeldOut(NamedTuple):
             )
             logits[0] += calibration[0, 1] * to_first_slot
             first_slot = list(sigmoid(logits).astype(np.float32))
-        labels = dataset.labels.positive[rows], dataset.labels.weight[rows]
-        maturity = dataset.maturity[rows]
+        labels, maturity = dataset.labels.take(rows), dataset.maturity[rows]
         return evaluation(
-            Outcomes(dataset.goals, *labels, list(rates), maturity, first_slot=first_slot)
+            Outcomes.of_labels(dataset.goals, labels, list(rates), maturity, first_slot)
         )
 
 

@@ -10,6 +10,7 @@ from esmm.metrics.measures import Measure, Scored
 MISSING = 0  # the other values count up from 1
 LEAST_ROWS = 10
 LEAKING_AUC = 0.97  # an honest column has been seen to reach 0.92
+RESTATING_CORRELATION = 0.99
 BINS, FEW_VALUES = 32, 40
 LEAST_IN_RANGE = (
     10  # distinct values in a range; fewer may be a few users' ids, written as numbers.
@@ -86,6 +87,36 @@ def leak_reason(sample: Sample, *, is_ordered: bool) -> str | None:
         or _separation(sample, counts, is_ordered=is_ordered)
         or _implication(sample, counts, is_ordered=is_ordered)
     )
+
+
+def restated_count(
+    values: NDArray[np.int64], shares: Floats, trials: Floats, positives_are: str
+) -> str | None:
+    """The rules for a number in rows of counts, where a larger row has a positive more often.
+
+    No honest column follows the rows' observed rates or counts with all their sampling noise.
+    """
+    is_set, has_any = values > values[values != MISSING].min(initial=2**62), shares > 0
+    if min(has_any.sum(), (~has_any).sum()) >= FEW_VALUES:
+        is_set = is_set if (values[~has_any] != MISSING).any() else values != MISSING
+        if min(is_set[has_any].mean(), 1 - is_set[~has_any].mean()) >= 1 - RARE_FOR_A_FLAG:
+            return f"is zero or empty in just the rows without {positives_are}"
+    rows = (values != MISSING) & has_any
+    for what, observed in ("rates", shares), ("numbers", (shares * trials).round(3)):
+        ours, theirs = (
+            np.unique(each[rows], return_inverse=True)[1] for each in (values, observed)
+        )
+        if min(ours.max(initial=0), theirs.max(initial=0)) >= FEW_VALUES:
+            correlation = abs(np.corrcoef(_mid_ranks(ours), _mid_ranks(theirs)).item(0, 1))
+            if correlation >= RESTATING_CORRELATION:
+                of_labels = f"the {what} of {positives_are}"
+                return f"has a rank correlation of {correlation:.3f} with {of_labels}"
+    return None
+
+
+def _mid_ranks(codes: NDArray[np.intp]) -> Floats:
+    counts = np.bincount(codes)
+    return np.asarray((counts.cumsum() - counts / 2)[codes])
 
 
 def _being_set(sample: Sample, counts: _Counts) -> str | None:

@@ -12,11 +12,10 @@ from esmm.data.parsing.columns import Names
 from esmm.dataset.dataset import Dataset
 from esmm.features.encoded import Encoded, Rows, chunks, sampling_rng
 from esmm.features.encoder import Encoder
-from esmm.goals import delayed_goal
 from esmm.kinds import Role, kind_of
 from esmm.kinds.base import Vectors
 from esmm.runtime.threads import for_each
-from esmm.training.leak_rules import MISSING, Sample, leak_reason
+from esmm.training.leak_rules import MISSING, Sample, leak_reason, restated_count
 
 SAMPLE_ROWS = 50_000  # for each depth that a row can reach in the funnel
 STEPS_PER_DEVIATION, LARGEST_SCORE = 1024, 6  # normal scores are rounded to whole steps
@@ -43,12 +42,12 @@ def find_leaks(encoder: Encoder, dataset: Dataset, trusted: Names) -> list[Leak]
     ]
 
     def is_event_time(role: Role, is_set: NDArray[np.bool_]) -> bool:
-        """Whether a column is a time that is set only where the delayed goal happened."""
-        if (index := delayed_goal(goals)) is None or not kind_of(role).is_age:
+        """Whether a column is a time that is set only where the conversion happened."""
+        if not kind_of(role).is_age:
             return False
-        negatives = is_set[eligible[index] & ~positive[index]]
+        negatives = is_set[eligible[1] & ~positive[1]]
         is_rare_elsewhere = negatives.sum() < (1 - MOSTLY) * len(negatives)
-        return bool(role.side is None and is_set[positive[index]].all() and is_rare_elsewhere)
+        return bool(role.side is None and is_set[positive[1]].all() and is_rare_elsewhere)
 
     def leak_of(column: _Column) -> Leak | None:
         values = column.values().astype(np.int64)
@@ -56,8 +55,14 @@ def find_leaks(encoder: Encoder, dataset: Dataset, trusted: Names) -> list[Leak]
             trials = slice(None) if goal.parent is None else eligible[index]
             rows_are = "rows" if goal.parent is None else goals[goal.parent].plural
             labels = positive[index][trials]
-            sample = Sample(values[trials], labels, weight[trials], goal.plural, rows_are)
-            if reason := leak_reason(sample, is_ordered=column.is_ordered):
+            if dataset.labels.has_counts:
+                shares, counts, _ = dataset.trials(index, rows[trials])
+                reason = restated_count(values[trials], shares, counts, goal.plural)
+                reason = reason if column.is_ordered else None
+            else:
+                sample = Sample(values[trials], labels, weight[trials], goal.plural, rows_are)
+                reason = leak_reason(sample, is_ordered=column.is_ordered)
+            if reason:
                 return Leak(column.role.name, reason, is_event_time(column.role, values != MISSING))
         return None
 
@@ -88,6 +93,7 @@ def leaks_message(
     if can_ignore and others:
         flags = " ".join(f"--ignore {shlex.quote(name)}" for name in others)
         lines.append(f"Leave {'the others' if times else 'them'} out with: {flags}")
+        lines.append("To predict one instead, name it with --goal, or as the conversion's --value.")
     return "\n".join([*lines, "Keep one that is known when the impression is shown with --trust."])
 
 

@@ -14,7 +14,15 @@ from esmm.features.encoded import Rows, chunks
 from esmm.features.encoder import Encoder
 from esmm.features.hashes import Hashes
 from esmm.features.store import writable, written
-from esmm.history.rows import Bits, RowSet, Segment, batch_ends_of, hours_of, identified
+from esmm.history.rows import (
+    Changes,
+    RowSet,
+    Segment,
+    batch_ends_of,
+    hours_of,
+    identified,
+    stated_counts,
+)
 from esmm.impressions.funnel import Labels
 from esmm.impressions.labels import Labeller
 from esmm.model.learned import Learned, Watermark
@@ -26,7 +34,7 @@ from esmm.runtime.files import Scratch
 class Recognised(NamedTuple):
     """What each row of a log adds to a model. A copy of another row is neither new nor old."""
 
-    new_outcomes: Bits  # those that the model has not counted
+    changes: Changes
     is_new: NDArray[np.bool_]
     is_old: NDArray[np.bool_]  # the model has counted the impression, or may have
     too_old: int  # how many of the old rows are too old to be recognised one by one
@@ -47,7 +55,7 @@ def recognised(
 ) -> Recognised:
     labels, has_ids = dataset.labels, labeller.settings.id is not None
     learned, before = (old.record.learned, old.rows) if old else (None, RowSet())
-    batch_ends = None if has_ids else batch_ends_of(labels.time, labeller.log.part_rows)
+    batch_ends = None if has_ids else batch_ends_of(labels, labeller.log.part_rows)
     has_dates, has_many_parts = _has_dates(labeller), len(labeller.log.parts) > 1
     is_repeated, files = np.broadcast_to(False, len(dataset)), learned.files if learned else []
     if batch_ends is not None and (not has_dates or (has_many_parts and len(batch_ends) == 1)):
@@ -57,24 +65,24 @@ def recognised(
     by_content = learned is not None and (is_certain or has_trained_rows(learned, dataset))
 
     now, rows, too_old = last_time(labels.time) if has_dates else None, before, 0
-    new_outcomes = writable((len(dataset),), np.uint16, scratch)
+    changes = Changes.none(labels, scratch)
     is_new, is_old = (writable((len(dataset),), np.bool_, scratch) for _ in range(2))
     for identities, outcomes, part in identified(hashes, labels, batch_ends, scratch):
         known = before.outcomes(identities) if by_content else np.zeros_like(outcomes)
         times = labels.time[part]
         is_too_old = before.is_too_old(times) & (known == 0)
         is_skipped = is_too_old | is_repeated[part] | ((known > 0) & (not is_certain))
-        new_outcomes[part] = bits = np.where(is_skipped, 0, outcomes & ~known)
-        is_new[part], is_old[part] = bits & 1, is_too_old | (known > 0)
-        too_old, adds = too_old + int(np.count_nonzero(is_too_old)), bits > 0
+        stated = stated_counts(labels, part)
+        counted = before.counts(identities, 0 * stated) * by_content
+        adds = changes.note(part, outcomes & ~known, stated - counted, is_skipped)
+        is_new[part], is_old[part] = changes.outcomes[part] & 1, is_too_old | (known > 0)
+        too_old += int(np.count_nonzero(is_too_old))
         # Without dates, the rows of the earliest run are forgotten first.
         run = np.full(np.count_nonzero(adds), len(learned.ends) if learned else 0, np.int32)
         hours = run if now is None else hours_of(times[adds], now)
-        rows = rows.plus(Segment(identities[adds], outcomes[adds], hours), now=now)
+        rows = rows.plus(Segment(identities[adds], outcomes[adds], hours, stated[adds]), now=now)
     files = [] if has_dates else files
-    return Recognised(
-        new_outcomes, is_new, is_old, too_old, rows.compacted(now=now), files, batch_ends
-    )
+    return Recognised(changes, is_new, is_old, too_old, rows.compacted(now=now), files, batch_ends)
 
 
 def learned_from(
@@ -89,9 +97,10 @@ def learned_from(
     learned, labels = (before or first).model_copy(), dataset.labels
     learned.rows += int(np.count_nonzero(recognised.is_new))
     learned.files = recognised.files
-    if learned.sketch is None:
-        learned.sketch = RowSketch.empty(encoder, timed=labeller.time is not None)
-    learned.sketch = learned.sketch.with_rows(dataset.features, labels, recognised.is_new)
+    # Without dates, the next report of counts has the same features as this one, and is new.
+    if labeller.time is not None or not labels.has_counts:
+        sketch = learned.sketch or RowSketch.empty(encoder, timed=labeller.time is not None)
+        learned.sketch = sketch.with_rows(dataset.features, labels, recognised.is_new)
     last = last_time(labels.time)
     learned.ends = [*learned.ends, max([0 if np.isinf(last) else last, *learned.ends[-1:]])]
     if _has_dates(labeller):
@@ -101,7 +110,7 @@ def learned_from(
         learned.as_of = max(labeller.end, learned.as_of or -np.inf)
         # A log that is shorter than the window can't show the long delays.
         if before is None or labeller.end - labels.time.min() >= dataset.delays.window:
-            learned.delay_shares = dataset.delays.shares.tolist()
+            learned.delay_shares = {g: list(cdf) for g, cdf in dataset.delays.shares.items()}
     return learned
 
 

@@ -1,11 +1,12 @@
 """A model's mean predicted rates, and the shifts that bring them to the observed ones."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from esmm.dataset.dataset import Dataset
+from esmm.dataset.dataset import NO_FOLD, Dataset
 from esmm.dataset.splits import Split
 from esmm.training.held_out import HeldOut, sigmoid
 from esmm.training.statistics.tasks import Task, tasks_of
@@ -46,11 +47,19 @@ class MeanRate(NamedTuple):
 
 def mean_rates(trainable: Trainable, dataset: Dataset, calibration: Floats) -> dict[int, MeanRate]:
     """By the goal's index. A goal with no eligible rows is left out."""
+    if dataset.labels.has_counts:
+        # A few large rows may hold most impressions. Out of fold, their luck would set the mean.
+        all_folds = np.broadcast_to(np.uint8(NO_FOLD), len(dataset))
+        dataset = replace(
+            dataset, folds=all_folds, features=dataset.features._replace(content=None)
+        )
     everything, means = Split.whole(dataset, trainable.network.members), {}
     for task in tasks_of(dataset):
         rows = task.sample(SAMPLE_ROWS)
         _, weight, maturity = task.trials(rows)
         if weight.any():
-            logits = HeldOut.of(trainable, everything, rows).logits(task.index, calibration)
+            logits = HeldOut.of(trainable, everything, rows, goal=task.index).logits(
+                task.index, calibration
+            )
             means[task.index] = MeanRate(task, logits, weight * maturity)
     return means

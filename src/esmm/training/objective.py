@@ -1,12 +1,12 @@
 """The link between the training loop and a method's loss.
 
 The methods are those of the paper and its successors, and each has two tasks: the click and the
-conversion. This is the only part of training that knows so.
+conversion. `esmm.nn.goals` extends them to further goals.
 """
 
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -15,13 +15,17 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from esmm.dataset.dataset import Dataset
 from esmm.dataset.splits import Split
 from esmm.errors import SettingsError
 from esmm.features.encoded import Rows
+from esmm.goals import follows_click
 from esmm.impressions.funnel import Funnel
+from esmm.nn.goals import further_losses
 from esmm.nn.losses import Targets, cross_entropy, seen_so_far
 from esmm.nn.network import BaseRates, Heads, Logits
 from esmm.stages.forward import Blocks
+from esmm.training.statistics.tasks import Task
 from esmm.training.trainable import Trainable
 
 ADDED_VARIANCE = 0.05  # that sampling unclicked rows may add, as a share of the gradient's own
@@ -42,10 +46,13 @@ class LossSums(NamedTuple):
 
 
 class Objective:
-    def __init__(self, trainable: Trainable, funnel: Funnel) -> None:
-        self.trainable, self.funnel = trainable, funnel
+    def __init__(self, trainable: Trainable, dataset: Dataset) -> None:
+        self.trainable, self.funnel = trainable, dataset.funnel
         self.method, self.settings = trainable.method, trainable.settings
-        self.mean_weight = funnel.row_weight / funnel.rows if funnel.row_weight else 1
+        total = dataset.funnel.row_weight
+        if dataset.discounts is not None:
+            total = float(np.einsum("r,r", dataset.labels.weight, dataset.discounts[:, 0]))
+        self.mean_weight = total / dataset.funnel.rows if total and dataset.funnel.rows else 1
         self.unclicked_share = self._unclicked_share()
         if custom := self.settings.objective:
             self.takes_weight = _takes_weight(custom)
@@ -58,7 +65,10 @@ class Objective:
         """Reorder a shuffled batch, so that the rows for the conversion's loss come first."""
         if self.unclicked_share == 1:
             return rows, None
-        click = split.dataset.labels.click[rows]
+        dataset = split.dataset
+        click = dataset.labels.click[rows]
+        if dataset.revisited is not None:
+            click |= dataset.revisited[rows]
         clicked, others = rows[click], rows[~click]
         sampled = math.ceil(self.unclicked_share * len(others))
         multipliers = np.repeat(
@@ -73,34 +83,62 @@ class Objective:
         """Sum the loss over `rows`, each for the members that use it. `blocks` has their logits."""
         settings, dataset, placement = self.settings, split.dataset, self.trainable.placement
         take, labels = placement.taker(rows), dataset.labels
-        uses = split.uses.take(dataset.folds[rows], axis=1)
-        weight = placement.tensor(uses) * (take(labels.weight) / self.mean_weight)
-        click, conversion = take(labels.positive).T.contiguous().float()
-        targets = Targets(
-            click,
-            conversion,
-            take(labels.action).float() if settings.action else None,
-            take(dataset.maturity) if dataset.has_pending_conversions else None,
-            self.funnel.ctr,
-            settings.strength or 1,
+        uses = split.uses.take(dataset.validation_folds[rows], axis=1)
+        weight, shares = take(labels.weight), take(labels.positive).T.contiguous().float()
+        if dataset.discounts is not None:
+            shares = (take(labels.counts).T / weight.clamp(min=1e-30)).clamp(max=1)
+            weight = weight * take(dataset.discounts)[:, 0]
+        weight = placement.tensor(uses) * (weight / self.mean_weight)
+        maturity = take(dataset.maturity).T if dataset.has_pending_conversions else None
+        seen = [
+            seen_so_far(logit, maturity[index] if goal.delayed and maturity is not None else None)
+            for index, (goal, logit) in enumerate(zip(dataset.goals, blocks.logits, strict=True))
+        ]
+        logits, targets = (
+            Logits(*seen[:2]),
+            Targets(
+                shares[0],
+                shares[1],
+                take(labels.action).float() if settings.action else None,
+                None if maturity is None else maturity[1],
+                self.funnel.ctr,
+                settings.strength or 1,
+            ),
         )
-        logits = Logits(blocks.logits[0], seen_so_far(blocks.logits[1], targets.maturity))
-        total_weight, revisited_loss = weight.sum(), weight.new_zeros(())
-        # A click that an update has learned before adds only what became of its conversion.
+        total_weight, losses = weight.sum(), [weight.new_zeros(())] * len(seen)
         if dataset.revisited is not None and (revisited := dataset.revisited[rows]).any():
-            again = weight * placement.tensor(revisited)
-            revisited_loss = (again * cross_entropy(logits.conversion, conversion)).sum()
-            weight, uses = weight - again, uses & ~revisited
+            losses = list(self._revisited_losses(blocks, split, rows, np.flatnonzero(revisited)))
+            weight, uses = weight * placement.tensor(~revisited), uses & ~revisited
+            shares *= placement.tensor(~revisited)
         if settings.objective:
             loss = self._custom_loss(settings.objective, logits, targets, weight, uses)
-            return LossSums((torch.zeros_like(loss), loss + revisited_loss), total_weight)
+            return LossSums((losses[0], losses[1] + loss), total_weight)
 
-        losses = self.method.objective(Heads(logits, blocks.extra_head), targets)
+        terms = self.method.objective(Heads(logits, blocks.extra_head), targets)
         click_factor, conversion_factor = settings.loss_weights
+        by_row = [click_factor * terms.click, conversion_factor * terms.conversion + terms.added]
+        by_row += further_losses(self.method.objective, dataset.goals, seen, list(shares))
         sampled = weight if subsample is None else weight * placement.tensor(subsample.multipliers)
-        click_loss = click_factor * (losses.click * weight).sum()
-        conversion_loss = ((conversion_factor * losses.conversion + losses.added) * sampled).sum()
-        return LossSums((click_loss, conversion_loss + revisited_loss), total_weight)
+        sums = (
+            (loss * (sampled if follows_click(dataset.goals, goal) else weight)).sum()
+            + losses[goal]
+            for goal, loss in enumerate(by_row)
+        )
+        return LossSums(tuple(sums), total_weight)
+
+    def _revisited_losses(
+        self, blocks: Blocks, split: Split, rows: Rows, places: Rows
+    ) -> Iterator[Tensor]:
+        """A row that an update has learned before adds only what has become of its open goals."""
+        dataset, to_tensor = split.dataset, self.trainable.placement.tensor
+        assert dataset.is_open is not None
+        for goal, logits in enumerate(blocks.logits):
+            chosen = places[dataset.is_open[rows[places], goal]]
+            trials = Task(dataset, goal, self.mean_weight, base_rate=0).discounted(rows[chosen])
+            label, weight, maturity = (to_tensor(array.astype(np.float32)) for array in trials)
+            uses = to_tensor(split.uses.take(dataset.validation_folds[rows[chosen]], axis=1))
+            seen = seen_so_far(logits[:, to_tensor(chosen)], maturity)
+            yield (uses * weight * cross_entropy(seen, label)).sum()
 
     def balance_gradients(self, blocks: Blocks) -> None:
         """Scale up the gradient that reaches the embeddings through the CVR tower.
@@ -165,6 +203,10 @@ def start_at_base_rates(trainable: Trainable, funnel: Funnel) -> None:
     )
     logits = BaseRates(*torch.tensor([funnel.ctr, funnel.cvr, *smoothed]).logit(eps=1e-6).tolist())
     trainable.network.start_at(logits, logits[:2] if trainable.architecture.statistics else (0, 0))
+    towers = trainable.backend.goal_towers
+    for goal, tower in zip(towers.further, towers.towers, strict=True):
+        rate = torch.tensor(funnel.rate(goal))
+        tower.start_at(0 if trainable.architecture.statistics else float(rate.logit(eps=1e-6)))
 
 
 def _takes_weight(function: Callable[..., Any]) -> bool:

@@ -49,10 +49,11 @@ class Prepared:
     left_out: dict[str, str]
     leaks: Sequence[Leak] = ()
     needs_actions: bool = False
+    needs_amounts: bool = False
     # The settings that the data decided.
     chosen: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    # Where conversions have no times, those of the last so many seconds may still be pending.
-    pending: float = 0
+    # For each goal without times, its events of the last so many seconds may still be pending.
+    pending: Sequence[float] = ()
     # A first run fits these after the target statistics, and an update before them.
     level: Level | None = None
     history: History | None = None
@@ -82,6 +83,8 @@ class Prepared:
             return f"{self.name} has no actions among its {funnel.clicks:,} clicks. Check --action."
         if funnel.rows < LEAST_ROWS:
             return f"{self.name} has {funnel.rows} rows, and training needs {LEAST_ROWS} or more."
+        if self.needs_amounts and not np.nansum(self.dataset.labels.amount) > 0:
+            return f"In {self.name}, the conversions' values add up to nothing. Check --value."
         if not self.encoder.roles:
             return f"{self.name} has no column that can be a feature. {self.column_table()}"
         if days := days_without_clicks(self.dataset):
@@ -100,14 +103,14 @@ class Prepared:
             return None
         if positives:
             return f"In {self.name}, every {goal.name} has a weight of 0. Check --weight."
-        if goal.delayed and funnel.late_conversions:
+        if funnel.late[index]:
             return f"In {self.name}, every {goal.name} is too late. Check --window and --as-of."
         if goal.parent is None:
             rows = f"{funnel.rows:,} rows"
-            return f"{self.name} has no {goal.plural} in its {rows}. Check --{goal.name}."
+            return f"{self.name} has no {goal.plural} in its {rows}. Check {goal.flag}."
         return (
             f"{self.name} has no {goal.plural} among its {funnel.eligible(index):,} "
-            f"{goals[goal.parent].plural}. Check --{goal.name}, or use a longer log."
+            f"{goals[goal.parent].plural}. Check {goal.flag}, or use a longer log."
         )
 
     def _describe(self, role: Role) -> str:
@@ -122,7 +125,10 @@ def prepare(log: Log, settings: Settings, scratch: Scratch) -> Prepared:
     labeller = Labeller(log, settings)
     labeller.check_first_rows()
     schema = find_schema(
-        log, settings.model_copy(update={"converted_at": labeller.conversion_time})
+        log,
+        settings.model_copy(
+            update={"converted_at": labeller.conversion_time, "value": labeller.value}
+        ),
     )
     labeller.start(schema.time, scratch, read_time=True)
     chosen = labeller.take_up_event_times()
@@ -166,15 +172,19 @@ def prepare(log: Log, settings: Settings, scratch: Scratch) -> Prepared:
         progress.notice(
             f"No row is as old as the window, so pCVR covers only the first {oldest / 3600:,.0f} h."
         )
-    events = labeller.events.get("conversion")
-    are_prompt = events is not None and events.time_column is not None
-    if not (dataset.delays or leaks):
-        window = settings.window_seconds
-        dataset = with_pending_conversions(dataset, window, scratch, are_prompt=are_prompt)
-    is_final = dataset.delays or are_prompt or settings.conversion_lag or encoder.time is None
+    are_prompt = {
+        index: goal in labeller.events and labeller.events[goal].time_column is not None
+        for index, goal in enumerate(dataset.goals)
+        if goal.delayed and index not in labeller.timed_goals
+    }
+    if not leaks:
+        dataset = with_pending_conversions(dataset, settings.window_seconds, are_prompt, scratch)
+    may_wait = settings.conversion_lag is None and encoder.time is not None
+    waits = (may_wait and not are_prompt.get(goal, True) for goal in range(len(dataset.goals)))
     return Prepared(
         log.name, encoder, sides, dataset, learned, rows.rows, left_out, leaks,
-        bool(settings.action), chosen, 0 if is_final else settings.window_seconds,
+        bool(settings.action), bool(settings.value), chosen,
+        [settings.window_seconds * each for each in waits],
     )  # fmt: skip
 
 

@@ -1,12 +1,14 @@
 """A whole training run, from a log to a model and a summary of how it went."""
 
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 from esmm.data.log import Log
 from esmm.dataset.dataset import Dataset
+from esmm.dataset.thinning import with_split_counts
+from esmm.distributed import current_process_group
 from esmm.errors import DataError
 from esmm.evaluation.evaluate import without_absent_columns
 from esmm.evaluation.overlap import warn_if_trained_on
@@ -14,6 +16,7 @@ from esmm.features.drift.profile import profiles
 from esmm.features.unusable_values import unusable_shares, usual_unusable_shares
 from esmm.impressions.funnel import Funnel
 from esmm.impressions.labels import Labeller
+from esmm.impressions.long_log import open_labelled
 from esmm.metrics.evaluation import Evaluation
 from esmm.model.model import Model
 from esmm.model.new_logs import encode_labelled
@@ -32,6 +35,7 @@ from esmm.training.trainable import Trainable
 from esmm.training.update import prepare_update
 from esmm.training.update.growth import count_updates_since_seen, with_weights_of
 from esmm.training.update.statistics import continue_statistics
+from esmm.training.value import fit_value_model
 
 
 @dataclass(frozen=True)
@@ -59,13 +63,16 @@ def run(
     data: Any, settings: Settings, old: Model | None, scratch: Scratch
 ) -> tuple[Model, Summary]:
     """Train a model, or update `old`. An update with no new rows raises `NothingNewError`."""
-    started, log = time.perf_counter(), Log.open(data, settings)
+    started, (log, of_log) = (
+        time.perf_counter(),
+        open_labelled(data, settings, is_first=old is None),
+    )
     checkpoints = Checkpoints(
         settings.checkpoints, stages.identity(data, settings, old) if settings.checkpoints else None
     )
     prepared, valid = checkpoints.stage(
         "encoding",
-        partial(prepare_to_train, log, settings, scratch, old),
+        partial(prepare_to_train, log, of_log, scratch, old),
         stages.pack_encoding,
         stages.unpack_encoding,
     )
@@ -90,6 +97,9 @@ def run(
         return with_weights_of(old, trainable) if old else trainable
 
     model, history, metrics = fit(start, dataset, valid, settings, checkpoints)
+    if settings.value:
+        fit_values = partial(fit_value_model, encoder, dataset, old)
+        model.set_value_model(current_process_group().from_leader(fit_values))
     # The drift check's baseline: each column's usual share of unseen or missing values.
     if valid:
         model.record.unseen_or_missing_shares = unusable_shares(encoder, valid.features).tolist()
@@ -121,6 +131,8 @@ def prepare_to_train(
         if reason_not_trainable := prepared.reason_not_trainable():
             raise DataError(reason_not_trainable)
         progress.notice(prepared.column_table())
+        dataset = with_split_counts(prepared.encoder, prepared.dataset, settings.seed, scratch)
+        prepared = replace(prepared, dataset=dataset)
     if valid is None:
         return prepared, None
     if prepared.chosen:  # settings inferred from the training log's event times
@@ -134,7 +146,6 @@ def prepare_to_train(
 
 def labeller_for(data: object, settings: Settings) -> Labeller:
     """Open validation or test rows. This is done early, so that a wrong file is found at once."""
-    log = Log.open(data, settings)
-    return Labeller(
-        log, without_absent_columns(log, settings.model_copy(update={"join": (), "group": None}))
-    )
+    goals, (log, settings) = settings.goals, open_labelled(data, settings)
+    settings = settings.model_copy(update={"join": (), "group": None, "value": None})
+    return Labeller(log, without_absent_columns(log, settings), goals)

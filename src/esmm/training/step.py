@@ -34,7 +34,7 @@ def share_of_new_rows(model: Model, funnel: Funnel) -> float:
     """An update's share of all the rows learned, by which it is damped. It is 1 in a first fit."""
     if not (model.settings.init and model.record.learned):
         return 1
-    return max(LEAST_NEW_SHARE, funnel.rows / model.record.learned.rows)
+    return min(1, max(LEAST_NEW_SHARE, funnel.rows / model.record.learned.rows))
 
 
 class Trainer:
@@ -43,7 +43,7 @@ class Trainer:
     def __init__(self, trainable: Trainable, dataset: Dataset) -> None:
         self.trainable, self.settings, model = trainable, trainable.settings, trainable.model
         self.objective, self.device = (
-            Objective(trainable, dataset.funnel),
+            Objective(trainable, dataset),
             trainable.placement.device,
         )
         self.process_group, self.generator = current_process_group(), torch.default_generator

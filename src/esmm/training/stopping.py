@@ -10,7 +10,7 @@ from esmm.nn.methods.competitors import SeparateNetworks
 from esmm.training.trainable import Trainable
 
 PATIENCE = 2  # validations in a row without a gain
-# A gain below this share of the last goal's loss is kept, but doesn't reset the patience.
+# A gain below this share of the conversions' loss is kept, but doesn't reset the patience.
 LEAST_GAIN = 0.0005
 FEW_ROWS = 250_000  # between validations
 MANY_ROWS = 1_000_000  # between validations. Beyond them, the least gain grows with the time spent.
@@ -44,7 +44,7 @@ class Stopping:
     def done(self) -> bool:
         if len(self.history) <= self.patience:
             return False
-        least = self.least_gain * abs(self.history[-1][-1])
+        least = self.least_gain * abs(sum(self.history[-1][2:]))
         curves = self._curves()
         return all(
             min(curve[-self.patience :]) >= min(curve[: -self.patience]) - least for curve in curves

@@ -6,14 +6,14 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from esmm.dataset.dataset import Dataset
+from esmm.dataset.dataset import Dataset, Trials
 from esmm.dataset.splits import Split
 from esmm.features.encoded import Rows, sampling_rng
 from esmm.features.encoder import UNKNOWN, Encoder
 from esmm.stages.statistics import TargetStatistics
 from esmm.training.held_out import HeldOut
 from esmm.training.mean_rates import MeanRate
-from esmm.training.statistics.tasks import Trials, tasks_of
+from esmm.training.statistics.tasks import tasks_of
 from esmm.training.trainable import Trainable
 
 SAMPLE_ROWS = 100_000
@@ -66,7 +66,7 @@ def unseen_coefficients(
         for field in sorted(nested, key=lambda field: len(nested[field])) if weight.any() else ():
             likeness = _likeness_to_new_ids(statistics, dataset, field, candidates)
             rows, weights = _importance_sample(candidates, weight * maturity * likeness)
-            scored = partial(HeldOut.of, trainable, everything, rows, history="absent")
+            scored = partial(HeldOut.of, trainable, everything, rows, history="absent", goal=goal)
             shown = MeanRate(task, scored().logits(goal, calibration), weights)
             wanted = _typical_rate(shown.predicted, trials, likeness)
             for _ in range(MOST_ROUNDS):  # the towers take the coefficient as an input, and react

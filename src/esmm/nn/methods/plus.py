@@ -7,8 +7,9 @@ from esmm.nn.network import Heads
 
 
 def on_clicks(heads: Heads, targets: Targets) -> Tensor:
-    """click * CE(conversion, pCVR)."""
-    return targets.click * cross_entropy(heads.logits.conversion, targets.conversion)
+    """click * CE(conversion, pCVR). For a row of counts, the labels are shares of impressions."""
+    of_clicks = targets.conversion / targets.click.clamp(min=1e-30)
+    return targets.click * cross_entropy(heads.logits.conversion, of_clicks)
 
 
 def esmm_plus(heads: Heads, targets: Targets) -> Losses:

@@ -14,7 +14,7 @@ from esmm.data.fingerprints import digests
 from esmm.data.log import input_files, input_sources
 from esmm.data.readers import paths
 from esmm.data.readers.frames import frame_part
-from esmm.dataset.dataset import Dataset
+from esmm.dataset.dataset import ROW_ARRAYS, Dataset
 from esmm.dataset.delays import Delays
 from esmm.distributed import current_process_group
 from esmm.features.encoded import Encoded, Ragged
@@ -69,10 +69,10 @@ class _Encoding(Columns):
     left_out: dict[str, str]
     chosen: dict[str, str]
     funnels: list[Funnel]
-    pending: float
+    pending: list[float]
     has_periods: bool
     holds_out_latest: bool
-    delays: tuple[float, list[float]] | None
+    delays: Delays | None
 
 
 def pack_encoding(encoding: tuple[Prepared, Dataset | None]) -> Arrays:
@@ -89,7 +89,7 @@ def pack_encoding(encoding: tuple[Prepared, Dataset | None]) -> Arrays:
         pending=prepared.pending,
         has_periods=prepared.dataset.has_periods,
         holds_out_latest=prepared.dataset.holds_out_latest,
-        delays=(delays := prepared.dataset.delays) and (delays.window, delays.shares.tolist()),
+        delays=prepared.dataset.delays,
     )
     rows = {
         f"{number}.{name}": array
@@ -123,7 +123,7 @@ def unpack_encoding(arrays: Arrays) -> tuple[Prepared, Dataset | None]:
             features,
             Labels(*get(*Labels._fields)),
             funnel,
-            **dict(zip(_DATASET_ARRAYS, get(*_DATASET_ARRAYS), strict=True)),
+            **dict(zip(ROW_ARRAYS, get(*ROW_ARRAYS), strict=True)),
         )
 
     training, *valid = (dataset(*pair) for pair in enumerate(about.funnels))
@@ -132,7 +132,7 @@ def unpack_encoding(arrays: Arrays) -> tuple[Prepared, Dataset | None]:
         training,
         has_periods=about.has_periods,
         holds_out_latest=about.holds_out_latest,
-        delays=about.delays and Delays(about.delays[0], np.array(about.delays[1])),
+        delays=about.delays,
     )
     level, history, rows = timeline_of(arrays, encoder, training.goals)
     prepared = Prepared(
@@ -142,16 +142,13 @@ def unpack_encoding(arrays: Arrays) -> tuple[Prepared, Dataset | None]:
     return prepared, valid[0] if valid else None
 
 
-_DATASET_ARRAYS = "maturity", "folds", "revisited"
-
-
 def _named(dataset: Dataset) -> Iterator[tuple[str, Any]]:
     arrays = dataset.features._asdict().items()
     yield from (pair for pair in arrays if pair[0] not in ("lists", "vectors"))
     for index, vectors in enumerate(dataset.features.vectors):
         yield from ((f"vectors.{index}.{name}", array) for name, array in vectors._asdict().items())
     yield from zip(Labels._fields, dataset.labels, strict=True)
-    yield from ((name, getattr(dataset, name)) for name in _DATASET_ARRAYS)
+    yield from ((name, getattr(dataset, name)) for name in ROW_ARRAYS)
     for index, lists in enumerate(dataset.features.lists):
         yield from ((f"{index}.{name}", getattr(lists, name)) for name in Ragged._fields[1:])
 

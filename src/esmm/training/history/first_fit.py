@@ -11,7 +11,8 @@ from esmm.dataset.dataset import Dataset
 from esmm.dataset.folds import keeps_history
 from esmm.dataset.timeline import end_and_span
 from esmm.distributed import current_process_group
-from esmm.history.events import Lags, outcomes_of, trials_of
+from esmm.goals import trials_of
+from esmm.history.events import Lags
 from esmm.history.features import HistoryFeatures
 from esmm.history.history import History
 from esmm.history.level import Level
@@ -45,7 +46,9 @@ def with_level_and_history(
     expected = expectation.rates(dataset.features, scratch=scratch)
     has_times = encoder.time is not None and (has_history or not encoder.time.relative)
     width = Level.width_for(span) if has_times else DAY
-    level = new_level(tasks, expected, width, prepared.pending * has_times, FIRST_LEVEL_STD)
+    level = new_level(
+        tasks, expected, width, [each * has_times for each in prepared.pending], FIRST_LEVEL_STD
+    )
     level = replace(level, has_times=has_times, tested_until=int(end // width) if has_times else 0)
     level = with_rows(level, dataset, expected, all_outcomes(dataset))
     prepared = replace(prepared, dataset=with_levels(dataset, level, scratch), level=level)
@@ -72,7 +75,7 @@ def _with_history(
     spec = HistoryFeatures(
         columns=[],
         keys=[],
-        trials=trials_of(dataset.goals).tolist(),
+        trials=trials_of(dataset.goals),
         start=end - span,
         span=(span := max(span, SHORTEST_SPAN)),
         ctr=funnel.ctr,
@@ -91,7 +94,7 @@ def _with_history(
     history, with_features = with_history(
         History(spec, level, stream, dataset.delays, [[] for _ in spec.columns]),
         TrainingLog(dataset, encoder, in_context, end),
-        lambda rows: outcomes_of(dataset.labels.take(rows)),
+        lambda rows: dataset.labels.take(rows).outcome_weights,
         dataset,
         settings,
         scratch,
@@ -104,7 +107,7 @@ def _with_history(
 
 def _report(spec: HistoryFeatures, dataset: Dataset, settings: Settings) -> None:
     progress.notice(f"History is kept of: {', '.join(spec.names) or 'the overall rates alone'}.")
-    if dataset.delays is None and settings.conversion_lag is None:
+    if np.isnan(np.fmax.reduce(dataset.labels.delay[:, 1])) and settings.conversion_lag is None:
         progress.notice(
             f"Conversions have no times, so the history takes each as known {settings.lag} after "
             "its impression. If they take longer, give --converted-at or --conversion-lag."

@@ -32,7 +32,7 @@ HIDDEN = 0.5  # the share of the rows with a history whose key ids are hidden
 SAMPLE_ROWS = 50_000
 LEAST_SPREAD = 0.05  # a feature that hardly varied in training is not magnified beyond this
 
-Outcomes = Callable[[slice], NDArray[np.bool_]]  # which outcomes some rows add, [rows, outcomes]
+Outcomes = Callable[[slice], NDArray[np.float32]]  # the weights that rows add, [rows, outcomes]
 
 
 def reading_times(times: Seconds, oldest: float, sorts: Seconds, ages: Seconds) -> Seconds:
@@ -55,7 +55,7 @@ class TrainingLog(NamedTuple):
 
         def of_rows(rows: slice) -> Events:
             labels = dataset.labels.take(rows)
-            weights = (labels.weight / unit * (labels.time <= self.end))[:, None] * outcomes(rows)
+            weights = outcomes(rows) / unit * (labels.time <= self.end)[:, None]
             ids = self.encoder.known_id_hashes(
                 history.features.columns, dataset.features.codes[rows]
             )

@@ -15,7 +15,7 @@ from esmm.dataset.dataset import Dataset
 from esmm.errors import SettingsError, suggest_names
 from esmm.features.encoded import Rows, chunks, sampling_rng
 from esmm.features.encoder import HIGH_CARDINALITY, Encoder
-from esmm.history.events import Events, Lags, outcomes_of
+from esmm.history.events import Events, Lags
 from esmm.history.features import FIRST_OF_KEYS, WITHOUT_HISTORY, HistoryFeatures
 from esmm.history.stream import Stream
 from esmm.settings import Settings
@@ -149,7 +149,7 @@ def _features(
     """The features of `rows`, from the fresh history of the rows `latest`."""
     dataset, labels = tasks[0].dataset, tasks[0].dataset.labels.take(latest)
     ids = encoder.known_id_hashes(spec.columns, dataset.features.codes[latest])
-    weights = outcomes_of(labels) * (labels.weight / np.float32(tasks[0].unit_weight))[:, None]
+    weights = labels.outcome_weights / np.float32(tasks[0].unit_weight)
     events = Events.of(dataset.goals, labels, weights, expected[latest], ids)
     places = latest.searchsorted(rows)
     order = labels.time[places].argsort()
@@ -167,7 +167,7 @@ def _normal_equations(
     """The weighted Gram matrix of the features, with the working residual as a last column."""
     has_history = ~np.isnan(features[:, 0])
     features, rows = features[has_history], rows[has_history]
-    (positive, weight, maturity), levels = task.trials(rows), task.dataset.features.levels
+    (positive, weight, maturity), levels = task.discounted(rows), task.dataset.features.levels
     assert levels is not None
     rates = expected[rows, task.index].astype(float)
     logits = np.log(rates / (1 - rates + 1e-9)) + levels[rows, task.index]

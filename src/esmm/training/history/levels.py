@@ -1,6 +1,6 @@
 """The level of a training log: each period's observed positives against the expected ones."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -8,10 +8,10 @@ from numpy.typing import NDArray
 
 from esmm.data.parsing.times import DAY, Seconds, last_time
 from esmm.dataset.dataset import Dataset
+from esmm.dataset.delays import has_times
 from esmm.features.encoded import chunks
 from esmm.features.store import written
-from esmm.goals import delayed_goal
-from esmm.history.events import outcomes_of, trials_of
+from esmm.goals import delayed_goals, title_of, trials_of
 from esmm.history.level import Dynamics, Level, Series
 from esmm.runtime import progress
 from esmm.runtime.files import Scratch
@@ -25,7 +25,7 @@ Counter = Callable[[slice], tuple[Floats, Floats]]
 
 
 def new_level(
-    tasks: list[Task], expected: Floats, width: float, pending: float, first_std: float
+    tasks: list[Task], expected: Floats, width: float, pending: Sequence[float], first_std: float
 ) -> Level:
     """A level with no periods yet. `expected` has the rates of the tasks' rows, [rows, goals]."""
     dynamics = []
@@ -42,12 +42,8 @@ def all_outcomes(dataset: Dataset) -> Counter:
     """Count every row. One whose conversion may be pending counts as far as it has matured."""
 
     def count(rows: slice) -> tuple[Floats, Floats]:
-        labels = dataset.labels.take(rows)
-        weights = outcomes_of(labels) * labels.weight[:, None]
-        trials = weights[:, trials_of(dataset.goals)]
-        if (delayed := delayed_goal(dataset.goals)) is not None:
-            trials[:, delayed] *= dataset.maturity[rows]
-        return trials, weights[:, 1:]
+        weights = dataset.labels.take(rows).outcome_weights
+        return weights[:, trials_of(dataset.goals)] * dataset.maturity[rows], weights[:, 1:]
 
     return count
 
@@ -63,20 +59,22 @@ def with_rows(level: Level, dataset: Dataset, expected: Floats, count: Counter) 
         is_counted = ((times <= end) | (not level.has_times)) & (trials + positives).any(axis=1)
         added = Series.summed(level.periods_of(times[is_counted]), sums[is_counted])
         series = series.plus(added._replace(sums=added.sums / units))
-    if dataset.delays is None and dataset.has_pending_conversions:
-        # The rows' maturity is only an estimate, and their conversions may be sent again later.
-        first = min(
-            dataset.labels.time[c][dataset.maturity[c] < 1].min(initial=np.inf)
-            for c in chunks(len(dataset))
-        )
-        series.sums[series.periods >= first // level.width, delayed_goal(level.goals)] = 0
+    for goal in delayed_goals(level.goals) if dataset.has_pending_conversions else ():
+        if not has_times(dataset.delays, goal):
+            # The rows' maturity is only an estimate, and their conversions may be sent again later.
+            first = min(
+                dataset.labels.time[c][dataset.maturity[c, goal] < 1].min(initial=np.inf)
+                for c in chunks(len(dataset))
+            )
+            series.sums[series.periods >= np.floor(first / level.width), goal] = 0
     level = level.refitted(series)
-    if level.is_held_up:
+    for held in (level.goals[index] for index in level.held_up):
         progress.warn(
             "Recent clicks convert less, and the click rate has not fallen with them. Their "
-            "conversions are probably still pending, so pCVR keeps its earlier level until the "
-            "fall has outlasted --window. Give the conversions' times with --converted-at. If they "
-            "come at once and the fall is real, say so with --conversion-lag 5m."
+            f"{held.plural} are probably still pending, so p{title_of(held.rate)} keeps its "
+            "earlier level until the fall has outlasted --window. Give the conversions' times with "
+            "--converted-at. If they come at once and the fall is real, say so with "
+            "--conversion-lag 5m."
         )
     return level
 

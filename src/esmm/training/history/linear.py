@@ -62,7 +62,8 @@ def _sample(task: Task, is_hidden: bool) -> Rows:
 def _fit(
     task: Task, rows: Rows, in_context: NDArray[np.float32], groups: Rows, is_hidden: bool
 ) -> Floats:
-    encoded, (positive, weight, maturity) = task.dataset.features, task.trials(rows)
+    encoded, trials = task.dataset.features, task.discounted(rows)
+    positive, weight, maturity = trials
     assert encoded.history is not None
     assert encoded.levels is not None
     features = encoded.history[rows].astype(np.float32)
@@ -86,9 +87,8 @@ def _fit(
 
     def loss(weights: Floats) -> float:
         rates = rates_of(weights)
-        seen, moved = (maturity * rates).clip(1e-12, 1 - 1e-12), cells @ (rates - rates_before)
-        likelihood = weight @ np.log(np.where(positive > 0, seen, 1 - seen))
-        return float((precisions @ weights**2 + moved @ moved) / 2 - likelihood)
+        moved = cells @ (rates - rates_before)
+        return float((precisions @ weights**2 + moved @ moved) / 2 - trials.likelihood(rates))
 
     for number in range(NEWTON_STEPS):
         rates = rates_of(weights)

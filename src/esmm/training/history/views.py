@@ -6,6 +6,7 @@ model and the level, on the same rows. The labels' noise then plays no part.
 """
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -45,12 +46,13 @@ def calibrated_views(
         if not (weights := weight * maturity).any():
             continue
         # With no history, the offsets are the additive model's, which the level has calibrated.
-        additive = _offsets(HeldOut.of(trainable, everything, rows, history="absent"), goal)
+        scored = partial(HeldOut.of, trainable, everything, rows, goal=goal)
+        additive = _offsets(scored(history="absent"), goal)
         wanted = additive
         if trainable.architecture.statistics is None:
             wanted = additive + np.log(base_rates[goal] / (1 - base_rates[goal]))
         with trainable.unknown_ids_at(unseen):
-            views = [HeldOut.of(trainable, everything, rows, history=view) for view in VIEWS]
+            views = [scored(history=view) for view in VIEWS]
         # Scored rows are most like the latest. A frozen model's history is old, a live one's fresh.
         ages, of_late = (
             features[rows, AGE].astype(float),

@@ -16,12 +16,14 @@ from numpy.typing import NDArray
 from esmm.dataset.dataset import Dataset
 from esmm.distributed import current_process_group
 from esmm.features.encoder import Encoder
+from esmm.goals import FUNNEL
 from esmm.jit.threads import on_torch_threads
 from esmm.model.record import Priors
 from esmm.settings import Settings
 from esmm.stages.content import ContentTerm
 from esmm.stages.statistics import TargetStatistics
 from esmm.stages.terms import BINS, Terms
+from esmm.training.statistics.borrowing import add_multiples, fit_multiples
 from esmm.training.statistics.coefficients import fit_coefficients, initial_posteriors
 from esmm.training.statistics.content import fit_content
 from esmm.training.statistics.design import FIRST_TERM, Design
@@ -59,19 +61,20 @@ def fit_statistics(encoder: Encoder, dataset: Dataset, settings: Settings) -> St
         design, tasks, content, start, settings.seed
     )
     target_encodings, embedding_index, sums = fit_target_encodings(sizes, tasks)
+    fitted = TargetStatistics(
+        design.terms, intercepts, coefficients, target_encodings, embedding_index, content
+    )
+    multiples = np.empty((0, len(tasks), len(tasks)), np.float32)
+    if len(tasks) > len(FUNNEL):
+        multiples = current_process_group().from_leader(partial(fit_multiples, fitted, tasks))
+        add_multiples(coefficients, coefficients[:, :, : len(tasks)], design.terms.sizes, multiples)
     stored_priors = Priors(
         units=[task.unit_weight for task in tasks],
         rates=[task.base_rate for task in tasks],
         transfer=[prior.transfer[FIRST_TERM : design.first_slope].tolist() for prior in priors],
+        multiples=multiples.tolist(),
     )
-    return Statistics(
-        TargetStatistics(
-            design.terms, intercepts, coefficients, target_encodings, embedding_index, content
-        ),
-        position_terms,
-        sums,
-        stored_priors,
-    )
+    return Statistics(fitted, position_terms, sums, stored_priors)
 
 
 def _chosen_model(

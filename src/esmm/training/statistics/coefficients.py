@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from esmm.dataset.dataset import Trials
 from esmm.dataset.splits import Split
 from esmm.distributed import ProcessGroup, current_process_group
 from esmm.features.encoded import FOLDS, Rows, chunks
@@ -32,6 +33,8 @@ from esmm.training.statistics.tasks import Task, quick_exp, slope_and_informatio
 FOLD_TABLES = FOLDS + 1  # one that leaves out each fold, and one for all folds
 BATCH = 1 << 14
 PREFETCHED_ROWS = 2
+# One step on a large count would overshoot, so each pass takes a larger share of every row.
+COUNTS_PASSES = 1 / 128, 3 / 128, 12 / 128, 32 / 128, 80 / 128
 _OTHER_TABLES = 1 - np.eye(FOLD_TABLES, dtype=np.float32)  # the tables that each fold informs
 
 Floats = NDArray[np.float32]
@@ -74,13 +77,16 @@ def fit_coefficients(
     parent_means: dict[int | None, Floats] = {}
     for task in tasks:
         posteriors = initialise(task, parent_means.get(task.goal.parent))
-        batches = all_rows.shuffled(BATCH, np.random.default_rng(seed))
         shared = _SharedPosteriors(posteriors, process_group)
-        for batch in progress.track("Fitting the additive model", batches, len(all_rows)):
-            rows = shared.share_of(task.eligible(batch))
-            columns = *design.columns(task, rows), content_offsets(content, task, rows)
-            trials = task.trials_as_sampled(rows)
-            _update(posteriors, starts, *columns, dataset.folds[rows], *trials, task.negatives_kept)
+        for share in COUNTS_PASSES if dataset.labels.has_counts else (1.0,):
+            batches = all_rows.shuffled(BATCH, np.random.default_rng(seed))
+            for batch in progress.track("Fitting the additive model", batches, len(all_rows)):
+                rows = shared.share_of(task.eligible(batch))
+                columns = *design.columns(task, rows), content_offsets(content, task, rows)
+                positive, weight, maturity = task.trials_as_sampled(rows)
+                trials = Trials(positive, share * weight, maturity)
+                folds = dataset.folds[rows]
+                _update(posteriors, starts, *columns, folds, *trials, task.negatives_kept)
         shared.merge()
         if task.index in parents:
             parent_means[task.index] = posteriors[:, 0].copy()

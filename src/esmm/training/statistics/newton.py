@@ -4,10 +4,11 @@ import numpy as np
 from numba import prange
 from numpy.typing import NDArray
 
+from esmm.dataset.dataset import Trials
 from esmm.jit import inlined, kernel
 from esmm.jit.threads import parallel_kernel, threads
 from esmm.jit.vectors import load, store
-from esmm.training.statistics.tasks import Trials, quick_exp, slope_and_information
+from esmm.training.statistics.tasks import quick_exp, slope_and_information
 
 BLOCK = 512  # rows at a time, so that their terms stay in the cache
 WORTH_A_THREAD = 10_000  # rows

@@ -1,23 +1,14 @@
 """Each goal as a binary task on its eligible rows, which are those where its parent is positive."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from esmm.dataset.dataset import Dataset
+from esmm.dataset.dataset import Dataset, Trials
 from esmm.features.encoded import Rows, chunks, sample_of
 from esmm.goals import Goal
 from esmm.jit import inlined
-
-
-class Trials(NamedTuple):
-    """One Bernoulli trial for each of some eligible rows."""
-
-    positive: NDArray[np.float64]
-    weight: NDArray[np.float64]  # in units of `Task.unit_weight`
-    maturity: NDArray[np.float64]  # the chance that a positive would have been seen by now
 
 
 @dataclass(frozen=True)
@@ -43,11 +34,18 @@ class Task:
         return sample_of(len(self.dataset), self.eligible, share)
 
     def trials(self, rows: Rows) -> Trials:
-        labels = self.dataset.labels
-        positive = labels.positive[:, self.index][rows]
-        maturity = self.dataset.maturity[rows] if self.goal.delayed else np.ones(len(rows))
-        weight = labels.weight[rows].astype(float) / self.unit_weight
-        return Trials(positive.astype(float), weight, maturity.astype(float))
+        """The rows' trials, with weights in units of `unit_weight`."""
+        trials = self.dataset.trials(self.index, rows)
+        return trials._replace(weight=trials.weight / self.unit_weight)
+
+    def discounted(self, rows: Rows) -> Trials:
+        """The trials, each with a weight that says how much it can teach."""
+        trials, discounts = self.trials(rows), self.dataset.discounts
+        return (
+            trials
+            if discounts is None
+            else trials._replace(weight=trials.weight * discounts[rows, self.index])
+        )
 
     @property
     def negatives_kept(self) -> float:
@@ -58,7 +56,7 @@ class Task:
 
         A Bayesian update would take a negative of weight 10 for ten independent rows.
         """
-        positive, weight, maturity = self.trials(rows)
+        positive, weight, maturity = self.discounted(rows)
         return Trials(positive, np.where(positive, weight, weight * self.negatives_kept), maturity)
 
 
@@ -76,6 +74,8 @@ def _measured_task(dataset: Dataset, index: int) -> Task:
         sums += [term.sum() for term in terms]
     positives, positive_squares, trials, trial_squares = sums
     base_rate = float(np.clip(positives / (trials or 1), 1e-9, 0.999))
+    if dataset.labels.has_counts:  # each impression is one trial
+        return Task(dataset, index, 1, base_rate, trials)
     mean_weight = (dataset.funnel.row_weight or 1) / max(dataset.funnel.rows, 1)
     unit = positive_squares / positives if positives else mean_weight
     negative_weight = 1.0

@@ -5,12 +5,13 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from esmm.dataset.dataset import Trials
 from esmm.dataset.splits import Split
 from esmm.features.encoded import Rows, sample_of, sampling_rng
 from esmm.jit.threads import threads
 from esmm.training.held_out import HeldOut, sigmoid
 from esmm.training.mean_rates import MeanRate
-from esmm.training.statistics.tasks import Task, Trials
+from esmm.training.statistics.tasks import Task
 from esmm.training.trees.inputs import Table, TreeInputs
 
 if TYPE_CHECKING:
@@ -65,11 +66,11 @@ def boosted(
     members = members[: max(1, CROSS_VALIDATED_ROWS // max(len(rows), 1))]
     validation = Task(held_out.split.dataset, task.index, task.unit_weight, task.base_rate)
     checked = validation.eligible(held_out.rows)
-    member_of = held_out.split.uses[members][:, validation.dataset.folds[checked]]
+    member_of = held_out.split.uses[members][:, validation.dataset.validation_folds[checked]]
     checked, member_of = checked[member_of.any(0)], member_of[:, member_of.any(0)].argmax(0)
     step = len(checked) // MOST_VALIDATED + 1
     checked, member_of = checked[::step], member_of[::step]
-    trials, places = validation.trials(checked), held_out.rows.searchsorted(checked)
+    trials, places = validation.discounted(checked), held_out.rows.searchsorted(checked)
     if np.count_nonzero(trials.positive * trials.weight) < LEAST_POSITIVES:
         return None
 
@@ -112,9 +113,7 @@ class _Blend(NamedTuple):
         return np.asarray(logits + MeanRate(self.task, logits, weights).shift_to(wanted))
 
     def loss(self, trees: Floats, share: float) -> float:
-        positive, weight, maturity = self.trials
-        seen = (maturity * sigmoid(self.logits(trees, share))).clip(1e-12, 1 - 1e-12)
-        return -float(np.sum(weight * np.log(np.where(positive, seen, 1 - seen))))
+        return -self.trials.likelihood(sigmoid(self.logits(trees, share)))
 
     def best_share(self, trees: Floats) -> tuple[float, float]:
         """Return the likeliest share and its gain. The loss is close to a parabola in the share."""
@@ -131,6 +130,8 @@ def _sampled_rows(task: Task, most: int) -> Rows:
     funnel, labels = task.dataset.funnel, task.dataset.labels
     positives = funnel.positives[task.index]
     negatives = max(funnel.eligible(task.index) - positives, 1)
+    if labels.has_counts:  # a row with a positive has negatives too
+        return task.sample(most)
     kept, rng = min(1, max(NEGATIVES_A_POSITIVE * positives, FEW_ROWS) / negatives), sampling_rng(1)
 
     def thinned(rows: Rows) -> Rows:
@@ -145,17 +146,20 @@ def _sample(inputs: TreeInputs, task: Task, rows: Rows) -> _Sample:
     positive, weight, maturity = task.trials_as_sampled(rows)
     # This weight gives a pending row the gradient that it has at the base rate.
     pending = maturity * (1 - task.base_rate) / (1 - maturity * task.base_rate)
-    weight = weight * np.where(positive, 1, pending)
+    positives, weight = weight * positive, weight * (positive + (1 - positive) * pending)
+    positive = positives / np.where(weight > 0, weight, 1)
     rate = float(np.average(positive, weights=weight))
     offsets += np.log(rate / (1 - rate + 1e-9)) - offsets.mean()
     offsets += MeanRate(task, offsets, weight).shift_to(rate)
-    return _Sample(Table(values, offsets), positive, weight, task.dataset.folds[rows])
+    return _Sample(Table(values, offsets), positive, weight, task.dataset.validation_folds[rows])
 
 
 def _booster(inputs: TreeInputs, sample: _Sample, used: NDArray[np.bool_], seed: int) -> "Booster":
     import lightgbm  # it is slow to import, and a small log needs none
 
     parameters = PARAMETERS | {"seed": seed % 2**31, "num_threads": threads()}
+    if (sample.positive % 1).any():
+        parameters["objective"] = "cross_entropy"  # it takes shares as labels
     values, offsets = (array[used] for array in sample.table)
     rows = lightgbm.Dataset(
         values,

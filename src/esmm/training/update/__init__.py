@@ -13,6 +13,7 @@ from esmm.data.parsing.columns import Names
 from esmm.dataset.dataset import encode_dataset, without_columns
 from esmm.dataset.delays import Delays
 from esmm.dataset.folds import with_folds
+from esmm.dataset.thinning import with_split_counts
 from esmm.errors import DataError, ModelFileError, SettingsError, excerpt
 from esmm.features.counting import ValueCounts
 from esmm.features.encoded import FOLDS, chunks
@@ -75,6 +76,7 @@ def prepare_update(old: Model, log: Log, settings: Settings, scratch: Scratch) -
             *labeller.columns,
             *settings.ignore,
             settings.id or "",
+            settings.value or "",
         ]
     )
     if learned.columns and (
@@ -119,7 +121,7 @@ def prepare_update(old: Model, log: Log, settings: Settings, scratch: Scratch) -
     after = learned_from(all_rows, labeller, encoder, rows, learned)
     after.medians = learned.medians | medians(old, sample)
     grown, window = grown_model(old, encoder), settings.window_seconds
-    delays = Delays(window, np.array(after.delay_shares)) if learned.as_of is not None else None
+    delays = Delays(window, after.delay_shares) if learned.as_of is not None else None
     dataset = replace(all_rows, delays=delays)
     if group_roles:
         dataset = without_columns(dataset, [0], (), scratch)
@@ -140,8 +142,11 @@ def prepare_update(old: Model, log: Log, settings: Settings, scratch: Scratch) -
         encoder_with_group, without_old_times(grouped, scratch), group if has_groups else None,
         settings.seed, scratch, by_time=history is not None,
     )  # fmt: skip
-    dataset = replace(grouped, features=trainable.features, has_periods=False)
+    dataset = replace(grouped, features=trainable.features)
     check_leaks(grown, dataset, log.name, settings)
+    dataset = replace(
+        with_split_counts(encoder, dataset, settings.seed, scratch), has_periods=False
+    )
 
     _report_vocabulary_changes(old.encoder.fields, fields)
     return Prepared(

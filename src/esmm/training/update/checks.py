@@ -4,6 +4,7 @@ import numpy as np
 
 from esmm.data.parsing.columns import Names
 from esmm.dataset.dataset import Dataset
+from esmm.dataset.delays import has_times
 from esmm.errors import DataError
 from esmm.model.model import Model
 from esmm.settings import Settings
@@ -20,7 +21,7 @@ def check_rates(old: Model, dataset: Dataset, name: str) -> None:
     for task in tasks_of(dataset):
         observed = task.total_trials * task.base_rate
         expected = task.total_trials * mean_prediction(old, task)
-        if dataset.delays is None and task.goal.delayed and dataset.has_pending_conversions:
+        if not has_times(dataset.delays, task.index) and dataset.maturity[:, task.index].min() < 1:
             observed = min(observed, expected)  # late conversions come without their trials
         fewer, more = sorted([observed, expected])
         if more > MOST_RATIO * fewer and more - fewer > MOST_ERRORS * more**0.5:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,12 +10,11 @@ from numpy.typing import NDArray
 from esmm.data.parsing.times import DAY
 from esmm.dataset.dataset import Dataset
 from esmm.features.hashes import Hashes
-from esmm.features.store import writable
 from esmm.history.history import History
 from esmm.history.level import Level
 from esmm.history.live import Live
 from esmm.history.replay import by_visibility
-from esmm.history.rows import as_flags, identified
+from esmm.history.rows import Changes, Segment, hours_of, identified, stated_counts
 from esmm.model.learned import Learned
 from esmm.model.model import Model
 from esmm.runtime.files import Scratch
@@ -54,7 +54,7 @@ def continued(
     log = TrainingLog(whole, grown.encoder, in_context, learned.ends[-1])
     new_ids = list(map(list, old.history.new_ids))
     history = replace(old.history, level=level, delays=whole.delays, new_ids=new_ids, live=None)
-    history, dataset = with_history(history, log, additions.outcomes, dataset, settings, scratch)
+    history, dataset = with_history(history, log, additions.weights, dataset, settings, scratch)
     if old.history.live or old.history.observed.segments:
         observed = old.history.forked(history.trained.lags)
         live = _with_log(observed, log, hashes, additions, scratch)
@@ -70,11 +70,16 @@ def _with_log(
 ) -> Live:
     """Add the rows that the old model had not observed to those that it had, and settle them."""
     live, (dataset, recognised) = observed.started(), (log.dataset, additions.recognised)
-    unobserved = writable((len(dataset),), np.uint16, scratch)
-    for identities, _, rows in identified(hashes, dataset.labels, recognised.batch_ends, scratch):
-        unobserved[rows] = recognised.new_outcomes[rows] & ~live.rows.outcomes(identities)
-    outcomes = observed.features.outcomes
-    events = log.events(observed, lambda rows: as_flags(unobserved[rows], outcomes), scratch)
+    labels, unobserved = dataset.labels, Changes.none(dataset.labels, scratch)
+    for identities, outcomes, rows in identified(hashes, labels, recognised.batch_ends, scratch):
+        bits = recognised.changes.outcomes[rows] & ~live.rows.outcomes(identities)
+        stated, added = stated_counts(labels, rows), recognised.changes.counts[rows]
+        counted = live.rows.counts(identities, stated - added)
+        adds = unobserved.note(rows, bits, stated - counted, np.zeros(len(rows), bool))
+        if labels.has_counts:  # the observed counts would otherwise outlive their restatement
+            restated = Segment(identities, outcomes, hours_of(labels.time[rows]), stated)
+            live.rows = live.rows.plus(Segment._make(a[adds] for a in restated), now=log.end)
+    events = log.events(observed, partial(unobserved.weights, labels), scratch)
     for piece in by_visibility(events, live.stream, scratch):
         live.add(piece)
     live.stream.close(max(log.end, live.stream.clock, observed.end))
@@ -91,7 +96,7 @@ def _continued_level(
     if level is None:
         has_times = old.encoder.time is not None and not old.encoder.time.relative
         may_be_pending = has_times and whole.delays is None
-        pending = settings.window_seconds * may_be_pending
+        pending = [settings.window_seconds * may_be_pending * goal.delayed for goal in whole.goals]
         level = new_level(tasks, expected, DAY / 4 if has_times else DAY, pending, CALIBRATED_STD)
         # That model was calibrated as a whole, so its own mean is level 0.
         dynamics = [
@@ -100,7 +105,7 @@ def _continued_level(
         ]
         level = replace(level, dynamics=dynamics, base_rates=base_rates, has_times=has_times)
     if settings.conversion_lag:
-        level = replace(level, pending=0)
+        level = replace(level, pending=[0] * len(whole.goals))
     return with_rows(level, whole, expected, additions.counts)
 
 

@@ -15,6 +15,7 @@ from esmm.model.model import Model
 from esmm.stages.expected import Expectation
 from esmm.stages.statistics import TargetStatistics
 from esmm.training.statistics import Statistics
+from esmm.training.statistics.borrowing import add_multiples
 from esmm.training.statistics.coefficients import FOLD_TABLES, fit_coefficients
 from esmm.training.statistics.design import FIRST_TERM, INTERCEPT, PERIOD, SLOT, Design
 from esmm.training.statistics.target_encoding import fit_target_encodings
@@ -77,6 +78,9 @@ def continue_statistics(
             partial(continue_content, encoder, tasks, before)
         )
     _, coefficients, _ = fit_coefficients(design, tasks, content, initialise, seed)
+    if priors.multiples:
+        changes = coefficients[:, :, : len(tasks)] - means[:, None]
+        add_multiples(coefficients, changes, terms.sizes, np.array(priors.multiples, np.float32))
     # The intercepts took up the new rows' level only to keep it out of the coefficients.
     intercepts = target_statistics.intercepts.repeat(FOLD_TABLES, axis=0)
     sizes = terms.sizes[: terms.fields]

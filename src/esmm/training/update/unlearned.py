@@ -5,13 +5,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from esmm.dataset.dataset import Dataset, subset
+from esmm.dataset.dataset import Dataset, Part, rebuilt
 from esmm.dataset.delays import LEAST
 from esmm.features.encoded import Rows, chunks
 from esmm.features.requests import ALONE
 from esmm.features.store import written
-from esmm.goals import delayed_goal
-from esmm.history.events import trials_of
+from esmm.goals import trials_of
 from esmm.history.rows import as_flags
 from esmm.model.model import Model
 from esmm.runtime import progress
@@ -35,89 +34,136 @@ class Additions:
     as_of: float | None
     end: float
 
-    def outcomes(self, rows: slice) -> Flags:
-        """The outcomes that the model has not counted, [rows, outcomes]."""
-        return as_flags(self.recognised.new_outcomes[rows], len(self.dataset.goals) + 1)
+    def weights(self, rows: slice) -> Floats:
+        """What the model has not counted of each outcome, [rows, outcomes]."""
+        return self.recognised.changes.weights(self.dataset.labels, rows)
 
     def counts(self, rows: slice) -> tuple[Floats, Floats]:
         """Each goal's added trials and positives, both [rows, goals].
 
         An old click adds the share of a trial by which it has matured since the last run.
         """
-        labels, goals, outcomes = (
+        labels, goals, weights = (
             self.dataset.labels.take(rows),
             self.dataset.goals,
-            self.outcomes(rows),
+            self.weights(rows),
         )
-        trials, positives = outcomes[:, trials_of(goals)].astype(np.float32), outcomes[:, 1:]
-        delays, delayed = self.dataset.delays, delayed_goal(goals)
-        if delays is not None and delayed is not None and self.as_of is not None:
-            is_new, is_old = (
-                trials[:, delayed] > 0,
-                self._is_old_trial(rows, delayed) & (trials[:, delayed] == 0),
-            )
-            now, before = (delays.within(time - labels.time) for time in (self.end, self.as_of))
-            trials[:, delayed] = np.where(is_new, now, is_old * np.maximum(now - before, 0))
-            came_since = is_old & (labels.time + labels.delay > self.as_of + 0.5)
-            positives[:, delayed] = labels.positive[:, delayed] & (is_new | came_since)
-        return trials * labels.weight[:, None], positives * labels.weight[:, None]
+        trials, positives = weights[:, trials_of(goals)], weights[:, 1:]
+        if (delays := self.dataset.delays) is None or self.as_of is None:
+            return trials, positives
+        is_new, timed = self._new_trials(rows), list(delays.shares)
+        is_old = self._old_trials(rows) & ~is_new
+        now, before = (delays.within(goals, time - labels.time) for time in (self.end, self.as_of))
+        matured = np.where(is_new, now, is_old * np.maximum(now - before, 0))
+        came_since = is_old & (labels.time[:, None] + labels.delay > self.as_of + 0.5)
+        trials[:, timed] = (matured * labels.weight[:, None])[:, timed]
+        positives[:, timed] = (labels.outcome_weights[:, 1:] * (is_new | came_since))[:, timed]
+        return trials, positives
 
     def rows_to_train_on(self, old: Model, scratch: Scratch) -> tuple[Rows, Dataset]:
-        """The new rows, and the old clicks that have had more time to convert or have converted."""
+        """The new rows, and the old ones that have had more time to convert or have converted."""
         whole, is_new = self.dataset, self.recognised.is_new
-        pieces = (
-            chunk.start + np.flatnonzero(is_new[chunk] | self._is_revisited(chunk))
-            for chunk in chunks(len(whole))
-        )
-        rows = written(pieces, scratch)
+        pieces = list(chunks(len(whole)))
+        is_open = written(map(self._open_goals, pieces), scratch)
+        rows = written((c.start + np.flatnonzero(is_open[c].any(axis=1)) for c in pieces), scratch)
         self._report(len(rows))
-        revisited = written((~is_new[rows[chunk]] for chunk in chunks(len(rows))), scratch)
-        dataset = subset(whole, (rows[chunk] for chunk in chunks(len(rows))), scratch, revisited)
-        maturity = (self._maturity(dataset, chunk, old) for chunk in chunks(len(rows)))
+        whole = replace(
+            whole,
+            maturity=written((self._maturity(c, is_open[c], old) for c in pieces), scratch),
+            revisited=written((~is_new[c] for c in pieces), scratch),
+            is_open=is_open,
+        )
+        dataset = rebuilt(whole, (self._part(rows[c]) for c in chunks(len(rows))), scratch)
         if (ids := dataset.features.request_ids) is not None:  # an old click comes without the rest
-            alone = (np.where(revisited[c], np.uint64(ALONE), ids[c]) for c in chunks(len(rows)))
+            alone = (np.where(is_new[rows[c]], ids[c], np.uint64(ALONE)) for c in chunks(len(rows)))
             features = dataset.features._replace(request_ids=written(alone, scratch))
             dataset = replace(dataset, features=features)
-        return rows, replace(dataset, maturity=written(maturity, scratch))
+        return rows, dataset
 
-    def _is_old_trial(self, rows: slice, goal: int) -> Flags:
-        is_old, parent = self.recognised.is_old[rows], self.dataset.goals[goal].parent
-        return is_old if parent is None else is_old & self.dataset.labels.positive[rows, parent]
-
-    def _is_revisited(self, rows: slice) -> Flags:
-        if (delayed := delayed_goal(self.dataset.goals)) is None:
-            return np.zeros(rows.stop - rows.start, bool)
-        is_old, labels = self._is_old_trial(rows, delayed), self.dataset.labels.take(rows)
-        if self.as_of is None or self.dataset.delays is None:
-            return is_old & self.outcomes(rows)[:, delayed + 1]
-        was_seen = labels.positive[:, delayed] & (labels.time + labels.delay <= self.as_of + 0.5)
-        was_pending = (self.as_of - labels.time < self.dataset.delays.window) & ~was_seen
-        return is_old & was_pending & (self.end > self.as_of)
-
-    def _maturity(self, dataset: Dataset, rows: slice, old: Model) -> Floats:
-        assert dataset.revisited is not None
-        time, is_old = dataset.labels.time[rows], dataset.revisited[rows]
-        if dataset.delays is None or self.as_of is None:
-            # A late conversion adds a positive, and no trial.
-            return np.where(is_old, LEAST, 1).astype(np.float32)
-        maturity, earlier = (
-            dataset.delays.within(self.end - time),
-            dataset.delays.within(self.as_of - time[is_old]),
+    def _part(self, rows: Rows) -> Part:
+        labels = self.dataset.labels.take(rows)
+        if labels.has_counts:  # a restated row is trained on what it has gained
+            gained = self.recognised.changes.counts[rows].clip(0)
+            weight, counts = gained[:, 0].copy(), gained[:, 1:].copy()
+            labels = labels._replace(positive=counts > 0, weight=weight, counts=counts)
+        return Part(
+            rows, labels, self.dataset.folds[rows], np.flatnonzero(self.recognised.is_new[rows])
         )
-        # With the rate q and the delays' CDF F, a row that had not converted then has converted by
-        # now with the chance q (F(now) - F(then)) / (1 - q F(then)).
-        scores = old.score(dataset.features.take(rows.start + np.flatnonzero(is_old)))
-        none_by_then = 1 - earlier * scores[delayed_goal(old.goals)]
-        maturity[is_old] = ((maturity[is_old] - earlier) / none_by_then).clip(LEAST, 1 - LEAST)
+
+    def _new_trials(self, rows: slice) -> Flags:
+        """[rows, goals]: whether the model has yet to count the goal's parent."""
+        goals = self.dataset.goals
+        return as_flags(self.recognised.changes.outcomes[rows], len(goals) + 1)[:, trials_of(goals)]
+
+    def _old_trials(self, rows: slice) -> Flags:
+        """[rows, goals]: whether the impression was learned before, and has the goal's parent."""
+        is_old = self.recognised.is_old[rows, None]
+        reached = np.hstack([is_old, is_old & self.dataset.labels.positive[rows]])
+        return reached[:, trials_of(self.dataset.goals)]
+
+    def _open_goals(self, rows: slice) -> Flags:
+        """[rows, goals]: whether the row has something to teach about the goal."""
+        labels, goals, delays = (
+            self.dataset.labels.take(rows),
+            self.dataset.goals,
+            self.dataset.delays,
+        )
+        is_new, is_new_trial = self.recognised.is_new[rows, None], self._new_trials(rows)
+        if labels.has_counts:
+            gained = self.recognised.changes.counts[rows] > 0
+            return gained[:, 1:] | gained[:, trials_of(goals)]
+        has_come = as_flags(self.recognised.changes.outcomes[rows], len(goals) + 1)[:, 1:]
+        is_open = has_come | (is_new_trial & self._follows_delay)
+        if delays is not None and self.as_of is not None:
+            times, timed = labels.time[:, None], list(delays.shares)
+            was_seen = labels.positive & (times + labels.delay <= self.as_of + 0.5)
+            was_pending = (self.as_of - times < delays.window) & ~was_seen
+            is_open[:, timed] = (was_pending & (self.end > self.as_of))[:, timed]
+        is_open &= self._old_trials(rows) & [goal.delayed for goal in goals]
+        return np.where(is_new, is_new_trial, is_open)
+
+    @property
+    def _follows_delay(self) -> list[bool]:
+        """For each goal, whether its parent may come long after the impression."""
+        goals = self.dataset.goals
+        return [goal.parent is not None and goals[goal.parent].delayed for goal in goals]
+
+    def _maturity(self, rows: slice, is_open: Flags, old: Model) -> Floats:
+        goals, delays, time = (
+            self.dataset.goals,
+            self.dataset.delays,
+            self.dataset.labels.time[rows],
+        )
+        is_again = is_open & ~self.recognised.is_new[rows, None]
+        is_again &= ~(self._new_trials(rows) & self._follows_delay) & (
+            not self.dataset.labels.has_counts
+        )
+        maturity = np.where(is_again, LEAST, 1).astype(np.float32)  # a positive, and no trial
+        if delays is None or self.as_of is None:
+            return maturity
+        now, again = delays.within(goals, self.end - time), np.flatnonzero(is_again.any(axis=1))
+        if len(again):
+            # With the rate q and the delays' CDF F, a row that had not converted then has converted
+            # by now with the chance q (F(now) - F(then)) / (1 - q F(then)).
+            then = delays.within(goals, self.as_of - time[again])
+            rates = old.score(self.dataset.features.take(rows.start + again))[: len(goals)].T
+            since = ((now[again] - then) / (1 - then * rates).clip(LEAST)).clip(LEAST, 1 - LEAST)
+            now[again] = np.where(is_again[again], since, now[again])
+        maturity[:, list(delays.shares)] = now[:, list(delays.shares)]
         return maturity
 
     def _report(self, trained_on: int) -> None:
         """Say which rows are new and which are skipped, and stop if too few are new."""
         total, too_old = len(self.dataset), self.recognised.too_old
         new = int(np.count_nonzero(self.recognised.is_new))
+        again = (
+            "have been restated"
+            if self.dataset.labels.has_counts
+            else "earlier clicks have converted since, or have had more time to"
+        )
         parts = {
             "were learned before, or are given twice": total - new - too_old,
-            "earlier clicks have converted since, or have had more time to": trained_on - new,
+            again: trained_on - new,
         }
         others = "".join(f" {count:,} {what}." for what, count in parts.items() if count)
         progress.notice(f"{new:,} rows are new.{others}")
