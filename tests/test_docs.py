@@ -15,6 +15,8 @@ PAGES = [
     "evaluation",
     "production",
     "history",
+    "funnels",
+    "deciding",
     "workers",
     "columns",
     "model",

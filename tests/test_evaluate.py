@@ -164,3 +164,58 @@ def test_a_later_table_of_conversions_may_lack_the_times(name):
     assert model.settings_.converted_at == name
     final = model.evaluate(log, conversions=(orders[["id"]], "id")).ctcvr
     assert (final.rows, final.positives) == (len(log), len(orders))
+
+
+@pytest.fixture(scope="module")
+def scored(trained):
+    """A later log with another model's scores, and that model."""
+    shop = {"users": 150, "items": 60, "ctr": 0.3, "cvr": 0.3}
+    other = fit(esmm.simulate(2000, 2, **shop)[0], members=1)
+    log = esmm.simulate(3000, 1, **shop)[0].to_pandas()
+    return log.join(other.predict(log).add_prefix("old_")), other
+
+
+def test_logged_scores_compare_as_the_model_that_gave_them_does(trained, scored, cli):
+    log, other = scored
+    trained.save("m.esmm")
+    log.to_parquet("log.parquet")
+    flags = (
+        "--against-scores",
+        "pctr=old_pctr,pcvr=OLD_pcvr",
+        "--group",
+        "user_id",
+        "--by",
+        "device",
+    )
+    run = cli("evaluate", "m.esmm", "log.parquet", *flags, "--json")
+    expected = trained.evaluate(log, against=other, group="user_id", by="device").to_dict()
+    assert json.loads(run.out) == json.loads(json.dumps(expected))
+
+
+def test_scores_that_are_no_probabilities_are_compared_by_their_ranking_alone(trained, scored):
+    log = scored[0].assign(margin=lambda log: np.log(log.old_pctcvr) + 2.5)
+    metrics = trained.evaluate(log, against_scores={"pctcvr": "margin"}, group="user_id")
+    assert list(metrics.against) == ["ctcvr"]
+    assert list(paired := metrics.against["ctcvr"]) == [
+        "auc",
+        "group_auc",
+        "ndcg_at_5",
+        "ndcg_at_10",
+        "mrr",
+    ]
+    assert paired["auc"].other == pytest.approx(roc_auc_score(log.conversion, log.margin))
+    as_rates = trained.evaluate(log, against_scores="pctcvr=old_pctcvr", group="user_id").against
+    assert paired["mrr"].other == pytest.approx(as_rates["ctcvr"]["mrr"].other)
+    assert "only their ranking is compared" in str(metrics)
+
+
+def test_a_logged_score_may_be_missing_only_where_it_is_not_needed(trained, scored):
+    log = scored[0].assign(gaps=lambda log: log.old_pcvr.where(log.click == 1))
+    assert list(trained.evaluate(log, against_scores="pctr=old_pctr,pcvr=gaps").against) == [
+        "ctr",
+        "cvr",
+    ]
+    with pytest.raises(esmm.DataError, match="column 'gaps': an empty cell is no score"):
+        trained.evaluate(log, against_scores="pctr=gaps")
+    with pytest.raises(esmm.SettingsError, match="Did you mean 'pctr'"):
+        trained.evaluate(log, against_scores="ctr=old_pctr")

@@ -12,12 +12,12 @@ from helpers import SCORES, fit, labelled, scores, serving
 
 import esmm
 from esmm.data.log import Log
+from esmm.explanation.importance import permutation_importance
 from esmm.export.check import session
 from esmm.impressions.labels import Labeller
 from esmm.impressions.schema import find_schema
 from esmm.kinds import read_values
 from esmm.model.new_logs import encode_labelled
-from esmm.report.importance import importance
 from esmm.runtime.files import Scratch
 from esmm.settings import Settings
 
@@ -189,6 +189,6 @@ def test_a_vector_has_one_importance(model, log):
     with Scratch(None) as scratch:
         labeller = Labeller(Log.open(log, inner.usual_settings), inner.usual_settings)
         dataset = encode_labelled(inner.encoder, inner.sides, labeller, scratch)
-        rises = importance(inner, dataset, scratch)["clicks"]
+        rises = permutation_importance(inner, dataset)["pctr"]
     assert rises.keys() == {"v", "style", "item"}
     assert rises["v"] > 0.2 > 4 * max(rises["style"], rises["item"])

@@ -7,8 +7,10 @@ from esmm.errors import DataError, DataWarning, EsmmError, ModelFileError, Setti
 from esmm.runtime.cores import respect_cpu_quota
 
 if TYPE_CHECKING:
+    from esmm.backtesting import backtest
     from esmm.comparison import compare
     from esmm.estimator import ESMM, load
+    from esmm.inspection import inspect
     from esmm.nn.embeddings import Bags, Embeddings
     from esmm.nn.losses import esmm_loss
     from esmm.nn.network import ESMMNetwork, Logits, funnel
@@ -25,9 +27,11 @@ __all__ = [
     "Logits",
     "ModelFileError",
     "SettingsError",
+    "backtest",
     "compare",
     "esmm_loss",
     "funnel",
+    "inspect",
     "load",
     "simulate",
 ]
@@ -37,6 +41,8 @@ respect_cpu_quota()
 # These names are imported from their modules on first use, so that `esmm --help` doesn't
 # wait for PyTorch.
 _LAZY_NAMES = {
+    "backtesting": ["backtest"],
+    "inspection": ["inspect"],
     "comparison": ["compare"],
     "simulation.simulator": ["simulate"],
     "estimator": ["ESMM", "load"],

@@ -15,24 +15,29 @@ from esmm.data.log import Log, input_files
 from esmm.data.readers.frames import FramePart, frame_part, is_frame
 from esmm.data.readers.part import Part
 from esmm.data.writer import check_table_output, table_writer
+from esmm.display.tables import Section, Table, as_html
 from esmm.distributed import current_process_group
 from esmm.distributed.launch import run_on_workers
 from esmm.errors import EsmmError, SettingsError, requiring_extra, suggest_names
 from esmm.evaluation.evaluate import evaluate_log, without_absent_columns
 from esmm.evaluation.targets import differing_labels
+from esmm.explanation import tables
+from esmm.explanation.contributions import Explainer
+from esmm.explanation.importance import permutation_importance, scored_dataset
 from esmm.history.observing import Observed, observe, report_observed
+from esmm.impressions.labels import Labeller
 from esmm.impressions.long_log import open_labelled
 from esmm.io.model_file import load_model, save_model
 from esmm.io.outputs import MODEL, ONNX, REPORT, check_is_no_log, check_replaceable
 from esmm.metrics.evaluation import Evaluation
 from esmm.model.labelled_rows import history_of, labelled_log
 from esmm.model.model import Model
-from esmm.model.pipeline import Pipeline
-from esmm.model.predictions import prediction_batches, single_batch
+from esmm.model.pipeline import Pipeline, ScoredBatch
+from esmm.model.predictions import Added, prediction_batches, single_batch
 from esmm.runtime import progress
 from esmm.runtime.files import Scratch
 from esmm.settings import EVALUATE_SETTINGS, OBSERVE_SETTINGS, PREDICT_SETTINGS, Settings
-from esmm.settings.unused import check_all_used, check_used_without_history
+from esmm.settings.unused import check_all_used, check_is_for_training, check_used_without_history
 from esmm.settings.values import many
 
 if TYPE_CHECKING:  # PyTorch is imported only to train
@@ -72,10 +77,7 @@ class ESMM:
 
         given = self._loaded_settings | self._init_settings | settings
         resolved, old = Settings.of(given), None
-        if resolved.history is not None:
-            raise SettingsError(
-                "history is for predict and evaluate. Training uses the log itself."
-            )
+        check_is_for_training(resolved)
         inputs = input_files(data, resolved)
         if resolved.init is not None:
             old = _as_estimator(resolved.init)._model
@@ -110,6 +112,8 @@ class ESMM:
         if not isinstance(first_part, FramePart):
             return table
         scores = np.array([table[name].to_numpy() for name in names])
+        if resolved.explain:
+            return first_part.of_this_kind(table, same_rows=True)
         return first_part.like(table.drop_columns(list(names)), names, scores)
 
     def predict_to(self, data: Any, out: PathLike, keep: Columns = (), **settings: Any) -> int:
@@ -120,6 +124,43 @@ class ESMM:
         job = partial(_predict_to, self._pipeline, data, Path(out), _names(keep), resolved)
         return run_on_workers(resolved.workers, job)
 
+    def explain(self, data: Any, **settings: Any) -> Any:
+        """Split each row's scores among its columns, in a long table of the kind that came in.
+
+        The table's columns are `row` (from 0), `output`, `column`, `detail` and `contribution`.
+        With the column `(base)`, a row's contributions add up to that output's logit. For an
+        amount, they add up to its logarithm. The settings are those of `predict`.
+        """
+        allowed = [name for name in PREDICT_SETTINGS if name not in ("workers", "explain")]
+        resolved, explainer = self._settings_for(settings, allowed), Explainer(self._model)
+
+        def explained(scored: ScoredBatch) -> pa.Table:
+            return tables.long_table(explainer, scored.encoded, scored.batch.start)
+
+        with _workspace(resolved) as scratch:
+            log = Log.open(data, resolved)
+            pieces = self._pipeline.score_log(log, resolved, scratch, explained)
+            return _as_given(pa.concat_tables([tables.LONG.empty_table(), *pieces]), log)
+
+    def importance(self, data: Any, **settings: Any) -> Any:
+        """Return a table of `output`, `column` and `importance`, from a labelled log.
+
+        A column's importance is the share by which the log loss rises when it is shuffled.
+        """
+        allowed = set(EVALUATE_SETTINGS) - {"history", "against_scores"}
+        with _workspace(resolved := self._settings_for(settings, allowed)) as scratch:
+            model, (log, resolved) = self._model, open_labelled(data, resolved)
+            resolved = without_absent_columns(log, resolved, settings, model.encoder.time)
+            rises = permutation_importance(
+                model, scored_dataset(model, Labeller(log, resolved, model.goals), scratch)
+            )
+        rows = [
+            {"output": output, "column": column, "importance": rise}
+            for output, by_column in rises.items()
+            for column, rise in by_column.items()
+        ]
+        return _as_given(pa.Table.from_pylist(rows), log)
+
     def evaluate(
         self,
         data: Any,
@@ -127,6 +168,7 @@ class ESMM:
         by: Columns = (),
         against: "ESMM | PathLike | None" = None,
         report: PathLike | None = None,
+        importance: bool = False,
         **settings: Any,
     ) -> Evaluation:
         """Compute AUC, log loss and calibration. Labels are read as in training, by default.
@@ -135,10 +177,13 @@ class ESMM:
             by: columns to slice the metrics by.
             against: a baseline model, or its file, to report paired differences from.
             report: an HTML page to write.
+            importance: whether to add each column's importance.
         """
         other = None if against is None else _as_estimator(against)._pipeline
         resolved = self._settings_for(settings, EVALUATE_SETTINGS)
         check_all_used(settings, resolved)
+        if other and resolved.against_scores:
+            raise SettingsError("Give either --against or --against-scores.")
         if settings.get("value") and not self._model.value:
             raise SettingsError("The model predicts no value. Train one with --value.")
         labels = (
@@ -161,11 +206,17 @@ class ESMM:
             usual_ctr = None if "unclicked_kept" in settings else self._model.record.ctr
             run = evaluate_log(self._pipeline, log, resolved, scratch, by, other, usual_ctr)
             run = run._replace(metrics=replace(run.metrics, other_labels=labels))
+            if report is None and not importance:
+                return run.metrics
+            with progress.shown(False):  # the evaluation has already given these notices
+                second_pass = Labeller(log, run.labeller.settings, self._model.goals)
+                dataset = scored_dataset(self._model, second_pass, scratch)
+            rises = permutation_importance(self._model, dataset)
             if report is not None:
                 from esmm.report import write_report
 
-                write_report(Path(report), self._model, run, scratch)
-        return run.metrics
+                write_report(Path(report), self._model, run, dataset, rises)
+        return replace(run.metrics, importance=rises if importance else None)
 
     def observe(self, data: Any, **settings: Any) -> Observed:
         """Add labelled impressions to the model's history, in place and with no gradient step.
@@ -220,6 +271,15 @@ class ESMM:
         )
         return f"ESMM({', '.join(shown)})"
 
+    def _repr_html_(self) -> str:
+        sections: list[Section] = [[repr(self)]]
+        if self._fitted is not None:
+            columns = [list(pair) for pair in self._model.encoder.descriptions().items()]
+            scores = f"Scores: {', '.join(self._pipeline.output_names)}"
+            sections.append([Table(["column", "read as"], columns, labels=2), scores])
+            sections += self.summary_.sections() if self.summary_ else ()
+        return as_html(sections)
+
     @property
     def _model(self) -> Model:
         if self._fitted is None:
@@ -273,7 +333,9 @@ def _predict(
 ) -> tuple[pa.Table, Part]:
     with _workspace(settings) as scratch:
         log = Log.open(data, settings)
-        batches = prediction_batches(pipeline, log, keep, settings, scratch)
+        batches = prediction_batches(
+            pipeline, log, keep, _explanations(pipeline, settings), settings, scratch
+        )
         return pa.Table.from_batches(batches), log.parts[0]
 
 
@@ -285,10 +347,24 @@ def _predict_to(
         writer = (
             stack.enter_context(table_writer(out)) if current_process_group().is_leader else None
         )
-        for batch in prediction_batches(pipeline, log, keep, settings, scratch):
+        for batch in prediction_batches(
+            pipeline, log, keep, _explanations(pipeline, settings), settings, scratch
+        ):
             if writer:
                 writer.write(batch)
     return log.rows or 0
+
+
+def _explanations(pipeline: Pipeline, settings: Settings) -> Added:
+    if not (count := settings.explain):
+        return Added()
+    columns = partial(tables.largest_as_columns, Explainer(pipeline.model), count=count)
+    return Added(tables.column_types(count), columns)
+
+
+def _as_given(table: pa.Table, log: Log) -> Any:
+    """Convert `table` to the kind of frame that `log` came as. Files give an Arrow table."""
+    return log.parts[0].of_this_kind(table) if isinstance(log.parts[0], FramePart) else table
 
 
 def _names(columns: Columns) -> list[str]:

@@ -13,11 +13,10 @@ from esmm.cli.options import FLAGS, with_settings, without_method
 from esmm.distributed import current_process_group
 from esmm.distributed.launch import start_helpers_early, under_torchrun
 from esmm.errors import SettingsError
-from esmm.io.outputs import MODEL, check_replaceable
+from esmm.io.outputs import MODEL, REPORT, check_replaceable
 from esmm.runtime import progress
-from esmm.runtime.files import Scratch, check_output, unused_path
-from esmm.settings import EVALUATE_SETTINGS, PREDICT_SETTINGS, Settings
-from esmm.settings.unused import check_all_used
+from esmm.runtime.files import check_output, unused_path
+from esmm.settings import EVALUATE_SETTINGS, NOT_FOR_TRAINING, PREDICT_SETTINGS, Settings
 from esmm.simulation.config import SimulatorConfig
 
 app = App(
@@ -37,7 +36,9 @@ Columns = Annotated[list[str] | None, Parameter(metavar="COL", json_list=False)]
 Json = Annotated[bool, Parameter(name="--json")]
 ModelPath = Annotated[Path, Parameter(metavar="MODEL", help="A model file from esmm train.")]
 
-_NOT_COMPARED = "method", "init", "forget_after", "checkpoints", "workers", "history", "value"
+_NOT_COMPARED = "method", "init", "forget_after", "checkpoints", "workers", "value"
+_NOT_BACKTESTED = "init", "valid", "checkpoints", "workers"
+_TRAIN_SETTINGS = [name for name in FLAGS if name not in NOT_FOR_TRAINING]
 _INSPECT_SETTINGS = [name for name, flag in FLAGS.items() if flag.group in ("Labels", "Columns")]
 
 
@@ -90,20 +91,13 @@ def simulate(
 @with_settings([*_INSPECT_SETTINGS, "min_count", "scratch", "quiet"])
 def inspect(data: Data, /, *, settings: dict[str, Any]) -> None:
     """Show each column's detected type, and the counts of impressions, clicks and conversions."""
-    from esmm.impressions.long_log import open_labelled
-    from esmm.training.preparation import prepare
+    from esmm import inspection
 
-    parsed = Settings.of(settings)
-    check_all_used(settings.keys() - {"action"}, parsed)  # the funnel counts the actions
-    with progress.shown(not parsed.quiet), Scratch(parsed.scratch) as scratch:
-        prepared = prepare(*open_labelled(data, parsed, is_first=True), scratch)
-    print(f"{prepared.dataset.funnel}\n{prepared.column_table()}")
-    if reason_not_trainable := prepared.reason_not_trainable():
-        print(f"\nTraining would stop. {reason_not_trainable}")
+    print(inspection.inspect(data, **settings))
 
 
 @app.command(sort_key=3)
-@with_settings([name for name in FLAGS if name != "history"])
+@with_settings(_TRAIN_SETTINGS)
 def train(data: Data, /, *, out: Path, settings: dict[str, Any]) -> None:
     """Train a model on a log.
 
@@ -162,6 +156,7 @@ def evaluate(
     by: Columns = None,
     against: Annotated[Path | None, Parameter(metavar="MODEL")] = None,
     report: Annotated[Path | None, Parameter(metavar="FILE.html")] = None,
+    importance: bool = False,
     settings: dict[str, Any],
 ) -> None:
     """Show AUC, log loss and calibration on a labelled log, with confidence intervals.
@@ -173,19 +168,55 @@ def evaluate(
         by: Also report the metrics for each value of this column.
         against: Also report paired differences from this baseline model.
         report: Also write an HTML report with curves, slices and feature importances.
+        importance: Also give each column's permutation importance.
     """
     from esmm.estimator import load
 
     if report:
         check_output(report, [model])
-    metrics = load(model).evaluate(data, by=by or (), against=against, report=report, **settings)
+    metrics = load(model).evaluate(
+        data, by=by or (), against=against, report=report, importance=importance, **settings
+    )
     print(json.dumps(metrics.to_dict(), indent=2) if as_json else metrics)
     if report:
         print(f"Wrote {report}.", file=sys.stderr)
 
 
 @app.command(sort_key=6)
-@with_settings([name for name in FLAGS if name not in _NOT_COMPARED], from_config=["method"])
+@with_settings(["every", *(name for name in _TRAIN_SETTINGS if name not in _NOT_BACKTESTED)])
+def backtest(
+    data: Data,
+    /,
+    *,
+    as_json: Json = False,
+    report: Annotated[Path | None, Parameter(metavar="FILE.html")] = None,
+    settings: dict[str, Any],
+) -> None:
+    """Train on the past and test on the next period, again and again.
+
+    Args:
+        as_json: Print one JSON object with the keys periods and staleness.
+        report: Also write an HTML page with charts of AUC and calibration over time.
+    """
+    from esmm.data.log import input_files
+
+    if "every" not in settings:
+        raise SettingsError("Give the length of a period, as in --every 7d.")
+    if report:
+        check_replaceable(report, REPORT, input_files(data, Settings.of(settings)))
+    from esmm import backtesting
+
+    results = backtesting.backtest(data, **settings)
+    print(json.dumps(results.to_dict(), indent=2) if as_json else results)
+    if report:
+        results.report(report)
+        print(f"Wrote {report}.", file=sys.stderr)
+
+
+@app.command(sort_key=6)
+@with_settings(
+    [name for name in _TRAIN_SETTINGS if name not in _NOT_COMPARED], from_config=["method"]
+)
 def compare(
     data: Data,
     /,

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
@@ -10,7 +10,7 @@ from statistics import fmean, stdev
 from typing import Any
 
 from esmm.display.charts import Axis, line_chart
-from esmm.display.tables import Table, format_metric
+from esmm.display.tables import Displayed, Section, Table, format_metric
 from esmm.errors import DataError, SettingsError
 from esmm.goals import CLICK, title_of
 from esmm.io.outputs import PLOT, check_replaceable
@@ -22,7 +22,7 @@ _CHART = 560, 420
 
 
 @dataclass(frozen=True)
-class Comparison:
+class Comparison(Displayed):
     runs: dict[float, dict[str, list[Evaluation]]]  # by the share of rows trained on, and method
     shares_pctr: bool  # whether all methods use the pCTR of one network
 
@@ -42,8 +42,8 @@ class Comparison:
     def __getitem__(self, method: str) -> dict[str, Any]:
         return self.to_dict()[method]
 
-    def __str__(self) -> str:
-        sections, first = [], self._first_run
+    def sections(self) -> Iterator[Section]:
+        first = self._first_run
         columns = _columns(first)
         header = ["method", *(f"{title_of(task)} {TITLES[metric]}" for task, metric in columns)]
         for share, methods in self.runs.items():
@@ -52,8 +52,10 @@ class Comparison:
                 [name, *(_cell(entry, *column) for column in columns)]
                 for name, entry in means.items()
             ]
-            title = "" if list(self.runs) == [1] else f"Trained on {_percent(share)} of the rows:\n"
-            sections.append(f"{title}{Table(header, rows)}")
+            titles = (
+                [] if list(self.runs) == [1] else [f"Trained on {_percent(share)} of the rows:"]
+            )
+            yield *titles, Table(header, rows)
         repeats = len(next(iter(methods.values())))
         note = (
             f"Means of {repeats} runs ± their standard deviation."
@@ -63,7 +65,7 @@ class Comparison:
         shared = (
             " All methods have the pCTR of one CTR network, as in the paper." * self.shares_pctr
         )
-        return "\n\n".join([*sections, "\n".join([note + shared, *first.notes()])])
+        yield note + shared, *first.notes()
 
     def plot(self, path: str | os.PathLike[str]) -> None:
         """Write CVR and CTCVR AUC against the training size, as SVG."""

@@ -6,7 +6,6 @@ from functools import partial
 from typing import NamedTuple
 
 from esmm.data.log import Log
-from esmm.data.readers.frames import FramePart
 from esmm.data.readers.part import Part
 from esmm.data.readers.workbook import SheetPart
 
@@ -46,7 +45,7 @@ def digests(part: Part, sizes: Collection[int] = ()) -> Iterator[tuple[int, str]
 
 
 def _blocks(part: Part) -> Iterator[bytes]:
-    if isinstance(part, FramePart):
+    if not hasattr(part, "path"):
         yield from (batch.serialize().to_pybytes() for batch in part.read(part.columns))
         return
     # The sheets of a workbook share a file, so each is hashed by its own text.

@@ -1,6 +1,8 @@
 """Tables of results, for the terminal and for the report."""
 
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from html import escape
 from typing import NamedTuple
 
 from rich.cells import cell_len
@@ -27,6 +29,40 @@ class Table(NamedTuple):
             return text + space if column < self.labels else space + text
 
         return "\n".join("  ".join(map(padded, range(len(line)), line)).rstrip() for line in lines)
+
+    def html(self) -> str:
+        def line(cells: Sequence[str], tag: str) -> str:
+            sides = ("left" if place < self.labels else "right" for place in range(len(cells)))
+            tags = (
+                f'<{tag} style="text-align: {s}">{escape(c)}</{tag}>'
+                for c, s in zip(cells, sides, strict=True)
+            )
+            return f"<tr>{''.join(tags)}</tr>"
+
+        body = "".join(line(row, "td") for row in self.rows)
+        return f"<table><thead>{line(self.header, 'th')}</thead><tbody>{body}</tbody></table>"
+
+
+Section = Sequence[str | Table]
+
+
+class Displayed(ABC):
+    """A result that prints as text, and shows as tables in a notebook."""
+
+    @abstractmethod
+    def sections(self) -> Iterable[Section]: ...
+
+    def __str__(self) -> str:
+        return "\n\n".join("\n".join(map(str, section)) for section in self.sections())
+
+    def _repr_html_(self) -> str:
+        return as_html(self.sections())
+
+
+def as_html(sections: Iterable[Section]) -> str:
+    parts = (part for section in sections for part in section)
+    paragraph = '<p style="white-space: pre-wrap">{}</p>'
+    return "".join(p.html() if isinstance(p, Table) else paragraph.format(escape(p)) for p in parts)
 
 
 def format_metric(value: float | None, digits: int, sign: str = "") -> str:

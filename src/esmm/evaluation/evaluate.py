@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from esmm.data.log import Log
 from esmm.data.parsing.columns import Batch, Names, normalize_name
 from esmm.dataset.delays import delays_of, maturity
+from esmm.evaluation.logged_scores import LoggedScores
 from esmm.evaluation.overlap import OverlapCheck
 from esmm.evaluation.slices import Grouper, Slicer, Sorter
 from esmm.evaluation.slots import at_first_slot, slot_column, slot_of_rates
@@ -20,7 +21,12 @@ from esmm.impressions.events import has_event_times
 from esmm.impressions.funnel import Labels
 from esmm.impressions.labels import Labeller
 from esmm.kinds import Role, is_shared
-from esmm.metrics.evaluation import Evaluation, evaluation, without_log_loss_verdicts
+from esmm.metrics.evaluation import (
+    Evaluation,
+    against_scores,
+    evaluation,
+    without_log_loss_verdicts,
+)
 from esmm.metrics.outcomes import Outcomes
 from esmm.model.model import Model
 from esmm.model.pipeline import Pipeline
@@ -73,8 +79,10 @@ def evaluate_log(
     ours = _Predictions(pipeline, log, position, scratch)
     label_files = ArrayFiles(scratch, len(Labels._fields))
     extra_columns = labeller.columns + [name for name, _ in sorters if not joined.find(name)]
-    for batch in ours.collect(our_settings, extra_columns):
-        label_files.append(labeller.read(batch))
+    logged = LoggedScores(settings.against_scores, model.goals, log, scratch)
+    for batch in ours.collect(our_settings, [*extra_columns, *logged.columns.values()]):
+        label_files.append(batch_labels := labeller.read(batch))
+        logged.add(batch, batch_labels)
         for name, sorter in sorters:
             sorter.add(batch[name])
     labeller.finish()
@@ -88,7 +96,10 @@ def evaluate_log(
     slices = {name: slicer.classes() for name, slicer in slicers.items()}
     slot = slot_of_rates(position, log)
     if other is None:
-        return EvaluationRun(evaluation(outcomes, slices, slot=slot), outcomes, labeller)
+        metrics = against_scores(evaluation(outcomes, slices, slot=slot), outcomes, logged.finish())
+        if slot:  # there is no telling which slot the logged scores are for
+            metrics = without_log_loss_verdicts(metrics)
+        return EvaluationRun(metrics, outcomes, labeller)
 
     theirs = _Predictions(other, log, position, scratch)
     for _ in theirs.collect(_with_own_joins(other.model, model, settings)):

@@ -246,6 +246,16 @@ class Encoder:
         if self.request:
             log.require(self.request, "The model compares the rows of each request (--request). ")
 
+    def descriptions(self) -> dict[str, str]:
+        """Say how each column is read."""
+        texts = {}
+        for role in self.roles:
+            id_counts = {f.aspect: f.count for f in self.fields if f.role.name == role.name}
+            has_numbers = any(block.role.name == role.name for block in self.numeric_blocks)
+            text = kind_of(role).describe(role, id_counts, has_numbers=has_numbers)
+            texts[role.name] = text if role.side is None else f"{text} (side table)"
+        return texts
+
     def read(self, batch: Batch) -> dict[str, Values]:
         """Parse each column's ids and numbers, except for a side table's lists."""
         return self.values_of(self._unshared_roles, batch)

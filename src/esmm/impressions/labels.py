@@ -14,6 +14,7 @@ from esmm.goals import CLICK, CONVERSION, FUNNEL, Goal
 from esmm.impressions import cutoff, label_cells, long_log
 from esmm.impressions.events import Matcher, Matches
 from esmm.impressions.funnel import Funnel, Labels
+from esmm.impressions.matched_log import MatchedLog
 from esmm.impressions.overrides import label_columns
 from esmm.impressions.sampling import share_kept
 from esmm.kinds import Role
@@ -96,6 +97,12 @@ class Labeller:
             index for index, is_timed in enumerate(timed) if is_timed and self.settings.converted_at
         ]
 
+    def of_impressions(self, settings: Settings) -> Settings:
+        """`settings` without the columns that are the events', and not the impressions'."""
+        return settings.model_copy(
+            update={"converted_at": self.conversion_time, "value": self.value}
+        )
+
     def check_first_rows(self) -> None:
         """Find a wrong label column now, and not after a pass over a large log."""
         if self.log.selection:
@@ -137,6 +144,8 @@ class Labeller:
             self.settings = settings.model_copy(update={"unclicked_kept": kept})
 
     def _matches(self, goal: Goal, matcher: Matcher) -> Matches:
+        if isinstance(self.log, MatchedLog):
+            return self.log.events[goal]
         settings = self.settings
         amount = settings.value if goal == CONVERSION and not self.value else None
         if settings.events:

@@ -11,6 +11,7 @@ from esmm.data.parsing.ids import ids
 from esmm.display.tables import Table
 from esmm.errors import DataError, suggest_names
 from esmm.goals import FUNNEL, Goal
+from esmm.impressions.matched_log import MatchedLog
 from esmm.runtime import progress
 from esmm.settings import Settings
 
@@ -24,6 +25,8 @@ def open_labelled(data: Any, settings: Settings, *, is_first: bool = False) -> t
     After a model's first training, a log without the column of --events has a row for each
     impression, with its labels in columns.
     """
+    if isinstance(data, MatchedLog):
+        return data, settings
     log = Log.open(data, settings)
     if settings.events is None:
         return log, settings

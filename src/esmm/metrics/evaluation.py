@@ -1,10 +1,13 @@
 """A model's metrics on a log: overall, by slice, and against another model."""
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
-from esmm.display.tables import Table, format_interval, format_metric
+import numpy as np
+from numpy.typing import NDArray
+
+from esmm.display.tables import Displayed, Section, Table, format_interval, format_metric
 from esmm.goals import CLICK, Goal, Output, outputs, title_of
 from esmm.metrics.outcomes import Classes, Outcomes, Rates
 from esmm.metrics.ranking import NDCG_CUTOFFS
@@ -31,7 +34,7 @@ Slot = Literal["logged", "first"]
 
 
 @dataclass(frozen=True)
-class Evaluation:
+class Evaluation(Displayed):
     """The metrics of each of a model's outputs. A task is named by its rate, such as "ctr".
 
     A conditional rate such as `cvr` covers the rows where the goal's parent is positive. The rates
@@ -45,6 +48,7 @@ class Evaluation:
     slot: Slot | None = None  # the slot of log loss and calibration, if a model has a position
     other_labels: Sequence[str] = ()  # how the other model's training labels differ
     value: Revenue | None = None
+    importance: dict[str, dict[str, float]] | None = None  # by output and column, on request
 
     @property
     def ctr(self) -> TaskMetrics:
@@ -59,7 +63,8 @@ class Evaluation:
         return self.tasks["ctcvr"]
 
     def to_dict(self) -> dict[str, dict[str, Any]]:
-        return {task: self[task] for task in [*self.tasks, *["value"] * bool(self.value)]}
+        entries = {task: self[task] for task in [*self.tasks, *["value"] * bool(self.value)]}
+        return entries | ({} if self.importance is None else {"importance": self.importance})
 
     def __getitem__(self, task: str) -> dict[str, Any]:
         if task == "value" and self.value:
@@ -91,16 +96,22 @@ class Evaluation:
         """The slot in which rows were scored for `metric`, if a model has a position."""
         return "first" if self.slot and metric in RANKING_METRICS else self.slot
 
-    def __str__(self) -> str:
-        sections = ["\n".join([str(self.table()), "In brackets are 95% intervals.", *self.notes()])]
+    def sections(self) -> Iterator[Section]:
+        yield self.table(), "In brackets are 95% intervals.", *self.notes()
         if (ranking := self.ranking_table()).rows:
-            sections.append(f"Ranking within groups:\n{ranking}\n{self.ranking_note()}")
+            yield "Ranking within groups:", ranking, self.ranking_note()
         if self.value:
-            sections.append(f"{self.value.sentence()}\n{self.value.table()}")
+            yield self.value.sentence(), self.value.table()
         if self.against:
-            title = "Less the other model's, on the same rows:"
-            sections.append("\n".join([title, str(self.against_table()), *self.against_notes()]))
-        return "\n\n".join([*sections, *(str(self.slice_table(column)) for column in self.slices)])
+            yield (
+                "Less the other model's, on the same rows:",
+                self.against_table(),
+                *self.against_notes(),
+            )
+        for output, rises in (self.importance or {}).items():
+            rows = [[name, f"{rise:+.2%}"] for name, rise in rises.items()]
+            yield [Table(["column", f"rise in the log loss of {output} when shuffled"], rows)]
+        yield from ([self.slice_table(column)] for column in self.slices)
 
     def table(self) -> Table:
         names = [name for name in TITLES if name in self.ctr.intervals]
@@ -144,7 +155,14 @@ class Evaluation:
 
     def against_notes(self) -> list[str]:
         notes = list(self.other_labels)
-        if not all(by_metric["logloss"].comparable for by_metric in self.against.values()):
+        if ranked := [
+            title_of(task) for task, each in self.against.items() if "logloss" not in each
+        ]:
+            notes.append(
+                f"The other scores for {' and '.join(ranked)} are no probabilities, so only "
+                "their ranking is compared."
+            )
+        if not all(d.comparable for by_metric in self.against.values() for d in by_metric.values()):
             notes.append(
                 "The models' pCTRs are not for the same slots, so their log losses don't say which "
                 "ranks better."
@@ -232,6 +250,22 @@ def evaluation(
     return Evaluation(goals, tasks, by_slice, against, slot, value=value)
 
 
+def against_scores(
+    ours: Evaluation, outcomes: Outcomes, scores: Mapping[Output, NDArray[np.float32]]
+) -> Evaluation:
+    """Add the paired differences from `scores`. Only probabilities get log loss and calibration."""
+    against = {}
+    for output, given in scores.items():
+        is_ranked = ours.tasks[output.rate].ranked_groups is not None
+        theirs = outcomes.of(output, given)
+        paired = differences(outcomes.of(output), theirs, outcomes.group_count, is_ranked)
+        is_probability = 0 <= np.nanmin(given) <= np.nanmax(given) <= 1
+        against[output.rate] = {
+            n: d for n, d in paired.items() if is_probability or n in RANKING_METRICS
+        }
+    return replace(ours, against=against)
+
+
 def without_log_loss_verdicts(paired: Evaluation) -> Evaluation:
     """Mark log losses as not comparable, for two models whose pCTRs are for different slots.
 
@@ -240,8 +274,10 @@ def without_log_loss_verdicts(paired: Evaluation) -> Evaluation:
     click, against = paired.goals.index(CLICK), {}
     for output in (each for each in outputs(paired.goals) if each.rate in paired.against):
         by_metric = paired.against[output.rate]
-        log_loss = replace(by_metric["logloss"], comparable=click not in output.factors)
-        against[output.rate] = by_metric | {"logloss": log_loss}
+        against[output.rate] = {
+            name: replace(each, comparable=name != "logloss" or click not in output.factors)
+            for name, each in by_metric.items()
+        }
     return replace(paired, against=against)
 
 

@@ -78,10 +78,12 @@ class Outcomes:
             return self
         return replace(self, rates=self.first_slot, first_slot=None)
 
-    def of(self, output: Output) -> Chunks:
-        """The labels and scores of one output, as a function that starts a pass over them."""
+    def of(self, output: Output, given: NDArray[np.float32] | None = None) -> Chunks:
+        """One output's labels, with its scores or those `given`. Each call starts a pass."""
 
         def score(rates: Rates, rows: slice | NDArray[np.int64]) -> NDArray[np.floating[Any]]:
+            if given is not None:
+                return given[rows]
             return reduce(operator.mul, (rates[goal][rows] for goal in output.factors))
 
         def one_pass() -> Iterator[Scored]:

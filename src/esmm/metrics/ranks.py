@@ -6,14 +6,17 @@ from numpy.typing import NDArray
 from esmm.jit import kernel
 
 MOST_BUCKETS = 1 << 18
-_SCORE_BITS = 31
+_SCORE_BITS = 32
 
 Keys = NDArray[np.int64]
 
 
 def keys_of(scores: NDArray[np.floating], groups: NDArray[np.int32] | None = None) -> Keys:
-    """Integers that sort by group and then by score. The scores must not be negative."""
-    bits = scores.astype(np.float32, copy=False).view(np.int32).astype(np.int64)
+    """Integers that sort by group and then by score."""
+    signed = scores.astype(np.float32, copy=False).view(np.int32)
+    bits = signed.astype(np.int64) + 2**31
+    if signed.min(initial=0) < 0:  # the bits of a negative float rise as it falls
+        bits = np.where(signed < 0, 2**31 - bits, bits)
     return bits if groups is None else bits + (groups.astype(np.int64) << _SCORE_BITS)
 
 

@@ -72,7 +72,16 @@ class Pipeline:
         *,
         is_request: bool = False,
     ) -> Scores:
-        """Score one batch that has the model's columns, with the model's own side tables.
+        return self.model.score(self.inputs(batch, given_lists, is_request=is_request))
+
+    def inputs(
+        self,
+        batch: Batch,
+        given_lists: Mapping[str, GivenLists] | None = None,
+        *,
+        is_request: bool = False,
+    ) -> Encoded:
+        """Prepare one batch that has the model's columns, with the model's own side tables.
 
         Args:
             given_lists: list columns that override the batch's, as from a request's context.
@@ -85,7 +94,7 @@ class Pipeline:
             counts.report()
         self._note_first_slot(batch.columns.__contains__)
         self._watch_drift(parsed.sample, is_request=is_request)
-        return self.model.score(with_own_requests(self.model, encoded))
+        return with_own_requests(self.model, encoded)
 
     def score_log(
         self,

@@ -1,6 +1,7 @@
 """The tables that go into a pipeline and come out of it, for `predict`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import pyarrow as pa
 
@@ -9,6 +10,7 @@ from esmm.data.parsing.columns import Batch, Column
 from esmm.data.readers.frames import FEW_ROWS, FramePart
 from esmm.data.writer import as_text_cells
 from esmm.errors import SettingsError
+from esmm.features.encoded import Encoded
 from esmm.impressions.joined import JoinedBatch
 from esmm.model.model import Model
 from esmm.model.pipeline import Pipeline, ScoredBatch
@@ -39,15 +41,29 @@ def single_batch(model: Model, frame: FramePart) -> Batch | None:
     return Batch(columns, 0, frame.rows)
 
 
+class Added(NamedTuple):
+    """Columns that follow the scores."""
+
+    types: Mapping[str, pa.DataType] = {}
+    of: Callable[[Encoded], Mapping[str, pa.Array]] = lambda _: {}
+
+
 def prediction_batches(
-    pipeline: Pipeline, log: Log, keep: Sequence[str], settings: Settings, scratch: Scratch
+    pipeline: Pipeline,
+    log: Log,
+    keep: Sequence[str],
+    added: Added,
+    settings: Settings,
+    scratch: Scratch,
 ) -> Iterator[pa.RecordBatch]:
     """Yield the columns `keep`, unchanged, and then the scores, in the order of the log's rows."""
     keep = log.kept_columns(keep)
-    for name in set(keep).intersection(pipeline.output_names):
+    for name in set(keep).intersection([*pipeline.output_names, *added.types]):
         raise SettingsError(f"Can't keep {name!r}: a score has that name. Rename the column.")
     kept_types = _column_types(log, keep)
-    schema = pa.schema(kept_types | dict.fromkeys(pipeline.output_names, _SCORE_TYPE))
+    schema = pa.schema(
+        {**kept_types, **dict.fromkeys(pipeline.output_names, _SCORE_TYPE), **added.types}
+    )
 
     def to_record_batch(scored: ScoredBatch) -> pa.RecordBatch:
         batch = scored.batch
@@ -58,7 +74,7 @@ def prediction_batches(
             for array, kept_type in zip(originals, kept_types.values(), strict=True)
         ]
         scores = [pa.array(output, _SCORE_TYPE) for output in scored.scores]
-        return pa.record_batch([*kept, *scores], schema)
+        return pa.record_batch([*kept, *scores, *added.of(scored.encoded).values()], schema)
 
     yield from pipeline.score_log(log, settings, scratch, to_record_batch, keep)
     if not log.rows:

@@ -1,29 +1,38 @@
 """The HTML report on a model and a labelled log. The page has no script and loads nothing."""
 
+from collections.abc import Iterator, Mapping
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from esmm.data.log import Log
+from esmm.dataset.dataset import Dataset
 from esmm.display.charts import Axis, line_chart
 from esmm.evaluation.evaluate import EvaluationRun
+from esmm.explanation.contributions import Explainer
+from esmm.explanation.effects import Effect, effects
+from esmm.features.encoded import sample_of
 from esmm.goals import outputs, title_of
 from esmm.impressions.funnel import Funnel
-from esmm.impressions.labels import Labeller
 from esmm.metrics.curves import Curves
 from esmm.metrics.outcomes import Outcomes
 from esmm.model.model import Model
-from esmm.model.new_logs import encode_labelled
 from esmm.model.record import Record
-from esmm.report.importance import importance
-from esmm.runtime import progress
-from esmm.runtime.files import Scratch, atomic_write
+from esmm.runtime.files import atomic_write
+from esmm.stages.numpy_backend import METHODS
 
-MOST_COLUMNS = 20
+MOST_COLUMNS, MOST_EFFECTS, EFFECT_ROWS = 20, 3, 4000
+
+Rises = Mapping[str, Mapping[str, float]]
 
 
-def write_report(path: Path, model: Model, run: EvaluationRun, scratch: Scratch) -> None:
+def write_report(
+    path: Path, model: Model, run: EvaluationRun, dataset: Dataset, rises: Rises
+) -> None:
+    """`rises` are the columns' importances on `dataset`, which holds the evaluated rows."""
     metrics, outcomes, labeller = run
 
     def curves_of(outcomes: Outcomes) -> dict[str, Curves]:
@@ -34,23 +43,13 @@ def write_report(path: Path, model: Model, run: EvaluationRun, scratch: Scratch)
 
     curves = curves_of(outcomes)
     ranked = curves_of(outcomes.as_ranked()) if outcomes.first_slot is not None else curves
-    second_pass = Labeller(labeller.log, labeller.settings, labeller.goals)
-    with progress.shown(False):  # the evaluation has already given these notices
-        dataset = encode_labelled(model.encoder, model.sides, second_pass, scratch)
-    if model.history:
-        dataset = model.history.on_disk(model.encoder, dataset, scratch)
-    importances = {
-        label: sorted(by_column.items(), key=lambda pair: -pair[1])[:MOST_COLUMNS]
-        for label, by_column in importance(model, dataset, scratch).items()
-    }
-    templates = Environment(
-        loader=PackageLoader(__name__, "."),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-    )
-    page = templates.get_template("page.html").render(
-        log=_name(labeller.log),
+    plurals = {f"p{goal.rate}": goal.plural for goal in model.goals}
+    importances = {plurals[name]: list(each.items())[:MOST_COLUMNS] for name, each in rises.items()}
+    write_page(
+        path,
+        "page.html",
+        effects=dict(_effects(model, dataset, rises)) if model.settings.method in METHODS else {},
+        log=shown_name(labeller.log),
         settings=model.settings,
         funnel=labeller.funnel,
         funnel_bars=_funnel_bars(labeller.funnel),
@@ -60,14 +59,39 @@ def write_report(path: Path, model: Model, run: EvaluationRun, scratch: Scratch)
         training=_training_chart(model.record) if model.record.validation_losses else None,
         importances=importances,
     )
+
+
+def write_page(path: Path, template: str, **contents: Any) -> None:
+    templates = Environment(
+        loader=PackageLoader(__name__, "."),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+    )
     with atomic_write(path) as file:
-        file.write(page.encode(errors="replace"))
+        file.write(templates.get_template(template).render(contents).encode(errors="replace"))
 
 
-def _name(log: Log) -> str:
+def shown_name(log: Log) -> str:
     """The log's name without its folders, since reports are passed on to others."""
     first = log.parts[0].name
     return Path(first).name + log.name.removeprefix(first)
+
+
+def _effects(model: Model, dataset: Dataset, rises: Rises) -> Iterator[tuple[str, list[Effect]]]:
+    """How each goal's most important columns move its odds, under a title for each."""
+    explainer = Explainer(model)
+    for index, goal in enumerate(model.goals):
+        columns = [name for name, rise in rises.get(f"p{goal.rate}", {}).items() if rise > 0]
+        share = EFFECT_ROWS / max(dataset.funnel.eligible(index), 1)
+        if columns and len(
+            rows := sample_of(len(dataset), partial(dataset.eligible, index), share)
+        ):
+            by_column = effects(
+                explainer, dataset.features.take(rows), index, columns[:MOST_COLUMNS]
+            )
+            for name, shown in list(by_column.items())[:MOST_EFFECTS]:
+                yield f"{name}, for {goal.plural}", shown
 
 
 def _funnel_bars(funnel: Funnel) -> list[tuple[str, float, str]]:

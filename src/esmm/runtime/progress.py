@@ -17,6 +17,7 @@ from esmm.distributed import current_process_group, held_for_leader
 from esmm.errors import DataWarning
 
 SECONDS_BETWEEN_LINES = 15  # Without a terminal, progress is printed as lines.
+SECONDS_BETWEEN_REDRAWS = 0.1  # in a notebook
 MIN_ROWS_FOR_BAR = 5000
 
 Rows = TypeVar("Rows", bound=Sized)
@@ -88,24 +89,31 @@ def bar(label: str, total: int | None) -> Iterator[Callable[[int], None]]:
         yield lambda rows: None
         return
     console = literal_console(stderr=True)
-    animated = console.is_interactive or console.is_jupyter
+    animated = console.is_interactive and not console.is_jupyter
     columns = TextColumn(label, markup=False), BarColumn(), _ThroughputColumn()
     progress = Progress(*columns, console=console, transient=True, redirect_stdout=False)
     task = progress.add_task(label, total=total)
-    last_line = time.monotonic()
+    last_line, drawn = time.monotonic(), ""
 
     def advance(rows: int) -> None:
-        nonlocal last_line
+        nonlocal last_line, drawn
         progress.advance(task, rows)
-        if not animated and time.monotonic() - last_line > SECONDS_BETWEEN_LINES:
-            notice(f"{label}: {_ThroughputColumn().render(progress.tasks[0])}")
-            last_line = time.monotonic()
+        seconds = SECONDS_BETWEEN_REDRAWS if console.is_jupyter else SECONDS_BETWEEN_LINES
+        if not animated and time.monotonic() - last_line > seconds:
+            last_line, throughput = time.monotonic(), _ThroughputColumn().render(progress.tasks[0])
+            if console.is_jupyter:  # Rich's own bar needs ipywidgets, which a notebook may lack
+                filled = "█" * int(progress.tasks[0].percentage / 5)
+                drawn = f"{label} {filled:░<20} {throughput}".ljust(len(drawn))
+                print(f"\r{drawn}", end="", file=sys.stderr, flush=True)
+            else:
+                notice(f"{label}: {throughput}")
 
     if animated:
         with progress:
             yield advance
     else:
         yield advance
+        sys.stderr.write(f"\r{' ' * len(drawn)}\r" * bool(drawn))
 
 
 def track(label: str, batches: Iterable[Rows], total: int | None) -> Iterator[Rows]:

@@ -21,7 +21,13 @@ from esmm.serving import description
 from esmm.serving.data_warnings import DataWarnings
 from esmm.serving.journal import StorageError
 from esmm.serving.monitoring import Monitoring
-from esmm.serving.requests import MalformedError, StalledError, TooLargeError, parse, read_body
+from esmm.serving.requests import (
+    MalformedError,
+    StalledError,
+    TooLargeError,
+    parse_predict,
+    read_body,
+)
 from esmm.serving.served import NoHistoryError, Served, Watched
 from esmm.stages.request import UNUSUAL_SIZE
 
@@ -109,7 +115,8 @@ class _Routes:
 
     async def _score(self, body: bytes) -> Response:
         job = partial(self._scored, self.watched.current, body)
-        return job() if len(body) < QUICK_BYTES else await asyncio.to_thread(job)
+        is_quick = len(body) < QUICK_BYTES and b'"explain"' not in body
+        return job() if is_quick else await asyncio.to_thread(job)
 
     def _scored(self, served: Served, body: bytes) -> Response:
         warnings: list[str] = []
@@ -120,9 +127,8 @@ class _Routes:
                 warnings.append(message)
 
         with progress.warnings_to(warn):
-            scores = served.score(*parse(body))
-        self.monitoring.rows.inc(scores.shape[1])
-        answer = dict(zip(served.pipeline.output_names, scores.tolist(), strict=True))
+            answer = served.answer(*parse_predict(body))
+        self.monitoring.rows.inc(len(answer["pctr"]))
         if warnings:
             answer["warnings"] = warnings
         return Response(pydantic_core.to_json(answer), media_type="application/json")

@@ -14,10 +14,24 @@ from esmm.kinds.base import JsonValue
 from esmm.serving.events import EventReader
 from esmm.serving.requests import MOST_BYTES, MOST_ROWS, STALL_SECONDS
 from esmm.serving.served import Served
+from esmm.settings import MOST_EXPLAINED
 
 _KEY = JsonValue(["string", "integer"], "The key of a side table.", "a")
 _POSITION = JsonValue(["number"], "Optional: the slot shown. By default the first.", 1)
 _REQUEST = JsonValue(["string", "integer"], "Optional. By default, all rows are one request.", "a")
+_EXPLAIN = {
+    "type": ["integer", "null"],
+    "minimum": 0,
+    "maximum": MOST_EXPLAINED,
+    "description": "Optional: also give each row's so many largest contributions to pctcvr.",
+}
+_CONTRIBUTION = {name: {"type": "string"} for name in ("output", "column", "detail")} | {
+    "contribution": {"type": "number"}
+}
+_EXPLANATIONS = {
+    "type": "array",
+    "items": {"type": "array", "items": {"type": "object", "properties": _CONTRIBUTION}},
+}
 _REFUSALS = {
     "400": "The body is not JSON.",
     "401": "The bearer token is missing or wrong.",
@@ -52,13 +66,13 @@ def openapi(served: Served, *, needs_token: bool) -> dict[str, Any]:
     warnings = {"type": "array", "items": {"type": "string"}}
     amounts = {"type": "array", "items": {"type": "number", "minimum": 0}}
     schemas = {name: amounts if name in VALUE_OUTPUTS else rates for name in output_names}
-    scores = _object(schemas | {"warnings": warnings}, *output_names)
+    scores = _object(schemas | {"warnings": warnings, "explanations": _EXPLANATIONS}, *output_names)
     security = [{"bearer": list[str]()}] * needs_token
     posts = {
         "/predict": {
             "summary": "pCTR, pCVR and pCTCVR for each row, in the rows' order.",
             "security": security,
-            "requestBody": _request_body(columns, example),
+            "requestBody": _request_body(columns, example, explain=_EXPLAIN),
             "responses": _responses("The scores.", scores, _REFUSALS),
         }
     }
@@ -124,7 +138,9 @@ def _event_columns(
     return required, {name: value for name, value in optional.items() if name}
 
 
-def _request_body(columns: dict[str, JsonValue], example: dict[str, Any]) -> dict[str, Any]:
+def _request_body(
+    columns: dict[str, JsonValue], example: dict[str, Any], **options: Any
+) -> dict[str, Any]:
     row = _object(
         {
             name: {"type": [*types, "null"], "description": description, **constraints}
@@ -136,7 +152,9 @@ def _request_body(columns: dict[str, JsonValue], example: dict[str, Any]) -> dic
         "null is a missing value."
     )
     rows = {"type": "array", "items": row, "maxItems": MOST_ROWS}
-    request = _object({"rows": rows, "context": row}, "rows") | {"additionalProperties": False}
+    request = _object({"rows": rows, "context": row} | options, "rows") | {
+        "additionalProperties": False
+    }
     return {"required": True, "content": _json(request, example={"rows": [example]})}
 
 

@@ -16,6 +16,7 @@ from esmm.errors import DataError, excerpt
 from esmm.features.given_lists import GivenLists
 from esmm.kinds import kind_of
 from esmm.model.model import Model
+from esmm.settings import MOST_EXPLAINED
 
 MOST_BYTES, MOST_ROWS = 16 << 20, 10_000
 STALL_SECONDS = 8  # how long to wait for the next byte of a request
@@ -62,11 +63,30 @@ async def read_body(length: str | None, chunks: AsyncIterator[bytes]) -> bytes:
 
 
 def parse(body: bytes) -> tuple[list[Row], Row]:
-    """Return a request's rows and its context."""
+    """Return the rows and the context of a request to /events."""
+    return _rows_and_context(_decoded(body))
+
+
+def parse_predict(body: bytes) -> tuple[list[Row], Row, int]:
+    """Also returns how many contributions to give for each row."""
+    request = _decoded(body)
+    explained = request.pop("explain", None) if isinstance(request, dict) else None
+    if (
+        type(explained := 0 if explained is None else explained) is not int
+        or not 0 <= explained <= MOST_EXPLAINED
+    ):
+        raise DataError(f'"explain" must be a whole number from 0 to {MOST_EXPLAINED}.')
+    return *_rows_and_context(request), explained
+
+
+def _decoded(body: bytes) -> Any:
     try:
-        request = pydantic_core.from_json(body)
+        return pydantic_core.from_json(body)
     except ValueError as error:
         raise MalformedError(f"The body is not valid JSON: {error}.") from None
+
+
+def _rows_and_context(request: Any) -> tuple[list[Row], Row]:
     if not isinstance(request, dict) or not isinstance(rows := request.get("rows"), list):
         raise DataError(f"The body has no list of rows. {_SHAPE}")
     context = request.get("context")

@@ -8,18 +8,19 @@ import shutil
 import tempfile
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
 from pathlib import Path
-from typing import TypeVar
-
-import numpy as np
+from typing import Any, TypeVar
 
 from esmm.data.parsing.times import last_time
-from esmm.errors import DataError, EsmmError, ModelFileError
+from esmm.errors import DataError, EsmmError, ModelFileError, SettingsError
+from esmm.explanation.contributions import Explainer
+from esmm.explanation.tables import largest_as_records
 from esmm.history.events import Lags
 from esmm.history.observing import Observed
 from esmm.io.model_file import load_model
 from esmm.model.labelled_rows import history_of
-from esmm.model.pipeline import Pipeline, Scores
+from esmm.model.pipeline import Pipeline
 from esmm.serving.event_store import EventStore
 from esmm.serving.events import EventReader
 from esmm.serving.replay import Replay, clock_of
@@ -55,10 +56,23 @@ class Served:
         self.events = EventReader(model) if model.history else None
         self.replay_warnings: list[str] = []  # about acknowledged events that its history lacks
 
-    def score(self, rows: list[Row], context: Row) -> Scores:
+    def answer(self, rows: list[Row], context: Row, explained: int) -> dict[str, Any]:
+        """Each score of each row and, if asked for, so many of each row's largest contributions."""
+        names = self.pipeline.output_names
         if not rows:
-            return np.empty((len(self.pipeline.output_names), 0), np.float32)
-        return self.pipeline.score(*batch_of(rows, context, self.model), is_request=True)
+            return {name: [] for name in [*names, *["explanations"] * bool(explained)]}
+        encoded = self.pipeline.inputs(*batch_of(rows, context, self.model), is_request=True)
+        answer = dict(zip(names, self.model.score(encoded).tolist(), strict=True))
+        if explained:
+            answer["explanations"] = largest_as_records(self._explainer, encoded, explained)
+        return answer
+
+    @cached_property
+    def _explainer(self) -> Explainer:
+        try:
+            return Explainer(self.model)
+        except SettingsError as error:
+            raise DataError(str(error)) from None
 
     def alarms(self) -> dict[str, str]:
         """Return a message for each column that has drifted lately."""

@@ -36,7 +36,7 @@ def _use_history(model: Model, history: History, row: Row) -> None:
     pipeline, start, lag = Pipeline(stand_in), small.end + 1, small.trained.lags.untimed
     reader = EventReader(stand_in)
     event = row | dict.fromkeys(reader.labels.values(), 1) | {reader.time: start}
-    event |= dict.fromkeys(filter(None, [reader.id]), "1")
+    event |= dict.fromkeys(filter(None, [reader.id, reader.counts]), "1")
     # Times that go back and forth make the history take events back.
     late, early = (row | {reader.time: time} for time in (start + 2 * lag + 1, start))
     for count in 1, 2:

@@ -20,7 +20,17 @@ from pydantic import (
 from esmm.errors import SettingsError, excerpt, suggest_names
 from esmm.goals import Goal, goals_of
 from esmm.settings.combinations import NOT_WITH_COUNTS, check_combination
-from esmm.settings.values import Flag, Keyed, Names, Share, as_text, comma_separated, dims, many
+from esmm.settings.values import (
+    Flag,
+    Keyed,
+    Names,
+    Share,
+    as_text,
+    comma_separated,
+    dims,
+    many,
+    named_columns,
+)
 
 EVERY_COLUMN = ""  # the key in `dim` for columns that it doesn't name
 DEFAULT_DIM = 8
@@ -42,19 +52,34 @@ _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 # The settings that a trained model's `predict` and `evaluate` accept.
 _READING_SETTINGS = ("join", "encoding", "date_order", "scratch", "quiet")
 _HISTORY_SETTINGS = ("history", "lag", "conversion_lag")
-PREDICT_SETTINGS = (*_HISTORY_SETTINGS, "clicks", "conversions", *_READING_SETTINGS, "workers")
+PREDICT_SETTINGS = (
+    *_HISTORY_SETTINGS,
+    "clicks",
+    "conversions",
+    *_READING_SETTINGS,
+    "workers",
+    "explain",
+)
 _LABEL_SETTINGS = (
     "click", "conversion", "clicks", "conversions", "converted_at", "window", "as_of",
     "value", "counts", "events", "impression",
 )  # fmt: skip
 EVALUATE_SETTINGS = (
     *_LABEL_SETTINGS, "weight", "unclicked_kept", "group", *_HISTORY_SETTINGS, *_READING_SETTINGS,
+    "against_scores",
 )  # fmt: skip
 OBSERVE_SETTINGS = (
     "click", "conversion", "clicks", "conversions", "converted_at", "weight", "unclicked_kept",
     "events", "impression", *_READING_SETTINGS,
 )  # fmt: skip
 
+# These are for other commands than train.
+NOT_FOR_TRAINING = {
+    "history": "predict and evaluate",
+    "explain": "predict",
+    "against_scores": "evaluate",
+    "every": "backtest",
+}
 # These apply to one run, so later calls on the model don't inherit them.
 _PER_RUN = (
     "join", "valid", "encoding", "date_order", "as_of", "init", "checkpoints", "workers", "history",
@@ -81,6 +106,8 @@ STRENGTHS: dict[str, tuple[float, ...]] = {
     "escm2-dr": (0.1,),
 }
 _LAG = r"^\d+(\.\d+)?[smhdw]$"
+_POSITIVE_DURATION = r"^(\d*[1-9]\d*(\.\d+)?|0\.\d*[1-9]\d*)[smhdw]$"
+MOST_EXPLAINED = 100
 DateOrder = Literal["dmy", "mdy", "ymd"]
 
 
@@ -135,9 +162,7 @@ class Settings(BaseModel):
         description="The column of conversion times. With it, recent clicks that may still "
         "convert are not treated as negatives.",
     )
-    window: Annotated[
-        str, Field(pattern=r"^(\d*[1-9]\d*(\.\d+)?|0\.\d*[1-9]\d*)[smhdw]$"), Flag("Labels", "7d")
-    ] = Field(
+    window: Annotated[str, Field(pattern=_POSITIVE_DURATION), Flag("Labels", "7d")] = Field(
         "7d",
         description="The attribution window: a conversion that comes later than this counts as "
         "none. The unit is s, m, h, d or w.",
@@ -349,6 +374,22 @@ class Settings(BaseModel):
     forget_after: Annotated[int, Field(ge=1, le=60_000), Flag("Training", "N")] = Field(
         90, description="An update drops the ids that were absent from this many updates in a row."
     )
+    against_scores: Annotated[
+        dict[str, str], BeforeValidator(named_columns), Flag("Deciding", "pctr=COL,pcvr=COL")
+    ] = Field(
+        {},
+        exclude=True,
+        description="For evaluate: also report paired differences from the scores in these "
+        "columns. Any of pctr, pcvr and pctcvr may be given.",
+    )
+    explain: Annotated[int, Field(ge=0, le=MOST_EXPLAINED), Flag("Deciding", "N")] = Field(
+        0,
+        exclude=True,
+        description="For predict: add each row's N largest contributions to pctcvr.",
+    )
+    every: Annotated[str | None, Field(pattern=_POSITIVE_DURATION), Flag("Deciding", "7d")] = Field(
+        None, exclude=True, description="For backtest: the length of each period."
+    )
     checkpoints: Annotated[Path | None, Flag("Running", "DIR")] = Field(
         None,
         exclude=True,
@@ -440,13 +481,13 @@ class Settings(BaseModel):
 
     @property
     def window_seconds(self) -> float:
-        return _seconds(self.window)
+        return duration_seconds(self.window)
 
     @property
     def lag_seconds(self) -> tuple[float, float]:
         """--lag and --conversion-lag. Even a lag of 0 hides the events of a row's own time."""
-        lag = max(_seconds(self.lag), 0.001)
-        return lag, max(lag, _seconds(self.conversion_lag or self.lag))
+        lag = max(duration_seconds(self.lag), 0.001)
+        return lag, max(lag, duration_seconds(self.conversion_lag or self.lag))
 
     def for_other_rows(self, given: Mapping[str, Any]) -> Self:
         """Return a trained model's settings for a later call, which overrides those in `given`."""
@@ -493,5 +534,5 @@ class Settings(BaseModel):
         return self.of(inherited | replaced | dict(given))
 
 
-def _seconds(duration: str) -> float:
+def duration_seconds(duration: str) -> float:
     return float(duration[:-1]) * _SECONDS[duration[-1]]

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from esmm.errors import SettingsError
-from esmm.settings import EVERY_COLUMN, Settings
+from esmm.settings import EVERY_COLUMN, NOT_FOR_TRAINING, Settings
 
 # The settings whose values are names of feature columns.
 _FEATURE_SETTINGS = "feature", "categorical", "numeric", "list", "text", "vector", "trust", "dim"
@@ -21,6 +21,13 @@ def check_all_used(given: Collection[str], *runs: Settings) -> None:
     for name, message in first.items():
         if all(name in unused for unused in others):
             raise SettingsError(message)
+
+
+def check_is_for_training(settings: Settings) -> None:
+    for name, commands in NOT_FOR_TRAINING.items():
+        value = getattr(settings, name)
+        if value is not None and (name == "history" or value):
+            raise SettingsError(f"{name} is for {commands}, and not for training.")
 
 
 def check_used_without_history(

@@ -60,6 +60,16 @@ def dims(value: Any) -> Any:
     return widths
 
 
+def named_columns(value: Any) -> Any:
+    """Parse NAME=COL,NAME=COL into a dict."""
+    if isinstance(value, Mapping):
+        return value
+    pairs = [str(entry).split("=", 1) for entry in comma_separated(value)]
+    if any(len(pair) < 2 for pair in pairs) or len(dict(pairs)) < len(pairs):
+        raise ValueError("write it as pctr=COL,pcvr=COL, with each score once")
+    return {name.strip(): column for name, column in pairs}
+
+
 Names = Annotated[tuple[str, ...], BeforeValidator(many)]
 Keyed = Annotated[KeyedTable, BeforeValidator(_keyed_table), PlainSerializer(_without_frame)]
 Share = Annotated[float, Field(ge=0, lt=1)]

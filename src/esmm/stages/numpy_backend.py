@@ -4,7 +4,7 @@ Importing PyTorch takes longer than scoring most files, and on the few rows of a
 goes to call overhead. So the paper's network, with one tower for each goal, is scored here.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from functools import cached_property
 from itertools import pairwise
 from types import ModuleType
@@ -127,8 +127,7 @@ class NumpyBackend:
         architecture = self.architecture
 
         def of_all_goals(name: str, *shape: int) -> Floats:
-            further = (f"goal_towers.{index}" for index in range(2, len(architecture.goals)))
-            names = (f"{t}.{name}" for t in ("network.ctr_tower", "network.cvr_tower", *further))
+            names = (f"{tower}.{name}" for tower in tower_names(architecture.goals))
             return np.concatenate([self._weight(n, architecture.members, *shape) for n in names])
 
         width = sum(field.dim for field in architecture.encoder.fields) + architecture.numeric_width
@@ -160,6 +159,12 @@ class NumpyBackend:
         if weight.shape != shape or weight.dtype != np.float32:  # the kernels check no index
             raise ValueError(f"{name} has the wrong shape")
         return weight
+
+
+def tower_names(goals: Sized) -> list[str]:
+    """What the names of each goal's weights begin with."""
+    further = (f"goal_towers.{index}" for index in range(2, len(goals)))
+    return ["network.ctr_tower", "network.cvr_tower", *further]
 
 
 def _linear(weights: Floats) -> Towers:

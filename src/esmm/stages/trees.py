@@ -36,6 +36,16 @@ class Trees(NamedTuple):
         _add_leaves(np.ascontiguousarray(inputs), *self[:4], sums)
         return sums
 
+    def leaf_changes(self, inputs: Floats) -> tuple[Floats, Floats]:
+        """Split `leaf_sums` into each input's part, [goals, rows, inputs], and that of inputs of 0.
+
+        Each step on a row's path gets the change in the leaf that a row of zeros would then reach.
+        """
+        changes = np.zeros((len(self.shares), *inputs.shape), np.float32)
+        of_zeros = _add_changes(np.ascontiguousarray(inputs), *self[:4], changes)
+        sums = np.bincount(self.roots[:, 2], of_zeros[self.roots[:, 0]], len(self.shares))
+        return changes, sums.astype(np.float32)
+
     def check(self, numeric_width: int, fields: int, goals: int) -> None:
         """The kernel does no bounds checks, and a model file may be crafted."""
         nodes, trees = len(self.values), len(self.roots)
@@ -65,3 +75,24 @@ def _add_leaves(
                     nodes[row] = links[node, 1] + is_outside
             for row in range(len(block)):
                 sums[roots[tree, 2], first + row] += values[nodes[row]]
+
+
+@kernel
+def _add_changes(
+    inputs: Floats, roots: Indices, links: Indices, bounds: Floats, values: Floats, changes: Floats
+) -> Floats:
+    of_zeros = values.copy()
+    for node in range(len(values) - 1, -1, -1):  # a node's children come after it
+        if links[node, 1] > node:
+            of_zeros[node] = of_zeros[links[node, 1] + (not bounds[node, 0] < 0 <= bounds[node, 1])]
+    for row in range(len(inputs)):
+        for root, depth, goal in roots:
+            node = root
+            for _ in range(depth):
+                tested = links[node, 0]
+                child = links[node, 1] + (
+                    not bounds[node, 0] < inputs[row, tested] <= bounds[node, 1]
+                )
+                changes[goal, row, tested] += of_zeros[child] - of_zeros[node]
+                node = child
+    return of_zeros

@@ -23,7 +23,6 @@ from esmm.history.rows import RowSet
 from esmm.impressions.labels import Labeller
 from esmm.impressions.schema import find_schema
 from esmm.impressions.side_tables import StoredSideTable
-from esmm.kinds import Role, kind_of
 from esmm.model.learned import Learned
 from esmm.runtime import progress
 from esmm.runtime.files import Scratch
@@ -61,7 +60,7 @@ class Prepared:
 
     def columns(self) -> dict[str, str]:
         """Say what each column was taken as, or why it was left out."""
-        taken = {role.name: self._describe(role) for role in self.encoder.roles}
+        taken = self.encoder.descriptions()
         unused = {
             name: reason if reason.startswith("the ") else f"left out: {reason}"
             for name, reason in self.left_out.items()
@@ -112,13 +111,6 @@ class Prepared:
             f"{self.name} has no {goal.plural} among its {funnel.eligible(index):,} "
             f"{goals[goal.parent].plural}. Check {goal.flag}, or use a longer log."
         )
-
-    def _describe(self, role: Role) -> str:
-        fields, blocks = self.encoder.fields, self.encoder.numeric_blocks
-        id_counts = {field.aspect: field.count for field in fields if field.role.name == role.name}
-        has_numbers = any(block.role.name == role.name for block in blocks)
-        text = kind_of(role).describe(role, id_counts, has_numbers=has_numbers)
-        return text if role.side is None else f"{text} (side table)"
 
 
 def prepare(log: Log, settings: Settings, scratch: Scratch) -> Prepared:

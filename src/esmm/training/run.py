@@ -1,6 +1,7 @@
 """A whole training run, from a log to a model and a summary of how it went."""
 
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 from esmm.data.log import Log
 from esmm.dataset.dataset import Dataset
 from esmm.dataset.thinning import with_split_counts
+from esmm.display.tables import Displayed, Section
 from esmm.distributed import current_process_group
 from esmm.errors import DataError
 from esmm.evaluation.evaluate import without_absent_columns
@@ -39,7 +41,7 @@ from esmm.training.value import fit_value_model
 
 
 @dataclass(frozen=True)
-class Summary:
+class Summary(Displayed):
     """What `esmm train` prints, and `ESMM.summary_` holds."""
 
     funnel: Funnel  # the counts of impressions, clicks and conversions
@@ -48,14 +50,15 @@ class Summary:
     validation: Evaluation
     seconds: float
 
-    def __str__(self) -> str:
-        history = self.history
-        return (
-            f"Trained on {self.funnel}.\n"
+    def sections(self) -> Iterator[Section]:
+        history, (metrics, *others) = self.history, self.validation.sections()
+        yield (
+            f"Trained on {self.funnel}.",
             f"Kept epoch {history.best.epoch:.1f} of {history.checks[-1].epoch:.1f}; "
-            f"{history.rows_per_second:,.0f} rows/s, {self.seconds:,.1f} s in all.\n\n"
-            f"On the validation rows:\n{self.validation}"
+            f"{history.rows_per_second:,.0f} rows/s, {self.seconds:,.1f} s in all.",
         )
+        yield "On the validation rows:", *metrics
+        yield from others
 
 
 @pytorch_defaults()

@@ -61,6 +61,10 @@ class FramePart(Part):
         """Convert an Arrow table to this kind of frame."""
         return table
 
+    def of_this_kind(self, table: pa.Table, *, same_rows: bool = False) -> Any:
+        """Convert any table. With `same_rows`, it keeps a pandas frame's index."""
+        return self.from_table(table)
+
     def nested_columns(self) -> list[str]:
         head, nested = frame_part(self.first_rows(), self.name), []
         for name in self.distinct_columns:
@@ -206,6 +210,10 @@ class PandasPart(PythonPart):
 
     def first_rows(self) -> Any:
         return self.frame.head(SAMPLE)
+
+    def of_this_kind(self, table: pa.Table, *, same_rows: bool = False) -> Any:
+        frame = table.to_pandas()
+        return frame.set_axis(self.frame.index) if same_rows and len(frame) == self.rows else frame
 
     def like(self, kept: pa.Table | None, names: Sequence[str], scores: NDArray[np.float32]) -> Any:
         if scores.shape[1] != self.rows:  # This frame was one of several in the log.

@@ -1,6 +1,7 @@
 """Permutation importance: how much the log loss grows when a column's values are shuffled."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -8,18 +9,29 @@ import numpy as np
 from esmm.dataset.dataset import Dataset, Trials
 from esmm.features.encoded import Encoded, Ragged, Rows, sample_of
 from esmm.features.encoder import Field, Scale
+from esmm.impressions.labels import Labeller
 from esmm.model.model import Model
+from esmm.model.new_logs import encode_labelled
 from esmm.runtime import progress
 from esmm.runtime.files import Scratch
 
 SAMPLE_ROWS, SAMPLE_IDS = 20_000, 4_000_000
 
 
-def importance(model: Model, dataset: Dataset, scratch: Scratch) -> dict[str, dict[str, float]]:
-    """For each goal, return each column's rise in log loss, as a share of the log loss."""
-    funnel, features = dataset.funnel, dataset.features
+def scored_dataset(model: Model, labeller: Labeller, scratch: Scratch) -> Dataset:
+    """Encode a labelled log with the history and request features that a frozen model gives it."""
+    dataset = encode_labelled(model.encoder, model.sides, labeller, scratch)
+    if model.history:
+        dataset = model.history.on_disk(model.encoder, dataset, scratch)
     if model.request:
-        features, _ = model.request.added_to(features, model.expectation, scratch)
+        features, _ = model.request.added_to(dataset.features, model.expectation, scratch)
+        dataset = replace(dataset, features=features)
+    return dataset
+
+
+def permutation_importance(model: Model, dataset: Dataset) -> dict[str, dict[str, float]]:
+    """For each goal's output, each column's rise in log loss as a share of it, largest first."""
+    funnel, features = dataset.funnel, dataset.features
     most = min(SAMPLE_ROWS, SAMPLE_IDS / max(features.ids_per_row, 1))
 
     def settled_trials(goal: int, rows: Rows) -> Rows:
@@ -31,7 +43,8 @@ def importance(model: Model, dataset: Dataset, scratch: Scratch) -> dict[str, di
         share = most / max(funnel.eligible(index), 1)
         rows = sample_of(len(dataset), partial(settled_trials, index), share)
         if (trials := dataset.trials(index, rows)).weight.any():
-            rises[goal.plural] = dict(_rises(model, features, rows, index, trials))
+            by_column = _rises(model, features, rows, index, trials)
+            rises[f"p{goal.rate}"] = dict(sorted(by_column, key=lambda pair: -pair[1]))
     return rises
 
 
