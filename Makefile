@@ -2,17 +2,24 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test format bench-setup bench-autogluon-setup
+.PHONY: demo test lint pytest format bench-setup bench-autogluon-setup
 
 demo: .venv/installed
 	$(BIN)/esmm demo
 
-test: .venv/installed-dev
+test: lint pytest
+
+lint: .venv/installed-dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+
+# Many tests start a process, and each would compile the source if bytecode is not being written.
+pytest: .venv/installed-dev
+	$(BIN)/python -m compileall -q src
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile \
+		--no-loadscope-reorder
 
 format: .venv/installed-dev
 	$(BIN)/ruff check --fix

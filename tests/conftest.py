@@ -14,6 +14,22 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 
 
+# These files take longest. Started first, they leave no worker running alone at the end.
+SLOW_FILES = (
+    "update",
+    "docs",
+    "calibration",
+    "interfaces_agree",
+    "public_logs",
+    "workers",
+    "resuming",
+)
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in SLOW_FILES)
+
+
 @pytest.fixture(autouse=True)
 def _temporary_working_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

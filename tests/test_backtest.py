@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from helpers import fit
+from sklearn.metrics import roc_auc_score
 
 import esmm
 from esmm import backtesting
@@ -71,8 +72,9 @@ def test_no_period_is_scored_with_labels_from_its_own_time_or_later(log, shape, 
 def test_the_command_gives_evaluates_metrics_and_what_an_older_model_loses(cli):
     shop = {"users": 200, "items": 600, "ctr": 0.3, "cvr": 0.3, "days": 8, "item_life": 1.5}
     log = esmm.simulate(12_000, **shop)[0].to_pandas()
-    log.to_csv("log.csv", index=False)
+    log.assign(old=1 / log.position).to_csv("log.csv", index=False)
     flags = [part for name in ("members", "epochs") for part in (f"--{name}", 1)]
+    flags += ["--against-scores", "pctr=old"]
     run = cli("backtest", "log.csv", "--every", "1d", "--json", "--report", "report.html", *flags)
     results = json.loads(run.out)
     first, by_day = results["periods"][0], log.groupby(log.time.dt.floor("D"))
@@ -82,6 +84,9 @@ def test_the_command_gives_evaluates_metrics_and_what_an_older_model_loses(cli):
     expected = model.evaluate(by_day.get_group(pd.Timestamp("2025-03-06"))).to_dict()
     assert first["ctcvr"].keys() == expected["ctcvr"].keys()
     assert first["ctcvr"]["auc"] == pytest.approx(expected["ctcvr"]["auc"], abs=1e-6)
+    day = by_day.get_group(pd.Timestamp("2025-03-06"))
+    logged_auc = roc_auc_score(day.click, 1 / day.position)
+    assert first["ctr"]["against"]["auc"]["other"] == pytest.approx(logged_auc)
     ages = [(each["age"], each["periods"]) for each in results["staleness"]]
     assert ages == [(1, 4), (2, 3), (4, 1)]
     assert results["staleness"][2]["ctr"]["auc"] < results["staleness"][0]["ctr"]["auc"] < 0

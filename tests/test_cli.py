@@ -29,6 +29,13 @@ def everything_here():
     return {path: path.is_file() and path.read_bytes() for path in Path().rglob("*")}
 
 
+def test_ignore_adds_to_the_files_list(cli, shop):
+    shop.to_csv("log.csv", index=False)
+    Path("c.toml").write_text('ignore = "age"')
+    shown = cli("inspect", "log.csv", "--config", "c.toml", "--ignore", "brand").out
+    assert shown.count("named by --ignore") == 2
+
+
 def test_from_a_simulated_log_to_scores_and_metrics(cli):
     assert cli("simulate", "--rows", 4000, "--out", "log.csv", "--truth", "t.parquet").status == 0
     assert pq.read_table("t.parquet").shape == (4000, 3)

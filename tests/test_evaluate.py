@@ -190,6 +190,11 @@ def test_logged_scores_compare_as_the_model_that_gave_them_does(trained, scored,
     run = cli("evaluate", "m.esmm", "log.parquet", *flags, "--json")
     expected = trained.evaluate(log, against=other, group="user_id", by="device").to_dict()
     assert json.loads(run.out) == json.loads(json.dumps(expected))
+    phones, paired = (
+        log[log.device == "phone"],
+        expected["ctr"]["slices"]["device"]["phone"]["against"],
+    )
+    assert paired["auc"]["other"] == pytest.approx(roc_auc_score(phones.click, phones.old_pctr))
 
 
 def test_scores_that_are_no_probabilities_are_compared_by_their_ranking_alone(trained, scored):
@@ -219,3 +224,15 @@ def test_a_logged_score_may_be_missing_only_where_it_is_not_needed(trained, scor
         trained.evaluate(log, against_scores="pctr=gaps")
     with pytest.raises(esmm.SettingsError, match="Did you mean 'pctr'"):
         trained.evaluate(log, against_scores="ctr=old_pctr")
+
+
+def test_rows_that_see_each_others_labels_are_not_ranked_against_each_other(trained, scored):
+    log = scored[0].assign(time=lambda log: log.time + np.timedelta64(14, "D"))
+    log["page"] = log.time.dt.floor("4min").astype(str).radd("p")
+    by_user, by_page = (
+        trained.evaluate(log, history=log, group=name) for name in ("user_id", "page")
+    )
+    assert by_user.ctr.group_auc is by_user.ctr.mrr is None
+    assert "There are no metrics within groups" in str(by_user)
+    assert by_user.ctr.intervals["auc"] != by_page.ctr.intervals["auc"]
+    assert by_page.ctr.mrr > 0.5

@@ -12,6 +12,7 @@ from sklearn.metrics import log_loss, ndcg_score, roc_auc_score
 from esmm.goals import FUNNEL
 from esmm.metrics import outcomes
 from esmm.metrics.evaluation import evaluation
+from esmm.metrics.other import Other
 from esmm.metrics.outcomes import Classes, Outcomes
 
 
@@ -169,7 +170,7 @@ def test_intervals_cover_the_truth_at_their_stated_rate(group_effect):
 
     def estimates(groups):
         outcomes, rival_outcomes = drawn(rng, groups, 10, group_effect)
-        result = evaluation(outcomes, other=rival_outcomes)
+        result = evaluation(outcomes, other=Other.of_rates(FUNNEL, rival_outcomes))
         for task, metrics in result.tasks.items():
             for name, difference in result.against[task].items():
                 yield getattr(metrics, name), *metrics.intervals[name]

@@ -1,5 +1,7 @@
 """Results show as tables in a notebook, and `esmm.inspect` is the command in Python."""
 
+import subprocess
+import sys
 from xml.etree import ElementTree
 
 import rich.console
@@ -42,3 +44,18 @@ def test_a_progress_bar_redraws_one_line_and_then_clears_it(monkeypatch, capsys)
     _, half, whole, cleared, _ = capsys.readouterr().err.split("\r")
     assert half.startswith(f"Encoding {'█' * 10}{'░' * 10} 5,000 rows")
     assert cleared == " " * len(whole)
+
+
+def test_duckdb_works_in_a_kernel_that_has_no_widgets():
+    """DuckDB takes a process for Jupyter's by what `IPython` says, and then wants ipywidgets."""
+    script = """
+import sys, types
+sys.modules["IPython"] = ipython = types.ModuleType("IPython")
+ipython.get_ipython = lambda: types.SimpleNamespace(config={"IPKernelApp": {}})
+sys.modules["ipywidgets"] = None
+from esmm.data.database import Scratch, database
+with Scratch(None) as scratch, database(scratch) as db:
+    print(db.sql("SELECT current_setting('enable_progress_bar')").fetchall()[0])
+"""
+    run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert run.stdout == "(False,)\n", run.stderr

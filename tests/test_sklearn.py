@@ -12,9 +12,9 @@ from esmm.sklearn import ESMMClassifier
 
 QUICK = {"members": 1, "epochs": 1, "crosses": 0}
 CANNOT_APPLY = {
-    "check_classifiers_classes": "It names the classes with text, and here their order has a meaning.",
+    "check_classifiers_classes": "It names the classes, whose order has a meaning here.",
     "check_dtype_object": "It has four classes.",
-    "check_sample_weight_equivalence_on_dense_data": "Repeated rows fall into other folds and batches.",
+    "check_sample_weight_equivalence_on_dense_data": "Repeated rows fall into other folds.",
 }
 
 

@@ -39,8 +39,9 @@ def backtest(data: Any, every: str, **settings: Any) -> Backtest:
     """Test each period of length `every`, such as "7d", with a model of what was known before it.
 
     The first model is trained on a third of the periods, and each later one is an update. The
-    settings are those of `ESMM`.
+    settings are those of `ESMM`, and `against_scores` as in `evaluate`.
     """
+    logged = Settings.of({"against_scores": settings.pop("against_scores", {})}).against_scores
     length, parsed = (
         duration_seconds(Settings.of({"every": every}).every or ""),
         Settings.of(settings),
@@ -52,11 +53,15 @@ def backtest(data: Any, every: str, **settings: Any) -> Backtest:
     with progress.shown(not parsed.quiet), Scratch(parsed.scratch) as scratch:
         log, _ = open_labelled(data, parsed, is_first=True)
         by_time = LogByTime(log, parsed, scratch)
-        periods = list(_periods(by_time, length, settings | {"time": by_time.time.name}))
-    return Backtest(periods, shown_name(log))
+        # The logged scores are no features.
+        given = settings | {"time": by_time.time.name, "ignore": [*parsed.ignore, *logged.values()]}
+        periods = list(_periods(by_time, length, given, logged))
+        return Backtest(periods, shown_name(log), by_time.shown(end_and_span(by_time.times)[0]))
 
 
-def _periods(log: LogByTime, length: float, given: Mapping[str, Any]) -> Iterator[Period]:
+def _periods(
+    log: LogByTime, length: float, given: Mapping[str, Any], logged: Mapping[str, str]
+) -> Iterator[Period]:
     settings, warned = Settings.of(given), set[str]()
     end, edges = _edges(log, length)
     # A label that has no time of its own is known only a lag after its impression.
@@ -86,7 +91,7 @@ def _periods(log: LogByTime, length: float, given: Mapping[str, Any]) -> Iterato
                 continue
             as_of = settings.as_of or log.shown(end)
             tested = {
-                age: _tested(models[age], test, as_of, settings)
+                age: _tested(models[age], test, as_of, {} if age else logged, settings)
                 for age in (0, *AGES)
                 if age < len(models)
             }
@@ -129,10 +134,13 @@ def _trained(log: Log | None, as_of: str, given: Mapping[str, Any], old: Model |
         return old
 
 
-def _tested(model: Model, log: Log, as_of: str, settings: Settings) -> Evaluation:
+def _tested(
+    model: Model, log: Log, as_of: str, logged: Mapping[str, str], settings: Settings
+) -> Evaluation:
     given = {
         "as_of": as_of if model.settings.converted_at else None,
         "date_order": settings.date_order,
+        "against_scores": logged,
     }
     with Scratch(settings.scratch) as scratch:
         return evaluate_log(

@@ -12,7 +12,7 @@ from esmm.display.charts import Axis, line_chart
 from esmm.display.tables import Displayed, Section, Table, format_metric
 from esmm.goals import title_of
 from esmm.io.outputs import REPORT, check_replaceable
-from esmm.metrics.evaluation import TITLES, Evaluation
+from esmm.metrics.evaluation import TITLES, Evaluation, with_interval
 from esmm.report import write_page
 
 AGES = 1, 2, 4  # periods by which a model is older than the newest
@@ -31,6 +31,7 @@ class Period(NamedTuple):
 class Backtest(Displayed):
     periods: list[Period]
     log_name: str
+    end: str  # the log's, which may be early in the last period
 
     @property
     def ages(self) -> list[int]:
@@ -61,20 +62,30 @@ class Backtest(Displayed):
         return {"age": age, "periods": len(pairs)} | changes
 
     def sections(self) -> Iterator[Section]:
-        yield [self.table()]
+        yield self.table(), self.note()
+        if self.periods[0].metrics.against:
+            yield "AUC minus that of the logged scores:", self.against_table()
         yield *([self.age_table()] if self.ages else []), self.age_note()
 
     def table(self) -> Table:
         goals = self.periods[0].metrics.goals
         rows = [
             [start, f"{metrics.ctr.rows:,}", f"{metrics.cvr.positives:,}"]
-            + [format_metric(each.auc, 4) for each in metrics.tasks.values()]
+            + [with_interval(each, "auc", 3) for each in metrics.tasks.values()]
             + [format_metric(metrics.tasks[goal.rate].calibration, 2) for goal in goals]
             for start, (_, _, metrics, _) in zip(self._starts(), self.periods, strict=True)
         ]
         aucs = (f"{title_of(task)} AUC" for task in self._tasks)
         ratios = (f"{title_of(goal.rate)} pred./obs." for goal in goals)
         return Table(["from", "rows", "conversions", *aucs, *ratios], rows)
+
+    def note(self) -> str:
+        return f"In brackets are 95% intervals. Times are in UTC, and the log ends at {self.end}."
+
+    def against_table(self) -> Table:
+        pairs = zip(self._starts(), self.periods, strict=True)
+        rows = [[start, *period.metrics.auc_differences()] for start, period in pairs]
+        return Table(["from", *map(title_of, self.periods[0].metrics.against)], rows)
 
     def age_table(self) -> Table:
         columns = [(task, metric) for metric in CHANGES for task in self._tasks]
@@ -89,7 +100,10 @@ class Backtest(Displayed):
     def age_note(self) -> str:
         if not self.ages:
             return "There are too few periods to say what an older model loses. Shorten --every."
-        return "Each figure is the older model's less the newest one's, on the same periods."
+        return (
+            "Each figure is the older model's minus the newest one's, on the same periods. The "
+            "older model has also had fewer rows to learn from."
+        )
 
     def report(self, path: str | os.PathLike[str]) -> None:
         """Write an HTML page with these tables, and charts of AUC and calibration over time."""

@@ -183,7 +183,9 @@ def evaluate(
 
 
 @app.command(sort_key=6)
-@with_settings(["every", *(name for name in _TRAIN_SETTINGS if name not in _NOT_BACKTESTED)])
+@with_settings(
+    ["every", "against_scores", *(name for name in _TRAIN_SETTINGS if name not in _NOT_BACKTESTED)]
+)
 def backtest(
     data: Data,
     /,

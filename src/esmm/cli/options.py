@@ -78,6 +78,8 @@ def _merged(config: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
         if label in flags:
             config = {name: value for name, value in config.items() if name != f"{label}s"}
     settings = config | flags
+    if "ignore" in config and "ignore" in flags:  # or an outcome would silently become a feature
+        settings["ignore"] = [*many(config["ignore"]), *flags["ignore"]]
     disabled = unused_settings(config, Settings.parsed(settings)).keys() - flags.keys()
     disabled -= {*unused_settings(config, Settings.parsed(config)), *COLUMN_SETTINGS}
     return _without(settings, disabled)

@@ -39,7 +39,9 @@ def database(scratch: Scratch, **tables: pa.Table) -> Iterator["DuckDBPyConnecti
             "memory_limit": f"{256 * (threads + 1)}MB",
         }
     ) as connection:
-        connection.execute("SET enable_progress_bar = false")
+        # In a notebook without ipywidgets, the bar is off and any attempt to set it fails.
+        if connection.sql("SELECT current_setting('enable_progress_bar')").fetchall()[0][0]:
+            connection.execute("SET enable_progress_bar = false")
         for name, table in tables.items():
             connection.register(name, table)
         try:

@@ -10,6 +10,7 @@ import leather
 
 # The Okabe-Ito palette is readable with colour blindness.
 COLOURS = "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#222222"
+AXIS_WIDTH = 60
 GUIDE_COLOUR = "#999999"
 
 Line = tuple[Iterable[float], Iterable[float]]  # the x values and the y values
@@ -50,6 +51,9 @@ def line_chart(
     svg = ElementTree.Element("svg", xmlns="http://www.w3.org/2000/svg", viewBox=box, role="img")
     ElementTree.SubElement(svg, "title").text = title
     svg.append(chart.to_svg_group(*size))
+    # Leather wraps the legend at the chart's full width, but starts it at the y axis.
+    for legend in svg.iterfind(".//g/g/rect/../.."):
+        legend.set("transform", f"translate({-AXIS_WIDTH}, 0)")
     for text in svg.iter("text"):
         text.attrib |= {"font-family": "system-ui, sans-serif", "font-size": "13", "fill": "#444"}
     return ElementTree.tostring(svg, "unicode")

@@ -9,11 +9,13 @@ from numpy.typing import NDArray
 
 from esmm.data.log import Log
 from esmm.data.parsing.columns import Batch, Names, normalize_name
+from esmm.data.parsing.times import Seconds
 from esmm.dataset.delays import delays_of, maturity
 from esmm.evaluation.logged_scores import LoggedScores
 from esmm.evaluation.overlap import OverlapCheck
 from esmm.evaluation.slices import Grouper, Slicer, Sorter
 from esmm.evaluation.slots import at_first_slot, slot_column, slot_of_rates
+from esmm.features.encoded import chunks
 from esmm.features.encoder import Position
 from esmm.features.store import ArrayFiles
 from esmm.goals import Goal
@@ -21,18 +23,17 @@ from esmm.impressions.events import has_event_times
 from esmm.impressions.funnel import Labels
 from esmm.impressions.labels import Labeller
 from esmm.kinds import Role, is_shared
-from esmm.metrics.evaluation import (
-    Evaluation,
-    against_scores,
-    evaluation,
-    without_log_loss_verdicts,
-)
-from esmm.metrics.outcomes import Outcomes
+from esmm.metrics.evaluation import Evaluation, evaluation
+from esmm.metrics.other import Other
+from esmm.metrics.outcomes import Classes, Outcomes
 from esmm.model.model import Model
+from esmm.model.new_logs import has_time
 from esmm.model.pipeline import Pipeline
 from esmm.runtime import progress
 from esmm.runtime.files import Scratch
 from esmm.settings import Settings
+
+FEW_LATER = 0.05  # as a share of the rows
 
 Floats = NDArray[np.float32]
 
@@ -73,7 +74,8 @@ def evaluate_log(
     sorters += [(column(settings.group, "--group"), grouper)] if settings.group else []
     our_settings = _with_own_joins(model, other_model, settings)
     labeller = Labeller(log, our_settings, model.goals)
-    labeller.start(model.encoder.time, scratch, usual_ctr=usual_ctr)
+    is_live = settings.history is not None and has_time(model.encoder, log)
+    labeller.start(model.encoder.time, scratch, read_time=is_live, usual_ctr=usual_ctr)
 
     position = model.encoder.position or (other_model.encoder.position if other_model else None)
     ours = _Predictions(pipeline, log, position, scratch)
@@ -92,28 +94,32 @@ def evaluate_log(
     rates, first_slot = ours.finish("The model", labels)
     outcomes = Outcomes.of_labels(model.goals, labels, rates, row_maturity, first_slot)
     amounts = (labels.amount, ours.amounts.finish()[0]) if settings.value and model.value else None
-    outcomes = replace(outcomes, groups=groups, amounts=amounts)
+    groups_leak = groups is not None and _outlast_the_lag(groups, labels.time, settings)
+    outcomes = replace(outcomes, groups=groups, amounts=amounts, groups_leak=groups_leak)
     slices = {name: slicer.classes() for name, slicer in slicers.items()}
     slot = slot_of_rates(position, log)
-    if other is None:
-        metrics = against_scores(evaluation(outcomes, slices, slot=slot), outcomes, logged.finish())
-        if slot:  # there is no telling which slot the logged scores are for
-            metrics = without_log_loss_verdicts(metrics)
-        return EvaluationRun(metrics, outcomes, labeller)
+    # There is no telling which slot logged scores are for.
+    compared = Other.of_scores(logged.finish())._replace(has_our_slots=slot is None)
+    if other is not None:
+        theirs = _Predictions(other, log, position, scratch)
+        for _ in theirs.collect(_with_own_joins(other.model, model, settings)):
+            pass
+        slot_columns = {normalize_name(each.slot_column or "") for each in (ours, theirs)}
+        compared = theirs.as_other(model.goals, labels)._replace(
+            has_our_slots=len(slot_columns) == 1
+        )
+    return EvaluationRun(evaluation(outcomes, slices, compared, slot), outcomes, labeller)
 
-    theirs = _Predictions(other, log, position, scratch)
-    for _ in theirs.collect(_with_own_joins(other.model, model, settings)):
-        pass
-    places = [_place_of(index, model.goals, other.model.goals) for index in range(len(model.goals))]
-    lacking = [index for index, place in enumerate(places) if place is None]
-    their_rates, their_first_slot = (
-        each and [each[place or 0] for place in places]
-        for each in theirs.finish("The other model", labels)
-    )
-    metrics = evaluation(outcomes, slices, their_rates, their_first_slot, slot, lacking)
-    if normalize_name(ours.slot_column or "") != normalize_name(theirs.slot_column or ""):
-        metrics = without_log_loss_verdicts(metrics)
-    return EvaluationRun(metrics, outcomes, labeller)
+
+def _outlast_the_lag(groups: Classes, times: Seconds, settings: Settings) -> bool:
+    """Whether, under --history, many rows come late enough to see the labels of their group."""
+    if settings.history is None or settings.group == settings.request:
+        return False
+    first = np.full(len(groups.names), np.nan)
+    for chunk in chunks(len(times)):
+        np.fmin.at(first, groups.of_row[chunk], times[chunk])
+    ages = (times[chunk] - first[groups.of_row[chunk]] for chunk in chunks(len(times)))
+    return sum(int((age >= settings.lag_seconds[0]).sum()) for age in ages) > FEW_LATER * len(times)
 
 
 def _place_of(index: int, goals: Sequence[Goal], others: Sequence[Goal]) -> int | None:
@@ -163,6 +169,15 @@ class _Predictions:
         self.overlap.warn(model_name, labels.click)
         rates, goals = self.rates.finish(), len(self.pipeline.model.goals)
         return rates[:goals], rates[goals:] or None
+
+    def as_other(self, goals: Sequence[Goal], labels: Labels) -> Other:
+        """The rates in the order of another model's `goals`."""
+        own = self.pipeline.model.goals
+        places = [_place_of(index, goals, own) for index in range(len(goals))]
+        rates, first_slot = self.finish("The other model", labels)
+        first_slot = first_slot and [first_slot[place or 0] for place in places]
+        lacking = [index for index, place in enumerate(places) if place is None]
+        return Other.of_rates(goals, [rates[place or 0] for place in places], first_slot, lacking)
 
 
 def _with_own_joins(model: Model, other: Model | None, settings: Settings) -> Settings:

@@ -11,7 +11,7 @@ from esmm.explanation.contributions import Explainer
 from esmm.features.encoded import Encoded
 from esmm.features.encoder import UNKNOWN, Encoder
 
-RANGES, COMMONEST, LEAST_ROWS = 6, 6, 10
+RANGES, COMMONEST, FEW_VALUES, LEAST_ROWS = 6, 8, 20, 10
 
 
 class Effect(NamedTuple):
@@ -22,34 +22,40 @@ class Effect(NamedTuple):
 def effects(
     explainer: Explainer, encoded: Encoded, goal: int, columns: list[str]
 ) -> dict[str, list[Effect]]:
-    """Lists, text and vectors have no values to show, so they are left out."""
+    """Lists, text and vectors are left out, and so are ids, which may be a person's."""
     owners = np.equal.outer([source.column for source in explainer.sources.all], columns)
     sums = np.concatenate([each[goal] @ owners for each in explainer.contributions(encoded)])
-    results = {}
+    history, results = explainer.architecture.history, {}
+    keys = history.columns if history else []
     for name, contributions in zip(columns, (sums - sums.mean(axis=0)).T, strict=True):
         classes = (
             each
-            for each in _classes(explainer.model.encoder, encoded, name)
+            for each in _classes(explainer.model.encoder, encoded, name, name in keys)
             if each[1].sum() >= LEAST_ROWS
         )
-        if shown := [
-            Effect(label, float(np.exp(contributions[rows].mean()))) for label, rows in classes
-        ]:
+        if (
+            len(
+                shown := [
+                    Effect(label, float(np.exp(contributions[rows].mean())))
+                    for label, rows in classes
+                ]
+            )
+            > 1
+        ):
             results[name] = shown
     return results
 
 
 def _classes(
-    encoder: Encoder, encoded: Encoded, name: str
+    encoder: Encoder, encoded: Encoded, name: str, is_id: bool
 ) -> Iterator[tuple[str, NDArray[np.bool_]]]:
     """A number's ranges, or a category's commonest values, each with its rows."""
     fields = [index for index, field in enumerate(encoder.singles) if field.role.name == name]
     numbers = [i for i, s in enumerate(encoder.scales) if s.role.name == name and s.role.width == 1]
-    # A whole number with few values, or with as many as an id has, is shown by its values.
-    if numbers and not (
-        fields
-        and (encoder.singles[fields[0]].count <= RANGES or fields[0] in encoder.high_cardinality)
-    ):
+    has_many = bool(fields) and fields[0] in encoder.high_cardinality
+    if has_many and (is_id or not numbers):
+        return
+    if numbers and not (fields and encoder.singles[fields[0]].count <= FEW_VALUES):
         scale, scores = encoder.scales[numbers[0]], encoded.numbers[:, numbers[0]]
         is_known, known = ~np.isnan(scale.scores), np.sort(scores[~np.isnan(scores)])
         for start, end in pairwise([*np.unique(known[:: len(known) // RANGES + 1]), np.inf]):

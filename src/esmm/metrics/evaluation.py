@@ -1,18 +1,16 @@
 """A model's metrics on a log: overall, by slice, and against another model."""
 
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
-import numpy as np
-from numpy.typing import NDArray
-
 from esmm.display.tables import Displayed, Section, Table, format_interval, format_metric
 from esmm.goals import CLICK, Goal, Output, outputs, title_of
-from esmm.metrics.outcomes import Classes, Outcomes, Rates
+from esmm.metrics.other import Other
+from esmm.metrics.outcomes import Classes, Outcomes
 from esmm.metrics.ranking import NDCG_CUTOFFS
 from esmm.metrics.revenue import Revenue, revenue
-from esmm.metrics.summary import Difference, TaskMetrics, differences, task_metrics
+from esmm.metrics.summary import Difference, TaskMetrics, Within, differences, task_metrics
 
 LEAST_FOR_A_VERDICT = 30  # rows of each class
 TITLES = {
@@ -48,6 +46,7 @@ class Evaluation(Displayed):
     slot: Slot | None = None  # the slot of log loss and calibration, if a model has a position
     other_labels: Sequence[str] = ()  # how the other model's training labels differ
     value: Revenue | None = None
+    groups_leak: bool = False  # as in `Outcomes`
     importance: dict[str, dict[str, float]] | None = None  # by output and column, on request
 
     @property
@@ -104,14 +103,17 @@ class Evaluation(Displayed):
             yield self.value.sentence(), self.value.table()
         if self.against:
             yield (
-                "Less the other model's, on the same rows:",
+                "This model minus the other, on the same rows:",
                 self.against_table(),
                 *self.against_notes(),
             )
         for output, rises in (self.importance or {}).items():
             rows = [[name, f"{rise:+.2%}"] for name, rise in rises.items()]
             yield [Table(["column", f"rise in the log loss of {output} when shuffled"], rows)]
-        yield from ([self.slice_table(column)] for column in self.slices)
+        for column in self.slices:
+            yield [self.slice_table(column)]
+            if self.against:
+                yield "AUC minus the other's:", self.slice_against_table(column)
 
     def table(self) -> Table:
         names = [name for name in TITLES if name in self.ctr.intervals]
@@ -119,7 +121,7 @@ class Evaluation(Displayed):
         for output in outputs(self.goals):
             metrics = self.tasks[output.rate]
             counts = f"{metrics.rows:,}", f"{metrics.positives:,}"
-            cells = (_with_interval(metrics, name) for name in names)
+            cells = (with_interval(metrics, name) for name in names)
             rows.append([title_of(output.rate), self._coverage(output), *counts, *cells])
         return Table(["", "over", "rows", "positives", *(TITLES[name] for name in names)], rows, 2)
 
@@ -127,7 +129,7 @@ class Evaluation(Displayed):
         """NDCG and MRR. The table has no rows if the log has no groups."""
         rows = [
             [title_of(task), f"{metrics.ranked_groups:,}"]
-            + [_with_interval(metrics, name) for name in LIST_TITLES]
+            + [with_interval(metrics, name) for name in LIST_TITLES]
             for task, metrics in self.tasks.items()
             if metrics.ranked_groups is not None
         ]
@@ -145,6 +147,12 @@ class Evaluation(Displayed):
 
     def notes(self) -> list[str]:
         notes = [_SLOT_NOTES[self.slot]] if self.slot else []
+        if self.groups_leak:
+            notes.append(
+                "There are no metrics within groups. A group's later rows have its earlier labels "
+                "in their history, so comparing them would mislead. Group by request instead, or "
+                "leave out --history."
+            )
         per_impression = (self.tasks[goal.joint_rate].rows for goal in self.goals)
         if immature := self.ctr.rows - min(per_impression):
             young = [g for g in self.goals if self.tasks[g.joint_rate].rows < self.ctr.rows]
@@ -188,7 +196,7 @@ class Evaluation(Displayed):
         rows = [
             [value, f"{sliced.ctr.rows:,}"]
             + [f"{sliced.tasks[goal.joint_rate].positives:,}" for goal in self.goals]
-            + [_with_interval(metrics, "auc", 3) for metrics in sliced.tasks.values()]
+            + [with_interval(metrics, "auc", 3) for metrics in sliced.tasks.values()]
             + [format_metric(sliced.tasks[goal.rate].calibration, 2) for goal in self.goals]
             for value, sliced in self.slices[column].items()
         ]
@@ -197,91 +205,72 @@ class Evaluation(Displayed):
         ratios = (f"{title_of(goal.rate)} pred./obs." for goal in self.goals)
         return Table([column, "rows", *counts, *aucs, *ratios], rows)
 
+    def slice_against_table(self, column: str) -> Table:
+        rows = [[value, *sliced.auc_differences()] for value, sliced in self.slices[column].items()]
+        return Table([column, *map(title_of, self.against)], rows)
+
+    def auc_differences(self) -> list[str]:
+        """Each task's difference in AUC, with its interval and verdict."""
+        return [
+            f"{format_metric(auc.difference, 3, '+')}{format_interval(auc.interval, 3, '+')} "
+            + _verdict("auc", auc, self.tasks[task]).replace("not clearly different", "unclear")
+            for task, auc in ((task, paired["auc"]) for task, paired in self.against.items())
+        ]
+
 
 def evaluation(
     outcomes: Outcomes,
     slices: Mapping[str, Classes] | None = None,
-    other: Rates | None = None,
-    other_first_slot: Rates | None = None,
+    other: Other | None = None,
     slot: Slot | None = None,
-    lacking: Container[int] = (),
 ) -> Evaluation:
-    """Compute the metrics of every output. `other` holds another model's rates for the same rows.
+    """Compute the metrics of every output, and their differences from those of `other`.
 
-    Pass `slot="first"` where a model has a position and the log doesn't give the slots. `lacking`
-    are the goals that the other model doesn't predict.
+    Pass `slot="first"` where a model has a position and the log doesn't give the slots.
     """
-    if slot is None and (outcomes.first_slot is not None or other_first_slot is not None):
+    if slot is None and outcomes.first_slot is not None:
         slot = "logged"
-    goals, groups = tuple(outcomes.goals), outcomes.group_count
-    tasks = {}
-    # A list holds impressions, so only the rates per impression have a whole list to rank.
-    is_ranked = {
-        output: output.condition(goals) is None and outcomes.counts is None
-        for output in outputs(goals)
-    }
+    goals, groups, tasks, against = tuple(outcomes.goals), outcomes.group_count, {}, {}
     for output in outputs(goals):
-        condition = output.condition(goals)
+        condition, ours, within = (
+            output.condition(goals),
+            outcomes.of(output),
+            _within(outcomes, output),
+        )
         row_noun = "rows" if condition is None else goals[condition].plural
         if outcomes.has_immature_rows(output):
             row_noun = f"mature {row_noun}"
-        positive_noun = goals[output.goal].plural
-        tasks[output.rate] = task_metrics(
-            outcomes.of(output), groups, is_ranked[output], row_noun, positive_noun
-        )
+        tasks[output.rate] = task_metrics(ours, groups, within, row_noun, goals[output.goal].plural)
+        if other and output in other.scores:
+            paired = differences(ours, other.scores[output](outcomes), groups, within)
+            # The slot affects only the click, so the outputs without pCTR stay comparable.
+            is_comparable = other.has_our_slots or goals.index(CLICK) not in output.factors
+            paired["logloss"] = replace(paired["logloss"], comparable=is_comparable)
+            if output in other.not_probabilities:
+                paired = {name: each for name, each in paired.items() if name in RANKING_METRICS}
+            against[output.rate] = paired
     by_slice = {
         column: {
-            name: evaluation(replace(outcomes, only=(slice_of_row, code)), slot=slot)
+            name: evaluation(replace(outcomes, only=(slice_of_row, code)), None, other, slot)
             for code, name in enumerate(names)
         }
         for column, (slice_of_row, names) in (slices or {}).items()
     }
-    against = {}
-    if other is not None:
-        theirs = replace(outcomes, rates=other, first_slot=other_first_slot)
-        against = {
-            output.rate: differences(
-                outcomes.of(output), theirs.of(output), groups, is_ranked[output]
-            )
-            for output in outputs(goals)
-            if not any(goal in lacking for goal in output.factors)
-        }
     value = revenue(outcomes) if outcomes.amounts else None
-    return Evaluation(goals, tasks, by_slice, against, slot, value=value)
+    return Evaluation(
+        goals, tasks, by_slice, against, slot, value=value, groups_leak=outcomes.groups_leak
+    )
 
 
-def against_scores(
-    ours: Evaluation, outcomes: Outcomes, scores: Mapping[Output, NDArray[np.float32]]
-) -> Evaluation:
-    """Add the paired differences from `scores`. Only probabilities get log loss and calibration."""
-    against = {}
-    for output, given in scores.items():
-        is_ranked = ours.tasks[output.rate].ranked_groups is not None
-        theirs = outcomes.of(output, given)
-        paired = differences(outcomes.of(output), theirs, outcomes.group_count, is_ranked)
-        is_probability = 0 <= np.nanmin(given) <= np.nanmax(given) <= 1
-        against[output.rate] = {
-            n: d for n, d in paired.items() if is_probability or n in RANKING_METRICS
-        }
-    return replace(ours, against=against)
+def _within(outcomes: Outcomes, output: Output) -> Within:
+    if outcomes.groups is None or outcomes.groups_leak:
+        return "nothing"
+    # A list holds impressions, so only the rates per impression have a whole list to rank.
+    has_lists = output.condition(outcomes.goals) is None and outcomes.counts is None
+    return "ranking" if has_lists else "auc"
 
 
-def without_log_loss_verdicts(paired: Evaluation) -> Evaluation:
-    """Mark log losses as not comparable, for two models whose pCTRs are for different slots.
-
-    The slot affects only the click, so the outputs that don't include pCTR stay comparable.
-    """
-    click, against = paired.goals.index(CLICK), {}
-    for output in (each for each in outputs(paired.goals) if each.rate in paired.against):
-        by_metric = paired.against[output.rate]
-        against[output.rate] = {
-            name: replace(each, comparable=name != "logloss" or click not in output.factors)
-            for name, each in by_metric.items()
-        }
-    return replace(paired, against=against)
-
-
-def _with_interval(metrics: TaskMetrics, name: str, digits: int = 4) -> str:
+def with_interval(metrics: TaskMetrics, name: str, digits: int = 4) -> str:
     digits -= name == "calibration"
     return format_metric(getattr(metrics, name), digits) + format_interval(
         metrics.intervals[name], digits

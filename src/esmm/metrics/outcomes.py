@@ -39,6 +39,8 @@ class Outcomes:
     groups: Classes | None = None
     only: tuple[NDArray[np.int32], int] | None = None  # each row's slice, and the slice to keep
     first_slot: Rates | None = None  # the rates with every row in the first slot, if slots matter
+    # Whether a row's score may depend on the labels of others in its group, through the history.
+    groups_leak: bool = False
     counts: NDArray[np.float32] | None = None  # as `Labels.counts`
     # Each row's conversion value, as observed and as predicted, if both are known.
     amounts: tuple[NDArray[np.float32], NDArray[np.floating[Any]]] | None = None

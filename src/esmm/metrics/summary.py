@@ -2,12 +2,15 @@
 
 import math
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
 from esmm.metrics.intervals import InfluenceSums, Interval, interval, margin_of
 from esmm.metrics.measures import Chunks, Floats, Measure, group_auc
 from esmm.metrics.ranking import Ranking
+
+Within = Literal["nothing", "auc", "ranking"]  # what is computed within groups; ranking has AUC too
 
 
 @dataclass(frozen=True)
@@ -48,7 +51,7 @@ class Difference:
 
 
 def task_metrics(
-    chunks: Chunks, groups: int, is_ranked: bool, row_noun: str, positive_noun: str
+    chunks: Chunks, groups: int, within: Within, row_noun: str, positive_noun: str
 ) -> TaskMetrics:
     """Compute the metrics. The two plural nouns are used to say why an AUC is undefined."""
     measure, influences = Measure(chunks), InfluenceSums(len(Measure.NAMES), groups)
@@ -61,7 +64,7 @@ def task_metrics(
             strict=True,
         )
     )
-    within_groups, ranked_groups = _within_groups(chunks, groups, is_ranked)
+    within_groups, ranked_groups = _within_groups(chunks, groups, within)
     for name, (mean, influence) in within_groups.items():
         estimates[name] = mean, margin_of(influence)
 
@@ -84,9 +87,7 @@ def task_metrics(
     )
 
 
-def differences(
-    ours: Chunks, theirs: Chunks, groups: int, is_ranked: bool
-) -> dict[str, Difference]:
+def differences(ours: Chunks, theirs: Chunks, groups: int, within: Within) -> dict[str, Difference]:
     """Paired differences by metric. Errors that both scores share cancel out of the intervals."""
     one, other, influences = (
         Measure(ours),
@@ -99,7 +100,7 @@ def differences(
         influences.add(influence, our_chunk.group, our_chunk.counts)
     triples = zip(one.values.tolist(), other.values.tolist(), influences.margins(), strict=True)
     estimates = dict(zip(Measure.NAMES, triples, strict=True))
-    our_means, their_means = (_within_groups(c, groups, is_ranked)[0] for c in (ours, theirs))
+    our_means, their_means = (_within_groups(c, groups, within)[0] for c in (ours, theirs))
     for name, (mean, influence) in our_means.items():
         their_mean, their_influence = their_means[name]
         estimates[name] = mean, their_mean, margin_of(influence - their_influence)
@@ -107,11 +108,11 @@ def differences(
 
 
 def _within_groups(
-    chunks: Chunks, groups: int, is_ranked: bool
+    chunks: Chunks, groups: int, within: Within
 ) -> tuple[dict[str, tuple[float, Floats]], int | None]:
     """Each mean over groups with the groups' influences, and how many groups were ranked."""
-    means = {"group_auc": group_auc(chunks, groups)} if groups else {}
-    if not (groups and is_ranked):
+    means = {"group_auc": group_auc(chunks, groups)} if within != "nothing" else {}
+    if within != "ranking":
         return means, None
     ranking = Ranking(chunks, groups)
     return means | ranking.estimates, ranking.groups

@@ -379,8 +379,8 @@ class Settings(BaseModel):
     ] = Field(
         {},
         exclude=True,
-        description="For evaluate: also report paired differences from the scores in these "
-        "columns. Any of pctr, pcvr and pctcvr may be given.",
+        description="For evaluate and backtest: also report paired differences from the scores in "
+        "these columns. Any of pctr, pcvr and pctcvr may be given.",
     )
     explain: Annotated[int, Field(ge=0, le=MOST_EXPLAINED), Flag("Deciding", "N")] = Field(
         0,

@@ -94,6 +94,7 @@ def leaks_message(
         flags = " ".join(f"--ignore {shlex.quote(name)}" for name in others)
         lines.append(f"Leave {'the others' if times else 'them'} out with: {flags}")
         lines.append("To predict one instead, name it with --goal, or as the conversion's --value.")
+        lines.append("Look for other outcomes too, since the check misses rare ones.")
     return "\n".join([*lines, "Keep one that is known when the impression is shown with --trust."])
 
 
