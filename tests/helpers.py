@@ -11,7 +11,7 @@ from fastapi.testclient import TestClient
 
 import esmm
 from esmm.serving.app import create_app
-from esmm.serving.served import Watched
+from esmm.serving.watched import Watched
 
 SCORES = ["pctr", "pcvr", "pctcvr"]
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")

@@ -12,13 +12,8 @@ from test_target_statistics import statistics_of
 from test_text import ENGLISH, QUICK, phrases, rates
 
 import esmm
-from esmm.data.log import Log
 from esmm.export.check import session
 from esmm.features.encoded import Ragged
-from esmm.impressions.labels import Labeller
-from esmm.model.new_logs import encode_labelled
-from esmm.report.importance import importance
-from esmm.runtime.files import Scratch
 from esmm.stages.content import content_values
 from esmm.training.statistics.content.ridge import LANES, Matrix, Problem
 
@@ -235,11 +230,8 @@ def test_a_list_may_hold_an_item_that_training_never_saw(is_joined):
 
 
 def test_importance_finds_the_content(model, shop):
-    inner = model._model
-    with Scratch(None) as scratch:
-        labeller = Labeller(Log.open(shop[0][9000:], inner.usual_settings), inner.usual_settings)
-        dataset = encode_labelled(inner.encoder, inner.sides, labeller, scratch)
-        rises = importance(inner, dataset, scratch)["clicks"]
+    table = model.importance(shop[0][9000:])
+    rises = dict(table[table.output == "pctr"][["column", "importance"]].to_numpy())
     assert min(rises[name] for name in ("v", "title", "tags", "brands")) > 0.01 > rises["noise"]
 
 

@@ -19,7 +19,7 @@ import pytest
 from helpers import SCORES, command, fit, scores, serving
 
 import esmm
-from esmm.serving import event_store, served
+from esmm.serving import event_store, watched
 
 STATE, TRAINING_ROWS = Path("state"), 3000
 assert_close = partial(np.testing.assert_allclose, atol=1e-5, rtol=0)
@@ -231,7 +231,7 @@ def test_a_model_without_history_refuses_events_and_their_options(without_histor
         assert (answer.status_code, "keeps no history" in answer.text) == (409, True)
     for option in {"state": STATE}, {"lags": {"lag": "1m"}}:
         with pytest.raises(esmm.EsmmError, match="keeps no history"):
-            served.Watched(without_history, **option)
+            watched.Watched(without_history, **option)
     assert not STATE.exists()
 
 
@@ -243,7 +243,7 @@ def test_an_updated_model_gets_the_events_that_it_has_not_learned(
     fit(later[:500], init=stored, epochs=1).save("updated.esmm")
     twice = pd.concat([later[700:710]] * 2)  # identical rows, which count twice in one batch
     rest, meanwhile = pd.concat([later[500:1100], later[700:710]]), later[1100:]
-    prepare = served.Watched._prepare
+    prepare = watched.Watched._prepare
 
     def prepare_while_events_come(watched, model):
         switch = prepare(watched, model)
@@ -253,7 +253,7 @@ def test_an_updated_model_gets_the_events_that_it_has_not_learned(
     with serving("m.esmm", state=state) as client:
         for part in later[:1100], twice, twice:
             send(client, part)
-        monkeypatch.setattr(served.Watched, "_prepare", prepare_while_events_come)
+        monkeypatch.setattr(watched.Watched, "_prepare", prepare_while_events_come)
         health = replace_model(client, "updated.esmm")
         assert (health["reload_error"], health["warnings"]) == (None, [])
         history = pd.concat([rest, meanwhile])
@@ -333,7 +333,7 @@ def test_a_folder_that_cant_be_used_is_refused_and_left_alone(stored, later):
     def refused(folder, message):
         before = files_in(folder)
         with pytest.raises(esmm.EsmmError, match=message):
-            served.Watched(stored, folder)
+            watched.Watched(stored, folder)
         assert files_in(folder) == before
 
     with serving(stored, state=STATE, journal_mb=0.1) as client:
@@ -384,14 +384,14 @@ def test_no_request_loads_a_kernel(stored, later):
     Path("body.json").write_text(json.dumps({"rows": as_rows(later)}))
     script = f"""if True:
         import pathlib, numba.core.event
-        from esmm.serving import requests, served
-        watched = served.Watched(pathlib.Path({str(stored)!r}))
+        from esmm.serving import requests, watched
+        watched = watched.Watched(pathlib.Path({str(stored)!r}))
         body = pathlib.Path("body.json").read_bytes()
         rows, _ = requests.parse(body)
         with numba.core.event.install_recorder("numba:compiler_lock") as recorder:
             watched.add_events(body)
             for part in rows[-1:], rows[::-1], rows[:1] * 5:
-                watched.current.score(part, {{}})
+                watched.current.answer(part, {{}}, 0)
         assert not recorder.buffer
     """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)

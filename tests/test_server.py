@@ -213,13 +213,14 @@ def test_a_contexts_list_is_held_once_beside_the_rows_own():
     fit(labelled(600, ctr=[0.1, 0.7, 0.4], **lists), members=1, epochs=1).save("m.esmm")
     served, context = Served(Path("m.esmm")), {"history": list("abc") * 1000}
     rows = [{"tags": ["x"]}, {"tags": ["y"]}] * 4999 + [{"tags": [], "history": ["d"]}]
-    expected = served.score([context | row for row in (*rows[:2], rows[-1])], {})
-    served.score(rows[-2:], context)
+    expected = served.answer([context | row for row in (*rows[:2], rows[-1])], {}, 0)
+    served.answer(rows[-2:], context, 0)
     tracemalloc.start()
-    response = served.score(rows, context)
+    response = served.answer(rows, context, 0)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    np.testing.assert_allclose(response[:, [0, 1, -1]], expected, atol=1e-6)
+    for name in SCORES:
+        np.testing.assert_allclose(np.take(response[name], [0, 1, -1]), expected[name], atol=1e-6)
     assert peak < 10e6  # a copy of the ids for each row would take 240 MB
 
 

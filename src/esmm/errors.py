@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
 
+FULL_DISK = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
 # PyTorch raises a RuntimeError, and scoring must not import it to test for a subclass.
 _TORCH_OUT_OF_MEMORY = "DefaultCPUAllocator:", "out of memory", "std::bad_alloc"
 
@@ -23,6 +24,10 @@ class SettingsError(EsmmError):
 
 class ModelFileError(EsmmError):
     """A model file is damaged, or was written by a newer release."""
+
+
+class ObjectStorageError(EsmmError):
+    """An s3:// or gs:// URL can't be read or written."""
 
 
 class WorkerError(EsmmError):

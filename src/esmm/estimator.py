@@ -1,16 +1,16 @@
 """The public estimator, `ESMM`. The command line is a thin layer over it."""
 
 import os
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pyarrow as pa
 
+from esmm import spark
 from esmm.data.log import Log, input_files
 from esmm.data.readers.frames import FramePart, frame_part, is_frame
 from esmm.data.readers.part import Part
@@ -35,7 +35,8 @@ from esmm.model.model import Model
 from esmm.model.pipeline import Pipeline, ScoredBatch
 from esmm.model.predictions import Added, prediction_batches, single_batch
 from esmm.runtime import progress
-from esmm.runtime.files import Scratch
+from esmm.runtime.object_storage import Location, location
+from esmm.runtime.workspace import workspace
 from esmm.settings import EVALUATE_SETTINGS, OBSERVE_SETTINGS, PREDICT_SETTINGS, Settings
 from esmm.settings.unused import check_all_used, check_is_for_training, check_used_without_history
 from esmm.settings.values import many
@@ -69,7 +70,7 @@ class ESMM:
         self._loaded_settings: dict[str, Any] = {}
         self._fitted: Model | None = None
         self._last_pipeline: Pipeline | None = None
-        self._inputs: list[Path] = []  # the files trained on, which no output may overwrite
+        self._inputs: list[Location] = []  # the files trained on, which no output may overwrite
 
     def fit(self, data: Any, **settings: Any) -> Self:
         """Train a new model, or update the model `init`. `settings` apply to this call only."""
@@ -94,8 +95,12 @@ class ESMM:
     def predict(self, data: Any, keep: Columns = (), **settings: Any) -> Any:
         """Return the columns `keep`, then pctr, pcvr and pctcvr, for each row of `data`.
 
-        The result is the kind of frame that came in, or an Arrow table for files.
+        The result is the kind of frame that came in, or an Arrow table for files. A Spark
+        DataFrame is scored on its executors, and keeps all its columns unless `keep` names some.
         """
+        if spark.is_spark_frame(data):
+            resolved = self._settings_for(settings, spark.SETTINGS)
+            return spark.with_scores(self._model, data, _names(keep), resolved)
         resolved, keep = self._settings_for(settings, PREDICT_SETTINGS), _names(keep)
         if isinstance(data, list) and not data:
             return []
@@ -119,9 +124,9 @@ class ESMM:
     def predict_to(self, data: Any, out: PathLike, keep: Columns = (), **settings: Any) -> int:
         """Stream the result of `predict` to a CSV or Parquet file. Returns the number of rows."""
         resolved = self._settings_for(settings, PREDICT_SETTINGS)
-        check_table_output(Path(out), [*input_files(data, resolved), *self._inputs])
-        check_is_no_log(Path(out), self._model.columns, self._pipeline.output_names)
-        job = partial(_predict_to, self._pipeline, data, Path(out), _names(keep), resolved)
+        check_table_output(location(out), [*input_files(data, resolved), *self._inputs])
+        check_is_no_log(location(out), self._model.columns, self._pipeline.output_names)
+        job = partial(_predict_to, self._pipeline, data, location(out), _names(keep), resolved)
         return run_on_workers(resolved.workers, job)
 
     def explain(self, data: Any, **settings: Any) -> Any:
@@ -137,7 +142,7 @@ class ESMM:
         def explained(scored: ScoredBatch) -> pa.Table:
             return tables.long_table(explainer, scored.encoded, scored.batch.start)
 
-        with _workspace(resolved) as scratch:
+        with workspace(resolved) as scratch:
             log = Log.open(data, resolved)
             pieces = self._pipeline.score_log(log, resolved, scratch, explained)
             return _as_given(pa.concat_tables([tables.LONG.empty_table(), *pieces]), log)
@@ -148,7 +153,7 @@ class ESMM:
         A column's importance is the share by which the log loss rises when it is shuffled.
         """
         allowed = set(EVALUATE_SETTINGS) - {"history", "against_scores"}
-        with _workspace(resolved := self._settings_for(settings, allowed)) as scratch:
+        with workspace(resolved := self._settings_for(settings, allowed)) as scratch:
             model, (log, resolved) = self._model, open_labelled(data, resolved)
             resolved = without_absent_columns(log, resolved, settings, model.encoder.time)
             rises = permutation_importance(
@@ -189,12 +194,12 @@ class ESMM:
         labels = (
             differing_labels(self._model.settings, other.model.settings, settings) if other else []
         )
-        with _workspace(resolved) as scratch:
+        with workspace(resolved) as scratch:
             log, resolved = open_labelled(data, resolved)
             if report is not None:
-                models = [Path(against)] if isinstance(against, str | os.PathLike) else []
+                models = [location(against)] if isinstance(against, str | os.PathLike) else []
                 inputs = [*input_files(data, resolved), *self._inputs, *models]
-                check_replaceable(Path(report), REPORT, inputs)
+                check_replaceable(location(report), REPORT, inputs)
             by, resolved = (
                 _names(by),
                 without_absent_columns(log, resolved, settings, self._model.encoder.time),
@@ -215,7 +220,7 @@ class ESMM:
             if report is not None:
                 from esmm.report import write_report
 
-                write_report(Path(report), self._model, run, dataset, rises)
+                write_report(location(report), self._model, run, dataset, rises)
         return replace(run.metrics, importance=rises if importance else None)
 
     def observe(self, data: Any, **settings: Any) -> Observed:
@@ -228,7 +233,7 @@ class ESMM:
         history = history_of(model)
         if isinstance(data, list) and not data:
             return Observed(0, 0, 0, 0, 0, 0)
-        with _workspace(resolved) as scratch:
+        with workspace(resolved) as scratch:
             rows, log_name = labelled_log(model, data, resolved, scratch)
             observed = observe(history, model.rows, rows, scratch)
             if observed.repeated or observed.too_old or observed.bad_time or observed.late:
@@ -237,16 +242,16 @@ class ESMM:
 
     def save(self, path: PathLike) -> None:
         """Write the model file, which `esmm.load` opens."""
-        check_replaceable(Path(path), MODEL, self._inputs)
-        save_model(self._model, Path(path))
+        check_replaceable(location(path), MODEL, self._inputs)
+        save_model(self._model, location(path))
 
     def export(self, path: PathLike) -> float:
         """Write one ONNX file that takes raw values. Returns its largest score difference."""
-        check_replaceable(Path(path), ONNX, self._inputs)
+        check_replaceable(location(path), ONNX, self._inputs)
         with requiring_extra("onnx"), progress.shown(not self._model.settings.quiet):
             from esmm.export import export
 
-            return export(self._model, Path(path))
+            return export(self._model, location(path))
 
     @property
     def settings_(self) -> Settings:
@@ -309,19 +314,13 @@ class ESMM:
         return settings
 
 
-@contextmanager
-def _workspace(settings: Settings) -> Iterator[Scratch]:
-    with progress.shown(not settings.quiet), Scratch(settings.scratch) as scratch:
-        yield scratch
-
-
 def _train(data: Any, settings: Settings, old: Model | None) -> tuple[Model, "Summary | str"]:
     """An update that learns nothing returns `old`, and a sentence that says why."""
     from esmm.training.run import run
     from esmm.training.update.unlearned import NothingNewError
 
     try:
-        with _workspace(settings) as scratch:
+        with workspace(settings) as scratch:
             return run(data, settings, old, scratch)
     except NothingNewError as reason:
         assert old is not None
@@ -331,24 +330,24 @@ def _train(data: Any, settings: Settings, old: Model | None) -> tuple[Model, "Su
 def _predict(
     pipeline: Pipeline, data: Any, keep: Sequence[str], settings: Settings
 ) -> tuple[pa.Table, Part]:
-    with _workspace(settings) as scratch:
+    with workspace(settings) as scratch:
         log = Log.open(data, settings)
         batches = prediction_batches(
-            pipeline, log, keep, _explanations(pipeline, settings), settings, scratch
+            pipeline, log, keep, settings, scratch, _explanations(pipeline, settings)
         )
         return pa.Table.from_batches(batches), log.parts[0]
 
 
 def _predict_to(
-    pipeline: Pipeline, data: Any, out: Path, keep: Sequence[str], settings: Settings
+    pipeline: Pipeline, data: Any, out: Location, keep: Sequence[str], settings: Settings
 ) -> int:
-    with _workspace(settings) as scratch, ExitStack() as stack:
+    with workspace(settings) as scratch, ExitStack() as stack:
         log = Log.open(data, settings)
         writer = (
             stack.enter_context(table_writer(out)) if current_process_group().is_leader else None
         )
         for batch in prediction_batches(
-            pipeline, log, keep, _explanations(pipeline, settings), settings, scratch
+            pipeline, log, keep, settings, scratch, _explanations(pipeline, settings)
         ):
             if writer:
                 writer.write(batch)
@@ -378,7 +377,7 @@ def _as_estimator(model: ESMM | PathLike) -> ESMM:
 
 def load(path: PathLike) -> ESMM:
     """Open a model that `ESMM.save` or `esmm train` wrote."""
-    model = load_model(Path(path))
+    model = load_model(location(path))
     estimator = ESMM()
     estimator._fitted, estimator._loaded_settings = model, model.settings.model_dump()
     return estimator

@@ -7,8 +7,8 @@ from typing import Any
 from esmm.display.tables import Displayed, Section, Table
 from esmm.impressions.funnel import Funnel
 from esmm.impressions.long_log import open_labelled
-from esmm.runtime import progress
-from esmm.runtime.files import Scratch
+from esmm.runtime.downloads import with_urls
+from esmm.runtime.workspace import workspace
 from esmm.settings import Settings
 from esmm.settings.unused import check_all_used, check_is_for_training
 from esmm.training.preparation import prepare
@@ -32,8 +32,9 @@ def inspect(data: Any, **settings: Any) -> Inspection:
     parsed = Settings.of(settings)
     check_is_for_training(parsed)
     check_all_used(settings.keys() - {"action"}, parsed)  # the funnel counts the actions
-    with progress.shown(not parsed.quiet), Scratch(parsed.scratch) as scratch:
+    with workspace(parsed) as scratch:
         prepared = prepare(*open_labelled(data, parsed, is_first=True), scratch)
+        problem = prepared.reason_not_trainable()
         return Inspection(
-            prepared.dataset.funnel, prepared.columns(), prepared.reason_not_trainable()
+            prepared.dataset.funnel, prepared.columns(), problem and with_urls(problem)
         )

@@ -24,6 +24,7 @@ from esmm.model.pipeline import Pipeline
 from esmm.report import shown_name
 from esmm.runtime import progress
 from esmm.runtime.files import Scratch
+from esmm.runtime.workspace import workspace
 from esmm.settings import Settings, duration_seconds
 from esmm.settings.unused import check_all_used, check_is_for_training
 from esmm.training.run import run
@@ -50,7 +51,7 @@ def backtest(data: Any, every: str, **settings: Any) -> Backtest:
     check_all_used(settings.keys() - {"lag", "conversion_lag"}, parsed)
     for name in settings.keys() & NOT_FOR_BACKTESTS:
         raise SettingsError(f"A backtest takes no {name}.")
-    with progress.shown(not parsed.quiet), Scratch(parsed.scratch) as scratch:
+    with workspace(parsed) as scratch:
         log, _ = open_labelled(data, parsed, is_first=True)
         by_time = LogByTime(log, parsed, scratch)
         # The logged scores are no features.

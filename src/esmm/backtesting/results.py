@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +13,7 @@ from esmm.goals import title_of
 from esmm.io.outputs import REPORT, check_replaceable
 from esmm.metrics.evaluation import TITLES, Evaluation, with_interval
 from esmm.report import write_page
+from esmm.runtime.object_storage import location
 
 AGES = 1, 2, 4  # periods by which a model is older than the newest
 CHANGES = "auc", "logloss"
@@ -107,7 +107,7 @@ class Backtest(Displayed):
 
     def report(self, path: str | os.PathLike[str]) -> None:
         """Write an HTML page with these tables, and charts of AUC and calibration over time."""
-        check_replaceable(Path(path), REPORT)
+        check_replaceable(location(path), REPORT)
         starts = self._starts()
         ticks = (
             list(range(0, len(starts), -(-len(starts) // MOST_TICKS))) if starts[1:] else [-1, 0, 1]
@@ -134,7 +134,9 @@ class Backtest(Displayed):
                 drawings[TITLES[metric]] = line_chart(
                     TITLES[metric], lines, x, Axis(TITLES[metric]), guide
                 )
-        write_page(Path(path), "backtest.html", log=self.log_name, backtest=self, drawings=drawings)
+        write_page(
+            location(path), "backtest.html", log=self.log_name, backtest=self, drawings=drawings
+        )
 
     def _starts(self) -> list[str]:
         """The periods' starts, as dates if they all begin at midnight."""

@@ -1,6 +1,5 @@
 """The `esmm` command: its entry point, and how errors and warnings are printed."""
 
-import errno
 import gc
 import os
 import signal
@@ -12,7 +11,7 @@ from cyclopts import CycloptsError
 
 from esmm.cli import deploy as deploy  # adds its commands
 from esmm.cli.commands import app
-from esmm.errors import DataWarning, EsmmError, is_out_of_memory
+from esmm.errors import FULL_DISK, DataWarning, EsmmError, is_out_of_memory
 
 BAD_INPUT, BAD_USAGE, INTERRUPTED = 1, 2, 130
 
@@ -57,7 +56,7 @@ def _message(error: Exception) -> str | None:
     if isinstance(error, EsmmError):
         return str(error)
     if isinstance(error, OSError):
-        is_disk_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        is_disk_full = error.errno in FULL_DISK
         remedy = " Free some space, or choose another place with --out or --scratch." * is_disk_full
         where = f": {error.filename}" if error.filename else ""
         return f"{error.strerror or error}{where}.{remedy}"

@@ -16,6 +16,7 @@ from esmm.errors import SettingsError
 from esmm.io.outputs import MODEL, REPORT, check_replaceable
 from esmm.runtime import progress
 from esmm.runtime.files import check_output, unused_path
+from esmm.runtime.object_storage import Location, location
 from esmm.settings import EVALUATE_SETTINGS, NOT_FOR_TRAINING, PREDICT_SETTINGS, Settings
 from esmm.simulation.config import SimulatorConfig
 
@@ -34,7 +35,10 @@ Data = Annotated[
 ]
 Columns = Annotated[list[str] | None, Parameter(metavar="COL", json_list=False)]
 Json = Annotated[bool, Parameter(name="--json")]
-ModelPath = Annotated[Path, Parameter(metavar="MODEL", help="A model file from esmm train.")]
+_PATH_OR_URL = Parameter(metavar="PATH", converter=lambda _, tokens: location(tokens[0].value))
+File = Annotated[Location, _PATH_OR_URL]
+OptionalFile = Annotated[Location | None, _PATH_OR_URL]
+ModelPath = Annotated[File, Parameter(metavar="MODEL", help="A model file from esmm train.")]
 
 _NOT_COMPARED = "method", "init", "forget_after", "checkpoints", "workers", "value"
 _NOT_BACKTESTED = "init", "valid", "checkpoints", "workers"
@@ -43,7 +47,7 @@ _INSPECT_SETTINGS = [name for name, flag in FLAGS.items() if flag.group in ("Lab
 
 
 @app.command(sort_key=0)
-def demo(*, rows: int = 100_000, seed: int = 0, report: Path | None = None) -> None:
+def demo(*, rows: int = 100_000, seed: int = 0, report: OptionalFile = None) -> None:
     """Train and evaluate a model on a simulated shop's log, and show the results.
 
     Args:
@@ -60,8 +64,8 @@ def demo(*, rows: int = 100_000, seed: int = 0, report: Path | None = None) -> N
 def simulate(
     *,
     rows: int,
-    out: Path,
-    truth: Path | None = None,
+    out: File,
+    truth: OptionalFile = None,
     seed: int = 0,
     simulator: Annotated[SimulatorConfig | None, Parameter(name="*", group="Simulator")] = None,
 ) -> None:
@@ -98,7 +102,7 @@ def inspect(data: Data, /, *, settings: dict[str, Any]) -> None:
 
 @app.command(sort_key=3)
 @with_settings(_TRAIN_SETTINGS)
-def train(data: Data, /, *, out: Path, settings: dict[str, Any]) -> None:
+def train(data: Data, /, *, out: File, settings: dict[str, Any]) -> None:
     """Train a model on a log.
 
     Args:
@@ -125,7 +129,7 @@ def predict(
     data: Data,
     /,
     *,
-    out: Path,
+    out: File,
     keep: Columns = None,
     settings: dict[str, Any],
 ) -> None:
@@ -154,8 +158,8 @@ def evaluate(
     *,
     as_json: Json = False,
     by: Columns = None,
-    against: Annotated[Path | None, Parameter(metavar="MODEL")] = None,
-    report: Annotated[Path | None, Parameter(metavar="FILE.html")] = None,
+    against: Annotated[OptionalFile, Parameter(metavar="MODEL")] = None,
+    report: Annotated[OptionalFile, Parameter(metavar="FILE.html")] = None,
     importance: bool = False,
     settings: dict[str, Any],
 ) -> None:
@@ -191,7 +195,7 @@ def backtest(
     /,
     *,
     as_json: Json = False,
-    report: Annotated[Path | None, Parameter(metavar="FILE.html")] = None,
+    report: Annotated[OptionalFile, Parameter(metavar="FILE.html")] = None,
     settings: dict[str, Any],
 ) -> None:
     """Train on the past and test on the next period, again and again.
@@ -227,7 +231,7 @@ def compare(
     method: Annotated[list[str] | None, Parameter(metavar="NAME", json_list=False)] = None,
     repeats: int = 3,
     fraction: Annotated[list[float] | None, Parameter(metavar="F")] = None,
-    plot: Annotated[Path | None, Parameter(metavar="FILE.svg")] = None,
+    plot: Annotated[OptionalFile, Parameter(metavar="FILE.svg")] = None,
     as_json: Json = False,
     settings: dict[str, Any],
 ) -> None:

@@ -10,10 +10,11 @@ from esmm.io.outputs import REPORT, check_replaceable
 from esmm.metrics.evaluation import evaluation
 from esmm.metrics.outcomes import Outcomes
 from esmm.runtime.files import unused_path
+from esmm.runtime.object_storage import Location
 from esmm.simulation.simulator import simulate
 
 
-def run_demo(rows: int, seed: int, report: Path | None) -> None:
+def run_demo(rows: int, seed: int, report: Location | None) -> None:
     check_replaceable(report := report or unused_path(Path("esmm-demo.html")), REPORT)
     later = max(rows // 2, 10_000)
     shop, rates = simulate(rows + later, seed, days=21, users=5000, items=2000, realistic=True)

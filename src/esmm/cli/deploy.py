@@ -6,13 +6,13 @@ from typing import Annotated
 
 from cyclopts import Parameter, validators
 
-from esmm.cli.commands import ModelPath, app
+from esmm.cli.commands import File, ModelPath, app
 from esmm.errors import SettingsError, requiring_extra
 from esmm.runtime.files import check_output
 
 
 @app.command(sort_key=7)
-def export(model: ModelPath, /, *, out: Path) -> None:
+def export(model: ModelPath, /, *, out: File) -> None:
     """Export a model as one ONNX file that takes raw values, and verify its scores.
 
     Args:
@@ -34,6 +34,7 @@ def serve(
     *,
     host: str = "127.0.0.1",
     port: Annotated[int, Parameter(validator=validators.Number(gte=0, lte=65_535))] = 8000,
+    workers: Annotated[int, Parameter(validator=validators.Number(gte=1, lte=256))] = 1,
     token: str | None = None,
     no_token: bool = False,
     state: Path | None = None,
@@ -46,6 +47,7 @@ def serve(
     Args:
         host: The address to listen on. Unless it is a loopback address, requests need a token.
         port: The port to listen on. 0 picks a free port.
+        workers: The number of processes that answer requests. Each uses one core.
         token: The bearer token to require. Set ESMM_TOKEN instead to hide it from other users.
         no_token: Require no token, whatever the address.
         state: The folder in which events are kept, so that they outlive a restart.
@@ -71,4 +73,5 @@ def serve(
         state=state,
         lags=lags,
         journal_mb=journal_mb,
+        workers=workers,
     )

@@ -5,7 +5,6 @@ import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import product
-from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
@@ -17,6 +16,7 @@ from esmm.io.outputs import PLOT, check_replaceable
 from esmm.metrics.evaluation import TITLES, Evaluation
 from esmm.metrics.measures import Measure
 from esmm.runtime.files import atomic_write
+from esmm.runtime.object_storage import Location, location
 
 _CHART = 560, 420
 
@@ -69,7 +69,7 @@ class Comparison(Displayed):
 
     def plot(self, path: str | os.PathLike[str]) -> None:
         """Write CVR and CTCVR AUC against the training size, as SVG."""
-        check_plot(Path(path))
+        check_plot(location(path))
         places = [math.log10(share) for share in self.runs]
         ticks = places if len(places) > 1 else [places[0] - 1, places[0]]
         x, (width, height) = (
@@ -91,11 +91,11 @@ class Comparison(Displayed):
             chart = line_chart(title, lines, x, Axis(title), size=_CHART)
             charts.append(f'<svg x="{index * width}" width="{width}">{chart}</svg>')
         frame = f'xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {len(charts) * width} {height}"'
-        with atomic_write(Path(path)) as file:
+        with atomic_write(location(path)) as file:
             file.write(f"<svg {frame}>{''.join(charts)}</svg>\n".encode())
 
 
-def check_plot(path: Path, inputs: Iterable[Path] = ()) -> None:
+def check_plot(path: Location, inputs: Iterable[Location] = ()) -> None:
     check_replaceable(path, PLOT, inputs)
     if path.suffix.lower() != ".svg":
         raise SettingsError(f"The plot is SVG, so its name must end in .svg, and {path} doesn't.")

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
 from itertools import chain, islice
-from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -26,6 +25,7 @@ from esmm.data.records.objects import holds_objects, undivided
 from esmm.distributed import SINGLE_PROCESS, ProcessGroup, current_process_group
 from esmm.errors import DataError, suggest_names
 from esmm.runtime import progress
+from esmm.runtime.object_storage import Location
 from esmm.settings import Settings
 
 Result = TypeVar("Result")
@@ -300,7 +300,7 @@ def input_sources(data: Any, settings: Settings) -> list[Any]:
     ]
 
 
-def input_files(data: Any, settings: Settings) -> list[Path]:
+def input_files(data: Any, settings: Settings) -> list[Location]:
     """List every file that a run reads, and therefore must not overwrite."""
     return files_read([*input_sources(data, settings), settings.init])
 

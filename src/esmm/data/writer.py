@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from pathlib import Path
 from typing import Any, BinaryIO
 
 import pyarrow as pa
@@ -19,11 +18,12 @@ from esmm.data.parsing.types import decoded, normalize_type
 from esmm.data.readers.paths import PARQUET
 from esmm.errors import DataError, SettingsError
 from esmm.runtime.files import atomic_write, check_output
+from esmm.runtime.object_storage import Location
 
 SEPARATORS = {".csv": ",", ".tsv": "\t"}
 
 
-def check_table_output(path: Path, inputs: Iterable[Path] = ()) -> None:
+def check_table_output(path: Location, inputs: Iterable[Location] = ()) -> None:
     check_output(path, inputs)
     if path.suffix.lower() not in PARQUET | set(SEPARATORS):
         raise SettingsError(
@@ -70,7 +70,7 @@ class TableWriter:
 
 
 @contextmanager
-def table_writer(path: Path) -> Iterator[TableWriter]:
+def table_writer(path: Location) -> Iterator[TableWriter]:
     """Yield a writer whose file appears at `path` only if the block succeeds."""
     check_table_output(path)
     with atomic_write(path) as file, ExitStack() as stack, ThreadPoolExecutor(1) as thread:

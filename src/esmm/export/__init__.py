@@ -2,7 +2,6 @@
 
 from copy import copy
 from itertools import count
-from pathlib import Path
 
 import numpy as np
 
@@ -19,13 +18,14 @@ from esmm.model.model import Model
 from esmm.nn.defaults import pytorch_defaults
 from esmm.runtime import progress
 from esmm.runtime.files import atomic_write
+from esmm.runtime.object_storage import Location
 from esmm.stages.torch_backend import TorchBackend
 
 TOLERANCE = 1e-5
 
 
 @pytorch_defaults()
-def export(model: Model, path: Path) -> float:
+def export(model: Model, path: Location) -> float:
     """Returns how far the file's scores were from the model's. It is kept only if they agree."""
     if model.history and model.history.live:
         model = copy(model)

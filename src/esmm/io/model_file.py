@@ -19,7 +19,9 @@ from esmm.io.history_arrays import Timeline, timeline_arrays, timeline_of
 from esmm.io.upgrade import upgrade
 from esmm.model.model import Model
 from esmm.model.record import Record
+from esmm.runtime.downloads import fetched, keeping_downloads
 from esmm.runtime.files import atomic_write
+from esmm.runtime.object_storage import Location
 from esmm.settings import Settings
 from esmm.stages.request import RequestFeatures
 from esmm.stages.statistics import TABLES, TargetStatistics
@@ -42,7 +44,7 @@ class _Description(Columns):
     record: Record
 
 
-def save_model(model: Model, path: Path) -> None:
+def save_model(model: Model, path: Location) -> None:
     arrays = model_arrays(model)
     header = json.dumps({"format": FORMAT, "sha256": checksum(arrays)})
     with atomic_write(path) as file:
@@ -80,9 +82,12 @@ def model_arrays(model: Model) -> Arrays:
     return arrays | timeline_arrays(timeline) | model.weights
 
 
-def load_model(source: Path, shown_as: Path | None = None) -> Model:
+def load_model(source: Location, shown_as: Location | None = None) -> Model:
     """Messages name the file `shown_as`, if `source` is only a copy of it."""
     path = shown_as or source
+    if not isinstance(source, Path):
+        with keeping_downloads():
+            return load_model(fetched(source), path)
     if not source.is_file():
         raise ModelFileError(f"There is no model file at {path}.")
     try:

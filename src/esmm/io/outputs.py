@@ -6,12 +6,13 @@ not among the run's inputs, so only a look at its contents can keep it from bein
 
 import re
 from collections.abc import Iterable
-from pathlib import Path
 from typing import NamedTuple, NoReturn
 
 from esmm.errors import DataError, SettingsError
 from esmm.runtime import progress
+from esmm.runtime.downloads import keeping_downloads
 from esmm.runtime.files import check_output
+from esmm.runtime.object_storage import Location
 from esmm.settings import Settings
 
 
@@ -29,7 +30,7 @@ REPORT = FileType("an HTML page", (".html", ".htm"), rb"\s*<!doctype html>")
 PLOT = FileType("an SVG image", (".svg",), rb"<svg ")
 
 
-def check_replaceable(path: Path, file_type: FileType, inputs: Iterable[Path] = ()) -> None:
+def check_replaceable(path: Location, file_type: FileType, inputs: Iterable[Location] = ()) -> None:
     """Make the checks of `check_output`, and refuse to overwrite a file of another type."""
     check_output(path, inputs)
     if not (path.exists() and path.stat().st_size):
@@ -43,14 +44,16 @@ def check_replaceable(path: Path, file_type: FileType, inputs: Iterable[Path] = 
         _refuse(path, file_type.name)
 
 
-def check_is_no_log(path: Path, input_columns: Iterable[str], score_columns: Iterable[str]) -> None:
+def check_is_no_log(
+    path: Location, input_columns: Iterable[str], score_columns: Iterable[str]
+) -> None:
     """Scores must not replace a table that has a model's input columns and no scores."""
     from esmm.data.log import Log  # `train` checks its output before the heavy imports
 
     if not path.is_file():
         return
     try:
-        with progress.shown(False):
+        with progress.shown(False), keeping_downloads():
             names = Log.open(path, Settings.of({})).names
     except DataError:  # an empty or damaged file may be replaced
         return
@@ -58,7 +61,7 @@ def check_is_no_log(path: Path, input_columns: Iterable[str], score_columns: Ite
         _refuse(path, "a table of scores")
 
 
-def _refuse(path: Path, expected: str) -> NoReturn:
+def _refuse(path: Location, expected: str) -> NoReturn:
     raise SettingsError(
         f"Can't write {path}: that file exists and is not {expected}. Choose another name, or "
         "delete the file first."

@@ -48,13 +48,16 @@ class Added(NamedTuple):
     of: Callable[[Encoded], Mapping[str, pa.Array]] = lambda _: {}
 
 
+_NOTHING_ADDED = Added()
+
+
 def prediction_batches(
     pipeline: Pipeline,
     log: Log,
     keep: Sequence[str],
-    added: Added,
     settings: Settings,
     scratch: Scratch,
+    added: Added = _NOTHING_ADDED,
 ) -> Iterator[pa.RecordBatch]:
     """Yield the columns `keep`, unchanged, and then the scores, in the order of the log's rows."""
     keep = log.kept_columns(keep)

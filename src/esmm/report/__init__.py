@@ -22,6 +22,7 @@ from esmm.metrics.outcomes import Outcomes
 from esmm.model.model import Model
 from esmm.model.record import Record
 from esmm.runtime.files import atomic_write
+from esmm.runtime.object_storage import Location
 from esmm.stages.numpy_backend import METHODS
 
 MOST_COLUMNS, MOST_EFFECTS, EFFECT_ROWS = 20, 3, 4000
@@ -30,7 +31,7 @@ Rises = Mapping[str, Mapping[str, float]]
 
 
 def write_report(
-    path: Path, model: Model, run: EvaluationRun, dataset: Dataset, rises: Rises
+    path: Location, model: Model, run: EvaluationRun, dataset: Dataset, rises: Rises
 ) -> None:
     """`rises` are the columns' importances on `dataset`, which holds the evaluated rows."""
     metrics, outcomes, labeller = run
@@ -61,7 +62,7 @@ def write_report(
     )
 
 
-def write_page(path: Path, template: str, **contents: Any) -> None:
+def write_page(path: Location, template: str, **contents: Any) -> None:
     templates = Environment(
         loader=PackageLoader(__name__, "."),
         autoescape=True,

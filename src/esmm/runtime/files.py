@@ -1,6 +1,5 @@
 """Files that the product writes: atomic outputs and temporary scratch space."""
 
-import errno
 import itertools
 import mmap
 import os
@@ -9,27 +8,33 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from esmm.errors import SettingsError
+from esmm.errors import FULL_DISK, ObjectStorageError, SettingsError
+from esmm.runtime.object_storage import Location, Url
 
 if sys.platform != "win32":
     import fcntl
 
 
-def check_output(path: Path, inputs: Iterable[Path] = ()) -> None:
+def check_output(path: Location, inputs: Iterable[Location] = ()) -> None:
     """Refuse an output that can't be written or is one of `inputs`, before any work is done."""
-    if not path.parent.is_dir():
-        raise SettingsError(f"Can't write {path}: there is no folder {path.parent}.")
-    if not os.access(path.resolve().parent, os.W_OK):
-        raise SettingsError(f"Can't write {path}: its folder is read-only.")
-    if not path.exists():
-        return
-    if not path.is_file():
+    if isinstance(path, Url):
+        is_input = path in inputs
+        if not path.exists() and not (bucket := path.at(path.path.parts[0])).exists():
+            raise SettingsError(f"Can't write {path}: there is no bucket {bucket}.")
+    else:
+        if not path.parent.is_dir():
+            raise SettingsError(f"Can't write {path}: there is no folder {path.parent}.")
+        if not os.access(path.resolve().parent, os.W_OK):
+            raise SettingsError(f"Can't write {path}: its folder is read-only.")
+        files = (source for source in inputs if isinstance(source, Path) and source.exists())
+        is_input = path.exists() and any(map(path.samefile, files))
+    if path.exists() and not path.is_file():
         raise SettingsError(f"Can't write {path}: it is a folder or a device. Name a file.")
-    if any(source.exists() and path.samefile(source) for source in inputs):
+    if is_input:
         raise SettingsError(f"Can't write {path}: it is an input of this run. Choose another name.")
 
 
@@ -45,9 +50,27 @@ def unused_path(path: Path) -> Path:
     return next(folder / name for name in names if not os.path.lexists(folder / name))
 
 
+def atomic_write(path: Location) -> AbstractContextManager[BinaryIO]:
+    """Write a file or an object, which replaces `path` only once it is whole."""
+    return _uploading(path) if isinstance(path, Url) else _replacing(path)
+
+
 @contextmanager
-def atomic_write(path: Path) -> Iterator[BinaryIO]:
-    """Write a file atomically: it replaces `path` only once everything is on disk."""
+def _uploading(url: Url) -> Iterator[BinaryIO]:
+    folder = Path(tempfile.gettempdir())
+    with _naming_full_disk(folder), tempfile.TemporaryFile() as file:
+        yield file
+        try:
+            url.upload(file)
+        except ObjectStorageError as error:  # The run may have taken hours.
+            with tempfile.NamedTemporaryFile(suffix=f"-{url.path.name}", delete=False) as kept:
+                file.seek(0)
+                shutil.copyfileobj(file, kept)
+            raise ObjectStorageError(f"{error} The output is kept as {kept.name}.") from None
+
+
+@contextmanager
+def _replacing(path: Path) -> Iterator[BinaryIO]:
     check_output(path)
     target = path.resolve()
     _remove_abandoned(target.parent)
@@ -128,6 +151,6 @@ def _naming_full_disk(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) and error.filename is None:
+        if error.errno in FULL_DISK and error.filename is None:
             error.filename = str(path)
         raise

@@ -15,6 +15,7 @@ from rich.text import Text
 
 from esmm.distributed import current_process_group, held_for_leader
 from esmm.errors import DataWarning
+from esmm.runtime.downloads import with_urls
 
 SECONDS_BETWEEN_LINES = 15  # Without a terminal, progress is printed as lines.
 SECONDS_BETWEEN_REDRAWS = 0.1  # in a notebook
@@ -50,7 +51,7 @@ def is_shown() -> bool:
 def notice(message: str) -> None:
     """Print information that `quiet` hides. Use `warn` for problems with the data."""
     if is_shown():
-        sys.stderr.write(f"{message}\n")  # A running progress bar prints this above itself.
+        sys.stderr.write(f"{with_urls(message)}\n")  # A progress bar prints this above itself.
 
 
 @contextmanager
@@ -65,6 +66,7 @@ def warnings_to(handler: Callable[[str], None]) -> Iterator[None]:
 
 def warn(message: str) -> None:
     """Report data that was not used, or that may make a result wrong."""
+    message = with_urls(message)
     if handler := _handler.get():
         handler(message)
     elif not held_for_leader(message):

@@ -6,21 +6,23 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from functools import partial
+from typing import Any, NamedTuple
 
 import pydantic_core
 from fastapi import FastAPI, Request
 from fastapi.responses import HTMLResponse, JSONResponse, Response
 from fastapi.telemetry import TelemetryConfig
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client.core import Metric
 from starlette.requests import ClientDisconnect
 
-from esmm.errors import DataError
+from esmm.errors import DataError, WorkerError
 from esmm.model.history_look_up import UNLIKE_TRAINING
 from esmm.runtime import progress
 from esmm.serving import description
 from esmm.serving.data_warnings import DataWarnings
 from esmm.serving.journal import StorageError
-from esmm.serving.monitoring import Monitoring
+from esmm.serving.monitoring import Combined, Monitoring
 from esmm.serving.requests import (
     MalformedError,
     StalledError,
@@ -28,7 +30,9 @@ from esmm.serving.requests import (
     parse_predict,
     read_body,
 )
-from esmm.serving.served import NoHistoryError, Served, Watched
+from esmm.serving.served import Served
+from esmm.serving.watched import NoHistoryError, Watched
+from esmm.serving.workers import Siblings
 from esmm.stages.request import UNUSUAL_SIZE
 
 QUICK_BYTES = 1 << 17  # a larger request goes to a thread, so that the others needn't wait for it
@@ -46,12 +50,13 @@ _NO_TELEMETRY = TelemetryConfig(
 Endpoint = Callable[[Request], Awaitable[Response]]
 
 
-def create_app(watched: Watched, token: str | None) -> FastAPI:
-    routes = _Routes(watched, token)
+def create_app(watched: Watched, token: str | None, siblings: Siblings | None = None) -> FastAPI:
+    routes = _Routes(watched, token, siblings)
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         following = asyncio.create_task(watched.follow())
+        _offered = siblings and await siblings.offer(routes.status)
         yield
         following.cancel()
         watched.close()
@@ -59,6 +64,9 @@ def create_app(watched: Watched, token: str | None) -> FastAPI:
     # The routes have no request schemas, since the columns change with the model. Values are
     # validated by the same parsers as a file's.
     app = FastAPI(lifespan=lifespan, openapi_url=None, telemetry=_NO_TELEMETRY)
+    app.add_exception_handler(
+        WorkerError, lambda _, error: JSONResponse({"detail": str(error)}, 503)
+    )
     app.add_route("/predict", routes.authorized(routes.predict), ["POST"])
     app.add_route("/events", routes.authorized(routes.events), ["POST"])
     app.add_route("/health", routes.health)
@@ -68,10 +76,18 @@ def create_app(watched: Watched, token: str | None) -> FastAPI:
     return app
 
 
+class _Status(NamedTuple):
+    """What one worker knows of itself."""
+
+    reloads: int
+    health: dict[str, Any]
+    metrics: list[Metric]
+
+
 class _Routes:
-    def __init__(self, watched: Watched, token: str | None) -> None:
+    def __init__(self, watched: Watched, token: str | None, siblings: Siblings | None) -> None:
         self.watched, self.token, self.monitoring = watched, token, Monitoring(watched)
-        self.warnings = DataWarnings()
+        self.warnings, self.siblings = DataWarnings(), siblings
 
     def authorized(self, endpoint: Endpoint) -> Endpoint:
         async def with_token(request: Request) -> Response:
@@ -95,18 +111,33 @@ class _Routes:
         return response
 
     async def health(self, request: Request) -> Response:
-        served, error = self.watched.current, self.watched.error
-        details = {
+        if not self._is_trusted(request):
+            return JSONResponse({"status": "ok"})
+        statuses = await self._statuses()
+        # The new model's checksum shows only once every worker serves it.
+        details = min(statuses, key=lambda status: status.reloads).health
+        for name in "drift", "warnings":
+            details[name] = list(dict.fromkeys(m for each in statuses for m in each.health[name]))
+        return JSONResponse({"status": "ok"} | details)
+
+    async def metrics(self, _: Request) -> Response:
+        combined = Combined(metric for each in await self._statuses() for metric in each.metrics)
+        return Response(generate_latest(combined), media_type=CONTENT_TYPE_LATEST)
+
+    def status(self) -> _Status:
+        watched, served = self.watched, self.watched.current
+        health = {
             "sha256": served.sha256,
             "drift": list(served.alarms().values()),
             "warnings": served.replay_warnings + self.warnings.recent(),
             "history_clock": served.clock(),
-            "reload_error": error or None,
+            "reload_error": watched.error or None,
         }
-        return JSONResponse({"status": "ok"} | (details if self._is_trusted(request) else {}))
+        return _Status(sum(watched.reloads.values()), health, [*self.monitoring.registry.collect()])
 
-    async def metrics(self, _: Request) -> Response:
-        return Response(generate_latest(self.monitoring.registry), media_type=CONTENT_TYPE_LATEST)
+    async def _statuses(self) -> list[_Status]:
+        await self.watched.up_to_date()
+        return [self.status(), *(await self.siblings.statuses() if self.siblings else ())]
 
     async def openapi(self, request: Request) -> Response:
         document = description.openapi(self.watched.current, needs_token=self.token is not None)
@@ -114,7 +145,7 @@ class _Routes:
         return HTMLResponse(description.page(document)) if is_page else JSONResponse(document)
 
     async def _score(self, body: bytes) -> Response:
-        job = partial(self._scored, self.watched.current, body)
+        job = partial(self._scored, await self.watched.up_to_date(), body)
         is_quick = len(body) < QUICK_BYTES and b'"explain"' not in body
         return job() if is_quick else await asyncio.to_thread(job)
 

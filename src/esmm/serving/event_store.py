@@ -1,11 +1,13 @@
 """Keeps acknowledged events, so that a restarted server or a new model gets them again."""
 
+import math
 import time
 from pathlib import Path
 
 from esmm.errors import SettingsError
 from esmm.model.model import Model
 from esmm.serving.journal import Journal, StorageError
+from esmm.serving.shared import Shared
 from esmm.serving.state_folder import StateFolder
 
 # A snapshot is taken each time this share of the journal's limit has been written. A restart
@@ -15,13 +17,15 @@ RETRY_SECONDS = 10  # after a failed snapshot, since each attempt holds up /pred
 
 
 class EventStore:
-    """With a folder, the journal drops only the batches that the served model's snapshot has."""
+    """The journal drops only the batches that every worker has and, with a folder, the snapshot."""
 
-    def __init__(self, folder: Path | None, most_bytes: float) -> None:
-        self.folder = StateFolder(folder) if folder else None
-        self.journal = Journal(self.folder.journal if self.folder else None, most_bytes)
-        self.in_snapshot = 0  # the last batch in the served model's snapshot
-        self.bytes_since_snapshot = 0
+    def __init__(
+        self, folder: Path | None, most_bytes: float, shared: Shared, spare: Path | None
+    ) -> None:
+        """Without a `folder`, several workers share a journal in the temporary folder `spare`."""
+        self.folder, self._shared = StateFolder(folder) if folder else None, shared
+        path = self.folder.journal if self.folder else spare and spare / "events.sqlite"
+        self.journal = Journal(path, most_bytes, shared)
         self._retry_at, self._failure = 0.0, ""
 
     def size(self) -> int:
@@ -33,10 +37,11 @@ class EventStore:
 
     def append(self, body: bytes, last_time: float, model: Model, sha256: str) -> None:
         """Store a batch. `model` has every earlier batch in its history, and not yet this one."""
-        if self.folder and self.bytes_since_snapshot > SNAPSHOT_SHARE * self.journal.most_bytes:
+        counters = self._shared.counters
+        if self.folder and counters.bytes_since_snapshot > SNAPSHOT_SHARE * self.journal.most_bytes:
             self._take_snapshot(self.folder, model, sha256)
-        droppable = self.in_snapshot if self.folder else self.journal.last
-        self.bytes_since_snapshot += self.journal.append(body, last_time, droppable)
+        droppable = min(*self._shared.observed, counters.in_snapshot if self.folder else math.inf)
+        counters.bytes_since_snapshot += self.journal.append(body, last_time, int(droppable))
 
     def _take_snapshot(self, folder: StateFolder, model: Model, sha256: str) -> None:
         if time.monotonic() < self._retry_at:
@@ -48,4 +53,5 @@ class EventStore:
             self._failure = f"{folder.snapshot} can't be written: {reason}."
             self._retry_at = time.monotonic() + RETRY_SECONDS
             raise StorageError(self._failure) from None
-        self.in_snapshot, self.bytes_since_snapshot = self.journal.last, 0
+        counters = self._shared.counters
+        counters.in_snapshot, counters.bytes_since_snapshot = self.journal.last, 0

@@ -3,14 +3,16 @@
 import sqlite3
 import threading
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from esmm.data.parsing.times import DAY
 from esmm.errors import EsmmError
+from esmm.serving.shared import Shared
 
+BUSY_SECONDS = 30  # how long a worker waits for another one's lock
 APPLICATION_ID, VERSION = int.from_bytes(b"esmm"), 1
 _SCHEMA = f"""
     PRAGMA auto_vacuum = FULL;
@@ -21,6 +23,12 @@ _SCHEMA = f"""
     CREATE TABLE batches (number INTEGER PRIMARY KEY, last_time REAL NOT NULL, body BLOB NOT NULL);
     CREATE TABLE dropped (day INTEGER PRIMARY KEY, last_time REAL NOT NULL);
     COMMIT;
+"""
+_WRITE_AHEAD = f"""
+    PRAGMA journal_mode = WAL;
+    PRAGMA synchronous = FULL;
+    PRAGMA fullfsync = ON;
+    PRAGMA journal_size_limit = {4 << 20};
 """
 _NOTE_DROPPED = """
     INSERT INTO dropped VALUES (?, ?)
@@ -38,18 +46,25 @@ class Journal:
     Threads may share a journal. Without a `path`, it is a temporary file that has no name.
     """
 
-    def __init__(self, path: Path | None, most_bytes: float) -> None:
-        self.most_bytes, self._lock = most_bytes, threading.Lock()
-        self._name = str(path or "The temporary journal of events")
+    def __init__(self, path: Path | None, most_bytes: float, shared: Shared) -> None:
+        self.most_bytes, self._lock, self._path = most_bytes, threading.Lock(), path
+        self._name, self._counters = str(path or "The temporary journal of events"), shared.counters
+        self._open(self._prepare, timeout=0)
         with self._access():
-            self._database = sqlite3.connect(path or "", timeout=0, check_same_thread=False)
-            try:
-                self._prepare()
-            except BaseException:
-                self._database.close()
-                raise
-            self.last: int = self._value("SELECT coalesce(max(number), 0) FROM batches")
-            self.size = self._size()
+            self._counters.last_batch = self._value("SELECT coalesce(max(number), 0) FROM batches")
+            self._counters.journal_bytes = self._size()
+
+    @property
+    def last(self) -> int:
+        return int(self._counters.last_batch)
+
+    @property
+    def size(self) -> int:
+        return int(self._counters.journal_bytes)
+
+    def open_in_worker(self) -> None:
+        """Open the closed journal beside other workers. Their read locks keep other servers out."""
+        self._open(lambda: None, timeout=BUSY_SECONDS)
 
     def append(self, body: bytes, last_time: float, droppable: int) -> int:
         """Store a batch durably, and return its compressed size. A failure changes nothing.
@@ -63,7 +78,7 @@ class Journal:
                 database.execute("INSERT INTO batches VALUES (?, ?, ?)", entry)
                 while (size := self._size()) > self.most_bytes and self._drop_oldest(droppable):
                     pass
-            self.last, self.size = self.last + 1, size
+            self._counters.last_batch, self._counters.journal_bytes = self.last + 1, size
         return len(packed)
 
     def batches_after(self, number: int) -> Iterator[tuple[int, bytes, int]]:
@@ -86,6 +101,18 @@ class Journal:
         with self._access():
             self._database.close()
 
+    def _open(self, prepare: Callable[[], None], timeout: float) -> None:
+        with self._access():
+            self._database = sqlite3.connect(
+                self._path or "", timeout=timeout, check_same_thread=False
+            )
+            try:
+                prepare()
+                self._database.executescript(_WRITE_AHEAD)
+            except BaseException:
+                self._database.close()
+                raise
+
     def _prepare(self) -> None:
         # The lock keeps other servers out. The system releases it however this process ends.
         self._database.executescript("PRAGMA locking_mode = EXCLUSIVE; BEGIN EXCLUSIVE; ROLLBACK")
@@ -99,10 +126,6 @@ class Journal:
             )
         elif self._value("PRAGMA quick_check(1)") != "ok":
             raise self._damaged()
-        self._database.executescript(
-            "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA fullfsync = ON;"
-            f"PRAGMA journal_size_limit = {4 << 20}"
-        )
 
     def _drop_oldest(self, droppable: int) -> bool:
         query = "SELECT number, last_time FROM batches ORDER BY number LIMIT 1"

@@ -1,15 +1,44 @@
 """The server's Prometheus metrics."""
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from esmm.history.observing import Observed
-from esmm.serving.served import Watched
+from esmm.serving.watched import Watched
 
 _LATENCY_BUCKETS = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 5)
+# Several workers' samples are summed, unless the metric is a gauge, of which the largest is given.
+_COMBINED_BY: dict[str, Callable[[Iterable[float]], float]] = {
+    "esmm_reloads": min,
+    "process_open_fds": sum,
+    "process_resident_memory_bytes": sum,
+    "process_virtual_memory_bytes": sum,
+}
+
+
+class Combined(Collector):
+    """The metrics of several workers, as those of one server."""
+
+    def __init__(self, metrics: Iterable[Metric]) -> None:
+        self._by_name = defaultdict[str, list[Metric]](list)
+        for metric in metrics:
+            self._by_name[metric.name].append(metric)
+
+    def collect(self) -> Iterator[Metric]:
+        for name, (first, *others) in self._by_name.items():
+            combine = _COMBINED_BY.get(name, max if first.type == "gauge" else sum)
+            values = defaultdict[tuple[str, tuple[tuple[str, str], ...]], list[float]](list)
+            for sample in (sample for metric in (first, *others) for sample in metric.samples):
+                values[sample.name, tuple(sample.labels.items())].append(sample.value)
+            combined = Metric(name, first.documentation, first.type)
+            for (sample_name, labels), each in values.items():
+                value = min(each) if sample_name.endswith("_created") else combine(each)
+                combined.add_sample(sample_name, dict(labels), value)
+            yield combined
 
 
 class Monitoring(Collector):

@@ -33,7 +33,7 @@ def comma_separated(value: Any) -> Any:
 def _keyed_table(value: Any) -> Any:
     if isinstance(value, str):
         value = value.rpartition(":")[::2]
-        if not all(value):
+        if not all(value) or value[1].startswith("//"):  # The colon may be a URL's.
             raise ValueError("write it with its key after a colon, as in NAME:KEY or NAME:KEY,KEY")
     if not isinstance(value, tuple | list) or len(value) != 2:
         raise ValueError("give 'TABLE:KEY', or a pair of a table and its key")

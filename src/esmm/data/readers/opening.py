@@ -13,7 +13,8 @@ from esmm.data.readers.parquet import ParquetPart
 from esmm.data.readers.part import Part
 from esmm.data.readers.workbook import open_workbook
 from esmm.errors import DataError
-from esmm.runtime import progress
+from esmm.runtime import downloads, progress
+from esmm.runtime.object_storage import Location, location
 from esmm.settings import Settings
 
 _NOT_LIVE = "not in the latest version of the Delta table"
@@ -48,18 +49,28 @@ def open_files(sources: Sequence[Any], settings: Settings) -> list[Part]:
     ]
 
 
-def files_read(sources: Sequence[Any]) -> list[Path]:
-    """List every file that reading the paths among `sources` would touch."""
+def files_read(sources: Sequence[Any]) -> list[Location]:
+    """List every file or object that reading the paths among `sources` would touch."""
+    files: list[Location] = []
     # Each source is expanded alone, since a model file listed among others would be skipped.
-    files = list(
-        dict.fromkeys(file.path for source in sources for file in _data_files([source])[0])
-    )
+    for place in map(location, filter(paths.is_path, sources)):
+        if isinstance(place, Path):
+            files += _with_common_files([file.path for file in _data_files([place])[0]])
+            continue
+        with downloads.keeping_downloads():  # This only lists them.
+            copies = _with_common_files(list(paths.files_among([place])))
+            files += map(downloads.current_downloads().url_of, copies)
+    return list(dict.fromkeys(files))
+
+
+def _with_common_files(files: list[Path]) -> list[Path]:
     return files + [aliccp.common_path(path) for path in files if aliccp.is_skeleton(path)]
 
 
 def _data_files(sources: Sequence[Any]) -> tuple[list[_File], dict[str, list[Path]]]:
     """Return the files to read, and the files that are left out, grouped by reason."""
     listed, tables = paths.files_among(sources), TableFinder()
+    downloads.fetch(_with_common_files(list(listed)))
     files, skipped = [], defaultdict(list)
     searched: set[tuple[DeltaTable, Path]] = set()
     for path, folder in listed.items():

@@ -10,6 +10,8 @@ from typing import Any
 from urllib.parse import unquote
 
 from esmm.errors import DataError
+from esmm.runtime.downloads import current_downloads
+from esmm.runtime.object_storage import location
 
 PARQUET = {".parquet", ".pq", ".parq"}
 JSON_LINES = {".jsonl", ".ndjson", ".json"}
@@ -42,7 +44,7 @@ def files_among(sources: Iterable[Any]) -> dict[Path, Path | None]:
 
     Each file maps to the folder that was searched for it, or to None if the user named the file.
     """
-    requested = [Path(source).expanduser() for source in sources if is_path(source)]
+    requested = [_local_path(source) for source in sources if is_path(source)]
     data_paths = [path for path in requested if not _is_expanded_marker(path)] or requested
     unique = {
         file.resolve(): (file, base_folder)
@@ -50,6 +52,11 @@ def files_among(sources: Iterable[Any]) -> dict[Path, Path | None]:
         for file, base_folder in _expand(path)
     }
     return dict(unique.values())
+
+
+def _local_path(source: str | os.PathLike[str]) -> Path:
+    place = location(source)
+    return place.expanduser() if isinstance(place, Path) else current_downloads().local_path(place)
 
 
 def _is_expanded_marker(path: Path) -> bool:
