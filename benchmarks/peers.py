@@ -20,7 +20,7 @@ from sklearn.preprocessing import OneHotEncoder, QuantileTransformer
 sys.modules["deepctr_torch.utils"] = types.SimpleNamespace(check_version=lambda version: None)
 
 
-def _held_out(split, seed):
+def validation_rows(split, seed):
     keys = pd.factorize(split.train[split.group])[0] if split.group else np.arange(len(split.train))
     return np.random.default_rng(seed).permutation(keys.max() + 1)[keys] % 10 == 0
 
@@ -47,7 +47,7 @@ def _binned(split, least):
     return frames
 
 
-def _for_trees(split, least):
+def for_trees(split, least):
     ids = [name for name in split.ids if name not in split.not_for_trees]
     frames = _codes(split, ids, least)
     logs = zip(frames, (split.train, split.test), strict=True)
@@ -55,7 +55,7 @@ def _for_trees(split, least):
 
 
 def _two_models(fit, train, test, split, seed):
-    held_out = _held_out(split, seed)
+    held_out = validation_rows(split, seed)
     click, conversion = split.train.click.to_numpy(), split.train.conversion.to_numpy()
     scores = []
     for label, rows in [(click, np.ones(len(click), bool)), (conversion, click == 1)]:
@@ -68,7 +68,7 @@ def _two_models(fit, train, test, split, seed):
 def catboost(split, seed):
     from catboost import CatBoostClassifier
 
-    ids, train, test = _for_trees(split, least=1)
+    ids, train, test = for_trees(split, least=1)
 
     def fit(x, y, stop_x, stop_y):
         threads = torch.get_num_threads()
@@ -83,7 +83,7 @@ def catboost(split, seed):
 def lightgbm(split, seed):
     from lightgbm import LGBMClassifier, early_stopping
 
-    ids, train, test = _for_trees(split, least=5)
+    ids, train, test = for_trees(split, least=5)
 
     def fit(x, y, stop_x, stop_y):
         models = [
@@ -129,7 +129,7 @@ def _train_network(network, forward, train, test, split, seed):
     """Adam on the paper's loss, validated twice an epoch. `forward` gives pCTR and pCTCVR."""
     x, test = (torch.tensor(frame.to_numpy(np.float32)) for frame in (train, test))
     y = torch.tensor(split.train[["click", "conversion"]].to_numpy(np.float32))
-    held_out = torch.tensor(_held_out(split, seed))
+    held_out = torch.tensor(validation_rows(split, seed))
     learn = (~held_out).nonzero().flatten()
     size = 2048 if len(x) > 500_000 else 256
     optimizer = torch.optim.Adam(network.parameters(), 0.001)

@@ -6,12 +6,20 @@ A ratio above 1 is in esmm's favour. Logs and the peers' models are kept in the 
 """
 
 import argparse
+import os
+import pickle
+import shutil
 import statistics
+import subprocess
+import sys
+import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from functools import partial
 from itertools import cycle, pairwise
 from pathlib import Path
+from unittest import mock
 
 import fields
 import numpy as np
@@ -85,6 +93,8 @@ class Bench:
             # A log of another seed is for scoring, so it follows the training log in time.
             later = pc.add(table["time"], pa.scalar(seed * SPAN))
             table = table.set_column(0, "time", later.cast(table["time"].type))
+        if shape == "untimed":
+            table = table.drop_columns("time")
         for index in range(100 * (shape == "wide")):
             noise = np.random.default_rng([seed, index]).normal(size=rows)
             table = table.append_column(f"x{index}", [noise + table["age"].to_numpy() / 50])
@@ -109,6 +119,37 @@ class Bench:
     def start(self):
         importing = partial(python, "-c", "import catboost")
         self.race("start-up, --help", partial(esmm_command, "--help"), catboost=importing)
+
+    def first_run(self):
+        """Time a training run with an empty cache of kernels, and with a warmed one."""
+        with tempfile.TemporaryDirectory() as folder:
+            # The package's own folder may hold compiled kernels, so a copy of it is run.
+            ignored = shutil.ignore_patterns("kernels")
+            shutil.copytree(Path(esmm.__file__).parent, Path(folder, "esmm"), ignore=ignored)
+            train = self.trainer("esmm", "narrow", 50_000)
+            with mock.patch.dict(os.environ, PYTHONPATH=folder, XDG_CACHE_HOME=folder):
+                first, later = train().seconds, train().seconds
+                shutil.rmtree(Path(folder, "esmm/jit/__pycache__/kernels"))
+                warm_up, warmed = esmm_command("warm-up").seconds, train().seconds
+        print(
+            f"train, 50,000 rows: first {first:.1f} s, later {later:.1f} s; "
+            f"first after a warm-up of {warm_up:.0f} s, {warmed:.1f} s"
+        )
+
+    def busy(self):
+        """Time training beside a busy process, and beside another training run."""
+        train = self.trainer("esmm", "narrow", 200_000)
+        train()
+        idle = train().seconds
+        with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as spinning:
+            beside = train().seconds
+            spinning.kill()
+        with ThreadPoolExecutor(2) as threads:
+            both = max(run.seconds for run in threads.map(lambda _: train(), range(2)))
+        print(
+            f"train, 200,000 rows: idle {idle:.1f} s; beside a busy process {beside / idle:.2f} "
+            f"times that; two at once {both / idle:.2f} times"
+        )
 
     def step(self):
         """Time a training step against its towers' matrix products, forward and backward."""
@@ -158,10 +199,11 @@ class Bench:
         self._aucs(test, esmm.load(ours), deepctr_torch=(pctr, pctcvr / pctr))
 
     def train(self):
-        for shape, rows in SIZES:
+        for shape, rows in [*SIZES, ("untimed", 2_000_000)]:
             ours, theirs = (self.trainer(system, shape, rows) for system in ("esmm", "lightgbm"))
             self.race(f"train, {shape}, {rows:,} rows", ours, lightgbm=theirs)
             test, pair = self.log(shape, 50_000, seed=1), self.model("lightgbm", shape, rows)
+            print(f"  rounds of lightgbm: {trees.load('lightgbm', pair).rounds()}")
             scores = trees.load("lightgbm", pair).predict(trees.read(test))
             self._aucs(test, esmm.load(self.model("esmm", shape, rows)), lightgbm=scores)
 
@@ -189,11 +231,13 @@ class Bench:
                 )
                 for name in ["catboost", *["lightgbm"] * (rows <= 10_000)]
             }
+            rounds = trees.load("catboost", self.trained("catboost", shape, rows)).rounds()
             flags = ["--out", out] * (job == "predict")
             ours = partial(
                 esmm_command, job, self.trained("esmm", shape, rows), log, "--quiet", *flags
             )
             self.race(f"{job}, {shape}, {rows:,} rows of {suffix}", ours, **peers)
+            print(f"  rounds of catboost: {rounds}")
 
     def python(self):
         rows = trees.read(self.log("narrow", 2_000_000, seed=1))
@@ -270,6 +314,8 @@ class Bench:
             repeats=1,
             hand_built=partial(python, HERE / "hand_built.py", log, theirs),
         )
+        rounds = [each.num_trees() for each in pickle.loads(theirs.read_bytes())["models"]]
+        print(f"  rounds of hand_built: {rounds}")
         model, start = esmm.load(ours), rows
         for size in (10_000, 10_000, 100_000, 1_000_000):  # the first call loads the kernels
             took = seconds(partial(model.observe, table[start : start + size], quiet=True))
@@ -301,7 +347,7 @@ class Bench:
 
 SIZES = [("narrow", 10_000), ("narrow", 2_000_000), ("wide", 200_000), ("lists", 200_000)]
 JOBS = ["start", "step", "epoch", "train", "predict", "python", "backends", "stages"]
-JOBS += ["history", "growth"]
+JOBS += ["first_run", "busy", "history", "growth"]
 
 
 def main():

@@ -2,8 +2,8 @@
 
 Usage: python benchmarks/trees.py lightgbm|catboost train|predict|evaluate MODEL DATA [OUT]
 
-Each baseline is a pair of models, one for clicks and one for conversions. The settings are those of
-the quality benchmark. Lists are left out, since trees can't take them.
+Each baseline is a pair of models, one for clicks and one for conversions, with early stopping and
+its library's default learning rate. Lists are left out, since trees can't take them.
 """
 
 import pickle
@@ -23,11 +23,26 @@ def read(path):
     return pd.read_parquet(path)
 
 
-def hour(time):
-    return np.asarray(time, "datetime64[h]").astype(np.int64) % 24
+def hour(log):
+    if "time" not in log:
+        return np.zeros(len(log), np.int64)
+    return np.asarray(log["time"], "datetime64[h]").astype(np.int64) % 24
 
 
-class LightGBM:
+PATIENCE = 20  # rounds
+
+
+class Pair:
+    def fit_both(self, x, categorical, click, conversion, is_validation):
+        """The first `categorical` columns of `x` are ids."""
+        clicked = click == 1
+        self.models = [
+            self.fit(x, categorical, click, is_validation),
+            self.fit(x[clicked], categorical, conversion[clicked], is_validation[clicked]),
+        ]
+
+
+class LightGBM(Pair):
     def learn_columns(self, log):
         self.numeric = [name for name in log if name not in NOT_NUMERIC]
         counts = {name: log[name].value_counts() for name in IDS}
@@ -40,42 +55,50 @@ class LightGBM:
             vocabulary.get_indexer(log[name]) + 1 for name, vocabulary in self.vocabularies.items()
         ]
         numeric = [np.asarray(log[name], np.float32) for name in self.numeric]
-        return np.array([*codes, hour(log["time"]), *numeric], np.float32).T
+        return np.array([*codes, hour(log), *numeric], np.float32).T
 
-    def fit(self, x, y, is_validation):
+    def fit(self, x, categorical, y, is_validation):
         import lightgbm
 
-        settings = {"objective": "binary", "learning_rate": 0.05, "colsample_bytree": 0.7}
+        settings = {"objective": "binary", "colsample_bytree": 0.7}
         settings |= {"cat_smooth": 50, "min_data_per_group": 50, "verbose": -1}
-        ids = list(range(len(IDS) + 1))
+        ids = list(range(categorical))
         train_set = lightgbm.Dataset(x[~is_validation], y[~is_validation], categorical_feature=ids)
-        stopping = lightgbm.early_stopping(50, verbose=False)
+        stopping = lightgbm.early_stopping(PATIENCE, verbose=False)
         validation_set = train_set.create_valid(x[is_validation], y[is_validation])
         return lightgbm.train(settings, train_set, 2000, [validation_set], callbacks=[stopping])
+
+    def rounds(self):
+        return [model.best_iteration for model in self.models]
 
     def predict(self, log):
         x = self.encode(log)
         return [model.predict(x) for model in self.models]
 
 
-class CatBoost:
+class CatBoost(Pair):
     def learn_columns(self, log):
         self.numeric = [name for name in log if name not in NOT_NUMERIC]
 
     def encode(self, log):
-        columns = {name: log[name] for name in [*IDS, *self.numeric]}
-        return pd.DataFrame(columns | {"hour": hour(log["time"])})
+        ids = {name: log[name] for name in IDS} | {"hour": hour(log)}
+        return pd.DataFrame(ids | {name: log[name] for name in self.numeric})
 
-    def fit(self, x, y, is_validation):
+    def fit(self, x, categorical, y, is_validation):
         from catboost import CatBoostClassifier
 
-        model = CatBoostClassifier(allow_writing_files=False, early_stopping_rounds=50, verbose=0)
+        model = CatBoostClassifier(
+            allow_writing_files=False, early_stopping_rounds=PATIENCE, verbose=0
+        )
         return model.fit(
             x[~is_validation],
             y[~is_validation],
-            [*IDS, "hour"],
+            list(range(categorical)),
             eval_set=(x[is_validation], y[is_validation]),
         )
+
+    def rounds(self):
+        return [model.tree_count_ for model in self.models]
 
     def predict(self, log):
         from catboost import Pool
@@ -106,9 +129,8 @@ def main(name, job, model, data, out=None):
         pair = PAIRS[name]()
         pair.learn_columns(log)
         x, is_validation = pair.encode(log), np.random.default_rng(0).random(len(log)) < 0.1
-        click, conversion = log.click.to_numpy() == 1, log.conversion.to_numpy()
-        conversion_data = x[click], conversion[click], is_validation[click]
-        pair.models = [pair.fit(x, click.astype(int), is_validation), pair.fit(*conversion_data)]
+        labels = log.click.to_numpy(), log.conversion.to_numpy()
+        pair.fit_both(x, len(IDS) + 1, *labels, is_validation)
         Path(model).write_bytes(pickle.dumps(vars(pair)))
         return
     pctr, pcvr = load(name, model).predict(log)

@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from esmm.errors import DataError, DataWarning, EsmmError, ModelFileError, SettingsError
-from esmm.runtime.cores import respect_cpu_quota
+from esmm.runtime.cores import limit_spinning, respect_cpu_quota
 
 if TYPE_CHECKING:
     from esmm.backtesting import backtest
@@ -36,6 +36,7 @@ __all__ = [
     "simulate",
 ]
 
+limit_spinning()
 respect_cpu_quota()
 
 # These names are imported from their modules on first use, so that `esmm --help` doesn't

@@ -5,7 +5,7 @@ import pickle
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -22,6 +22,14 @@ from esmm.settings import Settings
 SETTINGS = "date_order", "quiet"  # The others need files, or the whole log in one place.
 
 _loaded: dict[bytes, Pipeline] = {}  # Spark reuses its Python processes between tasks.
+
+
+class _Job(NamedTuple):
+    pickled_model: bytes
+    digest: bytes
+    columns: list[str]
+    kept: list[str]
+    settings: Settings
 
 
 def is_spark_frame(data: Any) -> bool:
@@ -49,27 +57,27 @@ def with_scores(model: Model, frame: Any, keep: Sequence[str], settings: Setting
     fields = [frame.schema[name] for name in kept]
     fields += [types.StructField(name, types.FloatType()) for name in pipeline.output_names]
     pickled = pickle.dumps(model)  # Spark broadcasts a large function, so it is sent once.
-    score = partial(_score_partition, pickled, hashlib.sha256(pickled).digest(), kept, settings)
-    return frame.mapInArrow(score, types.StructType(fields))
+    job = _Job(pickled, hashlib.sha256(pickled).digest(), frame.columns, kept, settings)
+    # mapInArrow would read a dot in a column's name as the way to a field.
+    numbered = frame.toDF(*(f"column{index}" for index in range(len(frame.columns))))
+    return numbered.mapInArrow(partial(_score_partition, job), types.StructType(fields))
 
 
-def _score_partition(
-    pickled: bytes,
-    digest: bytes,
-    kept: Sequence[str],
-    settings: Settings,
-    batches: Iterable[pa.RecordBatch],
-) -> Iterator[pa.RecordBatch]:
-    if digest not in _loaded:
+def _score_partition(job: _Job, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    if job.digest not in _loaded:
         _loaded.clear()
-        _loaded[digest] = Pipeline(pickle.loads(pickled))
-    pipeline = _loaded[digest]
+        _loaded[job.digest] = Pipeline(pickle.loads(job.pickled_model))
+    pipeline, settings = _loaded[job.digest], job.settings
+    batches = (batch.rename_columns(job.columns) for batch in batches)
     if request := pipeline.model.encoder.request:
         batches = _with_whole_requests(batches, request, settings)
     for batch in filter(len, batches):
         scores = _scores(pipeline, Log.open(batch, settings, "a batch of the DataFrame"), settings)
-        columns = [*map(batch.column, kept), *(each.combine_chunks() for each in scores.columns)]
-        yield pa.record_batch(columns, [*kept, *scores.column_names])
+        columns = [
+            *map(batch.column, job.kept),
+            *(each.combine_chunks() for each in scores.columns),
+        ]
+        yield pa.record_batch(columns, [*job.kept, *scores.column_names])
 
 
 def _scores(pipeline: Pipeline, log: Log, settings: Settings) -> pa.Table:

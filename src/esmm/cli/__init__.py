@@ -11,6 +11,7 @@ from cyclopts import CycloptsError
 
 from esmm.cli import deploy as deploy  # adds its commands
 from esmm.cli.commands import app
+from esmm.cli.unused_packages import hide_unused_packages
 from esmm.errors import FULL_DISK, DataWarning, EsmmError, is_out_of_memory
 
 BAD_INPUT, BAD_USAGE, INTERRUPTED = 1, 2, 130
@@ -19,8 +20,7 @@ BAD_INPUT, BAD_USAGE, INTERRUPTED = 1, 2, 130
 def main() -> None:
     # A scheduler stops a job with SIGTERM, which should clean up as Ctrl-C does.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    # On shared cores, an OpenMP thread that spins for long while it waits starves the others.
-    os.environ.setdefault("GOMP_SPINCOUNT", "20000")
+    hide_unused_packages()
     # Imports create many objects and no garbage, so collecting often or at exit wastes time.
     gc.set_threshold(200_000)
     status = run(sys.argv[1:])

@@ -1,4 +1,4 @@
-"""The commands that deploy a model. Each needs an optional extra of the package."""
+"""The commands that deploy a model."""
 
 import os
 from pathlib import Path
@@ -75,3 +75,12 @@ def serve(
         journal_mb=journal_mb,
         workers=workers,
     )
+
+
+@app.command(sort_key=9)
+def warm_up() -> None:
+    """Compile the kernels now, as when an image is built, so that no later run waits for them."""
+    from esmm.cli import warm_up
+
+    warm_up.warm_up()
+    print("The kernels are compiled and cached.")

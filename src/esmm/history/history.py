@@ -30,9 +30,11 @@ from esmm.history.replay import ROWS_AT_ONCE, Queries, replay
 from esmm.history.rows import RowSet
 from esmm.history.stream import Stream, hashes_of
 from esmm.runtime.files import Scratch
+from esmm.runtime.threads import for_each
 
 Flags = NDArray[np.bool_]
 
+CACHED_ROWS = 4096  # so many rows' entries fit in a core's cache
 LOCK = threading.RLock()  # reading a live stream moves it, so threads take turns
 
 
@@ -93,8 +95,7 @@ class History:
     def look_up(self, ids: Hashes, times: Seconds) -> Inputs:
         """The inputs of rows in any order, each from the events that are visible at its time."""
         if self.live is None:
-            features, is_past = self._frozen(ids, times), ~(times > self.end)
-            return self._inputs(self._scaled(features, is_past), times, is_past, None)
+            return self._look_up_frozen(ids, times)
         with LOCK:
             stream = self.live.stream
             readable = np.fmax(times, stream.settled_until)
@@ -108,6 +109,19 @@ class History:
             is_past = ~(times > stream.settled_until)
             features, is_unlike = self._live_features(ids, times, entries, is_past)
             return self._inputs(features, times, is_past, is_unlike)
+
+    def _look_up_frozen(self, ids: Hashes, times: Seconds) -> Inputs:
+        if (count := len(times)) <= CACHED_ROWS:
+            features, is_past = self._frozen(ids, times), ~(times > self.end)
+            return self._inputs(self._scaled(features, is_past), times, is_past, None)
+        features = np.empty((count, self.features.width), np.float32)
+        levels = np.empty((count, len(self.level.goals)), np.float32)
+
+        def fill(rows: slice) -> int:
+            features[rows], levels[rows], past, _ = self._look_up_frozen(ids[rows], times[rows])
+            return past
+
+        return Inputs(features, levels, sum(for_each(fill, [*chunks(count, CACHED_ROWS)], count)))
 
     def on_disk(self, encoder: Encoder, dataset: Dataset, scratch: Scratch) -> Dataset:
         """Add the history to the rows of an encoded log, such as a validation set."""

@@ -37,7 +37,7 @@ from esmm.stages.value import ValueModel
 if TYPE_CHECKING:
     from esmm.stages.torch_backend import TorchBackend
 
-SCORING_ROWS = 1024
+SCORING_ROWS = 2048
 
 Floats = NDArray[np.float32]
 

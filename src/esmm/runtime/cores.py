@@ -14,6 +14,11 @@ QUOTA = Path("/sys/fs/cgroup/cpu.max")
 _IMPORTING_PROCESS = os.getpid()
 
 
+def limit_spinning() -> None:
+    """Make OpenMP's idle threads sleep soon. On shared cores, they would starve the busy ones."""
+    os.environ.setdefault("GOMP_SPINCOUNT", "20000")
+
+
 def respect_cpu_quota() -> None:
     """Limit the thread count to the container's CPU quota, which PyTorch and Arrow don't see.
 

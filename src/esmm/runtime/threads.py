@@ -1,5 +1,6 @@
 """A thread pool for working on several columns at once. Arrow and NumPy release the GIL."""
 
+import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
@@ -7,6 +8,7 @@ from typing import TypeVar
 import pyarrow as pa
 
 MIN_ROWS_FOR_THREADS = 2000
+_THREAD_NAME = "esmm-pool"
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -17,7 +19,12 @@ def for_each(work: Callable[[Item], Result], items: Sequence[Item], rows: int) -
 
     The results are in the order of `items`. If several items fail, the first one's error is raised.
     """
-    if rows < MIN_ROWS_FOR_THREADS or min(len(items), pa.cpu_count()) < 2:
+    if rows < MIN_ROWS_FOR_THREADS or min(len(items), pa.cpu_count()) < 2 or _is_in_pool():
         return [work(item) for item in items]
-    with ThreadPoolExecutor(pa.cpu_count()) as pool:
+    with ThreadPoolExecutor(pa.cpu_count(), _THREAD_NAME) as pool:
         return list(pool.map(work, items))
+
+
+def _is_in_pool() -> bool:
+    """Whether an outer call has all the cores at work already."""
+    return threading.current_thread().name.startswith(_THREAD_NAME)

@@ -28,7 +28,7 @@ from esmm.training.trees import add_trees
 from esmm.training.unseen import unseen_coefficients
 
 MEMBERS = 5
-LARGE_ROWS, LARGE_CELLS = 150_000, 5_000_000  # beyond either, an ensemble gains too little
+LARGE_ROWS, LARGE_CELLS = 20_000, 2_000_000  # beyond either, an ensemble gains too little
 MOST_VALIDATED = 1_000_000  # rows
 
 

@@ -110,4 +110,4 @@ def _ensemble_logits(logits: Floats, shares: Floats) -> Floats:
 
 
 def sigmoid(logits: Floats) -> Floats:
-    return np.asarray(np.exp(-np.logaddexp(0, -logits)))
+    return np.asarray(1 / (1 + np.exp(-np.maximum(logits, -80))))  # exp(80) fits a float32

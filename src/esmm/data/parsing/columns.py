@@ -108,6 +108,8 @@ def encodable(text: str) -> str:
 
 def normalize_name(name: str) -> str:
     """Normalise a column name's letter case, Unicode form and padding, for loose matching."""
+    if name.isascii():
+        return name.strip().lower()
     return unicodedata.normalize("NFKC", encodable(name)).strip().casefold()
 
 
