@@ -1,13 +1,20 @@
 # Each target does its own set-up, in .venv, from the versions pinned in constraints.txt.
 PYTHON ?= python3
 BIN := .venv/bin
+TESTS := not slow
+# Modules are compiled when they are first imported, which is much quicker than compiling them all.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint pytest format bench-setup bench-autogluon-setup
+.PHONY: demo test test-all lint pytest format bench-setup bench-autogluon-setup
 
 demo: .venv/installed
 	$(BIN)/esmm demo
 
 test: lint pytest
+
+# This adds the tests that are marked as slow.
+test-all: TESTS :=
+test-all: test
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check
@@ -15,11 +22,9 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
-# Many tests start a process, and each would compile the source if bytecode is not being written.
 pytest: .venv/installed-dev
-	$(BIN)/python -m compileall -q src
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile \
-		--no-loadscope-reorder
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m "$(TESTS)" \
+		--numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
 format: .venv/installed-dev
 	$(BIN)/ruff check --fix
@@ -37,9 +42,9 @@ bench-autogluon-setup: .venv-autogluon/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable .
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable .
 	touch $@
 
 .venv/installed-%: .venv/installed
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[$*]'
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[$*]'
 	touch $@

@@ -16,6 +16,7 @@ hypothesis.settings.load_profile("seeded")
 
 # These files take longest. Started first, they leave no worker running alone at the end.
 SLOW_FILES = (
+    "spark",
     "update",
     "docs",
     "calibration",

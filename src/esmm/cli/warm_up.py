@@ -26,8 +26,10 @@ def warm_up() -> None:
         for threads in sorted({1, torch.get_num_threads()}):
             torch.set_num_threads(threads)
             ESMM(preset="paper", ignore="request", **QUICK).fit(log[:ROWS]).predict(later)
-            ESMM(request="request", crosses=0, **QUICK).fit(log[:ROWS]).save(stored)
-        ESMM(ignore="request", **QUICK).fit(log[:ROWS]).predict(later)
+            ESMM(request="request", **QUICK).fit(log[:ROWS]).save(stored)
+        # Trees are kept only if they gain, as they do beside a network that learns nothing.
+        trees = ESMM(ignore="request", statistics=False, learning_rate=1e-9, **QUICK)
+        trees.fit(log[:ROWS]).explain(log[-10:])
         ESMM(init=stored, quiet=True).fit(later)
         model = load(stored)
         if find_spec("fastapi"):
@@ -46,9 +48,6 @@ def _log() -> pa.Table:
         ROWS + LATER_ROWS, users=300, items=150, ctr=0.3, cvr=0.3,
         realistic=True, histories=True, titles=True, vectors=64,
     )  # fmt: skip
-    # Trees are kept only if they gain, as they do where only two numbers' product tells anything.
-    first, noise = np.random.default_rng(0).normal(size=(2, len(log)))
-    second = np.sign(first) * (log["click"].to_numpy() - 0.5) + noise / 2
-    for name, values in {"a": first, "b": second, "request": np.arange(len(log)) // 5}.items():
-        log = log.append_column(name, pa.array(values))
-    return log
+    signal = log["click"].to_numpy() + np.random.default_rng(0).normal(size=len(log))
+    log = log.append_column("signal", pa.array(signal))
+    return log.append_column("request", pa.array(np.arange(len(log)) // 5))

@@ -28,6 +28,7 @@ class Towers:
 
     def outputs(self, inputs: Floats) -> Floats:
         """All of the last layer's outputs, with some padding: [towers, rows, outputs]."""
+        inputs = np.ascontiguousarray(inputs)  # or the kernel would be compiled a second time
         for index, (weights, biases) in enumerate(self.layers, 1):
             inputs = _layer(inputs, weights, biases, -np.inf if index == len(self.layers) else 0.0)
         return inputs

@@ -59,7 +59,7 @@ class NumpyBackend:
         return statistics.look_up(codes, blocks.normal_scores, blocks.folds, blocks.content)
 
     def history_terms(self, features: Floats) -> Floats:
-        return self._history_layer.outputs(np.ascontiguousarray(features)[None])[
+        return self._history_layer.outputs(features[None])[
             0, :, : 2 * len(self.architecture.goals)
         ].T
 
