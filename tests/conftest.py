@@ -15,20 +15,11 @@ hypothesis.settings.load_profile("seeded")
 
 
 # These files take longest. Started first, they leave no worker running alone at the end.
-SLOW_FILES = (
-    "spark",
-    "update",
-    "docs",
-    "calibration",
-    "interfaces_agree",
-    "public_logs",
-    "workers",
-    "resuming",
-)
+LONGEST_FILES = "docs", "safe_defaults", "methods", "changes_of_level", "history", "spark"
 
 
 def pytest_collection_modifyitems(items):
-    items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in SLOW_FILES)
+    items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in LONGEST_FILES)
 
 
 @pytest.fixture(autouse=True)

@@ -66,6 +66,7 @@ def requests(seed):
 
 
 @pytest.mark.parametrize("order", [None, ["click", "conversion"], "user_id"])
+@pytest.mark.slow
 def test_shuffled_or_sorted(order):
     log = shuffled(simulated(0))
     check(train(log.sort_values(order) if order else log), simulated(1))
@@ -80,6 +81,7 @@ def test_searches_with_one_click_each(settings):
 
 @pytest.mark.filterwarnings("ignore:Column 'request' is unseen")
 @pytest.mark.parametrize("arrange", [shuffled, pd.DataFrame.copy])
+@pytest.mark.slow
 def test_request_ids_that_never_come_back(arrange):
     check(train(arrange(requests(0))), requests(1))
 
@@ -145,6 +147,7 @@ def test_position_is_learned_apart_from_what_the_old_ranker_put_first():
     assert np.corrcoef(unranked.pctr, on_top)[0, 1] > 0.85
 
 
+@pytest.mark.slow
 def test_fresh_clicks_are_not_taken_as_failures():
     log = simulated(0, delay=3, days=10)
     model = train(log, converted_at="converted_at", window="7d")
@@ -161,6 +164,7 @@ def test_fresh_clicks_are_not_taken_as_failures():
     assert metrics.cvr.calibration == pytest.approx(1, abs=0.08)
 
 
+@pytest.mark.slow
 def test_rates_that_drift_are_predicted_as_they_stand_at_the_end():
     log = simulated(0, rows=180_000, drift=2, days=30)
     past, future = log[:170_000], log[170_000:]

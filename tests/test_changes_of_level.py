@@ -34,6 +34,7 @@ def ratios(model, log, truth, rows, **settings):
 @pytest.mark.parametrize(
     ("change", "has_times", "updates"), [(0.8, False, 7), (-0.8, True, 7), (-0.8, False, 14)]
 )
+@pytest.mark.slow
 def test_daily_updates_follow_a_step_in_the_conversion_rate(change, has_times, updates):
     log, truth, day = shop_of(14 + updates, steps=[(14, 0, change)], delay=0.5 * has_times)
 

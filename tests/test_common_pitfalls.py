@@ -143,6 +143,7 @@ def test_weights_undo_down_sampling():
 
 
 @pytest.mark.filterwarnings("ignore:.* was trained on")
+@pytest.mark.slow
 def test_memory_does_not_follow_the_rows():
     """This measures Python's and NumPy's allocations; `benchmarks/scale.py` measures processes."""
     peaks = []

@@ -84,6 +84,7 @@ def cvr_aucs(train, test, *methods, **settings):
     return [comparison[name]["cvr"]["auc"] for name in methods]
 
 
+@pytest.mark.slow
 def test_with_sparse_conversions_esmm_beats_base():
     train, test = (esmm.simulate(400_000, seed, cvr=0.02)[0] for seed in (0, 1))
     base, paper = cvr_aucs(train, test, "base", "esmm")

@@ -250,6 +250,7 @@ def test_a_rare_goal_borrows_from_a_common_one():
     assert ours > 0.85 > theirs + 0.15
 
 
+@pytest.mark.slow
 def test_a_further_goal_that_is_still_pending_keeps_its_rate(funnel):
     log = funnel[0]
     age = (log.time[35_999] - log.time[:36_000]).dt.total_seconds() / 86_400

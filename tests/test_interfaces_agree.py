@@ -68,7 +68,15 @@ NETWORKS = {METHODS[name].network: name for name in reversed(METHOD_NAMES)}
 
 
 @pytest.mark.parametrize(
-    "settings", [*({"method": name} for name in NETWORKS.values()), {"preset": "paper"}], ids=str
+    "settings",
+    [
+        *(
+            pytest.param({"method": name}, marks=[pytest.mark.slow] * (name != "esmm-plus"))
+            for name in NETWORKS.values()
+        ),
+        {"preset": "paper"},
+    ],
+    ids=str,
 )
 def test_all_four_ways_agree(settings, tables, cli):
     log, items, offers = tables
@@ -108,6 +116,7 @@ def test_all_four_ways_agree(settings, tables, cli):
 
 
 @pytest.mark.parametrize("column", [[0.5, 1.5, 9.25], list("abc"), ["a,b", "c", "b,c,d"]], ids=str)
+@pytest.mark.slow
 def test_a_model_of_one_column_exports(column):
     log = labelled(ctr=[0.2, 0.5, 0.8], **{"esmm0/1": column})
     (model := fit(log, members=1)).export("m.onnx")

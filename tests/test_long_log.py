@@ -113,6 +113,7 @@ def test_faults_name_their_cause_and_their_line(flat):
         fit("events.csv", numeric="price", **LONG)
 
 
+@pytest.mark.slow
 def test_two_workers_and_a_resumed_run_read_the_same_events(flat):
     events = as_events(flat[0][:6000].assign(converted_at=lambda log: log.time))
     events.to_parquet("events.parquet", row_group_size=1500)

@@ -165,6 +165,7 @@ def test_a_slice_has_the_metrics_of_its_rows_alone():
 
 
 @pytest.mark.parametrize("group_effect", [0, 1])
+@pytest.mark.slow
 def test_intervals_cover_the_truth_at_their_stated_rate(group_effect):
     rng, repeats = np.random.default_rng(1), 400
 

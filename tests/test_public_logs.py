@@ -25,6 +25,7 @@ def test_hillstrom(public_logs):
     assert summary.validation.ctr.auc > 0.6
 
 
+@pytest.mark.slow
 def test_expedia(public_logs):
     labels = {"click": "click_bool", "conversion": "booking_bool"}
     with pytest.warns(esmm.DataWarning, match=r"head_raw\.csv, line 5,060 is left out"):
@@ -33,6 +34,7 @@ def test_expedia(public_logs):
     assert summary.validation.cvr.auc > 0.75
 
 
+@pytest.mark.slow
 def test_kuairand(public_logs):
     folder = public_logs / "kuairand"
     outcomes = "comment_stay_time finish is_comment is_forward is_positive is_profile_enter like"
@@ -52,6 +54,7 @@ def test_kuairand(public_logs):
     assert 0.65 < summary.validation.ctr.auc < 0.8
 
 
+@pytest.mark.slow
 def test_ebnerd(public_logs):
     summary = train_without_leaks(public_logs / "ebnerd", ["read_seconds"])
     assert (summary.funnel.rows, summary.funnel.conversions) == (579_345, 18_278)
@@ -66,6 +69,7 @@ def test_deskdrop(public_logs):
     assert fit(views, converted_at="converted_at", members=1).summary_.funnel.clicks == 7471
 
 
+@pytest.mark.slow
 def test_trivago(public_logs):
     summary = train_without_leaks(public_logs / "trivago", ["clickout_price"])
     assert summary.funnel.conversions == 11_690

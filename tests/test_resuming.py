@@ -16,6 +16,7 @@ from helpers import KILLED, fit, in_new_process, scores
 import esmm
 
 
+@pytest.mark.slow
 def test_kills_while_encoding_training_and_saving():
     shop = {"users": 400, "items": 250, "ctr": 0.3, "cvr": 0.3, "histories": True}
     esmm.simulate(8000, **shop)[0].to_pandas().to_parquet("log.parquet")

@@ -78,6 +78,7 @@ def test_pending_conversions_are_no_trend(rows, mean_days):
     ("days", "click", "conversion", "settings"),
     [(12, 0, -0.8, {}), (4, -0.6, -0.8, {}), (4, 0, 0.8, {}), (5, 0, -0.8, {"window": "1h"})],
 )
+@pytest.mark.slow
 def test_a_real_change_of_base_rate_is_followed(days, click, conversion, settings):
     log = impressions(50_000, days=28)
     since = log.time > log.time.max() - pd.Timedelta(days=days)

@@ -332,6 +332,7 @@ def test_a_real_server_under_load_with_its_model_replaced(stored, log, rows):
                 assert peer.recv(12) == b"HTTP/1.1 413"
 
 
+@pytest.mark.slow
 def test_schemathesis_finds_no_server_error(stored):
     with running(stored, "--port", 0) as stderr:
         fuzz = [

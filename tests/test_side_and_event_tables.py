@@ -226,3 +226,13 @@ def test_repeated_keys_are_refused():
     Path("items.csv").write_text("item,colour\n1,red\n2,blue\n1.0,green\n")
     with pytest.raises(esmm.DataError, match=r"line 4, column 'item': '1\.0' repeats"):
         fit(labelled(item=[1, 2]), join="items.csv:item")
+
+
+def test_scoring_needs_no_event_table_of_training_and_replaces_none(shop):
+    shop.index[shop.click == 1].to_frame(name="row").to_csv("clicks.csv", index=False)
+    log = shop.drop(columns="click").assign(row=shop.index)
+    fit(log, clicks="clicks.csv:row", members=1).save("m.esmm")
+    with pytest.raises(esmm.SettingsError, match="an input of this run"):
+        esmm.load("m.esmm").predict_to(log, "clicks.csv")
+    Path("clicks.csv").unlink()
+    assert esmm.load("m.esmm").predict_to(log, "scores.csv") == len(log)

@@ -150,6 +150,7 @@ def test_delays_are_recovered_though_long_ones_are_cut_off():
 
 
 @pytest.mark.parametrize("method", ["esmm-plus", "esmm-ns"])
+@pytest.mark.slow
 def test_a_lists_linear_term_learns_real_effects_and_not_noise(method):
     rng = np.random.default_rng(0)
     tags, coefficients = rng.integers(0, 40, (8000, 3)), rng.normal(size=40)

@@ -12,6 +12,7 @@ SHOP = {"users": 1000, "items": 300, "ctr": 0.15, "cvr": 0.25}
 
 
 @pytest.mark.parametrize("preset", [None, "paper"])
+@pytest.mark.slow
 def test_pcvr_follows_the_truth_on_unclicked_rows_too(preset):
     model = fit(esmm.simulate(200_000, **SHOP)[0], epochs=6, preset=preset, members=1)
     test, truth = (table.to_pandas() for table in esmm.simulate(50_000, seed=1, **SHOP))
@@ -80,6 +81,7 @@ def test_an_epoch_has_each_row_once_and_is_mixed_on_a_sorted_log(monkeypatch):
     np.testing.assert_allclose([ctr for _, ctr in batches[:-1]], 0.2, atol=0.06)
 
 
+@pytest.mark.slow
 def test_bfloat16_costs_no_accuracy():
     log, test = (esmm.simulate(30_000, seed, **SHOP)[0] for seed in (0, 1))
     settings = {"statistics": False, "members": 1, "epochs": 3, "seed": 1}  # no tie for best epoch

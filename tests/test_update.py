@@ -100,6 +100,7 @@ def test_ids_that_stay_away_are_forgotten_so_the_size_is_bounded():
 
 
 @pytest.mark.parametrize("statistics", [True, False])
+@pytest.mark.slow
 def test_a_click_counts_once_its_conversion_arrives(statistics):
     log, _, day = days_of(60_000, 20, delay=2)
     # Shown on one day only, and always bought three days later.
@@ -125,6 +126,7 @@ def test_a_click_counts_once_its_conversion_arrives(statistics):
 
 
 @pytest.mark.parametrize("delay", [0, 2])
+@pytest.mark.slow
 def test_fourteen_updates_stay_calibrated_and_near_retraining(delay):
     log, truth, day = days_of(36 * 5000, 36, delay=delay)
     window = {"converted_at": "converted_at", "window": "5d"} if delay else {}

@@ -273,6 +273,7 @@ def test_a_table_is_kept_or_replaced_in_scoring_and_updates(tables, model):
 
 
 @pytest.mark.filterwarnings("ignore::esmm.DataWarning")
+@pytest.mark.slow
 def test_two_workers_with_checkpoints(tables):
     log, table = tables
     log.to_csv("log.csv", index=False)

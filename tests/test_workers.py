@@ -20,6 +20,7 @@ from esmm.distributed.launch import run_on_workers
 SHOP = {"users": 1500, "items": 400, "ctr": 0.2, "cvr": 0.3, "histories": True}
 
 
+@pytest.mark.slow
 def test_three_workers_on_uneven_files_learn_what_one_does():
     log = esmm.simulate(60_000, **SHOP)[0].to_pandas().assign(id=range(60_000))
     users = log.drop_duplicates("user_id")[["user_id", "history", "age"]]
@@ -93,6 +94,7 @@ wait $second; echo $?
 """
 
 
+@pytest.mark.slow
 def test_two_torchrun_nodes_resume_once_one_is_killed(isolated_network):
     cable = [*isolated_network, "ip", "link", "add", "near", "type", "veth", "peer", "name", "far"]
     if not shutil.which("ip") or subprocess.run(cable, capture_output=True).returncode:

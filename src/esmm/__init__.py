@@ -3,7 +3,14 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from esmm.errors import DataError, DataWarning, EsmmError, ModelFileError, SettingsError
+from esmm.errors import (
+    DataError,
+    DataWarning,
+    EsmmError,
+    ModelFileError,
+    ObjectStorageError,
+    SettingsError,
+)
 from esmm.runtime.cores import limit_spinning, respect_cpu_quota
 
 if TYPE_CHECKING:
@@ -26,6 +33,7 @@ __all__ = [
     "EsmmError",
     "Logits",
     "ModelFileError",
+    "ObjectStorageError",
     "SettingsError",
     "backtest",
     "compare",

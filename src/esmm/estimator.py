@@ -14,6 +14,7 @@ from esmm import spark
 from esmm.data.log import Log, input_files
 from esmm.data.readers.frames import FramePart, frame_part, is_frame
 from esmm.data.readers.part import Part
+from esmm.data.readers.paths import is_path
 from esmm.data.writer import check_table_output, table_writer
 from esmm.display.tables import Section, Table, as_html
 from esmm.distributed import current_process_group
@@ -124,7 +125,7 @@ class ESMM:
     def predict_to(self, data: Any, out: PathLike, keep: Columns = (), **settings: Any) -> int:
         """Stream the result of `predict` to a CSV or Parquet file. Returns the number of rows."""
         resolved = self._settings_for(settings, PREDICT_SETTINGS)
-        check_table_output(location(out), [*input_files(data, resolved), *self._inputs])
+        check_table_output(location(out), self._files_in_use(data, resolved))
         check_is_no_log(location(out), self._model.columns, self._pipeline.output_names)
         job = partial(_predict_to, self._pipeline, data, location(out), _names(keep), resolved)
         return run_on_workers(resolved.workers, job)
@@ -198,7 +199,7 @@ class ESMM:
             log, resolved = open_labelled(data, resolved)
             if report is not None:
                 models = [location(against)] if isinstance(against, str | os.PathLike) else []
-                inputs = [*input_files(data, resolved), *self._inputs, *models]
+                inputs = [*self._files_in_use(data, resolved), *models]
                 check_replaceable(location(report), REPORT, inputs)
             by, resolved = (
                 _names(by),
@@ -296,6 +297,13 @@ class ESMM:
         if self._last_pipeline is None or self._last_pipeline.model is not self._model:
             self._last_pipeline = Pipeline(self._model)
         return self._last_pipeline
+
+    def _files_in_use(self, data: Any, settings: Settings) -> list[Location]:
+        """What no output may replace. Training's event tables need not exist here."""
+        inherited = {name: None for name in ("clicks", "conversions") if name not in settings.given}
+        tables = (keyed.table for name in inherited if (keyed := getattr(settings, name)))
+        read = input_files(data, settings.model_copy(update=inherited))
+        return [*read, *map(location, filter(is_path, tables)), *self._inputs]
 
     def _settings_for(self, given: Mapping[str, Any], allowed: Collection[str]) -> Settings:
         for name in given:
