@@ -325,7 +325,9 @@ class Settings(BaseModel):
         description="Use out-of-fold target statistics: target encodings and an additive model.",
     )
     crosses: Annotated[int, Field(ge=0, le=32), Flag("Model", "N")] = Field(
-        6, description="The largest number of feature crosses (pairs of columns) for each label."
+        6,
+        description="The largest number of feature crosses (pairs of columns) for the click, and "
+        "for the conversion. A further goal adds one.",
     )
     trees: Annotated[bool, Flag("Model", "true|false")] = Field(
         True,

@@ -47,19 +47,23 @@ class MeanRate(NamedTuple):
 
 def mean_rates(trainable: Trainable, dataset: Dataset, calibration: Floats) -> dict[int, MeanRate]:
     """By the goal's index. A goal with no eligible rows is left out."""
+    return {
+        task.index: MeanRate(task, sample[0].logits(task.index, calibration), sample[1])
+        for task in tasks_of(dataset)
+        if (sample := scored_sample(trainable, task))
+    }
+
+
+def scored_sample(trainable: Trainable, task: Task) -> tuple[HeldOut, Floats] | None:
+    """Score a sample of a goal's eligible rows, and return it with its weights."""
+    dataset, rows = task.dataset, task.sample(SAMPLE_ROWS)
+    _, weight, maturity = task.trials(rows)
+    if not weight.any():
+        return None
     if dataset.labels.has_counts:
         # A few large rows may hold most impressions. Out of fold, their luck would set the mean.
         all_folds = np.broadcast_to(np.uint8(NO_FOLD), len(dataset))
-        dataset = replace(
-            dataset, folds=all_folds, features=dataset.features._replace(content=None)
-        )
-    everything, means = Split.whole(dataset, trainable.network.members), {}
-    for task in tasks_of(dataset):
-        rows = task.sample(SAMPLE_ROWS)
-        _, weight, maturity = task.trials(rows)
-        if weight.any():
-            logits = HeldOut.of(trainable, everything, rows, goal=task.index).logits(
-                task.index, calibration
-            )
-            means[task.index] = MeanRate(task, logits, weight * maturity)
-    return means
+        features = dataset.features._replace(content=None)
+        dataset = replace(dataset, folds=all_folds, features=features)
+    everything = Split.whole(dataset, trainable.network.members)
+    return HeldOut.of(trainable, everything, rows, goal=task.index), weight * maturity

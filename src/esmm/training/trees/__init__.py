@@ -13,7 +13,7 @@ from esmm.distributed import current_process_group
 from esmm.runtime import progress
 from esmm.stages.trees import Trees
 from esmm.training.held_out import HeldOut
-from esmm.training.mean_rates import mean_rates
+from esmm.training.mean_rates import MeanRate, scored_sample
 from esmm.training.statistics.tasks import tasks_of
 from esmm.training.trainable import Trainable
 from esmm.training.trees.arrays import as_arrays
@@ -35,12 +35,16 @@ def add_trees(
     trees, changes = current_process_group().from_leader(fit)
     if trees is None:
         return calibration, held_out
-    before = mean_rates(trainable, dataset, calibration)
     trainable.set_trees(trees)
-    calibration = calibration * (1 - trees.shares[:, None])
-    for goal, mean in mean_rates(trainable, dataset, calibration).items():
-        calibration[goal, 2] += mean.shift_to(before[goal].predicted)
-    return calibration, held_out._replace(trees=changes)
+    blended = calibration * (1 - trees.shares[:, None])
+    for task in tasks_of(dataset):
+        if trees.shares[task.index] and (sample := scored_sample(trainable, task)):
+            rows, weights = sample
+            without_trees = rows._replace(trees=np.zeros_like(rows.trees))
+            before = MeanRate(task, without_trees.logits(task.index, calibration), weights)
+            after = MeanRate(task, rows.logits(task.index, blended), weights)
+            blended[task.index, 2] += after.shift_to(before.predicted)
+    return blended, held_out._replace(trees=changes)
 
 
 def _fit(

@@ -26,6 +26,8 @@ PARAMETERS = {
     "feature_fraction": 0.6,
     "lambda_l2": 80,
     "max_bin": 63,
+    "bin_construct_sample_cnt": 10_000,
+    "enable_bundle": False,  # It is for sparse columns, and takes time to find that these are not.
     "max_cat_to_onehot": 1000,  # so a split on a category tests for one value
     "use_missing": False,
     "deterministic": True,
