@@ -26,7 +26,9 @@ def python(*arguments) -> Run:
     command = [sys.executable, *map(os.fspath, arguments)]
     started, peaks = time.perf_counter(), {"RssAnon": 0, "VmHWM": 0}
     with tempfile.TemporaryFile("w+") as output:
-        process = subprocess.Popen(command, stdout=output)
+        # Importing esmm has set this, and a peer must run with its own defaults.
+        environment = {name: text for name, text in os.environ.items() if name != "GOMP_SPINCOUNT"}
+        process = subprocess.Popen(command, stdout=output, env=environment)
         while process.poll() is None:
             for line in Path(f"/proc/{process.pid}/status").read_text().splitlines():
                 name, _, value = line.partition(":")

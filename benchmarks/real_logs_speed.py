@@ -12,6 +12,7 @@ import warnings
 from functools import partial
 from pathlib import Path
 
+import lightgbm  # noqa: F401  It loads OpenMP before esmm changes its defaults for the peers too.
 import logs
 import pandas as pd
 import peers

@@ -22,6 +22,7 @@ from esmm.metrics.outcomes import Outcomes
 from esmm.model.new_logs import encode_labelled
 from esmm.runtime import progress
 from esmm.runtime.files import Scratch
+from esmm.runtime.threads import one_blas_thread
 from esmm.runtime.workspace import workspace
 from esmm.settings import STRENGTHS, Settings
 from esmm.settings.unused import check_all_used
@@ -66,7 +67,7 @@ def compare(
             "A comparison takes none of init, forget_after, checkpoints, workers and value."
         )
     check_all_used(settings, *candidates.values())
-    with workspace(shared) as scratch:
+    with workspace(shared) as scratch, one_blas_thread():
         labeller = labeller_for(test, shared.for_other_rows({}))
         prepared, valid = prepare_to_train(*open_labelled(data, shared, is_first=True), scratch)
         if prepared.chosen:  # the test rows' conversions are timed and cut off as training's were

@@ -16,7 +16,7 @@ _IMPORTING_PROCESS = os.getpid()
 
 def limit_spinning() -> None:
     """Make OpenMP's idle threads sleep soon. On shared cores, they would starve the busy ones."""
-    os.environ.setdefault("GOMP_SPINCOUNT", "20000")
+    os.environ.setdefault("GOMP_SPINCOUNT", "1500")
 
 
 def respect_cpu_quota() -> None:

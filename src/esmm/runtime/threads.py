@@ -1,8 +1,9 @@
-"""A thread pool for working on several columns at once. Arrow and NumPy release the GIL."""
+"""Threads: a pool for several columns at once, as Arrow and NumPy release the GIL, and BLAS's."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import TypeVar
 
 import pyarrow as pa
@@ -28,3 +29,15 @@ def for_each(work: Callable[[Item], Result], items: Sequence[Item], rows: int) -
 def _is_in_pool() -> bool:
     """Whether an outer call has all the cores at work already."""
     return threading.current_thread().name.startswith(_THREAD_NAME)
+
+
+@contextmanager
+def one_blas_thread() -> Iterator[None]:
+    """Keep NumPy's matrix products on one thread, which is enough for training's small ones.
+
+    OpenBLAS's own threads spin while they wait, so on shared cores they would stall the run.
+    """
+    from threadpoolctl import ThreadpoolController
+
+    with ThreadpoolController().select(threading_layer="pthreads").limit(limits=1):
+        yield

@@ -25,6 +25,7 @@ from esmm.model.new_logs import encode_labelled
 from esmm.nn.defaults import pytorch_defaults
 from esmm.runtime import progress
 from esmm.runtime.files import Scratch
+from esmm.runtime.threads import one_blas_thread
 from esmm.settings import Settings
 from esmm.training.checkpoints import Checkpoints, stages
 from esmm.training.derived import as_scored, with_derived_inputs
@@ -62,6 +63,7 @@ class Summary(Displayed):
 
 
 @pytorch_defaults()
+@one_blas_thread()
 def run(
     data: Any, settings: Settings, old: Model | None, scratch: Scratch
 ) -> tuple[Model, Summary]:

@@ -133,14 +133,14 @@ class SampleFit:
         # of parameters, as in MacKay's update of a prior variance.
         determined = information / (information + 1 / variance)
         deviations = coefficients - prior_means
-        squares = _dot(deviations, deviations) + self.typical[column]
+        squares = np.dot(deviations, deviations) + self.typical[column]
         self.prior.variances[column] = squares / (determined.sum() + 1)
         self._refit_transfer(
             column,
-            _dot(parent_coefficients, deviations) / variance,
-            _dot(determined, parent_coefficients**2) / variance,
+            np.dot(parent_coefficients, deviations) / variance,
+            np.dot(determined, parent_coefficients**2) / variance,
         )
-        self.explained[column] = _dot(information, coefficients**2)
+        self.explained[column] = np.dot(information, coefficients**2)
 
     def _refit_transfer(self, column: int, gradient: float, information: float) -> None:
         """Update a column's transfer, which is shrunk towards one that all columns share.
@@ -189,11 +189,6 @@ def _crossed(
     for row in range(len(one)):
         codes[row] = crossed_codes(np.int64(one[row]), other[row], stride, buckets)
     return codes
-
-
-def _dot(one: Floats, other: Floats) -> float:
-    """A dot product without `@`, whose BLAS threads would spin and slow the kernels' threads."""
-    return float(np.einsum("i,i", one, other))
 
 
 def highest(scores: Mapping[Candidate, float], most: int) -> list[Candidate]:
