@@ -7,7 +7,7 @@ from typing import Any
 from esmm.display.tables import Displayed, Section, Table
 from esmm.impressions.funnel import Funnel
 from esmm.impressions.long_log import open_labelled
-from esmm.runtime.downloads import with_urls
+from esmm.runtime.url_names import with_urls
 from esmm.runtime.workspace import workspace
 from esmm.settings import Settings
 from esmm.settings.unused import check_all_used, check_is_for_training

@@ -20,6 +20,7 @@ from typing import Any
 from esmm.distributed import current_process_group
 from esmm.errors import EsmmError, ObjectStorageError
 from esmm.runtime.object_storage import Location, Url
+from esmm.runtime.url_names import naming_by_url, with_urls
 
 if sys.platform != "win32":
     import fcntl
@@ -29,7 +30,6 @@ DOWNLOADS_AT_ONCE = 8
 _DELTA_LOG, _OTHER_TABLES = "_delta_log", ("metadata", ".hoodie")
 
 _current = ContextVar["Downloads | None"]("downloads", default=None)
-_folders: list[Path] = []  # The threads that read columns would not see a context variable.
 
 
 class Downloads:
@@ -106,13 +106,6 @@ def current_downloads() -> Downloads:
     return downloads
 
 
-def with_urls(message: str) -> str:
-    """Replace the copies' paths in a message with the URLs that the user knows."""
-    for folder in tuple(_folders):
-        message = re.sub(rf"{re.escape(str(folder))}[/\\](s3|gs)[/\\]", r"\1://", message)
-    return message
-
-
 def fetch(files: Collection[Path]) -> None:
     """Download those of a log's files that stand for objects."""
     if downloads := _current.get():
@@ -144,8 +137,7 @@ def keeping_downloads(parent: Path | None = None) -> Iterator[None]:
             downloads = outer
         elif not group.local_rank:
             stack.callback(shutil.rmtree, downloads.folder, ignore_errors=True)
-        _folders.append(downloads.folder)
-        stack.callback(_folders.remove, downloads.folder)
+        stack.enter_context(naming_by_url(downloads.folder))
         stack.callback(_current.reset, _current.set(downloads))
         try:
             yield

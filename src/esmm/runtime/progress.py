@@ -15,7 +15,7 @@ from rich.text import Text
 
 from esmm.distributed import current_process_group, held_for_leader
 from esmm.errors import DataWarning
-from esmm.runtime.downloads import with_urls
+from esmm.runtime.url_names import with_urls
 
 SECONDS_BETWEEN_LINES = 15  # Without a terminal, progress is printed as lines.
 SECONDS_BETWEEN_REDRAWS = 0.1  # in a notebook
