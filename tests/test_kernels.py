@@ -74,10 +74,7 @@ def test_gather_and_update_match_dense_adagrad(path, device, sizes, dim, rows, r
         torch.testing.assert_close(touched.gather(bags).cpu(), dense @ plain)
 
         incoming = torch.randn(len(dense), members * dim)
-        if rows % 2:
-            touched.update(bags, incoming.to(device), 0.1)
-        else:  # as between workers
-            touched.update_rows(*touched.summed(bags, incoming.to(device)), 0.1)
+        touched.update(bags, incoming.to(device), 0.1)
         [gradient] = torch.autograd.grad(dense @ plain, plain, incoming)
         squares += gradient.square().view(-1, members, dim).mean(2)
         plain.data -= 0.1 * gradient / squares.sqrt().repeat_interleave(dim, dim=1)

@@ -5,14 +5,17 @@ import shlex
 import shutil
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import jobs
 import numpy as np
 import pandas as pd
 import pytest
 import torch
-from helpers import KILLED, fit, in_new_process, scores
+from helpers import KILLED, fit, in_new_process
+from sklearn.metrics import log_loss
 
 import esmm
 from esmm.distributed.launch import run_on_workers
@@ -44,11 +47,67 @@ def test_three_workers_on_uneven_files_learn_what_one_does():
     assert kept.equals(one.predict("log", keep="item_id"))
 
 
-def test_a_step_in_two_halves_is_the_whole_step(shop):
-    """These settings leave nothing random in a step. There are more workers than files."""
-    settings = {"preset": "paper", "hidden": 8, "batch_size": 333, "epochs": 1}
-    one, two = (scores(fit(shop, workers=workers, **settings), shop) for workers in (1, 2))
-    np.testing.assert_allclose(two, one, atol=1e-4)
+@pytest.fixture(scope="module")
+def results():
+    """Each job's result in one process, and then with two workers."""
+    log = esmm.simulate(6000, **SHOP)[0].to_pandas().assign(page=np.arange(6000) // 5)
+    log = pd.concat([log, log[:100]]).assign(id=[*range(6000), *range(100)])
+    rows = np.random.default_rng(0).integers(6000, size=500)
+    inputs = partial(jobs.training_inputs, log, rows, request="page", id="id")
+    paper = {"preset": "paper", "hidden": 8, "epochs": 4}
+    models = partial(jobs.fit_all, [(log, paper), (log[:60], {"members": 1})])
+    shared = run_on_workers(2, partial(jobs.in_turn, inputs, models, jobs.averaged_weights))
+    return SimpleNamespace(
+        inputs=(inputs(), shared[0]), models=(models(), shared[1]), averaged=shared[2]
+    )
+
+
+def test_each_worker_stores_its_share_of_the_inputs_that_one_process_has(results):
+    (whole, folds, learned, stored), (read, *others, shares) = results.inputs
+    assert (stored, shares) == ([{6000}], [{3008}, {2992}])
+    np.testing.assert_equal(others, [folds, learned])
+    np.testing.assert_equal(read[:4], whole[:4])
+    np.testing.assert_allclose(read.history, whole.history, atol=0.01)  # in half precision
+    assert np.isclose(read.request, whole.request, atol=0.02).mean() > 0.999  # a tie may break
+
+
+def test_an_embedding_is_averaged_over_the_workers_that_changed_it(results):
+    assert results.averaged == [[5, 3, 5, 7]] * 2
+
+
+def test_two_workers_learn_what_one_does_even_if_one_has_no_rows(results):
+    test = esmm.simulate(20_000, seed=1, **SHOP)[0].to_pandas().assign(page=0, id=0)
+    for one, two in zip(*results.models, strict=True):
+        assert one.summary_.funnel == two.summary_.funnel
+        alone, shared = (np.asarray(model.predict(test).pctr) for model in (one, two))
+        assert log_loss(test.click, shared) == pytest.approx(log_loss(test.click, alone), rel=0.005)
+
+
+@pytest.mark.slow
+def test_every_shape_of_log_trains_on_shards():
+    shop = SHOP | {"titles": True, "vectors": 40, "goals": True, "values": True, "delay": 1}
+    log, test = (esmm.simulate(20_000, seed=seed, **shop)[0].to_pandas() for seed in (0, 1))
+    log, test = (each.assign(page=np.arange(20_000) // 5) for each in (log, test))
+    full = {"goal": ["save", "review:conversion", "hide:impression"], "value": "revenue"}
+    full |= {"converted_at": "converted_at", "request": "page", "members": 1}
+    plain = ["user_id", "item_id", "title", "history", "price", "page", "click", "conversion"]
+    counts = log.groupby(["item_id", "title"], as_index=False).agg(
+        shown=("click", "size"), click=("click", "sum"), conversion=("conversion", "sum")
+    )
+    cases = [
+        (log, full),
+        (log[12_000:], {"init": fit(log[:12_000], **full)}),
+        (log[:15_000], full | {"valid": log[15_000:], "method": "esmm"}),
+        (log[plain], {"group": "page"}),
+        (pd.concat([log[plain[:5] + plain[6:]]] * 2), {}),
+        (counts, {"counts": "shown"}),
+    ]
+    alone, shared = jobs.fit_all(cases), run_on_workers(2, partial(jobs.fit_all, cases))
+    for one, two in zip(alone, shared, strict=True):
+        assert one.summary_.columns == two.summary_.columns
+        pctr = [np.asarray(model.predict(test).pctr) for model in (one, two)]
+        assert np.corrcoef(pctr)[0, 1] > 0.98
+        assert pctr[1].mean() == pytest.approx(pctr[0].mean(), rel=0.02)
 
 
 def test_a_fault_in_another_workers_share_is_one_clear_message(shop, trained):

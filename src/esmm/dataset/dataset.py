@@ -13,10 +13,12 @@ from esmm.data.parsing.ids import ids
 from esmm.data.parsing.times import Seconds
 from esmm.dataset.delays import LEAST, Delays, delays_of, maturity
 from esmm.dataset.discounts import discounts_of
-from esmm.features.encoded import FOLDS, Encoded, Ragged, Rows, chunks
+from esmm.distributed import SINGLE_PROCESS, ProcessGroup
+from esmm.features.encoded import FOLDS, Encoded, Ragged, Rows
 from esmm.features.encoder import Encoder, TableKey
 from esmm.features.hashes import Hashes, id_hashes, name_hash
-from esmm.features.store import ArrayFiles, RaggedFile, VectorFile, written
+from esmm.features.shards import holders
+from esmm.features.store import ArrayFiles, RaggedFile, VectorFile, computed
 from esmm.goals import Goal
 from esmm.impressions.funnel import Funnel, Labels
 from esmm.impressions.joined import Impressions
@@ -120,12 +122,14 @@ def encode_dataset(
     scratch: Scratch,
     *,
     hashed_as: Encoder | None = None,
+    sharded_over: ProcessGroup = SINGLE_PROCESS,
 ) -> Dataset:
     """With `hashed_as`, whose fields are the last of `encoder`'s, the rows are hashed too."""
-    hash_file, id_column = ArrayFiles(scratch, 1), labeller.settings.id if hashed_as else None
+    hash_file = ArrayFiles(scratch, 1, sharded_over)
+    id_column = labeller.settings.id if hashed_as else None
     encoder.require_requests(impressions.log)
     shared = encoder.encode_shared(impressions.sides, scratch)
-    files = _Files(len(encoder.list_tables), len(encoder.vector_roles), scratch)
+    files = _Files(len(encoder.list_tables), len(encoder.vector_roles), scratch, sharded_over)
     extra_columns = [
         *labeller.columns,
         *filter(None, [id_column]),
@@ -199,7 +203,8 @@ class Part(NamedTuple):
 
 
 def rebuilt(dataset: Dataset, parts: Iterable[Part], scratch: Scratch) -> Dataset:
-    files = _Files(len(dataset.features.lists), len(dataset.features.vectors), scratch)
+    group = holders(dataset.features.codes)
+    files = _Files(len(dataset.features.lists), len(dataset.features.vectors), scratch, group)
     by_row = {name: getattr(dataset, name) for name in ROW_ARRAYS if name != "folds"}
     by_row |= {name: getattr(dataset.features, name) for name in ("history", "levels")}
     arrays = {name: array for name, array in by_row.items() if array is not None}
@@ -225,8 +230,9 @@ def without_columns(
     """Drop these columns of the codes and of the numbers."""
 
     def without(array: NDArray[Any], columns: Collection[int]) -> NDArray[Any]:
-        pieces = (np.delete(array[chunk], list(columns), axis=1) for chunk in chunks(len(array)))
-        return written(pieces, scratch) if columns else array
+        if not columns:
+            return array
+        return computed(lambda rows: np.delete(array[rows], list(columns), axis=1), array, scratch)
 
     features = dataset.features
     codes, numbers = (
@@ -237,14 +243,20 @@ def without_columns(
 
 
 class _Files:
-    def __init__(self, list_tables: int, vectors: int, scratch: Scratch) -> None:
-        self.lists = [RaggedFile(scratch) for _ in range(list_tables)]
+    """The wide parts of a row are sharded. Every worker keeps its labels, which are narrow."""
+
+    def __init__(
+        self, list_tables: int, vectors: int, scratch: Scratch, group: ProcessGroup
+    ) -> None:
+        self.lists = [RaggedFile(scratch, group) for _ in range(list_tables)]
         self.vectors = [VectorFile(scratch) for _ in range(vectors)]
-        self.arrays = ArrayFiles(scratch, 3 + len(Labels._fields))
+        self.wide = ArrayFiles(scratch, 2, group)
+        self.narrow = ArrayFiles(scratch, 1 + len(Labels._fields))
         self.request_ids = ArrayFiles(scratch, 1)
 
     def append(self, encoded: Encoded, labels: Labels) -> None:
-        self.arrays.append([*encoded[:3], *labels])
+        self.wide.append([encoded.codes, encoded.numbers])
+        self.narrow.append([encoded.slots, *labels])
         if encoded.request_ids is not None:
             self.request_ids.append([encoded.request_ids])
         for file, lists in zip(self.lists, encoded.lists, strict=True):
@@ -253,7 +265,7 @@ class _Files:
             vector_file.append(vectors)
 
     def finish(self) -> tuple[Encoded, Labels]:
-        codes, numbers, slots, *labels = self.arrays.finish()
+        (codes, numbers), (slots, *labels) = self.wide.finish(), self.narrow.finish()
         lists = [file.finish() for file in self.lists]
         request_ids = self.request_ids.finish()[0] if self.request_ids.layouts else None
         vectors = tuple(file.finish() for file in self.vectors)

@@ -1,13 +1,15 @@
 """Rows that are copies of each other, as a retried export or a careless join leaves them."""
 
+from itertools import chain
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from esmm.dataset.dataset import Dataset
-from esmm.features.encoded import Encoded, Rows, chunks
+from esmm.features.encoded import Encoded, Rows
 from esmm.features.hashes import Hashes, mixed
+from esmm.features.shards import holders, own_chunks
 
 SAMPLE_ROWS = 200_000
 LEAST_DISTINCT_ROWS, LEAST_REPEATED, LEAST_POSITIVES = 200, 0.02, 20
@@ -39,12 +41,12 @@ def has_copied_rows(dataset: Dataset, largest_vocabulary: int) -> bool:
     """
     step = len(dataset) // SAMPLE_ROWS + 1
     pieces = []
-    for chunk in chunks(len(dataset), 1 << 14):
-        rows = np.arange(chunk.start, chunk.stop)
+    for rows in own_chunks(dataset.features.codes, 1 << 14):
         hashes = row_hashes(dataset.features, rows)
         sampled = hashes % np.uint64(step) == 0  # by hash, so that copies are sampled together
         pieces.append((rows[sampled], hashes[sampled]))
-    rows, hashes = map(np.concatenate, zip(*pieces, strict=True))
+    of_all = chain.from_iterable(holders(dataset.features.codes).gather(pieces))
+    rows, hashes = map(np.concatenate, zip(*of_all, strict=True))
     _, set_of_row, sizes = np.unique(hashes, return_inverse=True, return_counts=True)
     if len(sizes) < LEAST_DISTINCT_ROWS or len(sizes) > (1 - LEAST_REPEATED) * len(rows):
         return False

@@ -6,6 +6,8 @@ information that a new search never has.
 """
 
 from dataclasses import replace
+from functools import reduce
+from itertools import chain
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +20,7 @@ from esmm.features.encoded import FOLDS, chunks
 from esmm.features.encoder import UNKNOWN, Encoder, Field
 from esmm.features.fitting import LEAST_REPEATED
 from esmm.features.hashes import mixed
+from esmm.features.shards import holders, own_chunks
 from esmm.features.store import written
 from esmm.features.unusable_values import recurring
 from esmm.impressions.schema import Schema
@@ -86,9 +89,8 @@ def with_folds(
             hashes = mixed(row_hashes(dataset.features, row_numbers) + np.uint64(seed))
             folds = (hashes % np.uint64(FOLDS)).astype(np.uint8)
         if column is not None:
-            folds = np.where(
-                _is_alone(codes[chunk, column], field), folds, fold_of_group[codes[chunk, column]]
-            )
+            groups = codes[chunk, column]
+            folds = np.where(_is_alone(groups, field), folds, fold_of_group[groups])
         if edges is not None:
             of_period = fold_of_period[edges.searchsorted(time[chunk], "right")]
             folds = np.where(np.isnan(time[chunk]), folds, of_period)
@@ -178,16 +180,18 @@ def _is_alone(codes: NDArray[np.int32], field: Field) -> NDArray[np.bool_]:
     return np.asarray((codes == UNKNOWN) | (codes == field.missing_code))
 
 
-def _first_times(time: Times, groups: NDArray[np.int32], field: Field, scratch: Scratch) -> Times:
-    """For each row, the earliest time in its group."""
-    first = np.full(field.size, np.nan)
-    for chunk in chunks(len(time)):
-        np.fmin.at(first, groups[chunk], time[chunk])
-    pieces = (
-        np.where(_is_alone(groups[chunk], field), time[chunk], first[groups[chunk]])
-        for chunk in chunks(len(time))
-    )
-    return written(pieces, scratch)
+def _first_times(dataset: Dataset, column: int, field: Field, scratch: Scratch) -> Times:
+    """For each row, the earliest time among those that share its code in `column`."""
+    time, codes, first = dataset.labels.time, dataset.features.codes, np.full(field.size, np.nan)
+    for rows in own_chunks(codes):
+        np.fmin.at(first, codes[rows, column], time[rows])
+    first = reduce(np.fmin, holders(codes).gather(first))
+
+    def of_rows(chunk: slice) -> Times:
+        groups = codes[chunk, column]
+        return np.where(_is_alone(groups, field), time[chunk], first[groups])
+
+    return written(map(of_rows, chunks(len(time))), scratch)
 
 
 def _outlast_periods(first: Times, time: Times) -> bool:
@@ -206,7 +210,7 @@ def _periods(
     """Return the periods' edges if there can be periods, and the time that places each row."""
     time, codes, run = dataset.labels.time, dataset.features.codes, run_length(len(dataset))
     if group is not None:
-        time = _first_times(time, codes[:, group], encoder.singles[group], scratch)
+        time = _first_times(dataset, group, encoder.singles[group], scratch)
 
     def untied(rows: slice) -> Times:
         """Add less than a second to each time. The rows of a group or a run get the same."""
@@ -235,7 +239,7 @@ def _has_later_rows(
 ) -> bool:
     """Whether many rows come at least `lag` after the first with their id."""
     time = dataset.labels.time
-    first = _first_times(time, dataset.features.codes[:, column], field, scratch)
+    first = _first_times(dataset, column, field, scratch)
     later = sum(np.count_nonzero(time[c] - first[c] >= lag) for c in chunks(len(time)))
     return bool(later >= LEAST_LATER * len(time))
 
@@ -250,19 +254,15 @@ def _find_copies(encoder: Encoder, dataset: Dataset) -> bool:
 def _find_group(encoder: Encoder, dataset: Dataset) -> int | None:
     """The column, if any, whose rows compete for clicks as the results of one search do."""
     click, step = dataset.labels.click, len(dataset) // SAMPLE + 1
-    rate = float(click.mean())
+    rate, codes = float(click.mean()), dataset.features.codes
     scores = {}
     for column, field in enumerate(encoder.singles):
         if field.size > max(FOLDS, dataset.funnel.clicks / GROUP_CLICKS):
             # A large log is sampled by value, since whole groups are needed.
-            codes = dataset.features.codes[:, column]
-            sampled = [
-                chunk.start + np.flatnonzero(codes[chunk] % step == step - 1)
-                for chunk in chunks(len(codes))
-            ]
-            rows = np.concatenate(sampled)
+            sampled = [rows[codes[rows, column] % step == step - 1] for rows in own_chunks(codes)]
+            rows = np.concatenate([*chain.from_iterable(holders(codes).gather(sampled))])
             variance = np.full(len(rows), rate * (1 - rate))
-            values = codes[rows].astype(np.int64)
+            values = codes[rows, column].astype(np.int64)
             scores[column] = min(
                 dispersion(values, field.size, click[rows] - rate, variance),
                 _surplus_without_clicks(values, click[rows], rate),

@@ -2,8 +2,13 @@
 
 Every worker runs the same code and ends with the same results, but only the leader (rank 0) writes
 them. Most runs have a group of one process, which never imports PyTorch here.
+
+Rows are dealt to the workers in stripes. A worker may ask for the others' rows at any time, and
+they answer when they next reach `ask` or `gather`. That needs no thread and no socket of its own.
 """
 
+import itertools
+import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,11 +18,20 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 from esmm.errors import DataWarning, EsmmError, WorkerError
 
 if TYPE_CHECKING:
+    import numpy as np
     from numpy.typing import NDArray
     from torch import Tensor
 
+    Rows = NDArray[np.int64]
+
 Value = TypeVar("Value")
 Array = TypeVar("Array", bound="NDArray[Any]")
+
+STRIPE = 64  # so many neighbouring rows have one owner
+
+_answerers: dict[int, Callable[..., Any]] = {}
+_keys = itertools.count()
+_asking = threading.Lock()
 
 
 class ProcessGroup(NamedTuple):
@@ -31,15 +45,63 @@ class ProcessGroup(NamedTuple):
     def is_leader(self) -> bool:
         return self.rank == 0
 
-    @property
-    def share(self) -> slice:
-        """The slice that selects this worker's items from a list of equally large jobs."""
-        return slice(self.rank, None, self.size)
+    def owners(self, rows: "Rows") -> "Rows":
+        return rows // STRIPE % self.size
+
+    def owned(self, rows: "Rows") -> "Rows | slice":
+        """Where in `rows` this worker's own are."""
+        return (self.owners(rows) == self.rank).nonzero()[0] if self.size > 1 else slice(None)
+
+    def own(self, rows: "Rows") -> "Rows":
+        return rows[self.owned(rows)]
+
+    def places_in_shard(self, rows: "Rows") -> "Rows":
+        """Where their owner stores these rows."""
+        return rows // (STRIPE * self.size) * STRIPE + rows % STRIPE if self.size > 1 else rows
+
+    def shard_length(self, rows: int) -> int:
+        """How many of so many `rows` this worker owns."""
+        rounds, rest = divmod(rows, STRIPE * self.size)
+        return rounds * STRIPE + min(max(rest - STRIPE * self.rank, 0), STRIPE)
+
+    @contextmanager
+    def answering(self, answer: Callable[..., Any]) -> Iterator[int]:
+        """Let the others `ask` for the results of `answer`, by the key that this yields."""
+        key = self.gather(next(_keys))[0]
+        _answerers[key] = answer
+        try:
+            yield key
+        finally:
+            del _answerers[key]
+
+    def ask(self, key: int, *arguments: Any) -> list[Any]:
+        """Return every worker's answer. Unlike a collective, one worker may call this alone."""
+        answers: list[Any] = [None] * self.size
+        with _asking:
+            self._answer_round((key, arguments), answers)
+        return answers
+
+    def _answer_round(self, question: Any = None, answers: list[Any] | None = None) -> bool:
+        """Answer the workers that have a question, and return whether there were any."""
+        questions: list[Any] = [None] * self.size
+        with _collective() as distributed:
+            distributed.all_gather_object(questions, question)
+            for rank, asked in enumerate(questions):
+                if asked is not None:
+                    answer = _answerers[asked[0]](*asked[1])
+                    distributed.gather_object(answer, answers if rank == self.rank else None, rank)
+        return any(asked is not None for asked in questions)
+
+    def wait_for_others(self) -> None:
+        """Answer the other workers' questions until they have all come this far."""
+        while self.size > 1 and _answerers and self._answer_round():
+            pass
 
     def gather(self, value: Value) -> list[Value]:
         """Return every worker's value, in the order of their ranks."""
         if self.size == 1:
             return [value]
+        self.wait_for_others()
         values: list[Any] = [None] * self.size
         with _collective() as distributed:
             distributed.all_gather_object(values, value)
@@ -73,16 +135,17 @@ class ProcessGroup(NamedTuple):
         if self.size > 1:
             import torch
 
+            self.wait_for_others()
             self.sum_tensor(torch.from_numpy(array))
         return array
 
     def sum_tensor(self, tensor: "Tensor") -> None:
-        """Sum `tensor` over all workers in place."""
+        """Sum `tensor` over all workers in place. No worker may still have a question."""
         with _collective() as distributed:
             distributed.all_reduce(tensor)
 
     def gather_tensor(self, tensor: "Tensor") -> "Tensor":
-        """Concatenate every worker's tensor along the first axis. All must have the same shape."""
+        """Concatenate the workers' tensors of one shape. No worker may still have a question."""
         gathered = tensor.new_empty(self.size * len(tensor), *tensor.shape[1:])
         with _collective() as distributed:
             distributed.all_gather(list(gathered.chunk(self.size)), tensor)

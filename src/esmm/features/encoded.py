@@ -10,6 +10,7 @@ from esmm.jit import kernel
 from esmm.kinds.base import Vectors
 
 FOLDS = 10
+CHUNK_ROWS = 1 << 16
 
 Rows = NDArray[np.int64]
 
@@ -24,6 +25,20 @@ class Ragged(NamedTuple):
     # If rows share lists, as those of a side table, this has each row's record. It is [rows], or
     # at scoring [rows, fields] if a row's fields come from different records.
     owners: Rows | None = None
+
+    @property
+    def entries(self) -> int:
+        return len(self.codes)
+
+    @property
+    def records(self) -> int:
+        return (len(self.offsets) - 1) // self.fields
+
+    def bags(self, field: int, rows: Rows) -> tuple["Ragged", Rows]:
+        """Return the table as if it had one field, and these rows' lists of `field` in it."""
+        records = rows if self.owners is None else self.owners[rows]
+        records = records[:, field] if records.ndim == 2 else records
+        return Ragged(1, self.codes, self.offsets, self.weights), records * self.fields + field
 
     def take(self, rows: Rows, *, mean: bool = False) -> tuple["Ragged", NDArray[np.float32]]:
         """Return these rows' lists, and the total weight of each list, [rows, fields].
@@ -65,7 +80,7 @@ class Encoded(NamedTuple):
     @property
     def ids_per_row(self) -> float:
         """The mean number of ids in all of a row's lists."""
-        return sum(len(t.codes) * t.fields / (len(t.offsets) - 1) for t in self.lists)
+        return sum(table.entries / table.records for table in self.lists)
 
     def take(self, rows: Rows) -> "Encoded":
         """Select rows. Of shared lists and of vectors, only the owners are copied."""
@@ -81,17 +96,15 @@ class Encoded(NamedTuple):
         return Encoded(codes[rows], numbers[rows], slots[rows], lists, *taken)
 
     def bags(self, column: int, rows: Rows) -> tuple[Ragged, Rows]:
-        """Return a list field's table as if it had one field, and these rows' lists in it."""
+        """Do what `Ragged.bags` does, for one of all the list fields."""
         for table in self.lists:
             if column < table.fields:
                 break
             column -= table.fields
-        records = rows if table.owners is None else table.owners[rows]
-        records = records[:, column] if records.ndim == 2 else records
-        return Ragged(1, table.codes, table.offsets, table.weights), records * table.fields + column
+        return table.bags(column, rows)
 
 
-def chunks(rows: int, size: int = 1 << 16) -> Iterator[slice]:
+def chunks(rows: int, size: int = CHUNK_ROWS) -> Iterator[slice]:
     """Split rows into slices, so that work on mapped arrays needs a bounded amount of memory."""
     return (slice(start, min(start + size, rows)) for start in range(0, rows, size))
 

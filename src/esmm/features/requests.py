@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from esmm.data.parsing.columns import Batch
 from esmm.data.parsing.ids import ids
@@ -25,6 +26,11 @@ class Requests(NamedTuple):
 
     rows: Rows  # request after request
     bounds: Rows  # where in `rows` each request starts, and where the last one ends
+
+    def with_any(self, is_wanted: NDArray[np.bool_]) -> "Requests":
+        """The requests that have a wanted row."""
+        is_kept, sizes = np.logical_or.reduceat(is_wanted, self.bounds[:-1]), np.diff(self.bounds)
+        return Requests(self.rows[is_kept.repeat(sizes)], np.append(0, sizes[is_kept].cumsum()))
 
 
 def request_ids(batch: Batch, column: str) -> Hashes:

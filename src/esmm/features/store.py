@@ -2,13 +2,15 @@
 
 import math
 import mmap
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from esmm.features.encoded import Ragged
+from esmm.distributed import SINGLE_PROCESS, ProcessGroup
+from esmm.features.encoded import CHUNK_ROWS, Ragged, Rows
+from esmm.features.shards import holders, own_chunks, sharded
 from esmm.kinds.base import Vectors
 from esmm.kinds.vector import vector_hashes
 from esmm.runtime.files import Scratch, memory_map
@@ -18,27 +20,36 @@ REMEMBERED_VECTORS = 1_000_000  # so that memory stays bounded where no vector c
 
 
 class ArrayFiles:
-    """Several arrays, each in its own file. `append` must be called at least once."""
+    """Several arrays, each in its own file. `append` must be called at least once.
 
-    def __init__(self, scratch: Scratch, count: int) -> None:
-        self.files = [scratch.file() for _ in range(count)]
+    With a `group`, all its workers append the same rows, and each stores only its own.
+    """
+
+    def __init__(self, scratch: Scratch, count: int, group: ProcessGroup = SINGLE_PROCESS) -> None:
+        self.files, self.scratch, self.group = (
+            [scratch.file() for _ in range(count)],
+            scratch,
+            group,
+        )
         self.layouts: list[tuple[np.dtype[Any], tuple[int, ...]]] = []
         self.lengths = [0] * count
 
     def append(self, arrays: Iterable[NDArray[Any]]) -> None:
         self.layouts = []
         for index, (file, array) in enumerate(zip(self.files, arrays, strict=True)):
-            file.write(array.ravel().data)
+            own = array
+            if self.group.size > 1:
+                own = array[self.group.owned(self.lengths[index] + np.arange(len(array)))]
+            file.write(own.ravel().data)
             self.layouts.append((array.dtype, array.shape[1:]))
             self.lengths[index] += len(array)
 
     def finish(self) -> list[NDArray[Any]]:
-        return [
-            np.frombuffer(memory_map(file), dtype).reshape(length, *shape)
-            for file, (dtype, shape), length in zip(
-                self.files, self.layouts, self.lengths, strict=True
-            )
-        ]
+        arrays, group = [], self.group
+        for file, (dtype, shape), rows in zip(self.files, self.layouts, self.lengths, strict=True):
+            own = np.frombuffer(memory_map(file), dtype).reshape(group.shard_length(rows), *shape)
+            arrays.append(sharded(own, rows, group, self.scratch))
+        return arrays
 
 
 def written(arrays: Iterable[NDArray[Any]], scratch: Scratch | None) -> NDArray[Any]:
@@ -52,6 +63,21 @@ def written(arrays: Iterable[NDArray[Any]], scratch: Scratch | None) -> NDArray[
     for array in arrays:
         file.append([array])
     return file.finish()[0]
+
+
+def computed(
+    compute: Callable[[Rows], NDArray[Any]],
+    like: NDArray[Any],
+    scratch: Scratch | None,
+    size: int = CHUNK_ROWS,
+) -> NDArray[Any]:
+    """Compute a value for each row of `like`. If that is sharded, each worker does its own rows."""
+    group = holders(like)
+    if group.shard_length(len(like)):
+        own = written(map(compute, own_chunks(like, size)), scratch)
+    else:  # This worker has no rows, but needs the type and the shape.
+        own = compute(np.arange(1))[:0]
+    return sharded(own, len(like), group, scratch)
 
 
 def writable(
@@ -95,14 +121,18 @@ class VectorFile:
 class RaggedFile:
     """One table's lists on disk. Shared lists are stored already, so only their owners are."""
 
-    def __init__(self, scratch: Scratch) -> None:
+    def __init__(self, scratch: Scratch, group: ProcessGroup = SINGLE_PROCESS) -> None:
         self.entries, self.owners = ArrayFiles(scratch, 3), ArrayFiles(scratch, 1)
+        self.scratch, self.group, self.rows = scratch, group, 0
 
     def append(self, lists: Ragged) -> None:
         self.last = lists
         if lists.owners is not None:
             self.owners.append([lists.owners])
             return
+        first, self.rows = self.rows, self.rows + lists.records
+        if self.group.size > 1:
+            lists, _ = lists.take(self.group.own(np.arange(first, self.rows)) - first)
         codes, offsets, _ = self.entries.lengths
         ends = lists.offsets[1:] + codes if offsets else lists.offsets  # keep only the first 0
         self.entries.append([lists.codes, ends, lists.weights])
@@ -110,4 +140,5 @@ class RaggedFile:
     def finish(self) -> Ragged:
         if self.last.owners is not None:
             return self.last._replace(owners=self.owners.finish()[0])
-        return Ragged(self.last.fields, *self.entries.finish())
+        own = Ragged(self.last.fields, *self.entries.finish())
+        return sharded(own, self.rows, self.group, self.scratch)

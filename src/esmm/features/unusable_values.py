@@ -3,6 +3,7 @@
 The shares are in the order of the encoder's fields, followed by its numeric inputs.
 """
 
+from functools import reduce
 from itertools import pairwise
 
 import numpy as np
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 
 from esmm.features.encoded import Encoded, chunks
 from esmm.features.encoder import UNKNOWN, Encoder
+from esmm.features.shards import holders, own_chunks
 from esmm.jit import kernel
 
 SAMPLE = 200_000  # rows
@@ -57,7 +59,10 @@ def recurring(
     """Count the rows of each field's known ids, and again without the ids of a single fold."""
     ends = np.cumsum([0, *(field.size for field in encoder.singles)])
     counts, seen_in = np.zeros(ends[-1], np.int64), np.zeros(ends[-1], np.uint16)
-    _count(encoded.codes, folds, ends, counts, seen_in)
+    for rows in own_chunks(encoded.codes):
+        _count(encoded.codes.take(rows, axis=0), folds[rows], ends, counts, seen_in)
+    group = holders(encoded.codes)
+    counts, seen_in = group.summed(counts), reduce(np.bitwise_or, group.gather(seen_in))
     counts[ends[:-1] + UNKNOWN] = 0
     across_folds = counts * (np.bitwise_count(seen_in) > 1)
     return [(counts[start:end], across_folds[start:end]) for start, end in pairwise(ends)]

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from esmm.data.parsing.times import Seconds
+from esmm.distributed import SINGLE_PROCESS, ProcessGroup
 from esmm.features.encoded import Rows
 from esmm.features.hashes import Hashes
 from esmm.features.store import ArrayFiles
@@ -74,11 +75,16 @@ class Events(NamedTuple):
         return cls(time, happened, counts, ids.take(rows, axis=0))
 
     @classmethod
-    def written(cls, pieces: Iterable["Events"], scratch: Scratch | None) -> Self:
-        """Join at least one piece, on disk if there is `scratch`."""
+    def written(
+        cls,
+        pieces: Iterable["Events"],
+        scratch: Scratch | None,
+        group: ProcessGroup = SINGLE_PROCESS,
+    ) -> Self:
+        """Join at least one piece. With `scratch`, they are on disk, and sharded over `group`."""
         if scratch is None:
             return cls._make(map(np.concatenate, zip(*pieces, strict=True)))
-        files = ArrayFiles(scratch, len(cls._fields))
+        files = ArrayFiles(scratch, len(cls._fields), group)
         for piece in pieces:
             files.append(piece)
         return cls._make(files.finish())

@@ -47,7 +47,7 @@ def request_features(
     def inputs_of(batch: Batch) -> tuple[NDArray[np.float32], Hashes]:
         encoded = encode(batch)
         assert encoded.request_ids is not None
-        inputs = spec.inputs_of(encoded, model.expectation, slice(0, encoded.rows))
+        inputs = spec.inputs_of(encoded, model.expectation, np.arange(encoded.rows))
         return inputs, encoded.request_ids
 
     files = ArrayFiles(scratch, 2)

@@ -12,9 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, field_validator
 
-from esmm.features.encoded import Encoded, chunks
+from esmm.features.encoded import Encoded, Rows, chunks
 from esmm.features.encoder import Encoder
 from esmm.features.hashes import Hashes, mixed
+from esmm.features.shards import holders, own_chunks
 from esmm.impressions.funnel import Labels
 from esmm.jit import kernel
 
@@ -62,7 +63,12 @@ class RowSketch(BaseModel):
         self, encoded: Encoded, labels: Labels, chosen: NDArray[np.bool_] | None = None
     ) -> Self:
         """The sketch once the `chosen` rows, by default all, have been learned too."""
-        entries = _counted(self.entries, self.hashes(encoded, labels.time), labels.click, chosen)
+        entries = self.entries[:0]
+        for own in own_chunks(encoded.codes):
+            taken = own if chosen is None else own[chosen[own]]
+            hashes = self._hashes_of(encoded, labels.time, taken)
+            entries = _counted(entries, hashes, labels.click[taken], _bound(self.entries))
+        entries = _merged([self.entries, *holders(encoded.codes).gather(entries)])
         rows = self.rows + (encoded.rows if chosen is None else int(np.count_nonzero(chosen)))
         packed = base64.b64encode(entries.tobytes()).decode()
         return self.model_copy(update={"rows": rows, "packed": packed})
@@ -72,11 +78,18 @@ class RowSketch(BaseModel):
     ) -> tuple[Entries, Entries]:
         """The entries of other rows, and the sketch's, both up to the same bound."""
         learned = self.entries
-        other = _counted(learned[:0], hashes, click, None, _bound(learned))
+        other = _counted(learned[:0], hashes, click, _bound(learned))
         return other, learned[learned["hash"] <= _bound(other)]
 
     def hashes(self, encoded: Encoded, time: NDArray[np.float64]) -> Iterator[RowHashes]:
-        """Yield the rows' hashes in chunks. A list is hashed by its length and its first id."""
+        """Yield the rows' hashes in chunks."""
+        for chunk in chunks(encoded.rows):
+            yield from self._hashes_of(encoded, time, np.r_[chunk])
+
+    def _hashes_of(
+        self, encoded: Encoded, time: NDArray[np.float64], all_rows: Rows
+    ) -> Iterator[RowHashes]:
+        """A list is hashed by its length and its first id."""
         singles = len(self.sizes) - sum(table.fields for table in encoded.lists)
         sizes = np.array(self.sizes, np.uint32)
         count = 2 * len(sizes) + len(self.numbers)
@@ -90,23 +103,21 @@ class RowSketch(BaseModel):
         )
         no_limits = np.full(count, LARGEST_HASH, np.uint32)
 
-        for chunk in chunks(encoded.rows, HASHED_ROWS):
+        for rows in (all_rows[chunk] for chunk in chunks(len(all_rows), HASHED_ROWS)):
             # An update may encode a group that is no feature, in front of the features.
-            codes = encoded.codes[chunk, encoded.codes.shape[1] - singles :]
-            numbers = np.fmin(
-                encoded.numbers[chunk], np.float32(np.inf)
-            )  # NaN has many bit patterns
+            codes = encoded.codes.take(rows, axis=0)[:, encoded.codes.shape[1] - singles :]
+            # NaN has many bit patterns.
+            numbers = np.fmin(encoded.numbers.take(rows, axis=0), np.float32(np.inf))
             terms: list[tuple[NDArray[Any], NDArray[np.uint32], Hashes]]
             terms = [(codes, sizes, code_factors), (numbers, no_limits, number_factors)]
             end = singles
             for table in encoded.lists:
                 fields = slice(end, end := end + table.fields)
-                if table.owners is None and len(table.codes):
-                    offsets = table.offsets[
-                        chunk.start * table.fields : chunk.stop * table.fields + 1
-                    ]
-                    lengths = np.diff(offsets).astype(np.int32).reshape(-1, table.fields)
-                    firsts = table.codes.take(offsets[:-1], mode="clip").reshape(lengths.shape)
+                if table.owners is None and table.entries:
+                    lists, bags = table.bags(0, rows)
+                    starts = lists.offsets[bags := np.add.outer(bags, np.arange(table.fields))]
+                    lengths = (lists.offsets[bags + 1] - starts).astype(np.int32)
+                    firsts = lists.codes.take(starts, mode="clip") if lists.entries else lengths
                     terms.append((firsts * (lengths > 0), sizes[fields], code_factors[fields]))
                     terms.append((lengths, no_limits, length_factors[fields]))
             hashes = np.zeros(len(codes), np.uint64)
@@ -114,7 +125,7 @@ class RowSketch(BaseModel):
                 # The copy is writable and contiguous, so the kernel is compiled once.
                 _add_weighted(cells.copy().view(np.uint32), limits, weights, hashes)
             if self.timed:  # to the second, which every format keeps
-                hashes += mixed(np.fmin(np.floor(time[chunk]), np.inf).view(np.uint64))
+                hashes += mixed(np.fmin(np.floor(time[rows]), np.inf).view(np.uint64))
             yield (mixed(hashes) >> np.uint64(32)).astype(np.uint32)
 
 
@@ -122,15 +133,13 @@ def _counted(
     entries: Entries,
     pieces: Iterable[RowHashes],
     click: NDArray[np.bool_],
-    chosen: NDArray[np.bool_] | None,
-    bound: int = LARGEST_HASH,
+    bound: int,
 ) -> Entries:
-    """`entries`, with the `chosen` rows whose hashes are within `bound` counted in."""
+    """`entries`, with the rows whose hashes are within `bound` counted in."""
     waiting, end = list[Entries](), 0
     for hashes in pieces:
         chunk = slice(end, end := end + len(hashes))
-        is_sampled = hashes <= min(bound, _bound(entries))
-        rows = np.flatnonzero(is_sampled if chosen is None else is_sampled & chosen[chunk])
+        rows = np.flatnonzero(hashes <= min(bound, _bound(entries)))
         sampled = np.ones(len(rows), _ENTRY)
         sampled["hash"], sampled["clicks"] = hashes[rows], click[chunk][rows]
         waiting.append(sampled)

@@ -6,7 +6,6 @@ the leaves of the graph, and row-wise Adagrad carries their gradient to the touc
 
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -34,22 +33,11 @@ class SparseAdagrad:
         return self.table.forward(bags)
 
     def update(self, bags: Bags, gradient: Tensor, rate: float) -> None:
-        self.update_rows(*self._gradient_of_each_id(bags, gradient), rate)
-
-    def summed(self, bags: Bags, gradient: Tensor) -> tuple[Tensor, Tensor]:
-        """Return each touched row once, with its gradient. Other workers need only those."""
-        rows, gradient = self._gradient_of_each_id(bags, gradient)
-        rows, places = rows.unique(return_inverse=True)
-        sums = gradient.new_zeros(len(rows), gradient.shape[1])
-        return rows, sums.index_put_((places,), gradient, accumulate=True)
-
-    def _gradient_of_each_id(self, bags: Bags, gradient: Tensor) -> tuple[Tensor, Tensor]:
         rows, bag = self.table.locate(bags)
         if bag is not None:
             gradient = gradient[bag]
-        return rows, gradient if bags.weights is None else gradient * bags.weights[:, None]
-
-    def update_rows(self, rows: Tensor, gradient: Tensor, rate: float) -> None:
+        if bags.weights is not None:
+            gradient = gradient * bags.weights[:, None]
         rows = rows.long()
         # Unlike index_add_, this sums in a fixed order on CUDA.
         summed = self.workspace.index_put_((rows,), gradient, accumulate=True)[rows]
@@ -76,20 +64,6 @@ class KernelAdagrad(SparseAdagrad):
     def update(self, bags: Bags, gradient: Tensor, rate: float) -> None:
         state = self.weight.numpy(), self.squares.numpy(), self.workspace.numpy()
         kernels.adagrad(*state, *self._ids(bags), gradient.contiguous().numpy(), rate, threads())
-
-    def summed(self, bags: Bags, gradient: Tensor) -> tuple[Tensor, Tensor]:
-        incoming = gradient.contiguous().numpy()
-        rows, sums = zip(
-            *kernels.summed(self.workspace.numpy(), *self._ids(bags), incoming), strict=True
-        )
-        return torch.from_numpy(np.concatenate(rows)), torch.from_numpy(np.concatenate(sums))
-
-    def update_rows(self, rows: Tensor, gradient: Tensor, rate: float) -> None:
-        state = self.weight.numpy(), self.squares.numpy(), self.workspace.numpy()
-        one_field = np.zeros(1, np.int64), rows.int().numpy()
-        kernels.adagrad(
-            *state, *one_field, None, None, gradient.contiguous().numpy(), rate, threads()
-        )
 
     def _ids(self, bags: Bags) -> tuple[Any, Any, Any, Any]:
         return (

@@ -10,7 +10,7 @@ import numpy as np
 from numba import prange
 from numpy.typing import NDArray
 
-from esmm.jit import inlined, kernel
+from esmm.jit import inlined
 from esmm.jit.threads import parallel_kernel
 from esmm.jit.vectors import load, prefetch, store, total, zeros
 
@@ -116,21 +116,6 @@ def _summed_field(
     for place in range(touched):
         places[rows[place]] = -1
     return rows[:touched], sums[:touched]
-
-
-@kernel
-def summed(
-    places: Codes,
-    starts: Offsets,
-    codes: Codes,
-    offsets: Offsets | None,
-    weights: Floats | None,
-    gradient: Floats,
-) -> list[tuple[Offsets, Floats]]:
-    return [
-        _summed_field(field, places, starts, codes, offsets, weights, gradient)
-        for field in range(len(starts))
-    ]
 
 
 @parallel_kernel

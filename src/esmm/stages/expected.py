@@ -1,14 +1,15 @@
 """The rates that the additive model expects. The level is measured against them."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from esmm.features.encoded import Encoded, chunks
+from esmm.features.encoded import Encoded, Rows, chunks
 from esmm.features.encoder import UNKNOWN
-from esmm.features.store import written
+from esmm.features.store import computed
 from esmm.runtime.files import Scratch
 from esmm.runtime.threads import for_each
 from esmm.stages.content import content_values
@@ -29,29 +30,26 @@ class Expectation(NamedTuple):
         self, encoded: Encoded, hidden_fields: Sequence[int] = (), scratch: Scratch | None = None
     ) -> Floats:
         """Each goal's rate given its parent, [rows, goals], with `hidden_fields` as unknown."""
-        pieces = (self._rates(encoded, hidden_fields, rows) for rows in chunks(encoded.rows))
-        return written(pieces, scratch)
+        return computed(partial(self._rates, encoded, hidden_fields), encoded.codes, scratch)
 
-    def logits(self, encoded: Encoded, rows: slice, hidden_fields: Sequence[int] = ()) -> Floats:
+    def logits(self, encoded: Encoded, rows: Rows, hidden_fields: Sequence[int] = ()) -> Floats:
         """The logits in the first slot, [goals, rows]. Without statistics they are 0."""
-        codes, numbers, statistics = encoded.codes[rows], encoded.numbers[rows], self.statistics
-        if statistics is None:
-            return np.zeros((len(self.base_rates), len(codes)), np.float32)
-        folds = np.zeros(len(codes), np.uint8) if self.folds is None else self.folds[rows]
+        if (statistics := self.statistics) is None:
+            return np.zeros((len(self.base_rates), len(rows)), np.float32)
 
         def logits_of(chunk: slice) -> Floats:
-            # The copies are writable, as a batch's arrays are, so the same compiled kernel serves.
-            shown = codes[chunk].copy()
+            some = rows[chunk]
+            shown, numbers = encoded.codes.take(some, axis=0), encoded.numbers.take(some, axis=0)
             shown[:, list(hidden_fields)] = UNKNOWN
-            in_log = rows.start + np.arange(chunk.start, chunk.stop)
-            content = content_values(statistics.content, encoded, in_log, self.folds)
-            return statistics.look_up(shown, numbers[chunk].copy(), folds[chunk].copy(), content)[1]
+            folds = np.zeros(len(some), np.uint8) if self.folds is None else self.folds[some]
+            content = content_values(statistics.content, encoded, some, self.folds)
+            return statistics.look_up(shown, numbers, folds, content)[1]
 
-        return np.hstack(for_each(logits_of, list(chunks(len(codes), ROWS_AT_ONCE)), len(codes)))
+        return np.hstack(for_each(logits_of, list(chunks(len(rows), ROWS_AT_ONCE)), len(rows)))
 
-    def _rates(self, encoded: Encoded, hidden_fields: Sequence[int], rows: slice) -> Floats:
+    def _rates(self, encoded: Encoded, hidden_fields: Sequence[int], rows: Rows) -> Floats:
         if self.statistics is None:
-            return np.tile(np.array(self.base_rates, np.float32), (rows.stop - rows.start, 1))
+            return np.tile(np.array(self.base_rates, np.float32), (len(rows), 1))
         logits = self.logits(encoded, rows, hidden_fields)
         logits[0] += self.position_terms[encoded.slots[rows]]
         return np.ascontiguousarray(1 / (1 + np.exp(-logits.T.clip(-30, 30))))

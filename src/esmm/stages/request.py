@@ -4,7 +4,7 @@ Some of a row's inputs are compared: numbers, history features and the additive 
 results depend neither on the rows' order nor, but for the length feature, on the request's size.
 """
 
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -13,10 +13,11 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, NonNegativeInt, PositiveInt
 
-from esmm.features.encoded import Encoded, Rows, chunks
+from esmm.features.encoded import Encoded, Rows
 from esmm.features.hashes import Hashes
 from esmm.features.requests import Requests, whole_requests
-from esmm.features.store import writable, written
+from esmm.features.shards import holders, sharded
+from esmm.features.store import computed, writable
 from esmm.jit import inlined, kernel
 from esmm.runtime.files import Scratch
 from esmm.runtime.threads import for_each
@@ -58,27 +59,31 @@ class RequestFeatures(BaseModel):
         parts += [history[:, self.history]] if self.history else []
         return xp.concatenate([*parts, logits], axis=1)
 
-    def inputs_of(self, encoded: Encoded, expectation: Expectation, rows: slice) -> Floats:
+    def inputs_of(self, encoded: Encoded, expectation: Expectation, rows: Rows) -> Floats:
         history = None if encoded.history is None else encoded.history[rows]
         logits = expectation.logits(encoded, rows).T
         return np.ascontiguousarray(self.inputs(np, encoded.numbers[rows], history, logits))
 
     def compared(self, inputs: Floats, ids: Hashes, scratch: Scratch | None) -> Compared:
-        features, unusual = writable((len(ids), self.width), np.float32, scratch), 0
-        least, median, most = self.sizes
+        """If `inputs` are sharded, each worker compares the requests that it has rows of."""
+        group, unusual, (least, median, most) = holders(inputs), 0, self.sizes
+        features = writable((group.shard_length(len(ids)), self.width), np.float32, scratch)
         pieces = whole_requests(ids, scratch)
+        if group.size > 1:
+            pieces = (each.with_any(group.owners(each.rows) == group.rank) for each in pieces)
 
         def compare(requests: Requests) -> int:
             sizes, piece = np.diff(requests.bounds), np.empty((len(requests.rows), self.width), "f")
             is_usual = (least <= sizes) & (sizes <= most)
             piece[:, 0] = (np.log(sizes / median) * is_usual).repeat(sizes)
             _compare(inputs[requests.rows], requests.bounds, self.ranked, piece)
-            features[requests.rows] = piece
+            own = group.owned(requests.rows)
+            features[group.places_in_shard(requests.rows[own])] = piece[own]
             return int(sizes[~is_usual].sum())
 
         while some := list(islice(pieces, 16)):
             unusual += sum(for_each(compare, some, len(ids)))
-        return Compared(features, unusual)
+        return Compared(sharded(features, len(ids), group, scratch), unusual)
 
     def added_to(
         self,
@@ -88,8 +93,8 @@ class RequestFeatures(BaseModel):
     ) -> tuple[Encoded, int]:
         """Give whole requests their features. Also returns `Compared.unusual`."""
         assert encoded.request_ids is not None
-        inputs = (self.inputs_of(encoded, expectation, rows) for rows in chunks(encoded.rows))
-        features, unusual = self.compared(written(inputs, scratch), encoded.request_ids, scratch)
+        inputs = computed(partial(self.inputs_of, encoded, expectation), encoded.codes, scratch)
+        features, unusual = self.compared(inputs, encoded.request_ids, scratch)
         return encoded._replace(request=features), unusual
 
     def sources(self) -> Rows:

@@ -1,12 +1,14 @@
 """The inputs that follow from the target statistics: content, level, history and requests."""
 
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 from esmm.dataset.dataset import Dataset
 from esmm.features.encoded import chunks
-from esmm.features.store import written
+from esmm.features.store import computed, written
 from esmm.model.model import Model
 from esmm.runtime.files import Scratch
 from esmm.settings import Settings
@@ -40,9 +42,9 @@ def _with_content(dataset: Dataset, statistics: Statistics | None, scratch: Scra
     """Compute each row's content terms once, for all the passes that follow."""
     if not (terms := statistics and statistics.target_statistics.content):
         return dataset
-    features, pieces = dataset.features, chunks(len(dataset), ROWS_AT_ONCE)
-    values = (content_values(terms, features, np.r_[rows], dataset.folds) for rows in pieces)
-    content = written((piece for piece in values if piece is not None), scratch)
+    features = dataset.features
+    values: Any = partial(content_values, terms, features, folds=dataset.folds)
+    content = computed(values, features.codes, scratch, ROWS_AT_ONCE)
     return replace(dataset, features=features._replace(content=content))
 
 

@@ -51,7 +51,8 @@ class HeldOut(NamedTuple):
         parts = np.zeros((len(dataset.goals), len(rows), 3), np.float32)
         trees = np.zeros(parts.shape[:2], np.float32)
         fields = dataset.features.codes.shape[1]
-        for chunk in list(chunks(len(rows), VALIDATED_ROWS))[process_group.share]:
+        own = np.arange(len(rows))[process_group.owned(rows)]
+        for chunk in (own[piece] for piece in chunks(len(own), VALIDATED_ROWS)):
             folds = dataset.validation_folds[rows[chunk]]
             hidden = np.add.outer(np.arange(len(folds)) * fields, np.array(unseen, int)).ravel()
             blocks = trainable.look_up(

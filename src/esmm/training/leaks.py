@@ -130,7 +130,7 @@ def _columns(
     def list_end(index: int, *, last: bool) -> NDArray[Any]:
         lists, bag = encoded.bags(index, rows)
         start, stop = lists.offsets[bag], lists.offsets[bag + 1]
-        ids = lists.codes.take(stop - 1 if last else start, mode="clip")
+        ids = lists.codes.take(stop - 1 if last else start, mode="clip") if lists.entries else start
         return np.where(start == stop, MISSING, ids + 1)
 
     for index, scale in enumerate(encoder.scales):

@@ -13,7 +13,8 @@ from esmm.evaluation.overlap import has_trained_rows
 from esmm.features.encoded import Rows, chunks
 from esmm.features.encoder import Encoder
 from esmm.features.hashes import Hashes
-from esmm.features.store import writable, written
+from esmm.features.shards import holders
+from esmm.features.store import computed, writable, written
 from esmm.history.rows import (
     Changes,
     RowSet,
@@ -47,7 +48,11 @@ def summed_hashes(dataset: Dataset, parts: Sequence[int] | slice, scratch: Scrat
     """Each row's hash, from these of its parts."""
     hashes = dataset.hashes
     assert hashes is not None
-    return written((hashes[c][:, parts].sum(axis=1) for c in chunks(len(hashes))), scratch)
+    sums = computed(lambda rows: hashes.take(rows, 0)[:, parts].sum(axis=1), hashes, scratch)
+    # Every worker looks for copies among all the rows.
+    return (
+        written((sums[c] for c in chunks(len(sums))), scratch) if holders(sums).size > 1 else sums
+    )
 
 
 def recognised(

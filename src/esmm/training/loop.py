@@ -14,6 +14,7 @@ from esmm.errors import SettingsError
 from esmm.features.encoded import Rows, chunks
 from esmm.model.record import ValidationLoss
 from esmm.runtime import progress
+from esmm.training.averaging import LOCAL_STEPS
 from esmm.training.checkpoints import Checkpoints
 from esmm.training.checkpoints.state import TrainingState
 from esmm.training.held_out import VALIDATED_ROWS
@@ -73,7 +74,11 @@ def train(
     batches = _batches(training, batch_size, epochs, settings.seed)
     for rows in islice(batches, step, step if is_done() else None):
         trainer.step(training, rows, step := step + 1)
-        if step % steps_per_check == 0 or step == last_step:
+        is_check = step % steps_per_check == 0 or step == last_step
+        if trainer.averager and step % LOCAL_STEPS and not is_check:
+            continue  # The workers' weights differ, so they can't be saved.
+        trainer.synchronise()
+        if is_check:
             validate()
         if checkpoints.is_due() or is_done() or step == last_step:
             state.save(step)
@@ -99,7 +104,8 @@ def _batches(training: Split, size: int, epochs: int, seed: int) -> Iterator[Row
 def _losses(trainer: Trainer, validation: Split, rows: Rows) -> list[float]:
     """Each goal's mean loss."""
     sums = np.zeros(len(validation.dataset.goals) + 1)
-    for chunk in list(chunks(len(rows), VALIDATED_ROWS))[trainer.process_group.share]:
+    rows = trainer.process_group.own(rows)
+    for chunk in chunks(len(rows), VALIDATED_ROWS):
         # A loss that samples rows needs them shuffled, and in the same way at every validation.
         shuffled = np.random.default_rng(chunk.start).permutation(rows[chunk])
         of_goals, weight = trainer.losses(validation, shuffled)

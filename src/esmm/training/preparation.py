@@ -13,6 +13,7 @@ from esmm.dataset.dataset import Dataset, encode_dataset, subset
 from esmm.dataset.folds import keeps_history, with_folds, without_passing_ids
 from esmm.dataset.pending import days_without_clicks, with_pending_conversions
 from esmm.display.tables import Table
+from esmm.distributed import current_process_group
 from esmm.errors import DataError, SettingsError
 from esmm.features.encoded import chunks
 from esmm.features.encoder import Encoder
@@ -128,7 +129,14 @@ def prepare(log: Log, settings: Settings, scratch: Scratch) -> Prepared:
     if settings.request:
         encoder = replace(encoder, request=log.require(settings.request, "--request names it. "))
     impressions = replace(schema.impressions, roles=encoder.roles)
-    dataset = encode_dataset(encoder, impressions, labeller, scratch, hashed_as=encoder)
+    dataset = encode_dataset(
+        encoder,
+        impressions,
+        labeller,
+        scratch,
+        hashed_as=encoder,
+        sharded_over=current_process_group(),
+    )
     if encoder.request and dataset.is_down_sampled:
         progress.notice(
             "The log is down-sampled, so --request acts only as --group. The rows that are left of "

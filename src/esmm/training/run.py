@@ -79,7 +79,8 @@ def run(
         "encoding",
         partial(prepare_to_train, log, of_log, scratch, old),
         stages.pack_encoding,
-        stages.unpack_encoding,
+        partial(stages.unpack_encoding, scratch),
+        is_sharded=True,
     )
     encoder, dataset = prepared.encoder, prepared.dataset
     statistics = checkpoints.stage(

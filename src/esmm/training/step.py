@@ -1,7 +1,7 @@
 """One training step: gather embeddings, run the forward pass, and update the weights."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from functools import reduce
 
@@ -12,12 +12,13 @@ from torch import Tensor
 
 from esmm.dataset.dataset import Dataset
 from esmm.dataset.splits import Split
-from esmm.distributed import ProcessGroup, current_process_group
+from esmm.distributed import current_process_group
 from esmm.features.encoded import Rows
 from esmm.impressions.funnel import Funnel
 from esmm.model.model import Model
 from esmm.nn.sparse_adagrad import sparse_adagrad
 from esmm.training.adam import AveragedAdam
+from esmm.training.averaging import Averager
 from esmm.training.devices import has_fast_bfloat16
 from esmm.training.objective import LossSums, Objective
 from esmm.training.trainable import Trainable
@@ -26,8 +27,6 @@ from esmm.training.unseen import HeavyIds
 EMBEDDING_RATE = 10  # Adagrad's learning rate, as a multiple of Adam's
 LEAST_NEW_SHARE = 0.05
 WORTH_BFLOAT16 = 128  # a narrower layer's products are too small a share of the step
-
-SparseGradient = tuple[Tensor, Tensor]  # a table's touched rows, and their gradients
 
 
 def share_of_new_rows(model: Model, funnel: Funnel) -> float:
@@ -56,6 +55,9 @@ class Trainer:
             if weight.requires_grad and ".embeddings." not in name
         ]
         self.adam = AveragedAdam(dense, averaging=self.settings.averaging)
+        self.averager = None
+        if self.process_group.size > 1:
+            self.averager = Averager(self.process_group, self.adagrads)
         self.high_cardinality, self.heavy = (
             model.encoder.high_cardinality,
             HeavyIds.of(model.encoder, dataset),
@@ -66,13 +68,12 @@ class Trainer:
         )
 
     def step(self, split: Split, rows: Rows, number: int) -> None:
-        """Each worker takes its share of `rows`. The step's `number` seeds what is random in it."""
+        """Each worker learns from its own `rows`. The step's `number` seeds its random draws."""
         dataset, process_group = split.dataset, self.process_group
         rng = np.random.default_rng([self.settings.seed, number, process_group.rank])
         self.generator.manual_seed(int(rng.integers(2**63)))
-        if len(rows) < process_group.size:  # the last few rows of an epoch
+        if not len(rows := process_group.own(rows)):
             return
-        rows = np.array_split(rows, process_group.size)[process_group.rank]
         rows, subsample = self.objective.subsample(split, rows)
         hidden = self.hidden_ids(dataset.features.codes, rows, rng)
         blocks = self.trainable.look_up(dataset.features, rows, dataset.folds, hidden)
@@ -95,17 +96,17 @@ class Trainer:
         loss = reduce(torch.add, self.objective(blocks, split, rows, subsample).of_goals)
         gradients = torch.autograd.grad(loss, [*leaves, *self.adam.weights], materialize_grads=True)
 
-        rate, dense = self.settings.learning_rate, list(gradients[len(leaves) :])
-        of_tables = list(zip(lookups, gradients, strict=False))
-        if process_group.size == 1:
-            for (adagrad, ids), gradient in of_tables:
-                adagrad.update(ids, gradient, EMBEDDING_RATE * rate)
-        else:
-            sparse = [adagrad.summed(ids, gradient) for (adagrad, ids), gradient in of_tables]
-            dense, sparse = _exchange_gradients(process_group, dense, sparse)
-            for adagrad, (touched, gradient) in zip(self.adagrads, sparse, strict=True):
-                adagrad.update_rows(touched, gradient, EMBEDDING_RATE * rate)
-        self.adam.step(dense, rate * self.new_share)
+        rate = self.settings.learning_rate
+        for (adagrad, ids), gradient in zip(lookups, gradients, strict=False):
+            adagrad.update(ids, gradient, EMBEDDING_RATE * rate)
+        self.adam.step(gradients[len(leaves) :], rate * self.new_share)
+        if self.averager:
+            self.averager.note(bags)
+
+    def synchronise(self) -> None:
+        """Give all workers the same weights and the same state of the optimisers."""
+        if self.averager:
+            self.averager.average([*self.adam.weights, *self.adam.state()])
 
     def losses(self, split: Split, rows: Rows) -> LossSums:
         """The loss of a validation batch, with no id hidden."""
@@ -145,25 +146,3 @@ class Trainer:
             return self.settings.precision == "bfloat16"
         is_wide = max(self.settings.hidden, default=0) >= WORTH_BFLOAT16
         return is_wide and has_fast_bfloat16(self.device)
-
-
-def _exchange_gradients(
-    process_group: ProcessGroup, dense: Sequence[Tensor], sparse: Sequence[SparseGradient]
-) -> tuple[list[Tensor], list[SparseGradient]]:
-    """All-reduce the dense gradients, and all-gather each table's touched rows."""
-    # The workers' row counts travel with the dense gradients, which saves a round trip. A float32
-    # holds up to 2^24 rows exactly.
-    counts = torch.zeros(len(sparse), process_group.size)
-    counts[:, process_group.rank] = torch.tensor([len(rows) for rows, _ in sparse])
-    flat = torch.cat([*(part.flatten() for part in dense), counts.flatten().to(dense[0].device)])
-    process_group.sum_tensor(flat)
-    *sums, counts = flat.split_with_sizes([*(part.numel() for part in dense), counts.numel()])
-
-    tables, longest = [], counts.view(-1, process_group.size).amax(1).tolist()
-    for (rows, gradient), length in zip(sparse, longest, strict=True):
-        # The padding is row 0 with a gradient of 0, which changes nothing.
-        packed = gradient.new_zeros(max(1, int(length)), 1 + gradient.shape[1])
-        packed[: len(rows), 0], packed[: len(rows), 1:] = rows.int().view(torch.float32), gradient
-        gathered = process_group.gather_tensor(packed)
-        tables.append((gathered[:, 0].contiguous().view(torch.int32), gathered[:, 1:]))
-    return [total.view_as(part) for total, part in zip(sums, dense, strict=True)], tables

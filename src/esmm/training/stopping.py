@@ -13,14 +13,17 @@ PATIENCE = 2  # validations in a row without a gain
 # A gain below this share of the conversions' loss is kept, but doesn't reset the patience.
 LEAST_GAIN = 0.0005
 FEW_ROWS = 250_000  # between validations
-MANY_ROWS = 1_000_000  # between validations. Beyond them, the least gain grows with the time spent.
+# The more rows lie between validations, the more time they take, and the more they must gain.
+ROWS_FOR_LEAST_GAIN, MOST_GAIN_FACTOR = 125_000, 8
 
 
 class Stopping:
     """Where a method trains a separate network for each goal, each has its own best weights."""
 
     def __init__(self, trainable: Trainable, rows_per_check: int) -> None:
-        self.least_gain = LEAST_GAIN * max(1, rows_per_check / MANY_ROWS) ** 0.5
+        self.least_gain = LEAST_GAIN * min(
+            max(1, rows_per_check / ROWS_FOR_LEAST_GAIN), MOST_GAIN_FACTOR
+        )
         # With a history, the towers have more to learn, and one period gives a noisy loss.
         is_noisy = (
             trainable.model.history and not trainable.settings.init and rows_per_check < FEW_ROWS

@@ -64,14 +64,21 @@ class Checkpoints:
         make: Callable[[], Result],
         pack: Callable[[Result], Arrays],
         unpack: Callable[[Arrays], Result],
+        *,
+        is_sharded: bool = False,
     ) -> Result:
-        """Load a stage's result if it was saved, and otherwise make it and save it."""
-        if (arrays := self.load(name)) is not None:
+        """Load a stage's result if it was saved, and otherwise make it and save it.
+
+        The leader saves it for all workers, unless it `is_sharded`.
+        """
+        rank = current_process_group().rank
+        stored_as = f"{name} of worker {rank}" if is_sharded and rank else name
+        if (arrays := self.load(stored_as)) is not None:
             progress.notice(f"Reusing the {name} in {self.folder}.")
             return unpack(arrays)
         result = make()
-        if self.saves and result is not None:
-            self.save(name, pack(result))
+        if self.folder is not None and (self.saves or is_sharded) and result is not None:
+            self.save(stored_as, pack(result))
         return result
 
     def is_due(self) -> bool:

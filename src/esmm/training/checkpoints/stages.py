@@ -18,6 +18,7 @@ from esmm.dataset.dataset import ROW_ARRAYS, Dataset
 from esmm.dataset.delays import Delays
 from esmm.distributed import current_process_group
 from esmm.features.encoded import Encoded, Ragged
+from esmm.features.shards import holders, local_part, sharded
 from esmm.impressions.funnel import Funnel, Labels
 from esmm.io.arrays import Arrays, Columns, arrays_of, json_bytes
 from esmm.io.content_arrays import Layout, content_arrays, content_layout, content_of
@@ -27,6 +28,7 @@ from esmm.kinds.base import Vectors
 from esmm.model.learned import Learned
 from esmm.model.model import Model
 from esmm.model.record import Priors
+from esmm.runtime.files import Scratch
 from esmm.settings import Settings
 from esmm.stages.statistics import TABLES, TargetStatistics
 from esmm.stages.terms import Cross, Terms
@@ -73,6 +75,7 @@ class _Encoding(Columns):
     has_periods: bool
     holds_out_latest: bool
     delays: Delays | None
+    is_sharded: bool
 
 
 def pack_encoding(encoding: tuple[Prepared, Dataset | None]) -> Arrays:
@@ -90,9 +93,10 @@ def pack_encoding(encoding: tuple[Prepared, Dataset | None]) -> Arrays:
         has_periods=prepared.dataset.has_periods,
         holds_out_latest=prepared.dataset.holds_out_latest,
         delays=prepared.dataset.delays,
+        is_sharded=holders(prepared.dataset.features.codes).size > 1,
     )
     rows = {
-        f"{number}.{name}": array
+        f"{number}.{name}": local_part(array)
         for number, dataset in enumerate(datasets)
         for name, array in _named(dataset)
         if array is not None
@@ -101,7 +105,7 @@ def pack_encoding(encoding: tuple[Prepared, Dataset | None]) -> Arrays:
     return arrays_of(prepared.encoder, prepared.sides) | rows | {"about": json_bytes(about)}
 
 
-def unpack_encoding(arrays: Arrays) -> tuple[Prepared, Dataset | None]:
+def unpack_encoding(scratch: Scratch, arrays: Arrays) -> tuple[Prepared, Dataset | None]:
     about = _Encoding.model_validate_json(arrays["about"].tobytes())
     encoder = about.encoder(arrays)
 
@@ -127,6 +131,8 @@ def unpack_encoding(arrays: Arrays) -> tuple[Prepared, Dataset | None]:
         )
 
     training, *valid = (dataset(*pair) for pair in enumerate(about.funnels))
+    if about.is_sharded:
+        training = replace(training, features=_joined_shards(training, scratch))
     sides = about.sides(arrays)
     training = replace(
         training,
@@ -142,6 +148,15 @@ def unpack_encoding(arrays: Arrays) -> tuple[Prepared, Dataset | None]:
     return prepared, valid[0] if valid else None
 
 
+def _joined_shards(dataset: Dataset, scratch: Scratch) -> Encoded:
+    def joined(own: Any) -> Any:
+        return sharded(own, len(dataset.folds), current_process_group(), scratch)
+
+    own = dataset.features
+    lists = [joined(table) if table.owners is None else table for table in own.lists]
+    return own._replace(codes=joined(own.codes), numbers=joined(own.numbers), lists=lists)
+
+
 def _named(dataset: Dataset) -> Iterator[tuple[str, Any]]:
     arrays = dataset.features._asdict().items()
     yield from (pair for pair in arrays if pair[0] not in ("lists", "vectors"))
@@ -149,7 +164,7 @@ def _named(dataset: Dataset) -> Iterator[tuple[str, Any]]:
         yield from ((f"vectors.{index}.{name}", array) for name, array in vectors._asdict().items())
     yield from zip(Labels._fields, dataset.labels, strict=True)
     yield from ((name, getattr(dataset, name)) for name in ROW_ARRAYS)
-    for index, lists in enumerate(dataset.features.lists):
+    for index, lists in enumerate(map(local_part, dataset.features.lists)):
         yield from ((f"{index}.{name}", getattr(lists, name)) for name in Ragged._fields[1:])
 
 

@@ -6,9 +6,10 @@ random time before its own, and the network takes that history's age as an input
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from esmm.data.parsing.times import DAY, Seconds
@@ -16,7 +17,8 @@ from esmm.dataset.dataset import Dataset
 from esmm.features.encoded import chunks, sampling_rng
 from esmm.features.encoder import Encoder
 from esmm.features.requests import request_times, row_draws
-from esmm.features.store import writable, written
+from esmm.features.shards import holders, local_part, sharded
+from esmm.features.store import computed, writable, written
 from esmm.history.events import Events, Lags
 from esmm.history.features import OUTDATED, WITHOUT_HISTORY, HistoryFeatures
 from esmm.history.history import History
@@ -61,7 +63,8 @@ class TrainingLog(NamedTuple):
             )
             return Events.of(dataset.goals, labels, weights, self.in_context[rows], ids)
 
-        return Events.written(map(of_rows, chunks(len(dataset))), scratch)
+        pieces = map(of_rows, chunks(len(dataset)))
+        return Events.written(pieces, scratch, holders(dataset.features.codes))
 
 
 def with_history(
@@ -72,16 +75,19 @@ def with_history(
     settings: Settings,
     scratch: Scratch,
 ) -> tuple[History, Dataset]:
-    """Return `history` with the log's `outcomes` added, and `dataset` with its history features."""
+    """Return `history` with the log's `outcomes` added, and `dataset` with its history features.
+
+    If the rows are sharded, every worker counts all events, and makes its own rows' features.
+    """
     spec, since, end = history.features, history.end, log.end
     times = request_times(dataset.features.request_ids, dataset.labels.time, scratch)
     stream, events = (
         history.trained.copy(Lags(*settings.lag_seconds)),
         log.events(history, outcomes, scratch),
     )
-    codes = dataset.features.codes
-    ids = written(
-        (log.encoder.known_id_hashes(spec.columns, codes[c]) for c in chunks(len(codes))), scratch
+    codes, group = dataset.features.codes, holders(dataset.features.codes)
+    ids = computed(
+        lambda rows: log.encoder.known_id_hashes(spec.columns, codes.take(rows, 0)), codes, scratch
     )
     if strays := sum(np.count_nonzero(times[c] > end) for c in chunks(len(times))):
         progress.notice(
@@ -93,35 +99,46 @@ def with_history(
     def draws(rows: slice, purpose: int) -> Seconds:
         return row_draws(dataset.features, rows, rng, 3 * settings.seed + purpose + 1)
 
-    pieces = list(chunks(len(times)))
-    read_at = written(
-        (reading_times(times[c], spec.span / 2, draws(c, 0), draws(c, 1)) for c in pieces), scratch
+    def of_own_rows(values: Callable[[slice], NDArray[Any]]) -> NDArray[Any]:
+        return written((values(c)[group.owned(np.r_[c])] for c in chunks(len(codes))), scratch)
+
+    read_at = of_own_rows(
+        lambda c: reading_times(times[c], spec.span / 2, draws(c, 0), draws(c, 1))
     )
-    is_hidden = written((draws(c, 2) < HIDDEN for c in pieces), scratch)
+    is_hidden = of_own_rows(lambda chunk: draws(chunk, 2) < HIDDEN)
+    own_times = of_own_rows(times.__getitem__) if group.size > 1 else times
     # Half precision is ample for training, and halves the scratch space.
-    features, volumes = writable((len(dataset), spec.width), np.float16, scratch), []
-    with progress.bar("Replaying the history", len(dataset)) as advance:
-        for rows, entries in replay(stream, events, Queries(ids, read_at), scratch):
-            row_times = times[rows]
+    features, volumes = writable((len(read_at), spec.width), np.float16, scratch), [np.empty(0)]
+    with progress.bar("Replaying the history", len(read_at)) as advance:
+        for rows, entries in replay(stream, events, Queries(local_part(ids), read_at), scratch):
+            row_times = own_times[rows]
             unscaled = spec.unscaled(entries, row_times)
             is_without = np.isinf(read_at[rows]) | (row_times <= since) | (row_times > end)
             unscaled[is_without, WITHOUT_HISTORY] = 1
             unscaled[:, OUTDATED] = is_hidden[rows]
-            features[rows] = spec.scaled(unscaled) if spec.scaling else unscaled
+            features[rows] = _cast(spec.scaled(unscaled) if spec.scaling else unscaled, torch.half)
             is_typical = (rows % step == 0) & (read_at[rows] == row_times) & ~is_without
             volumes.append(
                 spec.volume(entries[0][is_typical & (unscaled[:, WITHOUT_HISTORY] == 0)])
             )
             advance(len(rows))
     stream.close(end)
-    changes: dict[str, object] = {"volumes": _volumes(np.concatenate(volumes), spec)}
+    seen = np.concatenate(group.gather(np.concatenate(volumes)))
+    changes: dict[str, object] = {"volumes": _volumes(seen, spec)}
+    of_all = sharded(features, len(dataset), group, scratch)
     if is_first := not spec.scaling:
-        changes["scaling"] = _scaling(features[::step].astype(np.float32), spec).tolist()
+        sample = np.concatenate(group.gather(features[::step]))
+        changes["scaling"] = _scaling(sample.astype(np.float32), spec).tolist()
     spec = spec.replaced(**changes)
-    for chunk in chunks(len(dataset), ROWS_AT_ONCE) if is_first else ():
-        features[chunk] = spec.scaled(features[chunk].astype(np.float32))
-    dataset = replace(dataset, features=dataset.features._replace(history=features))
+    for chunk in chunks(len(features), ROWS_AT_ONCE) if is_first else ():
+        features[chunk] = _cast(spec.scaled(_cast(features[chunk], torch.float)), torch.half)
+    dataset = replace(dataset, features=dataset.features._replace(history=of_all))
     return replace(history, features=spec, trained=stream), dataset
+
+
+def _cast(array: NDArray[Any], dtype: torch.dtype) -> NDArray[Any]:
+    """PyTorch converts half precision in SIMD, several times as fast as NumPy."""
+    return torch.from_numpy(array).to(dtype).numpy()
 
 
 def _volumes(seen: NDArray[np.float64], spec: HistoryFeatures) -> tuple[float, float]:

@@ -123,7 +123,7 @@ class _SharedPosteriors:
             self.merge()
             self.last_merged, self.next_merge = self.posteriors.copy(), 2 * self.rows
         self.rows += len(rows)
-        return rows if self.last_merged is None else rows[self.process_group.share]
+        return rows if self.last_merged is None else self.process_group.own(rows)
 
     def merge(self) -> None:
         """Add up the workers' changes since the last merge, as Gaussian natural parameters."""

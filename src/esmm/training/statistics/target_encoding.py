@@ -68,8 +68,8 @@ def smoothed_log_odds(positives: Floats, trials: Floats, *, rate: float) -> Floa
 def _sum_by_fold(task: Task, starts: NDArray[np.int64], sums: NDArray[np.float64]) -> None:
     dataset, process_group = task.dataset, current_process_group()
     sums.fill(0)
-    for chunk in list(chunks(len(dataset)))[process_group.share]:
-        rows = task.eligible(np.arange(chunk.start, chunk.stop))
+    for chunk in chunks(len(dataset)):
+        rows = task.eligible(process_group.own(np.r_[chunk]))
         positive, weight, maturity = task.trials(rows)
         codes = dataset.features.codes.take(rows, axis=0)
         _add(sums, starts, codes, dataset.folds[rows], positive * weight, maturity * weight)

@@ -62,7 +62,7 @@ def sampled_rows(task: Task) -> Rows:
     """Rows whose content fits in memory. Those that share the largest column's stay together."""
     dataset, features = task.dataset, task.dataset.features
     eligible = max(dataset.funnel.eligible(task.index), 1)
-    tables = [(len(t.codes), (len(t.offsets) - 1) / t.fields, t.owners) for t in features.lists]
+    tables = [(table.entries, table.records, table.owners) for table in features.lists]
     tables += [(v.size // CELLS_PER_ENTRY, len(v), owners) for v, owners in features.vectors]
     costs = [entries * min(1, eligible / records) for entries, records, _ in tables]
     step, owners = int(max(costs) // MOST_ENTRIES + 1), tables[np.argmax(costs)][2]
