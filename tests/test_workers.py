@@ -84,6 +84,7 @@ def test_two_workers_learn_what_one_does_even_if_one_has_no_rows(results):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::esmm.DataWarning")
 def test_every_shape_of_log_trains_on_shards():
     shop = SHOP | {"titles": True, "vectors": 40, "goals": True, "values": True, "delay": 1}
     log, test = (esmm.simulate(20_000, seed=seed, **shop)[0].to_pandas() for seed in (0, 1))

@@ -8,6 +8,7 @@ they answer when they next reach `ask` or `gather`. That needs no thread and no 
 """
 
 import itertools
+import pickle
 import threading
 import warnings
 from collections.abc import Callable, Iterator
@@ -76,36 +77,51 @@ class ProcessGroup(NamedTuple):
 
     def ask(self, key: int, *arguments: Any) -> list[Any]:
         """Return every worker's answer. Unlike a collective, one worker may call this alone."""
-        answers: list[Any] = [None] * self.size
         with _asking:
-            self._answer_round((key, arguments), answers)
-        return answers
-
-    def _answer_round(self, question: Any = None, answers: list[Any] | None = None) -> bool:
-        """Answer the workers that have a question, and return whether there were any."""
-        questions: list[Any] = [None] * self.size
-        with _collective() as distributed:
-            distributed.all_gather_object(questions, question)
-            for rank, asked in enumerate(questions):
-                if asked is not None:
-                    answer = _answerers[asked[0]](*asked[1])
-                    distributed.gather_object(answer, answers if rank == self.rank else None, rank)
-        return any(asked is not None for asked in questions)
+            return self._answer_round((key, arguments))
 
     def wait_for_others(self) -> None:
         """Answer the other workers' questions until they have all come this far."""
-        while self.size > 1 and _answerers and self._answer_round():
+        while self.size > 1 and _answerers and self._answer_round(None):
             pass
+
+    def _answer_round(self, question: Any) -> list[Any]:
+        """Return each worker's answer to `question`, or nothing if no worker has a question."""
+        if not any(questions := self._exchange([question] * self.size)):
+            return []
+        return self._exchange([asked and _answerers[asked[0]](*asked[1]) for asked in questions])
+
+    def _exchange(self, values: list[Any]) -> list[Any]:
+        """Send each worker its value, and return what each has sent.
+
+        On CPUs, this has a fraction of the latency of PyTorch's collectives for objects.
+        """
+        import torch
+
+        peers, received = [rank for rank in range(self.size) if rank != self.rank], list(values)
+        distinct = {id(values[peer]): values[peer] for peer in peers}
+        pickled = {key: bytearray(pickle.dumps(value, 5)) for key, value in distinct.items()}
+        with _collective() as distributed:
+            sending = []
+            for peer in peers:
+                data = torch.frombuffer(pickled[id(values[peer])], dtype=torch.uint8)
+                sending += [
+                    distributed.isend(part, peer) for part in (torch.tensor(len(data)), data)
+                ]
+            for peer in peers:
+                distributed.recv(length := torch.tensor(0), peer)
+                distributed.recv(data := torch.empty(int(length), dtype=torch.uint8), peer)
+                received[peer] = pickle.loads(data.numpy().data)
+            for each in sending:
+                each.wait()
+        return received
 
     def gather(self, value: Value) -> list[Value]:
         """Return every worker's value, in the order of their ranks."""
         if self.size == 1:
             return [value]
         self.wait_for_others()
-        values: list[Any] = [None] * self.size
-        with _collective() as distributed:
-            distributed.all_gather_object(values, value)
-        return values
+        return self._exchange([value] * self.size)
 
     def results(self, work: Callable[[], Value]) -> list[Value]:
         """Run `work` on every worker, and gather the results.

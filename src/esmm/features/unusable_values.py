@@ -35,10 +35,11 @@ def _unusable_counts(encoder: Encoder, encoded: Encoded) -> Floats:
 
 def unusable_shares(encoder: Encoder, encoded: Encoded) -> Floats:
     rows = np.arange(0, encoded.rows, encoded.rows // SAMPLE + 1)
-    pieces = (encoded.take(rows[chunk]) for chunk in chunks(len(rows), 4096))
-    return np.asarray(
-        np.sum([_unusable_counts(encoder, piece) for piece in pieces], axis=0) / len(rows)
-    )
+    group, counts = holders(encoded.codes), np.zeros(len(encoder.fields) + len(encoder.scales))
+    own = group.own(rows)
+    for chunk in chunks(len(own), 4096):
+        counts += _unusable_counts(encoder, encoded.take(own[chunk]))
+    return group.summed(counts) / len(rows)
 
 
 def usual_unusable_shares(

@@ -84,15 +84,16 @@ class Events(NamedTuple):
         """Join at least one piece. With `scratch`, they are on disk, and sharded over `group`."""
         if scratch is None:
             return cls._make(map(np.concatenate, zip(*pieces, strict=True)))
-        files = ArrayFiles(scratch, len(cls._fields), group)
+        times, others = ArrayFiles(scratch, 2), ArrayFiles(scratch, 2, group)  # all sort the times
         for piece in pieces:
-            files.append(piece)
-        return cls._make(files.finish())
+            times.append(piece[:2])
+            others.append(piece[2:])
+        return cls._make([*times.finish(), *others.finish()])
 
-    def visible(self, lags: Lags) -> Seconds:
+    def visible(self, lags: Lags, events: slice = slice(None)) -> Seconds:
         """The earliest time of a row that sees each event."""
-        is_untimed = np.isnan(self.happened)
-        return np.where(is_untimed, self.time + lags.untimed, self.happened + lags.event)
+        time, happened = self.time[events], self.happened[events]
+        return np.where(np.isnan(happened), time + lags.untimed, happened + lags.event)
 
     def take(self, rows: Rows | slice) -> "Events":
         if isinstance(rows, slice):

@@ -139,7 +139,7 @@ class History:
         since, centring = live.stream.settled_until, live.centring
         if len(events.time):
             earliest = min(
-                events.take(c).visible(live.stream.lags).min() for c in chunks(len(events.time))
+                events.visible(live.stream.lags, c).min() for c in chunks(len(events.time))
             )
             centring.forget_terms(earliest, since)
         # The centring's sample is read in the same pass, after the rows.

@@ -28,7 +28,7 @@ class Queries(NamedTuple):
 def by_visibility(events: Events, stream: Stream, scratch: Scratch | None) -> Iterator[Events]:
     """Yield the events in pieces, in the order in which they become visible."""
     if len(events.time):
-        pieces = (events.take(chunk).visible(stream.lags) for chunk in chunks(len(events.time)))
+        pieces = (events.visible(stream.lags, chunk) for chunk in chunks(len(events.time)))
         for rows in in_order(written(pieces, scratch), scratch):
             yield from (events.take(rows[chunk]) for chunk in chunks(len(rows), EVENTS_AT_ONCE))
 
