@@ -48,9 +48,12 @@ def averaged_weights():
     """Both workers change row 0, only the second changes row 1, and neither changes row 2."""
     group, table = current_process_group(), Table([3], dim=1, members=1)
     adagrad, dense = sparse_adagrad(table), torch.tensor([10.0 * group.rank])
-    adagrad.weight[:, 0] = torch.tensor([[2.0, 0, 7], [4, 5, 7]][group.rank])
+    adagrad.weight[:] = 7
     averager = Averager(group, [adagrad])
-    averager.note([Bags(torch.tensor([[0], [group.rank]], dtype=torch.int32))])
+    averager.start()
+    bags = Bags(torch.arange(group.rank + 1, dtype=torch.int32)[:, None])
+    adagrad.update(bags, torch.tensor([[[2.0]], [[-4.0], [3.0]]][group.rank]), rate=1)
+    averager.note([bags])
     averager.average([dense])
     return group.gather([*dense.tolist(), *adagrad.weight.flatten().tolist()])
 

@@ -71,8 +71,9 @@ def test_each_worker_stores_its_share_of_the_inputs_that_one_process_has(results
     assert np.isclose(read.request, whole.request, atol=0.02).mean() > 0.999  # a tie may break
 
 
-def test_an_embedding_is_averaged_over_the_workers_that_changed_it(results):
-    assert results.averaged == [[5, 3, 5, 7]] * 2
+def test_workers_average_the_towers_and_add_up_their_steps_of_adagrad(results):
+    rows = [7 - (2 - 4) / np.sqrt(1 + 2**2 + 4**2), 7 - 3 / np.sqrt(1 + 3**2), 7]
+    np.testing.assert_allclose(results.averaged, [[5, *rows]] * 2, rtol=1e-6)
 
 
 def test_two_workers_learn_what_one_does_even_if_one_has_no_rows(results):

@@ -13,7 +13,14 @@ from esmm.distributed import ProcessGroup
 from esmm.nn.embeddings import Bags
 from esmm.nn.sparse_adagrad import SparseAdagrad
 
-LOCAL_STEPS = 16  # between averages
+MOST_LOCAL_STEPS, LEAST_AVERAGES = 16, 8  # the second is for each epoch and worker
+
+
+def local_steps(steps_per_epoch: int, workers: int) -> int:
+    """The steps between averages. Many workers on a small log would otherwise drift apart."""
+    if workers == 1:
+        return 1
+    return min(max(steps_per_epoch // (LEAST_AVERAGES * workers), 1), MOST_LOCAL_STEPS)
 
 
 class Averager:
@@ -22,6 +29,11 @@ class Averager:
         self.is_touched = [
             adagrad.weight.new_zeros(len(adagrad.weight), dtype=torch.bool) for adagrad in adagrads
         ]
+        self.agreed: list[tuple[Tensor, Tensor]] = []  # each table's last common state
+
+    def start(self) -> None:
+        """Call this once the initial weights are in place."""
+        self.agreed = [(each.weight.clone(), each.squares.clone()) for each in self.adagrads]
 
     def note(self, bags: Sequence[Bags]) -> None:
         """Record which rows of each table a step has changed."""
@@ -40,21 +52,35 @@ class Averager:
         for part, mean in zip(dense, means, strict=True):
             part.copy_(mean.view_as(part))
         for index, adagrad in enumerate(self.adagrads):
-            self._average_rows(adagrad, touched[index], counts[:, index])
+            self._merge_rows(adagrad, *self.agreed[index], touched[index], counts[:, index])
             self.is_touched[index].zero_()
 
-    def _average_rows(self, adagrad: SparseAdagrad, rows: Tensor, counts: Tensor) -> None:
-        """A row is averaged over the workers that changed it, so that a rare id loses nothing."""
-        weight, squares, longest = adagrad.weight, adagrad.squares, max(1, int(counts.max()))
+    def _merge_rows(
+        self, adagrad: SparseAdagrad, weight: Tensor, squares: Tensor, rows: Tensor, counts: Tensor
+    ) -> None:
+        """Add up the workers' changes to the agreed `weight` and `squares`, as one Adagrad would.
+
+        A mean would shrink the step of a rare conversion, which only one worker has seen. So each
+        change is turned back into a sum of gradients, and divided by the root of all the squares.
+        """
+        dim, longest = adagrad.table.dim, max(1, int(counts.max()))
+        own_squares = adagrad.squares[rows]
+        gradients = (adagrad.weight[rows] - weight[rows]) * own_squares.sqrt().repeat_interleave(
+            dim, 1
+        )
         # Each row's number travels in a first column, as the bits of a float.
-        columns = [rows.int().view(torch.float32)[:, None], weight[rows], squares[rows]]
+        columns = [rows.int().view(torch.float32)[:, None], gradients, own_squares - squares[rows]]
         packed = weight.new_zeros(longest, sum(part.shape[1] for part in columns))
         packed[: len(rows)] = torch.cat(columns, dim=1)
-        is_real = (torch.arange(longest) < counts[:, None]).flatten().to(weight.device)
-        gathered = self.process_group.gather_tensor(packed)[is_real]
-        all_rows = gathered[:, 0].contiguous().view(torch.int32).long()
-        rows, places, workers = all_rows.unique(return_inverse=True, return_counts=True)
+        # The padding is row 0 with no change.
+        gathered = self.process_group.gather_tensor(packed)
+        rows, places = (
+            gathered[:, 0].contiguous().view(torch.int32).long().unique(return_inverse=True)
+        )
         sums = weight.new_zeros(len(rows), gathered.shape[1] - 1)
         # Unlike index_add_, this sums in a fixed order on CUDA.
-        means = sums.index_put_((places,), gathered[:, 1:], accumulate=True) / workers[:, None]
-        weight[rows], squares[rows] = means.split_with_sizes([weight.shape[1], squares.shape[1]], 1)
+        sums.index_put_((places,), gathered[:, 1:], accumulate=True)
+        gradients, added = sums.split_with_sizes([weight.shape[1], squares.shape[1]], 1)
+        adagrad.squares[rows] = squares[rows] = merged = squares[rows] + added
+        step = gradients * merged.rsqrt().repeat_interleave(dim, 1)
+        adagrad.weight[rows] = weight[rows] = weight[rows] + step

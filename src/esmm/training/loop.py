@@ -14,7 +14,7 @@ from esmm.errors import SettingsError
 from esmm.features.encoded import Rows, chunks
 from esmm.model.record import ValidationLoss
 from esmm.runtime import progress
-from esmm.training.averaging import LOCAL_STEPS
+from esmm.training.averaging import local_steps
 from esmm.training.checkpoints import Checkpoints
 from esmm.training.checkpoints.state import TrainingState
 from esmm.training.held_out import VALIDATED_ROWS
@@ -49,6 +49,7 @@ def train(
     )
     steps_per_epoch = math.ceil(len(training) / batch_size)
     steps_per_check = max(LEAST_STEPS, math.ceil(steps_per_epoch / 2))
+    steps_per_average = local_steps(steps_per_epoch, current_process_group().size)
     trainer = Trainer(trainable, training.dataset)
     trainable.backend.train()
     stopping = Stopping(trainable, steps_per_check * batch_size)
@@ -57,6 +58,8 @@ def train(
     last_step = epochs * steps_per_epoch
     state = TrainingState(trainer, stopping, checkpoints)
     first = step = state.resume()
+    if trainer.averager:
+        trainer.averager.start()
     started = time.perf_counter()
 
     needs_time = bool(trainable.backend.list_tables) and not settings.statistics
@@ -75,7 +78,7 @@ def train(
     for rows in islice(batches, step, step if is_done() else None):
         trainer.step(training, rows, step := step + 1)
         is_check = step % steps_per_check == 0 or step == last_step
-        if trainer.averager and step % LOCAL_STEPS and not is_check:
+        if step % steps_per_average and not is_check:
             continue  # The workers' weights differ, so they can't be saved.
         trainer.synchronise()
         if is_check:

@@ -99,7 +99,8 @@ class Trainer:
         rate = self.settings.learning_rate
         for (adagrad, ids), gradient in zip(lookups, gradients, strict=False):
             adagrad.update(ids, gradient, EMBEDDING_RATE * rate)
-        self.adam.step(gradients[len(leaves) :], rate * self.new_share)
+        # A worker's share of the batch is noisier, which shortens Adam's steps by this root.
+        self.adam.step(gradients[len(leaves) :], rate * self.new_share * process_group.size**0.5)
         if self.averager:
             self.averager.note(bags)
 
