@@ -3,7 +3,7 @@
 Usage: python benchmarks/workers.py [REPEATS]
 
 This needs Linux. The logs are those of speed.py. The traffic is all the bytes that crossed the
-loopback interface during the run.
+loopback interface during the run. The scratch space is the first worker's.
 """
 
 import os
@@ -33,7 +33,7 @@ def measure(log, test, flags, workers):
     os.sched_setaffinity(0, cores)
     rows_per_second = int(re.search(r"([\d,]+) rows/s", run.output)[1].replace(",", ""))
     aucs = [task.auc for task in esmm.load(out).evaluate(test, quiet=True).tasks.values()]
-    return run.seconds, rows_per_second, sent / 1e6, *aucs
+    return run.seconds, rows_per_second, sent / 1e6, run.scratch_gb * 1e9 / ROWS, *aucs
 
 
 def main(repeats):
@@ -53,7 +53,8 @@ def main(repeats):
             for repeated in zip(*runs, strict=True)
         )
         for workers, medians in enumerate([one, two], 1):
-            line = "{:.1f} s, the loop {:,.0f} rows/s, {:,.0f} MB sent, AUC {:.4f} {:.4f} {:.4f}"
+            line = "{:.1f} s, the loop {:,.0f} rows/s, {:,.0f} MB sent, {:.0f} bytes of scratch "
+            line += "a row, AUC {:.4f} {:.4f} {:.4f}"
             print(f"{shape}, {workers} workers: {line.format(*medians)}")
         print(f"  the process {one[0] / two[0]:.2f}x, the loop {two[1] / one[1]:.2f}x", flush=True)
 
