@@ -87,7 +87,7 @@ def test_later_rows_may_be_events_or_impressions_with_their_labels(model, flat):
 
 
 def test_a_purchase_goes_to_the_clicked_view_and_orphans_are_counted(cli):
-    kinds = ["view", "click", "view", "purchase", "view", "view", "purchase", "click"]
+    kinds = ["view", "click", "view", "purchase", "view", "view ", "purchase", "click"]
     events = pd.DataFrame({"event": kinds, "user_id": "u", "item_id": list("aaaabccd")})
     events.assign(time=pd.date_range("2025-03-03", periods=8, freq="min")).to_csv(
         "e.csv", index=False

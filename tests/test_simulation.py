@@ -131,6 +131,8 @@ def test_steps_change_the_logits_from_their_day_on():
     [
         {"item_life": -1},
         {"fatigue": float("nan")},
+        {"drift": float("nan")},
+        {"days": float("inf")},
         {"session_rows": 0.5},
         {"steps": (7, 1, 1)},
         {"steps": [(7, 1)]},

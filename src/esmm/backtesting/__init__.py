@@ -122,7 +122,7 @@ def _trained(log: Log | None, as_of: str, given: Mapping[str, Any], old: Model |
         return old
     is_timed = old.settings.converted_at if old else given.get("converted_at")
     given = {**given, "as_of": as_of if is_timed else None}
-    if given.get("history_features") is False or given.get("preset"):
+    if Settings.parsed(given).history_features is False:
         given = {name: value for name, value in given.items() if not name.endswith("lag")}
     settings = settings_of_update(old, given) if old else Settings.of(given)
     try:

@@ -33,7 +33,7 @@ class LogByTime:
     def __init__(self, log: Log, settings: Settings, scratch: Scratch) -> None:
         self.log, self.settings, labeller = log, settings, Labeller(log, settings)
         labeller.check_first_rows()
-        time = find_schema(log, labeller.of_impressions(settings)).time
+        time = find_schema(log, labeller.without_event_columns(settings)).time
         if time is None:
             raise DataError("A backtest needs the time of the impression. Name it with --time.")
         labeller.start(time, scratch)

@@ -44,6 +44,9 @@ _NOT_COMPARED = "method", "init", "forget_after", "checkpoints", "workers", "val
 _NOT_BACKTESTED = "init", "valid", "checkpoints", "workers"
 _TRAIN_SETTINGS = [name for name in FLAGS if name not in NOT_FOR_TRAINING]
 _INSPECT_SETTINGS = [name for name, flag in FLAGS.items() if flag.group in ("Labels", "Columns")]
+# These decide which ids are kept.
+_INSPECT_SETTINGS += ["history_features", "history_key", "lag", "preset", "min_count"]
+_INSPECT_SETTINGS += ["scratch", "quiet"]
 
 
 @app.command(sort_key=0)
@@ -92,7 +95,7 @@ def simulate(
 
 
 @app.command(sort_key=2)
-@with_settings([*_INSPECT_SETTINGS, "min_count", "scratch", "quiet"])
+@with_settings(_INSPECT_SETTINGS)
 def inspect(data: Data, /, *, settings: dict[str, Any]) -> None:
     """Show each column's detected type, and the counts of impressions, clicks and conversions."""
     from esmm import inspection

@@ -25,7 +25,7 @@ from esmm.runtime.files import Scratch
 from esmm.runtime.threads import one_blas_thread
 from esmm.runtime.workspace import workspace
 from esmm.settings import STRENGTHS, Settings
-from esmm.settings.unused import check_all_used
+from esmm.settings.unused import check_all_used, check_is_for_training
 from esmm.training.derived import as_scored, with_derived_inputs
 from esmm.training.fitting import fit, untrained
 from esmm.training.preparation import Prepared
@@ -66,6 +66,7 @@ def compare(
         raise SettingsError(
             "A comparison takes none of init, forget_after, checkpoints, workers and value."
         )
+    check_is_for_training(shared)
     check_all_used(settings, *candidates.values())
     with workspace(shared) as scratch, one_blas_thread():
         labeller = labeller_for(test, shared.for_other_rows({}))

@@ -17,7 +17,7 @@ from esmm.distributed import SINGLE_PROCESS, ProcessGroup
 from esmm.features.encoded import FOLDS, Encoded, Ragged, Rows
 from esmm.features.encoder import Encoder, TableKey
 from esmm.features.hashes import Hashes, id_hashes, name_hash
-from esmm.features.shards import holders
+from esmm.features.shards import process_group_of
 from esmm.features.store import ArrayFiles, RaggedFile, VectorFile, computed
 from esmm.goals import Goal
 from esmm.impressions.funnel import Funnel, Labels
@@ -203,7 +203,7 @@ class Part(NamedTuple):
 
 
 def rebuilt(dataset: Dataset, parts: Iterable[Part], scratch: Scratch) -> Dataset:
-    group = holders(dataset.features.codes)
+    group = process_group_of(dataset.features.codes)
     files = _Files(len(dataset.features.lists), len(dataset.features.vectors), scratch, group)
     by_row = {name: getattr(dataset, name) for name in ROW_ARRAYS if name != "folds"}
     by_row |= {name: getattr(dataset.features, name) for name in ("history", "levels")}
@@ -243,7 +243,7 @@ def without_columns(
 
 
 class _Files:
-    """The wide parts of a row are sharded. Every worker keeps its labels, which are narrow."""
+    """Codes, numbers and lists are sharded. Every worker keeps all the labels and vectors."""
 
     def __init__(
         self, list_tables: int, vectors: int, scratch: Scratch, group: ProcessGroup

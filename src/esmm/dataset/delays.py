@@ -82,7 +82,7 @@ def delay_distribution(
     """The bins' edges, and the delays' CDF at each.
 
     Long delays are under-counted, since young rows can't show them. So each bin's share of the
-    delays up to its end is taken from rows edge least that old (Lynden-Bell's estimator).
+    delays up to its end is taken from rows at least that old (Lynden-Bell's estimator).
     """
     edges = window * _EDGES
     shares = np.ones(BINS + 1)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from esmm.dataset.dataset import Dataset
 from esmm.features.encoded import Encoded, Rows
 from esmm.features.hashes import Hashes, mixed
-from esmm.features.shards import holders, own_chunks
+from esmm.features.shards import own_chunks, process_group_of
 
 SAMPLE_ROWS = 200_000
 LEAST_DISTINCT_ROWS, LEAST_REPEATED, LEAST_POSITIVES = 200, 0.02, 20
@@ -19,7 +19,7 @@ LEAST_DISTINCT_ROWS, LEAST_REPEATED, LEAST_POSITIVES = 200, 0.02, 20
 LEAST_AGREEMENT, LEAST_AGREEMENT_OF_ONE_ID = 0.25, 0.9
 
 
-def row_hashes(encoded: Encoded, rows: Rows) -> Hashes:
+def feature_hashes(encoded: Encoded, rows: Rows) -> Hashes:
     """A 64-bit hash of each row's features, which is the same on every machine."""
     numbers = np.nan_to_num(encoded.numbers[rows], nan=np.inf).view(np.int32)
     columns: list[NDArray[Any]] = [encoded.codes[rows], numbers, encoded.slots[rows, None]]
@@ -42,10 +42,10 @@ def has_copied_rows(dataset: Dataset, largest_vocabulary: int) -> bool:
     step = len(dataset) // SAMPLE_ROWS + 1
     pieces = []
     for rows in own_chunks(dataset.features.codes, 1 << 14):
-        hashes = row_hashes(dataset.features, rows)
+        hashes = feature_hashes(dataset.features, rows)
         sampled = hashes % np.uint64(step) == 0  # by hash, so that copies are sampled together
         pieces.append((rows[sampled], hashes[sampled]))
-    of_all = chain.from_iterable(holders(dataset.features.codes).gather(pieces))
+    of_all = chain.from_iterable(process_group_of(dataset.features.codes).gather(pieces))
     rows, hashes = map(np.concatenate, zip(*of_all, strict=True))
     _, set_of_row, sizes = np.unique(hashes, return_inverse=True, return_counts=True)
     if len(sizes) < LEAST_DISTINCT_ROWS or len(sizes) > (1 - LEAST_REPEATED) * len(rows):

@@ -15,12 +15,12 @@ from numpy.typing import NDArray
 from esmm.data.parsing.columns import Names
 from esmm.dataset.dataset import Dataset, without_columns
 from esmm.dataset.dispersion import dispersion
-from esmm.dataset.duplicates import has_copied_rows, row_hashes
+from esmm.dataset.duplicates import feature_hashes, has_copied_rows
 from esmm.features.encoded import FOLDS, chunks
 from esmm.features.encoder import UNKNOWN, Encoder, Field
 from esmm.features.fitting import LEAST_REPEATED
 from esmm.features.hashes import mixed
-from esmm.features.shards import holders, own_chunks
+from esmm.features.shards import own_chunks, process_group_of
 from esmm.features.store import written
 from esmm.features.unusable_values import recurring
 from esmm.impressions.schema import Schema
@@ -86,7 +86,7 @@ def with_folds(
         row_numbers = np.arange(chunk.start, chunk.stop)
         folds: NDArray[np.uint8] = fold_of_run[row_numbers // run]
         if has_copies:
-            hashes = mixed(row_hashes(dataset.features, row_numbers) + np.uint64(seed))
+            hashes = mixed(feature_hashes(dataset.features, row_numbers) + np.uint64(seed))
             folds = (hashes % np.uint64(FOLDS)).astype(np.uint8)
         if column is not None:
             groups = codes[chunk, column]
@@ -185,7 +185,7 @@ def _first_times(dataset: Dataset, column: int, field: Field, scratch: Scratch) 
     time, codes, first = dataset.labels.time, dataset.features.codes, np.full(field.size, np.nan)
     for rows in own_chunks(codes):
         np.fmin.at(first, codes[rows, column], time[rows])
-    first = reduce(np.fmin, holders(codes).gather(first))
+    first = reduce(np.fmin, process_group_of(codes).gather(first))
 
     def of_rows(chunk: slice) -> Times:
         groups = codes[chunk, column]
@@ -260,7 +260,7 @@ def _find_group(encoder: Encoder, dataset: Dataset) -> int | None:
         if field.size > max(FOLDS, dataset.funnel.clicks / GROUP_CLICKS):
             # A large log is sampled by value, since whole groups are needed.
             sampled = [rows[codes[rows, column] % step == step - 1] for rows in own_chunks(codes)]
-            rows = np.concatenate([*chain.from_iterable(holders(codes).gather(sampled))])
+            rows = np.concatenate([*chain.from_iterable(process_group_of(codes).gather(sampled))])
             variance = np.full(len(rows), rate * (1 - rate))
             values = codes[rows, column].astype(np.int64)
             scores[column] = min(

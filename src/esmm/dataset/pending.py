@@ -81,7 +81,7 @@ def _pending(dataset: Dataset, index: int, bins: AgeBins, *, are_prompt: bool) -
         if _shares_fall(seen, parent_trials, parent_positives, SHARED_FALL):
             return None
     week = round(7 * DAY / width)
-    if bins.size >= week + 2 * BINS_IN_WINDOW - 1 and _shares_fall(
+    if 0 < week <= bins.size - 2 * BINS_IN_WINDOW + 1 and _shares_fall(
         seen[:-week], trials[week:], positives[week:], WEEKLY_FALL
     ):
         return None

@@ -46,12 +46,12 @@ class ProcessGroup(NamedTuple):
     def is_leader(self) -> bool:
         return self.rank == 0
 
-    def owners(self, rows: "Rows") -> "Rows":
+    def ranks_of(self, rows: "Rows") -> "Rows":
         return rows // STRIPE % self.size
 
     def owned(self, rows: "Rows") -> "Rows | slice":
         """Where in `rows` this worker's own are."""
-        return (self.owners(rows) == self.rank).nonzero()[0] if self.size > 1 else slice(None)
+        return (self.ranks_of(rows) == self.rank).nonzero()[0] if self.size > 1 else slice(None)
 
     def own(self, rows: "Rows") -> "Rows":
         return rows[self.owned(rows)]
@@ -105,13 +105,13 @@ class ProcessGroup(NamedTuple):
             sending = []
             for peer in peers:
                 data = torch.frombuffer(pickled[id(values[peer])], dtype=torch.uint8)
-                sending += [
-                    distributed.isend(part, peer) for part in (torch.tensor(len(data)), data)
-                ]
+                length = torch.tensor(len(data), device="cpu")  # whatever the default device is
+                sending += [distributed.isend(length, peer), distributed.isend(data, peer)]
             for peer in peers:
-                distributed.recv(length := torch.tensor(0), peer)
-                distributed.recv(data := torch.empty(int(length), dtype=torch.uint8), peer)
-                received[peer] = pickle.loads(data.numpy().data)
+                distributed.recv(length := torch.tensor(0, device="cpu"), peer)
+                message = bytearray(int(length))
+                distributed.recv(torch.frombuffer(message, dtype=torch.uint8), peer)
+                received[peer] = pickle.loads(message)
             for each in sending:
                 each.wait()
         return received

@@ -116,13 +116,14 @@ class ValueCounts:
         self.samples: dict[str, NumberSample] = {}
         self.counts = dict.fromkeys(keys, NO_COUNTS)
 
+        # This pass comes first, since `_min_count` needs the exact number of rows.
+        partial = on_disk(self._partial_counts(), _PARTIAL, scratch)
         least = [
             _min_count(role, aspect, schema, settings)
             for role in impressions.roles
             for aspect in kind_of(role).aspects
         ]
         limits = {"least": [*least, 0]}  # never empty, so that it has a type
-        partial = on_disk(self._partial_counts(), _PARTIAL, scratch)
         with database(scratch, partial=partial) as db:
             db.execute(_TOTALS)
             summary = db.execute(_SUMMARY, limits).fetchall()

@@ -185,7 +185,7 @@ class Encoder:
         return list(dict.fromkeys(used))
 
     @cached_property
-    def _unshared_roles(self) -> list[Role]:
+    def unshared_roles(self) -> list[Role]:
         return [role for role in self.roles if not is_shared(role)]
 
     @cached_property
@@ -258,7 +258,7 @@ class Encoder:
 
     def read(self, batch: Batch) -> dict[str, Values]:
         """Parse each column's ids and numbers, except for a side table's lists."""
-        return self.values_of(self._unshared_roles, batch)
+        return self.values_of(self.unshared_roles, batch)
 
     def values_of(self, roles: Sequence[Role], batch: Batch) -> dict[str, Values]:
         """Parse these columns, and project the long vectors among them."""

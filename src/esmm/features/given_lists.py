@@ -43,7 +43,7 @@ def read_others(
     encoder: Encoder, batch: Batch, given: Mapping[str, GivenLists]
 ) -> dict[str, Values]:
     """Do what `Encoder.read` does, but leave the `given` lists empty. `batch` may lack them."""
-    roles = [role for role in encoder.roles if not is_shared(role)]
+    roles = encoder.unshared_roles
     lists = Lists(np.zeros(len(batch), np.int64), _NO_IDS, np.empty(0, np.float32))
 
     def without_list(role: Role) -> Values:

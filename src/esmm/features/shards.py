@@ -2,7 +2,8 @@
 
 Each worker stores its own rows, and reads them as fast as a single process would. It can read any
 other row too, through `ProcessGroup.ask`, so code that needs only a sample can ignore the shards.
-The passes over all rows take `own_chunks` instead, and combine their results.
+Most passes over all rows take `own_chunks` instead, and combine their results. A few, such as the
+history's replay, read every row on every worker.
 """
 
 import math
@@ -34,15 +35,18 @@ class _Sharded(Generic[Table]):
     def _read(self, rows: Rows, option: Any, join: Callable[[list[Any], Rows], Any]) -> Any:
         """`join` gets the workers' parts, and where each of `rows` lies in them, end to end."""
         group = self.process_group
-        if ((owners := group.owners(rows)) == group.rank).all():
+        if ((ranks := group.ranks_of(rows)) == group.rank).all():
             return self._read_local(group.places_in_shard(rows), option)
         places = np.empty(len(rows), np.int64)
-        places[owners.argsort(kind="stable")] = np.arange(len(rows))
+        places[ranks.argsort(kind="stable")] = np.arange(len(rows))
         return join(group.ask(self._key, rows, option), places)
 
 
 class ShardedArray(_Sharded[NDArray[Any]]):
-    """It is indexed as an array is, by a slice or an array of rows and then by columns."""
+    """It is indexed by a slice or an integer array of rows, and then by one column or a slice.
+
+    An array with a column for each row works only if this worker stores all those rows.
+    """
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -106,14 +110,14 @@ def local_part(table: Table) -> Table:
     return cast("Table", table.local) if isinstance(table, _Sharded) else table
 
 
-def holders(table: NDArray[Any]) -> ProcessGroup:
+def process_group_of(table: NDArray[Any]) -> ProcessGroup:
     """The workers among whom the rows are divided. A plain array is this process's alone."""
     return table.process_group if isinstance(table, ShardedArray) else SINGLE_PROCESS
 
 
 def own_chunks(table: NDArray[Any], size: int = CHUNK_ROWS) -> Iterator[Rows]:
     """Yield the rows that this worker stores, up to about `size` at a time."""
-    group = holders(table)
+    group = process_group_of(table)
     pieces = (group.own(np.r_[chunk]) for chunk in chunks(len(table), size * group.size))
     return filter(len, pieces)
 

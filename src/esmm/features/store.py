@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from esmm.distributed import SINGLE_PROCESS, ProcessGroup
 from esmm.features.encoded import CHUNK_ROWS, Ragged, Rows
-from esmm.features.shards import holders, own_chunks, sharded
+from esmm.features.shards import own_chunks, process_group_of, sharded
 from esmm.kinds.base import Vectors
 from esmm.kinds.vector import vector_hashes
 from esmm.runtime.files import Scratch, memory_map
@@ -72,7 +72,7 @@ def computed(
     size: int = CHUNK_ROWS,
 ) -> NDArray[Any]:
     """Compute a value for each row of `like`. If that is sharded, each worker does its own rows."""
-    group = holders(like)
+    group = process_group_of(like)
     if group.shard_length(len(like)):
         own = written(map(compute, own_chunks(like, size)), scratch)
     else:  # This worker has no rows, but needs the type and the shape.

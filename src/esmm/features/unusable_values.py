@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from esmm.features.encoded import Encoded, chunks
 from esmm.features.encoder import UNKNOWN, Encoder
-from esmm.features.shards import holders, own_chunks
+from esmm.features.shards import own_chunks, process_group_of
 from esmm.jit import kernel
 
 SAMPLE = 200_000  # rows
@@ -35,7 +35,10 @@ def _unusable_counts(encoder: Encoder, encoded: Encoded) -> Floats:
 
 def unusable_shares(encoder: Encoder, encoded: Encoded) -> Floats:
     rows = np.arange(0, encoded.rows, encoded.rows // SAMPLE + 1)
-    group, counts = holders(encoded.codes), np.zeros(len(encoder.fields) + len(encoder.scales))
+    group, counts = (
+        process_group_of(encoded.codes),
+        np.zeros(len(encoder.fields) + len(encoder.scales)),
+    )
     own = group.own(rows)
     for chunk in chunks(len(own), 4096):
         counts += _unusable_counts(encoder, encoded.take(own[chunk]))
@@ -62,7 +65,7 @@ def recurring(
     counts, seen_in = np.zeros(ends[-1], np.int64), np.zeros(ends[-1], np.uint16)
     for rows in own_chunks(encoded.codes):
         _count(encoded.codes.take(rows, axis=0), folds[rows], ends, counts, seen_in)
-    group = holders(encoded.codes)
+    group = process_group_of(encoded.codes)
     counts, seen_in = group.summed(counts), reduce(np.bitwise_or, group.gather(seen_in))
     counts[ends[:-1] + UNKNOWN] = 0
     across_folds = counts * (np.bitwise_count(seen_in) > 1)

@@ -121,6 +121,8 @@ class Stream:
     ) -> list[Entries]:
         """Settle the events that are visible at `until`, and on the way do what `read` does."""
         self._rewind(0)
+        # Workers read for different rows, and must still evict the same entries.
+        may_evict = ids is None
         if ids is None or times is None:
             ids, times = self.buffer.ids[:0], self.visible[:0]
         count, seen = (self.visible.searchsorted(each, "right") for each in (until, times))
@@ -130,7 +132,7 @@ class Stream:
             self.settled_until = max(self.settled_until, just_before)
         self.buffer, self.visible = self.buffer.take(slice(count, None)), self.visible[count:]
         self._added = 0
-        for table in self.tables:
+        for table in self.tables if may_evict else ():
             table.shrink_if_full()
         return entries
 

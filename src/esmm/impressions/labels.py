@@ -97,7 +97,7 @@ class Labeller:
             index for index, is_timed in enumerate(timed) if is_timed and self.settings.converted_at
         ]
 
-    def of_impressions(self, settings: Settings) -> Settings:
+    def without_event_columns(self, settings: Settings) -> Settings:
         """`settings` without the columns that are the events', and not the impressions'."""
         return settings.model_copy(
             update={"converted_at": self.conversion_time, "value": self.value}
@@ -244,7 +244,8 @@ class Labeller:
             time,
             np.stack(list(delay), 1),
         )
-        return Labels(*by_row, acted & click, delay[0], np.empty((len(batch), 0), np.float32))
+        no_amount = np.full(len(batch), np.nan, np.float32)
+        return Labels(*by_row, acted & click, no_amount, np.empty((len(batch), 0), np.float32))
 
     def _of_counts(self, batch: Batch, time: Floats) -> Labels:
         """Each count is capped at its parent's. An empty cell is 0 where that is."""
@@ -298,6 +299,10 @@ class Labeller:
         self.report_missing_parents()
         if self.timed_goals:
             self.end = cutoff.end_of_conversions(labels, self.as_of, self.log.name)
+            if np.isinf(self.end):
+                raise DataError(
+                    f"{self.log.name} has no impression times, which --converted-at needs."
+                )
         for index in self.timed_goals:
             late, counted = self.funnel.late[index], self.funnel.positives[index]
             is_many = 0 < counted < cutoff.COVERED * (counted + late) and self._has_default_cutoff

@@ -64,7 +64,8 @@ def report_kinds(log: Log, goals: Sequence[Goal], settings: Settings, *, is_firs
     column, counts = log.selection.column, Counter[str]()
     for batch in log.whole.batches([column]):
         kinds, of_row = ids(batch[column])
-        counts.update(dict(zip(kinds.to_pylist(), np.bincount(of_row).tolist(), strict=False)))
+        for kind, count in zip(kinds.to_pylist(), np.bincount(of_row).tolist(), strict=False):
+            counts[kind] += count  # Two spellings may give the same kind.
         if len(counts) > MOST_KINDS:
             raise DataError(
                 f"--events needs the kinds of event, and {column!r} has too many values."

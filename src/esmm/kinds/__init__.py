@@ -1,7 +1,7 @@
 """The feature kinds. Each says, in one file, how one sort of column becomes features.
 
-To add a kind, subclass `Kind` (see base.py) and list it in `KINDS`. No code outside this package
-branches on a column's kind.
+To add a kind, subclass `Kind` (see base.py) and list it in `KINDS`. Other packages read a kind's
+attributes. Only long vectors get special handling there, through `Role.length`.
 """
 
 from collections.abc import Sequence

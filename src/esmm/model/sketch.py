@@ -15,7 +15,7 @@ from pydantic import BaseModel, field_validator
 from esmm.features.encoded import Encoded, Rows, chunks
 from esmm.features.encoder import Encoder
 from esmm.features.hashes import Hashes, mixed
-from esmm.features.shards import holders, own_chunks
+from esmm.features.shards import own_chunks, process_group_of
 from esmm.impressions.funnel import Labels
 from esmm.jit import kernel
 
@@ -68,7 +68,7 @@ class RowSketch(BaseModel):
             taken = own if chosen is None else own[chosen[own]]
             hashes = self._hashes_of(encoded, labels.time, taken)
             entries = _counted(entries, hashes, labels.click[taken], _bound(self.entries))
-        entries = _merged([self.entries, *holders(encoded.codes).gather(entries)])
+        entries = _merged([self.entries, *process_group_of(encoded.codes).gather(entries)])
         rows = self.rows + (encoded.rows if chosen is None else int(np.count_nonzero(chosen)))
         packed = base64.b64encode(entries.tobytes()).decode()
         return self.model_copy(update={"rows": rows, "packed": packed})

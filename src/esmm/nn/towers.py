@@ -1,4 +1,4 @@
-"""Dense layers. Each member of an ensemble has its part_weight weights, in a leading dimension."""
+"""Dense layers. Each member of an ensemble has its own weights, in a leading dimension."""
 
 from collections.abc import Sequence
 from itertools import pairwise

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from contextvars import copy_context
 from typing import TypeVar
 
 import pyarrow as pa
@@ -23,7 +24,8 @@ def for_each(work: Callable[[Item], Result], items: Sequence[Item], rows: int) -
     if rows < MIN_ROWS_FOR_THREADS or min(len(items), pa.cpu_count()) < 2 or _is_in_pool():
         return [work(item) for item in items]
     with ThreadPoolExecutor(pa.cpu_count(), _THREAD_NAME) as pool:
-        return list(pool.map(work, items))
+        context = copy_context()  # It holds the handler of warnings.
+        return list(pool.map(lambda item: context.copy().run(work, item), items))
 
 
 def _is_in_pool() -> bool:

@@ -220,8 +220,8 @@ class Settings(BaseModel):
     )
     position: Annotated[str | None, Flag("Columns", "COL")] = Field(
         None,
-        description="The column of display positions. Without it, scoring assumes the first "
-        "position.",
+        description="The column of display positions, which is then modelled as position bias and "
+        "is not a feature. A scored row that lacks it gets the first position.",
     )
     weight: Annotated[str | None, Flag("Columns", "COL")] = Field(
         None, description="The column of sample weights. A weight of 2 counts the row twice."
@@ -268,8 +268,8 @@ class Settings(BaseModel):
     )
     conversion_lag: Annotated[str | None, Field(pattern=_LAG), Flag("History", "1d")] = Field(
         None,
-        description="How long a conversion with no time of its own takes to be known. By default "
-        "it is --lag.",
+        description="How long a conversion with no time of its own takes to be known. It is "
+        "never less than --lag, which is its default.",
     )
     history: Annotated[Any, Flag("History", "DATA")] = Field(
         None,
@@ -289,8 +289,8 @@ class Settings(BaseModel):
     objective: Callable[..., Any] | None = Field(None, exclude=True)  # a custom loss function
     preset: Annotated[Literal["paper"] | None, Flag("Model", "paper")] = Field(
         None,
-        description="Train the model exactly as the ESMM paper describes it, with none of the "
-        "additions.",
+        description="Train the ESMM paper's network and loss, with none of the added stages. The "
+        "CVR tower's gradient on the shared embeddings is scaled up.",
     )
     dim: Annotated[
         dict[str, PositiveInt], BeforeValidator(dims), Flag("Model", "N|COL=N", repeats=True)
@@ -304,8 +304,8 @@ class Settings(BaseModel):
     ] = Field((64, 32), description="The sizes of each tower's hidden layers.")
     members: Annotated[PositiveInt | None, Flag("Model", "N")] = Field(
         None,
-        description="The number of networks in the ensemble. By default it is 5, or 1 on a large "
-        "log.",
+        description="The number of networks in the ensemble. By default it is 5 on a log of up to "
+        "20,000 rows, and otherwise 1.",
     )
     loss_weights: Annotated[
         tuple[NonNegativeFloat, PositiveFloat],
@@ -318,7 +318,7 @@ class Settings(BaseModel):
     min_count: Annotated[PositiveInt | None, Flag("Model", "N")] = Field(
         None,
         description="Values that occur fewer times than this are treated as unseen. By default it "
-        "is 2, or 1 on a small log.",
+        "is 2, or 1 for single ids with target statistics on up to 1M rows.",
     )
     statistics: Annotated[bool, Flag("Model", "true|false")] = Field(
         True,

@@ -56,6 +56,8 @@ class SimulatorConfig:
     def __post_init__(self) -> None:
         if not (0 < self.ctr < 1 and 0 < self.cvr < 1):
             raise SettingsError("ctr and cvr must lie between 0 and 1.")
+        if not all(map(math.isfinite, (self.days, self.delay, self.drift))):
+            raise SettingsError("days, delay and drift must be finite numbers.")
         if (
             min(self.users, self.items, self.days) <= 0
             or min(self.delay, self.shop_seed, self.vectors) < 0

@@ -88,7 +88,7 @@ class NumpyBackend:
         return logits.reshape(len(self.architecture.goals), self.architecture.members, -1)
 
     def _pool_lists(self, table: _Table, lists: Ragged) -> Floats:
-        records = (len(lists.offsets) - 1) // lists.fields
+        records = lists.records
         pooled = self._pool(table, records, lists.codes, lists.offsets, lists.weights)
         if lists.owners is None:
             return pooled

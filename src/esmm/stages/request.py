@@ -16,7 +16,7 @@ from pydantic import BaseModel, NonNegativeInt, PositiveInt
 from esmm.features.encoded import Encoded, Rows
 from esmm.features.hashes import Hashes
 from esmm.features.requests import Requests, whole_requests
-from esmm.features.shards import holders, sharded
+from esmm.features.shards import process_group_of, sharded
 from esmm.features.store import computed, writable
 from esmm.jit import inlined, kernel
 from esmm.runtime.files import Scratch
@@ -66,11 +66,11 @@ class RequestFeatures(BaseModel):
 
     def compared(self, inputs: Floats, ids: Hashes, scratch: Scratch | None) -> Compared:
         """If `inputs` are sharded, each worker compares the requests that it has rows of."""
-        group, unusual, (least, median, most) = holders(inputs), 0, self.sizes
+        group, unusual, (least, median, most) = process_group_of(inputs), 0, self.sizes
         features = writable((group.shard_length(len(ids)), self.width), np.float32, scratch)
         pieces = whole_requests(ids, scratch)
         if group.size > 1:
-            pieces = (each.with_any(group.owners(each.rows) == group.rank) for each in pieces)
+            pieces = (each.with_any(group.ranks_of(each.rows) == group.rank) for each in pieces)
 
         def compare(requests: Requests) -> int:
             sizes, piece = np.diff(requests.bounds), np.empty((len(requests.rows), self.width), "f")

@@ -113,7 +113,7 @@ class TorchBackend(nn.Module):
         return self.forest.forward(inputs)
 
 
-def as_tensors(blocks: Blocks, to_tensor: ToTensor = torch.from_numpy) -> Blocks:
+def as_tensors(blocks: Blocks) -> Blocks:
     """Convert the blocks that the stages after the look-up read."""
     names = (
         "codes",
@@ -125,6 +125,7 @@ def as_tensors(blocks: Blocks, to_tensor: ToTensor = torch.from_numpy) -> Blocks
         "normal_scores",
     )
     arrays = {name: array for name in names if (array := getattr(blocks, name)) is not None}
+    to_tensor = torch.from_numpy
     tensors: dict[str, Any] = {name: to_tensor(array) for name, array in arrays.items()}
     return replace(blocks, **tensors, lists=[as_bags(lists, to_tensor) for lists in blocks.lists])
 

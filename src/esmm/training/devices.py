@@ -12,7 +12,7 @@ from torch import Tensor
 from esmm.distributed import current_process_group
 from esmm.errors import SettingsError
 from esmm.features.encoded import Rows, chunks
-from esmm.features.shards import holders, local_part
+from esmm.features.shards import local_part, process_group_of
 from esmm.runtime import progress
 from esmm.settings import Settings
 
@@ -98,9 +98,8 @@ class Placement:
         places = self.tensor(rows)
 
         def take(array: NDArray[Any]) -> Tensor:
-            if (group := holders(array)).size > 1:
-                if len(group.own(rows)) < len(rows):
-                    return self.tensor(array[rows])
+            if (group := process_group_of(array)).size > 1:
+                assert len(group.own(rows)) == len(rows)
                 return self.taker(group.places_in_shard(rows))(local_part(array))
             if id(array) not in self._kept and array.nbytes < self.room:
                 self._keep(array)

@@ -18,7 +18,7 @@ from esmm.training.checkpoints import Checkpoints
 from esmm.training.devices import on_device
 from esmm.training.held_out import HeldOut
 from esmm.training.history.views import calibrated_views
-from esmm.training.loop import History, train
+from esmm.training.loop import LearningCurve, train
 from esmm.training.mean_rates import mean_rates
 from esmm.training.objective import start_at_base_rates
 from esmm.training.preparation import Prepared
@@ -34,7 +34,7 @@ MOST_VALIDATED = 1_000_000  # rows
 
 class Fitted(NamedTuple):
     model: Model
-    history: History
+    history: LearningCurve
     validation: Evaluation
 
 

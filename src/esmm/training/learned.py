@@ -13,7 +13,7 @@ from esmm.evaluation.overlap import has_trained_rows
 from esmm.features.encoded import Rows, chunks
 from esmm.features.encoder import Encoder
 from esmm.features.hashes import Hashes
-from esmm.features.shards import holders
+from esmm.features.shards import process_group_of
 from esmm.features.store import computed, writable, written
 from esmm.history.rows import (
     Changes,
@@ -51,7 +51,9 @@ def summed_hashes(dataset: Dataset, parts: Sequence[int] | slice, scratch: Scrat
     sums = computed(lambda rows: hashes.take(rows, 0)[:, parts].sum(axis=1), hashes, scratch)
     # Every worker looks for copies among all the rows.
     return (
-        written((sums[c] for c in chunks(len(sums))), scratch) if holders(sums).size > 1 else sums
+        written((sums[c] for c in chunks(len(sums))), scratch)
+        if process_group_of(sums).size > 1
+        else sums
     )
 
 

@@ -28,7 +28,7 @@ LEAST_STEPS_WITH_LISTS = 300
 
 
 @dataclass(frozen=True)
-class History:
+class LearningCurve:
     """The validation losses, and the validation whose weights were kept."""
 
     checks: list[ValidationLoss]
@@ -42,7 +42,7 @@ def train(
     validation: Split,
     validation_rows: Rows,
     checkpoints: Checkpoints,
-) -> History:
+) -> LearningCurve:
     settings = trainable.settings
     batch_size = settings.batch_size or default_batch_size(
         len(training), current_process_group().size
@@ -90,7 +90,7 @@ def train(
 
     pace = (step - first) / steps_per_epoch * len(training) / (time.perf_counter() - started)
     trainable.backend.eval()
-    return History(stopping.checks, stopping.restore(), pace)
+    return LearningCurve(stopping.checks, stopping.restore(), pace)
 
 
 def default_batch_size(rows: int, workers: int) -> int:

@@ -117,12 +117,7 @@ class Prepared:
 def prepare(log: Log, settings: Settings, scratch: Scratch) -> Prepared:
     labeller = Labeller(log, settings)
     labeller.check_first_rows()
-    schema = find_schema(
-        log,
-        settings.model_copy(
-            update={"converted_at": labeller.conversion_time, "value": labeller.value}
-        ),
-    )
+    schema = find_schema(log, labeller.without_event_columns(settings))
     labeller.start(schema.time, scratch, read_time=True)
     chosen = labeller.take_up_event_times()
     encoder, useless = fit_encoder(schema, settings, scratch)

@@ -31,7 +31,7 @@ from esmm.training.checkpoints import Checkpoints, stages
 from esmm.training.derived import as_scored, with_derived_inputs
 from esmm.training.devices import device_of
 from esmm.training.fitting import fit, untrained
-from esmm.training.loop import History
+from esmm.training.loop import LearningCurve
 from esmm.training.preparation import Prepared, prepare
 from esmm.training.statistics import fit_statistics
 from esmm.training.trainable import Trainable
@@ -47,7 +47,7 @@ class Summary(Displayed):
 
     funnel: Funnel  # the counts of impressions, clicks and conversions
     columns: dict[str, str]  # how each column was read
-    history: History
+    history: LearningCurve
     validation: Evaluation
     seconds: float
 
@@ -80,7 +80,7 @@ def run(
         partial(prepare_to_train, log, of_log, scratch, old),
         stages.pack_encoding,
         partial(stages.unpack_encoding, scratch),
-        is_sharded=True,
+        is_sharded=old is None,  # Every worker holds all of an update's rows.
     )
     encoder, dataset = prepared.encoder, prepared.dataset
     statistics = checkpoints.stage(

@@ -55,6 +55,10 @@ class JsonLinesPart(TextPart):
         self.columns = list(map(encodable, names))
         self.rows = sum(block.rows for block in self._blocks)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A profile's cells take their part to the other workers, which need only `place`."""
+        return self.__dict__ | {"_parsed_rows": None}
+
     def nested_columns(self) -> list[str]:
         return [name for name in self.columns if name in self._nested]
 

@@ -28,7 +28,6 @@ class JsonRecords:
         self._file, self._name, self._is_lines = file, name, is_lines
         self._text, self._has_more = "", True
         # The next character to read and the start of the last value, as indices into `_text`.
-        # value.
         self._position = self._value_start = 0
         self._lines_before = self._characters_before = 0
 

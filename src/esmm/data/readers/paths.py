@@ -17,7 +17,7 @@ PARQUET = {".parquet", ".pq", ".parq"}
 JSON_LINES = {".jsonl", ".ndjson", ".json"}
 DELIMITED = {".csv", ".tsv", ".tab", ".txt"}
 WORKBOOKS = {".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"}
-COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
+COMPRESSIONS = {".gz", ".bz2", ".zst"}
 # Markers are files that hold no data: hidden files, notes, models, and what Spark, Athena, Office
 # and desktops leave beside the data.
 _MARKER = re.compile(

@@ -11,13 +11,11 @@ from typing import Any
 import pyarrow as pa
 
 from esmm.data.parsing.columns import normalize_name
+from esmm.data.parsing.numbers import LARGEST_EXACT
 from esmm.data.readers.delimited import HEAD_LINES, DelimitedPart
 from esmm.data.readers.formats import check_archive
 from esmm.errors import DataError, requiring_extra
 from esmm.runtime import progress
-
-# Larger numbers have lost digits, so they keep an exponent and can't pass for exact ids.
-_LARGEST_EXACT = 2**53
 
 
 class SheetPart(DelimitedPart):
@@ -127,7 +125,8 @@ def _cell_text(cell: Any, has_times: bool) -> str:
     if isinstance(cell, timedelta):
         cell = cell.total_seconds()
     if type(cell) in (int, float):
-        if abs(cell) > _LARGEST_EXACT:
+        # Larger numbers have lost digits, so they keep an exponent and can't pass for exact ids.
+        if abs(cell) > LARGEST_EXACT:
             return f"{cell:.15e}"
         return str(int(cell)) if cell % 1 == 0 else repr(cell)
     if type(cell) is date and has_times:

@@ -35,7 +35,7 @@ class Gate(nn.Module):
 
 
 class MixtureOfExperts(ESMMNetwork):
-    """MMoE (Ma et al., KDD 2018): each task has its experts gate over shared experts."""
+    """MMoE (Ma et al., KDD 2018): each task has its own gate over shared experts."""
 
     EXPERTS = 4
 

@@ -77,8 +77,13 @@ class Checkpoints:
             progress.notice(f"Reusing the {name} in {self.folder}.")
             return unpack(arrays)
         result = make()
-        if self.folder is not None and (self.saves or is_sharded) and result is not None:
-            self.save(stored_as, pack(result))
+
+        def save() -> None:
+            if self.saves or is_sharded:
+                self.save(stored_as, pack(result))
+
+        if self.folder is not None and result is not None:
+            current_process_group().results(save)  # so that all raise one worker's error
         return result
 
     def is_due(self) -> bool:

@@ -18,7 +18,7 @@ from esmm.dataset.dataset import ROW_ARRAYS, Dataset
 from esmm.dataset.delays import Delays
 from esmm.distributed import current_process_group
 from esmm.features.encoded import Encoded, Ragged
-from esmm.features.shards import holders, local_part, sharded
+from esmm.features.shards import local_part, process_group_of, sharded
 from esmm.impressions.funnel import Funnel, Labels
 from esmm.io.arrays import Arrays, Columns, arrays_of, json_bytes
 from esmm.io.content_arrays import Layout, content_arrays, content_layout, content_of
@@ -93,7 +93,7 @@ def pack_encoding(encoding: tuple[Prepared, Dataset | None]) -> Arrays:
         has_periods=prepared.dataset.has_periods,
         holds_out_latest=prepared.dataset.holds_out_latest,
         delays=prepared.dataset.delays,
-        is_sharded=holders(prepared.dataset.features.codes).size > 1,
+        is_sharded=process_group_of(prepared.dataset.features.codes).size > 1,
     )
     rows = {
         f"{number}.{name}": local_part(array)

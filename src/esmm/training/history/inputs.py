@@ -17,7 +17,7 @@ from esmm.dataset.dataset import Dataset
 from esmm.features.encoded import chunks, sampling_rng
 from esmm.features.encoder import Encoder
 from esmm.features.requests import request_times, row_draws
-from esmm.features.shards import holders, local_part, sharded
+from esmm.features.shards import local_part, process_group_of, sharded
 from esmm.features.store import computed, writable, written
 from esmm.history.events import Events, Lags
 from esmm.history.features import OUTDATED, WITHOUT_HISTORY, HistoryFeatures
@@ -64,7 +64,7 @@ class TrainingLog(NamedTuple):
             return Events.of(dataset.goals, labels, weights, self.in_context[rows], ids)
 
         pieces = map(of_rows, chunks(len(dataset)))
-        return Events.written(pieces, scratch, holders(dataset.features.codes))
+        return Events.written(pieces, scratch, process_group_of(dataset.features.codes))
 
 
 def with_history(
@@ -85,7 +85,7 @@ def with_history(
         history.trained.copy(Lags(*settings.lag_seconds)),
         log.events(history, outcomes, scratch),
     )
-    codes, group = dataset.features.codes, holders(dataset.features.codes)
+    codes, group = dataset.features.codes, process_group_of(dataset.features.codes)
     ids = computed(
         lambda rows: log.encoder.known_id_hashes(spec.columns, codes.take(rows, 0)), codes, scratch
     )

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from esmm.features.encoded import FOLDS, Rows, sample_of
+from esmm.features.encoded import FOLDS, Rows
 from esmm.history.features import AGE, OUTDATED, WITHOUT_HISTORY, HistoryFeatures
 from esmm.training.held_out import sigmoid
 from esmm.training.statistics.tasks import Task, slope_and_information
@@ -50,8 +50,7 @@ def _sample(task: Task, is_hidden: bool) -> Rows:
     """Rows with a history. The latest period is left out, since it is for validation."""
     dataset, features = task.dataset, task.dataset.features.history
     assert features is not None
-    share = SAMPLE_ROWS / max(dataset.funnel.eligible(task.index), 1)
-    rows = sample_of(len(dataset), task.eligible, share)
+    rows = task.sample(SAMPLE_ROWS)
     rows = rows.compress((dataset.folds[rows] > 0) & (features[rows, WITHOUT_HISTORY] == 0))
     if is_hidden and len(rows):  # ids are hidden only while events come, so the history is recent
         ages = features[rows, AGE].astype(float)

@@ -37,7 +37,7 @@ class TreeInputs:
         fields = np.setdiff1d(np.arange(len(encoder.singles)), encoder.high_cardinality).tolist()
         self.categorical = list(range(len(columns), len(columns) + len(fields)))
         self.columns = columns + [width + field for field in fields]  # of `tree_inputs`
-        self.linear = _unseen_part(architecture, fields, numbers)
+        self.linear = _offset_weights(architecture, fields, numbers)
 
     def table(self, dataset: Dataset, goal: int, rows: Rows) -> Table:
         values, offsets = np.empty((len(rows), len(self.columns)), np.float32), np.zeros(len(rows))
@@ -54,7 +54,7 @@ class TreeInputs:
         return Table(values, offsets)
 
 
-def _unseen_part(architecture: Architecture, fields: list[int], first: int) -> Floats:
+def _offset_weights(architecture: Architecture, fields: list[int], first: int) -> Floats:
     """Weights that give the additive logits, less the terms whose columns the trees read.
 
     The statistics lie among the numeric inputs from `first` on.
