@@ -93,6 +93,15 @@ def test_the_command_gives_evaluates_metrics_and_what_an_older_model_loses(cli):
     assert Path("report.html").read_text().count("<svg") == 2
 
 
+def test_logged_scores_may_give_a_task_in_only_some_periods():
+    log = esmm.simulate(4000, users=100, items=50, ctr=0.4, cvr=0.4, days=6)[0].to_pandas()
+    is_absent = (log.click == 0) & (log.time >= "2025-03-08")
+    log = log.assign(a=0.4, b=np.where(is_absent, np.nan, 0.4))
+    settings = {"members": 1, "epochs": 1, "quiet": True, "against_scores": "pctr=a,pcvr=b"}
+    table = esmm.backtest(log, every="1d", **settings).against_table()
+    assert (bool(table.rows[0][-1]), table.rows[-1][-1]) == (True, "")
+
+
 def test_a_log_that_cannot_be_cut_into_periods_is_refused(log, cli):
     log = log.drop(columns="converted_at")
     with pytest.raises(esmm.DataError, match="needs the time of the impression"):

@@ -8,7 +8,7 @@ import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pytest
-from helpers import fit, serving
+from helpers import fit, labelled, serving
 from synthetic_logs import logit, sigmoid
 
 import esmm
@@ -108,6 +108,15 @@ def test_python_the_command_and_http_give_the_same_largest_contributions(model, 
         np.testing.assert_allclose(
             result.explanation_2_contribution, second.contribution, atol=1e-5
         )
+
+
+def test_a_columns_name_is_no_formula_in_a_csv_file():
+    log = labelled(**{"=1+1": ["a", "b"]})
+    model = fit(log, members=1)
+    model.predict_to(log, "s.csv", explain=2)
+    cells = pd.read_csv("s.csv").filter(like="_column").to_numpy().ravel().tolist()
+    assert "'=1+1" in cells
+    assert "=1+1" not in cells
 
 
 def test_the_table_is_of_the_kind_that_came_in_and_other_networks_are_refused(model):

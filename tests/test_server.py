@@ -23,7 +23,7 @@ from hypothesis import strategies as st
 import esmm
 from esmm.runtime import progress
 from esmm.serving import requests
-from esmm.serving.requests import MOST_BYTES, MOST_ROWS
+from esmm.serving.requests import MOST_BYTES, MOST_ROWS, _rows_begun
 from esmm.serving.served import Served
 
 
@@ -380,3 +380,8 @@ def test_no_row_changes_how_another_is_read(prices):
     with serving("m.esmm") as client:
         alone = [client.post("/predict", json={"rows": [row]}).json()["pctr"][0] for row in rows]
         assert client.post("/predict", json={"rows": rows}).json()["pctr"] == alone
+
+
+def test_a_record_in_the_context_is_not_counted_as_a_row():
+    body = b'{"context": {"user": {"id": 1}}, "rows": [{"a": {"b": 1}}, {}, {'
+    assert _rows_begun(bytearray(body)) == 3

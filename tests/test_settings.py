@@ -138,3 +138,11 @@ def test_an_output_replaces_a_file_of_its_own_kind(shop, trained):
         trained.save("log.csv")
     for rows in (5, 7):
         assert trained.predict_to(shop[:rows], "s.csv", keep=trained.columns_) == rows
+
+
+def test_scores_replace_no_log_that_holds_productions_scores(shop, trained):
+    shop.assign(pctr=0.1, pcvr=0.1, pctcvr=0.01).to_csv("day1.csv", index=False)
+    with pytest.raises(esmm.SettingsError, match="not a table of scores"):
+        trained.predict_to(shop, "day1.csv")
+    for _ in range(2):  # An earlier output is replaced, whatever it has kept.
+        assert trained.predict_to(shop, "kept.csv", keep=list(shop)) == len(shop)

@@ -236,3 +236,15 @@ def test_scoring_needs_no_event_table_of_training_and_replaces_none(shop):
         esmm.load("m.esmm").predict_to(log, "clicks.csv")
     Path("clicks.csv").unlink()
     assert esmm.load("m.esmm").predict_to(log, "scores.csv") == len(log)
+
+
+def test_a_history_reads_the_lists_of_the_side_table_that_it_is_joined_with():
+    log = esmm.simulate(12_000, items=300, users=300, ctr=0.3, titles=True)[0].to_pandas()
+    items = log.drop_duplicates("item_id")[["item_id", "title"]]
+    log = log.drop(columns="title").sort_values("time")
+    model, later = fit(log[:10_000], join=[(items, "item_id")], members=1), log[10_000:]
+    np.testing.assert_allclose(
+        scores(model, later, history=later, join=[(items[::-1], "item_id")]),
+        scores(model, later, history=later),
+        atol=1e-6,
+    )

@@ -15,7 +15,7 @@ from esmm.data.log import Log, input_files
 from esmm.data.readers.frames import FramePart, frame_part, is_frame
 from esmm.data.readers.part import Part
 from esmm.data.readers.paths import is_path
-from esmm.data.writer import check_table_output, table_writer
+from esmm.data.writer import SEPARATORS, check_table_output, table_writer
 from esmm.display.tables import Section, Table, as_html
 from esmm.distributed import current_process_group
 from esmm.distributed.launch import run_on_workers
@@ -126,7 +126,8 @@ class ESMM:
         """Stream the result of `predict` to a CSV or Parquet file. Returns the number of rows."""
         resolved = self._settings_for(settings, PREDICT_SETTINGS)
         check_table_output(location(out), self._files_in_use(data, resolved))
-        check_is_no_log(location(out), self._model.columns, self._pipeline.output_names)
+        columns = self._model.columns, self._pipeline.output_names, _names(keep)
+        check_is_no_log(location(out), *columns, resolved.encoding)
         job = partial(_predict_to, self._pipeline, data, location(out), _names(keep), resolved)
         return run_on_workers(resolved.workers, job)
 
@@ -157,12 +158,12 @@ class ESMM:
         with workspace(resolved := self._settings_for(settings, allowed)) as scratch:
             model, (log, resolved) = self._model, open_labelled(data, resolved)
             resolved = without_absent_columns(log, resolved, settings, model.encoder.time)
-            rises = permutation_importance(
+            importances = permutation_importance(
                 model, scored_dataset(model, Labeller(log, resolved, model.goals), scratch)
             )
         rows = [
             {"output": output, "column": column, "importance": rise}
-            for output, by_column in rises.items()
+            for output, by_column in importances.items()
             for column, rise in by_column.items()
         ]
         return _as_given(pa.Table.from_pylist(rows), log)
@@ -217,12 +218,12 @@ class ESMM:
             with progress.shown(False):  # the evaluation has already given these notices
                 second_pass = Labeller(log, run.labeller.settings, self._model.goals)
                 dataset = scored_dataset(self._model, second_pass, scratch)
-            rises = permutation_importance(self._model, dataset)
+            importances = permutation_importance(self._model, dataset)
             if report is not None:
                 from esmm.report import write_report
 
-                write_report(location(report), self._model, run, dataset, rises)
-        return replace(run.metrics, importance=rises if importance else None)
+                write_report(location(report), self._model, run, dataset, importances)
+        return replace(run.metrics, importance=importances if importance else None)
 
     def observe(self, data: Any, **settings: Any) -> Observed:
         """Add labelled impressions to the model's history, in place and with no gradient step.
@@ -354,18 +355,19 @@ def _predict_to(
         writer = (
             stack.enter_context(table_writer(out)) if current_process_group().is_leader else None
         )
-        for batch in prediction_batches(
-            pipeline, log, keep, settings, scratch, _explanations(pipeline, settings)
-        ):
+        added = _explanations(pipeline, settings, as_text=out.suffix.lower() in SEPARATORS)
+        for batch in prediction_batches(pipeline, log, keep, settings, scratch, added):
             if writer:
                 writer.write(batch)
     return log.rows or 0
 
 
-def _explanations(pipeline: Pipeline, settings: Settings) -> Added:
+def _explanations(pipeline: Pipeline, settings: Settings, *, as_text: bool = False) -> Added:
     if not (count := settings.explain):
         return Added()
-    columns = partial(tables.largest_as_columns, Explainer(pipeline.model), count=count)
+    columns = partial(
+        tables.largest_as_columns, Explainer(pipeline.model), count=count, as_text=as_text
+    )
     return Added(tables.column_types(count), columns)
 
 

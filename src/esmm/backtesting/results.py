@@ -83,9 +83,13 @@ class Backtest(Displayed):
         return f"In brackets are 95% intervals. Times are in UTC, and the log ends at {self.end}."
 
     def against_table(self) -> Table:
-        pairs = zip(self._starts(), self.periods, strict=True)
-        rows = [[start, *period.metrics.auc_differences()] for start, period in pairs]
-        return Table(["from", *map(title_of, self.periods[0].metrics.against)], rows)
+        """A period lacks a task where its logged scores have an empty cell."""
+        tasks = [t for t in self._tasks if any(t in p.metrics.against for p in self.periods)]
+        rows = []
+        for start, (_, _, metrics, _) in zip(self._starts(), self.periods, strict=True):
+            cells = dict(zip(metrics.against, metrics.auc_differences(), strict=True))
+            rows.append([start, *(cells.get(task, "") for task in tasks)])
+        return Table(["from", *map(title_of, tasks)], rows)
 
     def age_table(self) -> Table:
         columns = [(task, metric) for metric in CHANGES for task in self._tasks]

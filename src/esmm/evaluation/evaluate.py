@@ -13,7 +13,7 @@ from esmm.data.parsing.times import Seconds
 from esmm.dataset.delays import delays_of, maturity
 from esmm.evaluation.logged_scores import LoggedScores
 from esmm.evaluation.overlap import OverlapCheck
-from esmm.evaluation.slices import Grouper, Slicer, Sorter
+from esmm.evaluation.slices import Grouper, Partitioner, Slicer
 from esmm.evaluation.slots import at_first_slot, slot_column, slot_of_rates
 from esmm.features.encoded import chunks
 from esmm.features.encoder import Position
@@ -70,8 +70,8 @@ def evaluate_log(
     by = [column(name, "--by") for name in by]
     slicers = {name: Slicer(roles.get(Names(roles).find(name) or ""), scratch) for name in by}
     grouper = Grouper(scratch)
-    sorters: list[tuple[str, Sorter]] = [*slicers.items()]
-    sorters += [(column(settings.group, "--group"), grouper)] if settings.group else []
+    partitioners: list[tuple[str, Partitioner]] = [*slicers.items()]
+    partitioners += [(column(settings.group, "--group"), grouper)] if settings.group else []
     our_settings = _with_own_joins(model, other_model, settings)
     labeller = Labeller(log, our_settings, model.goals)
     is_live = settings.history is not None and has_time(model.encoder, log)
@@ -80,13 +80,13 @@ def evaluate_log(
     position = model.encoder.position or (other_model.encoder.position if other_model else None)
     ours = _Predictions(pipeline, log, position, scratch)
     label_files = ArrayFiles(scratch, len(Labels._fields))
-    extra_columns = labeller.columns + [name for name, _ in sorters if not joined.find(name)]
+    extra_columns = labeller.columns + [name for name, _ in partitioners if not joined.find(name)]
     logged = LoggedScores(settings.against_scores, model.goals, log, scratch)
     for batch in ours.collect(our_settings, [*extra_columns, *logged.columns.values()]):
         label_files.append(batch_labels := labeller.read(batch))
         logged.add(batch, batch_labels)
-        for name, sorter in sorters:
-            sorter.add(batch[name])
+        for name, partitioner in partitioners:
+            partitioner.add(batch[name])
     labeller.finish()
     labels, groups = Labels(*label_files.finish()), grouper.classes() if settings.group else None
     labeller.report(labels)

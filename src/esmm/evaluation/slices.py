@@ -25,7 +25,7 @@ Counts = NDArray[np.int64]
 Slicing = tuple[NDArray[np.int64], list[str]]  # each value's slice, and the slices' names
 
 
-class Sorter:
+class Partitioner:
     """Reads one column, batch by batch."""
 
     def __init__(self, scratch: Scratch) -> None:
@@ -35,7 +35,7 @@ class Sorter:
 
     def add(self, column: Column) -> None:
         if pa.types.is_nested(column.values.type):
-            raise DataError(f"{column.name!r} holds lists, so rows can't be sorted by it.")
+            raise DataError(f"{column.name!r} holds lists, so rows can't be grouped by it.")
         values, of_row = ids(column)
         self.file.append([of_row + np.int32(self.count)])
         self.values.append(values)
@@ -47,7 +47,7 @@ class Sorter:
         return values, value_of_code, self.file.finish()[0]
 
 
-class Grouper(Sorter):
+class Grouper(Partitioner):
     def classes(self) -> Classes:
         """A row with no value is a group by itself."""
         values, value_of_code, of_row = self._finish()
@@ -60,7 +60,7 @@ class Grouper(Sorter):
         return Classes(pieces.finish()[0], range(count))
 
 
-class Slicer(Sorter):
+class Slicer(Partitioner):
     """Divides the rows into slices to report on. A time counts as its day."""
 
     def __init__(self, role: Role | None, scratch: Scratch) -> None:

@@ -63,7 +63,11 @@ def _classes(
             ends = np.interp(
                 [start, scores[rows].max()], scale.scores[is_known], scale.knots[is_known]
             )
-            yield " to ".join(dict.fromkeys(f"{float(f'{each:.3g}'):,g}" for each in ends)), rows
+            # Years and latitudes differ only in their later digits.
+            span = np.ptp(scale.knots[is_known]) or 1
+            digits = 3 + int(np.log10(max(np.abs(ends).max() / span, 1)))
+            rounded = (float(f"{each:.{digits}g}") for each in ends)
+            yield " to ".join(dict.fromkeys(f"{each:,.12g}" for each in rounded)), rows
         yield "(missing)", np.isnan(scores)
     elif fields:
         field, codes = encoder.singles[fields[0]], encoded.codes[:, fields[0]]

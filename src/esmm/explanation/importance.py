@@ -38,17 +38,17 @@ def permutation_importance(model: Model, dataset: Dataset) -> dict[str, dict[str
         rows = dataset.eligible(goal, rows)
         return rows.compress(dataset.maturity[rows, goal] == 1)
 
-    rises = {}
+    importances = {}
     for index, goal in enumerate(dataset.goals):
         share = most / max(funnel.eligible(index), 1)
         rows = sample_of(len(dataset), partial(settled_trials, index), share)
         if (trials := dataset.trials(index, rows)).weight.any():
-            by_column = _rises(model, features, rows, index, trials)
-            rises[f"p{goal.rate}"] = dict(sorted(by_column, key=lambda pair: -pair[1]))
-    return rises
+            by_column = _importances(model, features, rows, index, trials)
+            importances[f"p{goal.rate}"] = dict(sorted(by_column, key=lambda pair: -pair[1]))
+    return importances
 
 
-def _rises(
+def _importances(
     model: Model, features: Encoded, rows: Rows, goal: int, trials: Trials
 ) -> Iterator[tuple[str, float]]:
     def loss(column: str | None) -> float:
@@ -59,7 +59,7 @@ def _rises(
     baseline, encoder = loss(None), model.encoder
     blocks: list[Field | Scale] = [*encoder.fields, *encoder.scales]
     names = dict.fromkeys(block.role.name for block in blocks)
-    with progress.bar("Weighing the columns", len(names) * len(rows)) as advance:
+    with progress.bar("Measuring permutation importance", len(names) * len(rows)) as advance:
         for name in names:
             yield name, loss(name) / baseline - 1
             advance(len(rows))

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from esmm.explanation.contributions import Explainer, Floats
@@ -35,10 +36,17 @@ def long_table(explainer: Explainer, encoded: Encoded, first_row: int) -> pa.Tab
     return pa.Table.from_batches(batches, LONG)
 
 
-def largest_as_columns(explainer: Explainer, encoded: Encoded, count: int) -> dict[str, pa.Array]:
+def largest_as_columns(
+    explainer: Explainer, encoded: Encoded, count: int, *, as_text: bool
+) -> dict[str, pa.Array]:
     """The columns of `column_types`. They are null where the model has fewer sources."""
     sources, contributions = _largest(explainer, encoded, count)
     columns, details = map(pa.array, zip(*explainer.sources.all, strict=True))
+    if as_text:  # A spreadsheet would evaluate a cell that begins with one of these characters.
+        columns, details = (
+            pc.replace_substring_regex(each, r"^([=+\-@\t\r])", r"'\1")
+            for each in (columns, details)
+        )
     arrays = [
         array
         for of_rank, sizes in zip(sources.T, contributions.T, strict=True)

@@ -46,7 +46,7 @@ def history_inputs(columns: Columns, history: History, times: Value) -> list[Val
     `history` comes from `as_exported`.
     """
     graph, spec = columns.graph, history.features
-    stream = history.live.stream if history.live else history.trained
+    stream = history.stream
     ids = [_id_hashes(columns, history, index) for index in range(len(spec.columns))]
     blocks, outdated = [], [graph.Expand(np.float32(0), columns.shape)]
     for index, key in enumerate(spec.keys):

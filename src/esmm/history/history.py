@@ -60,6 +60,11 @@ class History:
     observed: RowSet = field(default_factory=RowSet)
 
     @property
+    def stream(self) -> Stream:
+        """The live stream if there is one, or else the trained one."""
+        return self.live.stream if self.live else self.trained
+
+    @property
     def has_new_ids(self) -> bool:
         return any(self.new_ids)
 

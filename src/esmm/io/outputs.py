@@ -45,19 +45,28 @@ def check_replaceable(path: Location, file_type: FileType, inputs: Iterable[Loca
 
 
 def check_is_no_log(
-    path: Location, input_columns: Iterable[str], score_columns: Iterable[str]
+    path: Location,
+    input_columns: Iterable[str],
+    score_columns: Iterable[str],
+    keep: Iterable[str],
+    encoding: str | None,
 ) -> None:
-    """Scores must not replace a table that has a model's input columns and no scores."""
+    """Scores must not replace a table that has a model's input columns and no scores.
+
+    Nor must they replace one that has all those columns, since a log may hold production's scores.
+    """
     from esmm.data.log import Log  # `train` checks its output before the heavy imports
 
     if not path.is_file():
         return
     try:
         with progress.shown(False), keeping_downloads():
-            names = Log.open(path, Settings.of({})).names
+            names = Log.open(path, Settings.of({"encoding": encoding})).names
     except DataError:  # an empty or damaged file may be replaced
         return
-    if any(map(names.find, input_columns)) and not all(map(names.find, score_columns)):
+    inputs = set(map(names.find, input_columns))
+    is_whole_log = None not in inputs and inputs - set(map(names.find, keep))
+    if is_whole_log or (any(inputs) and not all(map(names.find, score_columns))):
         _refuse(path, "a table of scores")
 
 

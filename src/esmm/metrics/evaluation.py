@@ -66,11 +66,11 @@ class Evaluation(Displayed):
         return entries | ({} if self.importance is None else {"importance": self.importance})
 
     def __getitem__(self, task: str) -> dict[str, Any]:
+        by_slice = {
+            column: {value: sliced[task] for value, sliced in slices.items()}
+            for column, slices in self.slices.items()
+        }
         if task == "value" and self.value:
-            by_slice = {
-                column: {value: sliced[task] for value, sliced in slices.items()}
-                for column, slices in self.slices.items()
-            }
             return asdict(self.value) | ({"slices": by_slice} if by_slice else {})
         entries = asdict(self.tasks[task])
         if entries["ranked_groups"] is None:
@@ -80,11 +80,8 @@ class Evaluation(Displayed):
             entries["slots"] = {metric: self.slot_of(metric) for metric in entries["intervals"]}
         if self.other_labels:
             entries["other_labels"] = list(self.other_labels)
-        if self.slices:
-            entries["slices"] = {
-                column: {value: sliced[task] for value, sliced in slices.items()}
-                for column, slices in self.slices.items()
-            }
+        if by_slice:
+            entries["slices"] = by_slice
         if task in self.against:
             entries["against"] = {
                 metric: asdict(difference) for metric, difference in self.against[task].items()

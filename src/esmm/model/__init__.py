@@ -1,1 +1,1 @@
-"""A trained model: the encoder with its network, how it scores, and its file."""
+"""A trained model, and the pipeline that scores with it."""

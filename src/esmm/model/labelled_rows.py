@@ -12,8 +12,8 @@ from esmm.data.parsing.columns import Batch
 from esmm.data.readers.frames import frame_part
 from esmm.dataset.dataset import row_hashes
 from esmm.errors import SettingsError
-from esmm.features.encoded import Encoded
-from esmm.features.encoder import Encoder
+from esmm.features.encoded import Encoded, Ragged
+from esmm.features.encoder import Encoder, TableKey
 from esmm.features.hashes import Hashes
 from esmm.features.store import ArrayFiles
 from esmm.history.history import History
@@ -28,7 +28,6 @@ from esmm.model.model import Model
 from esmm.model.new_logs import impressions_for
 from esmm.runtime.files import Scratch
 from esmm.settings import Settings
-from esmm.stages.expected import Expectation
 
 
 def history_of(model: Model) -> History:
@@ -77,20 +76,19 @@ def settings_for_events(model: Model, settings: Settings, log: Log) -> Settings:
     return settings.model_copy(update=inherited)
 
 
-def _labelled_batch(model: Model, batch: Batch, labeller: Labeller) -> LabelledRows:
-    """Parse a batch that has been joined with the side tables."""
+def _labelled_batch(
+    model: Model, batch: Batch, labeller: Labeller, lists: Mapping[TableKey, Ragged]
+) -> LabelledRows:
+    """Parse a batch that has been joined with the side tables, which hold `lists`."""
     encoder, history, settings = model.encoder, history_of(model), labeller.settings
     values, labels = encoder.read(batch), labeller.read(batch)
-    encoded = encoder.encode(batch, model.shared_lists, values)
+    encoded = encoder.encode(batch, lists, values)
     hashes = row_hashes(encoder, settings.id, batch, values, encoded, labels.time).sum(axis=1)
     # Rows that lack the model's weight column count once each.
     unit = history.level.dynamics[0].unit_weight if settings.weight else 1
     ids = key_ids(encoder, history.features.columns, values, encoded)
-    expectation = Expectation(
-        model.target_statistics, model.weights["position_terms"], history.level.base_rates
-    )
     expected, in_context = (
-        expectation.rates(encoded, f) for f in ((), history.features.hidden_fields)
+        model.expectation.rates(encoded, f) for f in ((), history.features.hidden_fields)
     )
     return LabelledRows(
         labels._replace(weight=labels.weight / np.float32(unit)),
@@ -118,7 +116,8 @@ def labelled_events(model: Model, batch: Batch) -> LabelledRows:
     )
     labeller = Labeller(header, settings_for_events(model, settings, header), model.goals)
     labeller.start(time, Scratch(None), read_time=True)
-    rows = _labelled_batch(model, joined(batch, model.sides, model.encoder.roles), labeller)
+    with_sides = joined(batch, model.sides, model.encoder.roles)
+    rows = _labelled_batch(model, with_sides, labeller, model.shared_lists)
     batch[time.name].refuse(
         has_bad_time(history, rows.labels.time), "is no time, or is decades from the model's."
     )
@@ -139,8 +138,9 @@ def labelled_log(
     columns += [log.require(settings.id, "The model's --id names it. ")] if settings.id else []
     files, new_ids = ArrayFiles(scratch, len(Labels._fields) + 4), []
     impressions = impressions_for(model.encoder, model.sides, log, settings)
+    lists = model.lists_of(impressions.sides, scratch)
     for rows in impressions.map(
-        "Reading the history", lambda batch: _labelled_batch(model, batch, labeller), columns
+        "Reading the history", lambda batch: _labelled_batch(model, batch, labeller, lists), columns
     ):
         files.append([*rows.labels, rows.hashes, rows.ids, rows.expected, rows.in_context])
         new_ids.append(rows.new_ids)

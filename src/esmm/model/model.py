@@ -1,6 +1,6 @@
 """A trained model: its encoder, side tables, statistics and weights. It imports no PyTorch."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -17,7 +17,7 @@ from esmm.history.features import OUTDATED
 from esmm.history.history import History
 from esmm.history.level import Level
 from esmm.history.rows import RowSet
-from esmm.impressions.side_tables import StoredSideTable
+from esmm.impressions.side_tables import SideTable, StoredSideTable
 from esmm.kinds import Role
 from esmm.model.record import Record
 from esmm.runtime.files import Scratch
@@ -93,6 +93,11 @@ class Model:
             self.trees,
             self.value,
         )
+
+    def lists_of(self, sides: Sequence[SideTable], scratch: Scratch) -> Mapping[TableKey, Ragged]:
+        """The lists of the side tables that a log is joined with, which may be newer ones."""
+        is_stored = list(sides) == list(self.sides)
+        return self.shared_lists if is_stored else self.encoder.encode_shared(sides, scratch)
 
     @property
     def expectation(self) -> Expectation:

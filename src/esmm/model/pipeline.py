@@ -90,7 +90,7 @@ class Pipeline:
         parsed = self._encode(batch, given_lists)
         encoded, counts = HistoryLookUp(self.model, self.model.history).add_to(batch, parsed)
         if counts.unlike_training or (counts.past and not self._has_noted_past):
-            self._has_noted_past |= progress.is_shown()
+            self._has_noted_past |= bool(counts.past) and progress.is_shown()
             counts.report()
         self._note_first_slot(batch.columns.__contains__)
         self._watch_drift(parsed.sample, is_request=is_request)
@@ -120,8 +120,7 @@ class Pipeline:
         check_names_requests(model, log)
         impressions = impressions_for(encoder, model.sides, log, settings)
         sides, log_sample = impressions.sides, FileSample()
-        has_stored_sides = sides == list(model.sides)
-        lists = model.shared_lists if has_stored_sides else encoder.encode_shared(sides, scratch)
+        lists = model.lists_of(sides, scratch)
         look_up, total = HistoryLookUp.for_log(model, impressions, settings, scratch), RowCounts()
 
         optional = list(filter(log.names.find, [*encoder.optional_columns, *look_up.columns]))

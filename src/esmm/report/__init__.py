@@ -27,13 +27,13 @@ from esmm.stages.numpy_backend import METHODS
 
 MOST_COLUMNS, MOST_EFFECTS, EFFECT_ROWS = 20, 3, 4000
 
-Rises = Mapping[str, Mapping[str, float]]
+Importances = Mapping[str, Mapping[str, float]]
 
 
 def write_report(
-    path: Location, model: Model, run: EvaluationRun, dataset: Dataset, rises: Rises
+    path: Location, model: Model, run: EvaluationRun, dataset: Dataset, importances: Importances
 ) -> None:
-    """`rises` are the columns' importances on `dataset`, which holds the evaluated rows."""
+    """`importances` were measured on `dataset`, which holds the evaluated rows."""
     metrics, outcomes, labeller = run
 
     def curves_of(outcomes: Outcomes) -> dict[str, Curves]:
@@ -45,11 +45,15 @@ def write_report(
     curves = curves_of(outcomes)
     ranked = curves_of(outcomes.as_ranked()) if outcomes.first_slot is not None else curves
     plurals = {f"p{goal.rate}": goal.plural for goal in model.goals}
-    importances = {plurals[name]: list(each.items())[:MOST_COLUMNS] for name, each in rises.items()}
+    most_important = {
+        plurals[name]: list(each.items())[:MOST_COLUMNS] for name, each in importances.items()
+    }
     write_page(
         path,
         "page.html",
-        effects=dict(_effects(model, dataset, rises)) if model.settings.method in METHODS else {},
+        effects=dict(_effects(model, dataset, importances))
+        if model.settings.method in METHODS
+        else {},
         log=shown_name(labeller.log),
         settings=model.settings,
         funnel=labeller.funnel,
@@ -58,7 +62,7 @@ def write_report(
         ranking=_ranking_charts(ranked) if ranked else {},
         calibration={task: _calibration_chart(task, curve) for task, curve in curves.items()},
         training=_training_chart(model.record) if model.record.validation_losses else None,
-        importances=importances,
+        importances=most_important,
     )
 
 
@@ -79,11 +83,13 @@ def shown_name(log: Log) -> str:
     return Path(first).name + log.name.removeprefix(first)
 
 
-def _effects(model: Model, dataset: Dataset, rises: Rises) -> Iterator[tuple[str, list[Effect]]]:
+def _effects(
+    model: Model, dataset: Dataset, importances: Importances
+) -> Iterator[tuple[str, list[Effect]]]:
     """How each goal's most important columns move its odds, under a title for each."""
     explainer = Explainer(model)
     for index, goal in enumerate(model.goals):
-        columns = [name for name, rise in rises.get(f"p{goal.rate}", {}).items() if rise > 0]
+        columns = [name for name, loss in importances.get(f"p{goal.rate}", {}).items() if loss > 0]
         share = EFFECT_ROWS / max(dataset.funnel.eligible(index), 1)
         if columns and len(
             rows := sample_of(len(dataset), partial(dataset.eligible, index), share)

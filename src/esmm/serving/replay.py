@@ -33,18 +33,20 @@ class Replay:
         """Add the batches that have come since the last call."""
         group, group_names, rows_in_group = list[list[Row]](), set[str](), 0
         with progress.warnings_to(lambda _: None):  # they were given when the events came
-            for number, body, size in self.journal.batches_after(self.last_batch):
-                self._has_gap |= number > self.last_batch + 1
-                self.last_batch, self.bytes = number, self.bytes + size
-                rows = self.reader.whole_rows(*parse(body))
-                names = set[str]().union(*rows)
-                if group and (names != group_names or rows_in_group >= ROWS_AT_ONCE):
+            try:
+                for number, body, size in self.journal.batches_after(self.last_batch):
+                    self._has_gap |= number > self.last_batch + 1
+                    self.last_batch, self.bytes = number, self.bytes + size
+                    rows = self.reader.whole_rows(*parse(body))
+                    names = set[str]().union(*rows)
+                    if group and (names != group_names or rows_in_group >= ROWS_AT_ONCE):
+                        self._add(group)
+                        group, rows_in_group = [], 0
+                    group.append(rows)
+                    group_names, rows_in_group = names, rows_in_group + len(rows)
+            finally:  # `last_batch` counts these, even if the journal could not be read further.
+                if group:
                     self._add(group)
-                    group, rows_in_group = [], 0
-                group.append(rows)
-                group_names, rows_in_group = names, rows_in_group + len(rows)
-            if group:
-                self._add(group)
 
     def warnings(self) -> list[str]:
         """Say which acknowledged events the model has neither learned nor been given in full."""

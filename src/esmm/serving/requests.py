@@ -190,4 +190,6 @@ def _rows_begun(body: bytearray) -> int:
     """Count the rows in a partial body: the objects that open in a list of the outermost object."""
     marks = np.frombuffer(re.sub(rb"[^][{}]+", b"", _STRINGS.sub(b"", body)), np.uint8)
     depth = np.where(np.isin(marks, list(b"[{")), np.int8(1), np.int8(-1)).cumsum(dtype=np.int32)
-    return int(((marks == ord("{")) & (depth == 3)).sum())
+    opened, closed = (marks == ord("[")) & (depth == 2), (marks == ord("]")) & (depth == 1)
+    is_in_list = opened.cumsum(dtype=np.int32) > closed.cumsum(dtype=np.int32)
+    return int(((marks == ord("{")) & (depth == 3) & is_in_list).sum())

@@ -92,7 +92,7 @@ def without_trained_counts(history: History) -> History:
     """Leave out the large parts of `history` that the model file has, and share the rest."""
     features, lags = (
         history.features,
-        (history.live.stream if history.live else history.trained).lags,
+        history.stream.lags,
     )
     empty = Stream(features.keys, features.outcomes, [0] * len(features.columns), lags)
     empty.settled_until = history.end

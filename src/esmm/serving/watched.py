@@ -160,7 +160,7 @@ class Watched:
             in_snapshot = store.restore(model, served.sha256)
             history = history_of(model)
             lags = Lags(*model.settings.for_other_rows(self._lags).lag_seconds)
-            if lags != (history.live.stream if history.live else history.trained).lags:
+            if lags != history.stream.lags:
                 model.history = history.forked(lags)
             if store.journal.last > in_snapshot:
                 logger.info("Replaying the stored events.")
