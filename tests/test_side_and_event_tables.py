@@ -244,7 +244,7 @@ def test_a_history_reads_the_lists_of_the_side_table_that_it_is_joined_with():
     log = log.drop(columns="title").sort_values("time")
     model, later = fit(log[:10_000], join=[(items, "item_id")], members=1), log[10_000:]
     np.testing.assert_allclose(
-        scores(model, later, history=later, join=[(items[::-1], "item_id")]),
+        scores(model, later, history=later, join=(items[::-1], "item_id")),
         scores(model, later, history=later),
         atol=1e-6,
     )

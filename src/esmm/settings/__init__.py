@@ -28,6 +28,7 @@ from esmm.settings.values import (
     as_text,
     comma_separated,
     dims,
+    keyed_tables,
     many,
     named_columns,
 )
@@ -232,7 +233,9 @@ class Settings(BaseModel):
         "kept.",
     )
     join: Annotated[
-        tuple[Keyed, ...], BeforeValidator(many), Flag("Columns", "TABLE:KEY[@TIME]", repeats=True)
+        tuple[Keyed, ...],
+        BeforeValidator(keyed_tables),
+        Flag("Columns", "TABLE:KEY[@TIME]", repeats=True),
     ] = Field(
         (),
         exclude=True,

@@ -30,6 +30,12 @@ def comma_separated(value: Any) -> Any:
     return value.split(",") if isinstance(value, str) else many(value)
 
 
+def keyed_tables(value: Any) -> Any:
+    """Accept a single table with its key where a list is expected. 'TABLE:KEY' has a colon."""
+    is_pair = isinstance(value, tuple) and len(value) == 2 and isinstance(value[1], str)
+    return [value] if is_pair and ":" not in value[1] else many(value)
+
+
 def _keyed_table(value: Any) -> Any:
     if isinstance(value, str):
         value = value.rpartition(":")[::2]
