@@ -17,7 +17,6 @@ PAGES = [
     "history",
     "funnels",
     "deciding",
-    "workers",
     "columns",
     "model",
     "model-file",
@@ -25,7 +24,14 @@ PAGES = [
 ]
 
 
-@pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in PAGES)])
+@pytest.mark.parametrize(
+    "page",
+    [
+        "README.md",
+        *(f"docs/{name}.md" for name in PAGES),
+        pytest.param("docs/workers.md", marks=pytest.mark.slow),
+    ],
+)
 def test_examples(page, cli):
     blocks = re.findall(r"```(sh|python)\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
     assert blocks

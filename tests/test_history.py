@@ -139,7 +139,7 @@ def test_the_order_of_rows_changes_no_score(frozen, later, seed):
     np.testing.assert_allclose(scores(frozen, scored, history=history), expected, atol=1e-6)
 
 
-@pytest.mark.parametrize("buffered", [30_000, 1000])
+@pytest.mark.parametrize("buffered", [30_000, pytest.param(1000, marks=pytest.mark.slow)])
 def test_replay_observe_a_saved_model_and_onnx_agree(model, frozen, later, buffered, monkeypatch):
     monkeypatch.setattr(stream, "BUFFERED", buffered)
     replayed, rng = scores(frozen, later, history=later), np.random.default_rng(0)

@@ -99,6 +99,7 @@ def test_a_fork_after_the_import_is_noticed():
     assert subprocess.check_output([sys.executable, "-c", program]).split() == [b"True", b"False"]
 
 
+@pytest.mark.slow
 def test_a_fit_and_an_update_in_a_forked_child_end():
     pctr, threads = subprocess.check_output([sys.executable, "-c", FORKING]).split()
     assert (float(pctr), int(threads)) == (pytest.approx(0.3, rel=0.15), 2)

@@ -130,7 +130,7 @@ def test_a_later_row_passes_no_click_back_to_an_earlier_one(model, later):
 
 
 @pytest.mark.filterwarnings("ignore:The size of a request")
-@pytest.mark.parametrize("is_live", [False, True])
+@pytest.mark.parametrize("is_live", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_all_four_ways_agree(model, later, is_live):
     model = copy.deepcopy(model)
     if is_live:

@@ -329,8 +329,7 @@ class Settings(BaseModel):
     )
     crosses: Annotated[int, Field(ge=0, le=32), Flag("Model", "N")] = Field(
         6,
-        description="The largest number of feature crosses (pairs of columns) for the click, and "
-        "for the conversion. A further goal adds one.",
+        description="The largest number of feature crosses (pairs of columns) for each label.",
     )
     trees: Annotated[bool, Flag("Model", "true|false")] = Field(
         True,

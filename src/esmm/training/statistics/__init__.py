@@ -8,7 +8,6 @@ terms in one pass over all rows for each goal, and `target_encoding` counts each
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -28,13 +27,12 @@ from esmm.training.statistics.borrowing import add_multiples, fit_multiples
 from esmm.training.statistics.coefficients import fit_coefficients, initial_posteriors
 from esmm.training.statistics.content import fit_content
 from esmm.training.statistics.design import FIRST_TERM, Design
-from esmm.training.statistics.priors import Prior, SampleFit, sample_fits, samples_for
+from esmm.training.statistics.priors import Prior, sample_fits, samples_for
 from esmm.training.statistics.target_encoding import fit_target_encodings
 from esmm.training.statistics.tasks import Task, tasks_of
 
 # With more numeric columns than this, binning each at three resolutions costs more than it gives.
 MANY_NUMBERS, FEW_BINS = 64, (8,)
-FURTHER_CROSSES = 1  # for each goal beyond the click and the conversion
 
 
 class Statistics(NamedTuple):
@@ -85,9 +83,7 @@ def _chosen_model(
     """Return `design` with the chosen crosses, each task's prior, and the fitted content terms."""
     samples = samples_for(design, tasks)
     fits = sample_fits(design, tasks, samples, ())
-    # Every goal has coefficients for every cross, so the cost would grow as the goals squared.
-    limits = [most_crosses] * len(FUNNEL) + [min(most_crosses, FURTHER_CROSSES)] * len(fits)
-    if crosses := sorted({*chain.from_iterable(map(SampleFit.crosses, fits, limits))}):
+    if crosses := sorted({cross for fit in fits for cross in fit.crosses(most_crosses)}):
         del fits  # this frees the samples' memory before the next fits
         design = replace(design, terms=design.terms.crossed(crosses))
         fits = sample_fits(design, tasks, samples, ())
