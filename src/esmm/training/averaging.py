@@ -51,36 +51,38 @@ class Averager:
         means = (flat / group.size).split_with_sizes([part.numel() for part in dense])
         for part, mean in zip(dense, means, strict=True):
             part.copy_(mean.view_as(part))
-        for index, adagrad in enumerate(self.adagrads):
-            self._merge_rows(adagrad, *self.agreed[index], touched[index], counts[:, index])
-            self.is_touched[index].zero_()
+        for table, rows in enumerate(touched):
+            self._merge_rows(table, rows, counts[:, table].tolist())
 
-    def _merge_rows(
-        self, adagrad: SparseAdagrad, weight: Tensor, squares: Tensor, rows: Tensor, counts: Tensor
-    ) -> None:
-        """Add up the workers' changes to the agreed `weight` and `squares`, as one Adagrad would.
+    def _merge_rows(self, table: int, rows: Tensor, counts: list[int]) -> None:
+        """Add up the workers' changes to a table since they last agreed, as one Adagrad would.
 
         A mean would shrink the step of a rare conversion, which only one worker has seen. So each
         change is turned back into a sum of gradients, and divided by the root of all the squares.
         """
-        dim, longest = adagrad.table.dim, max(1, int(counts.max()))
-        own_squares = adagrad.squares[rows]
-        gradients = (adagrad.weight[rows] - weight[rows]) * own_squares.sqrt().repeat_interleave(
-            dim, 1
-        )
+        adagrad, is_touched = self.adagrads[table], self.is_touched[table]
+        weight, squares = self.agreed[table]
+        dim, group = adagrad.table.dim, self.process_group
+        own_squares = adagrad.squares.index_select(0, rows)
+        changes = adagrad.weight.index_select(0, rows).sub_(weight.index_select(0, rows))
+        changes.unflatten(1, (-1, dim)).mul_(own_squares.sqrt()[:, :, None])
         # Each row's number travels in a first column, as the bits of a float.
-        columns = [rows.int().view(torch.float32)[:, None], gradients, own_squares - squares[rows]]
-        packed = weight.new_zeros(longest, sum(part.shape[1] for part in columns))
-        packed[: len(rows)] = torch.cat(columns, dim=1)
-        # The padding is row 0 with no change.
-        gathered = self.process_group.gather_tensor(packed)
-        rows, places = (
-            gathered[:, 0].contiguous().view(torch.int32).long().unique(return_inverse=True)
-        )
-        sums = weight.new_zeros(len(rows), gathered.shape[1] - 1)
-        # Unlike index_add_, this sums in a fixed order on CUDA.
-        sums.index_put_((places,), gathered[:, 1:], accumulate=True)
-        gradients, added = sums.split_with_sizes([weight.shape[1], squares.shape[1]], 1)
-        adagrad.squares[rows] = squares[rows] = merged = squares[rows] + added
-        step = gradients * merged.rsqrt().repeat_interleave(dim, 1)
-        adagrad.weight[rows] = weight[rows] = weight[rows] + step
+        numbers = rows.int().view(torch.float32)[:, None]
+        columns = [numbers, changes, own_squares - squares.index_select(0, rows)]
+        packed = weight.new_zeros(max(1, *counts), sum(part.shape[1] for part in columns))
+        torch.cat(columns, dim=1, out=packed[: len(rows)])
+        gathered = group.gather_tensor(packed).chunk(group.size)
+        parts = [part[:count] for part, count in zip(gathered, counts, strict=True)]
+        rows_of = [part[:, 0].contiguous().view(torch.int32).long() for part in parts]
+        # No row comes twice in a part, so `index_add_` is deterministic on CUDA too.
+        for rows, part in zip(rows_of, parts, strict=True):
+            squares.index_add_(0, rows, part[:, 1 + weight.shape[1] :].contiguous())
+        for rows, part in zip(rows_of, parts, strict=True):
+            gradients = part[:, 1 : 1 + weight.shape[1]].unflatten(1, (-1, dim))
+            steps = gradients * squares.index_select(0, rows).rsqrt()[:, :, None]
+            weight.index_add_(0, rows, steps.flatten(1))
+            is_touched.index_fill_(0, rows, True)
+        rows = is_touched.nonzero().flatten()
+        adagrad.weight.index_copy_(0, rows, weight.index_select(0, rows))
+        adagrad.squares.index_copy_(0, rows, squares.index_select(0, rows))
+        is_touched.zero_()
