@@ -162,9 +162,9 @@ class ESMM:
                 model, scored_dataset(model, Labeller(log, resolved, model.goals), scratch)
             )
         rows = [
-            {"output": output, "column": column, "importance": rise}
+            {"output": output, "column": column, "importance": importance}
             for output, by_column in importances.items()
-            for column, rise in by_column.items()
+            for column, importance in by_column.items()
         ]
         return _as_given(pa.Table.from_pylist(rows), log)
 

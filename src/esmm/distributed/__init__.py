@@ -3,7 +3,7 @@
 Every worker runs the same code and ends with the same results, but only the leader (rank 0) writes
 them. Most runs have a group of one process, which never imports PyTorch here.
 
-Rows are dealt to the workers in stripes. A worker may ask for the others' rows at any time, and
+Rows are sharded round-robin, in blocks. A worker may ask for the others' rows at any time, and
 they answer when they next reach `ask` or `gather`. That needs no thread and no socket of its own.
 """
 
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 Value = TypeVar("Value")
 Array = TypeVar("Array", bound="NDArray[Any]")
 
-STRIPE = 64  # so many neighbouring rows have one owner
+BLOCK_ROWS = 64  # so many neighbouring rows go to one worker
 
 _answerers: dict[int, Callable[..., Any]] = {}
 _keys = itertools.count()
@@ -47,7 +47,7 @@ class ProcessGroup(NamedTuple):
         return self.rank == 0
 
     def ranks_of(self, rows: "Rows") -> "Rows":
-        return rows // STRIPE % self.size
+        return rows // BLOCK_ROWS % self.size
 
     def owned(self, rows: "Rows") -> "Rows | slice":
         """Where in `rows` this worker's own are."""
@@ -58,12 +58,16 @@ class ProcessGroup(NamedTuple):
 
     def places_in_shard(self, rows: "Rows") -> "Rows":
         """Where their owner stores these rows."""
-        return rows // (STRIPE * self.size) * STRIPE + rows % STRIPE if self.size > 1 else rows
+        return (
+            rows // (BLOCK_ROWS * self.size) * BLOCK_ROWS + rows % BLOCK_ROWS
+            if self.size > 1
+            else rows
+        )
 
     def shard_length(self, rows: int) -> int:
         """How many of so many `rows` this worker owns."""
-        rounds, rest = divmod(rows, STRIPE * self.size)
-        return rounds * STRIPE + min(max(rest - STRIPE * self.rank, 0), STRIPE)
+        rounds, rest = divmod(rows, BLOCK_ROWS * self.size)
+        return rounds * BLOCK_ROWS + min(max(rest - BLOCK_ROWS * self.rank, 0), BLOCK_ROWS)
 
     @contextmanager
     def answering(self, answer: Callable[..., Any]) -> Iterator[int]:
@@ -94,7 +98,7 @@ class ProcessGroup(NamedTuple):
     def _exchange(self, values: list[Any]) -> list[Any]:
         """Send each worker its value, and return what each has sent.
 
-        On CPUs, this has a fraction of the latency of PyTorch's collectives for objects.
+        This is an all-to-all, which PyTorch has for tensors and not for objects.
         """
         import torch
 
@@ -170,8 +174,8 @@ class ProcessGroup(NamedTuple):
 
 SINGLE_PROCESS = ProcessGroup()
 _current = ContextVar("process_group", default=SINGLE_PROCESS)
-# The warnings of each run in progress. The threads that read columns would not see a context
-# variable, so this is a global.
+# The warnings of each run in progress. A new thread would not see a context variable, so this is
+# a global.
 _runs: list[tuple[ProcessGroup, list[str]]] = []
 
 

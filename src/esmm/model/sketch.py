@@ -63,12 +63,13 @@ class RowSketch(BaseModel):
         self, encoded: Encoded, labels: Labels, chosen: NDArray[np.bool_] | None = None
     ) -> Self:
         """The sketch once the `chosen` rows, by default all, have been learned too."""
-        entries = self.entries[:0]
+        learned = self.entries
+        entries = learned[:0]
         for own in own_chunks(encoded.codes):
             taken = own if chosen is None else own[chosen[own]]
             hashes = self._hashes_of(encoded, labels.time, taken)
-            entries = _counted(entries, hashes, labels.click[taken], _bound(self.entries))
-        entries = _merged([self.entries, *process_group_of(encoded.codes).gather(entries)])
+            entries = _counted(entries, hashes, labels.click[taken], _bound(learned))
+        entries = _merged([learned, *process_group_of(encoded.codes).gather(entries)])
         rows = self.rows + (encoded.rows if chosen is None else int(np.count_nonzero(chosen)))
         packed = base64.b64encode(entries.tobytes()).decode()
         return self.model_copy(update={"rows": rows, "packed": packed})

@@ -89,7 +89,8 @@ def _effects(
     """How each goal's most important columns move its odds, under a title for each."""
     explainer = Explainer(model)
     for index, goal in enumerate(model.goals):
-        columns = [name for name, loss in importances.get(f"p{goal.rate}", {}).items() if loss > 0]
+        of_goal = importances.get(f"p{goal.rate}", {})
+        columns = [name for name, importance in of_goal.items() if importance > 0]
         share = EFFECT_ROWS / max(dataset.funnel.eligible(index), 1)
         if columns and len(
             rows := sample_of(len(dataset), partial(dataset.eligible, index), share)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-_folders: list[Path] = []  # The threads that read columns would not see a context variable.
+_folders: list[Path] = []  # A new thread would not see a context variable.
 
 
 @contextmanager

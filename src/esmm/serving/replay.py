@@ -40,8 +40,8 @@ class Replay:
                     rows = self.reader.whole_rows(*parse(body))
                     names = set[str]().union(*rows)
                     if group and (names != group_names or rows_in_group >= ROWS_AT_ONCE):
-                        self._add(group)
-                        group, rows_in_group = [], 0
+                        full, group, rows_in_group = group, [], 0
+                        self._add(full)  # If this fails, `finally` must not add it again.
                     group.append(rows)
                     group_names, rows_in_group = names, rows_in_group + len(rows)
             finally:  # `last_batch` counts these, even if the journal could not be read further.

@@ -13,7 +13,8 @@ from esmm.distributed import ProcessGroup
 from esmm.nn.embeddings import Bags
 from esmm.nn.sparse_adagrad import SparseAdagrad
 
-MOST_LOCAL_STEPS, LEAST_AVERAGES = 16, 8  # the second is for each epoch and worker
+MOST_LOCAL_STEPS = 16
+LEAST_AVERAGES = 8  # An epoch has at least this many averages, times the number of workers.
 
 
 def local_steps(steps_per_epoch: int, workers: int) -> int:

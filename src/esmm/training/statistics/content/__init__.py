@@ -198,7 +198,7 @@ class _Goal:
 
 
 def _of_all_folds(problem: Problem) -> Problem:
-    """The same problem in every lane."""
+    """The problem of the table of all folds, in every SIMD lane."""
     information, targets = (
         array[:, ALL_FOLDS, None].repeat(LANES, axis=1) for array in problem[2:4]
     )

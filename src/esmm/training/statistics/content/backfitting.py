@@ -23,10 +23,11 @@ from esmm.training.statistics.content.ridge import (
 )
 from esmm.training.statistics.tasks import Task, quick_exp, slope_and_information
 
-ALL_FOLDS = FOLDS  # the lane of the table that is made from all folds
+ALL_FOLDS = FOLDS  # the index of the table that is made from all folds
 MANY_RECORDS, LEAST_SHARING = 200, 1.5  # the second is the records that an entry is in, on average
 MOST_SWEEPS, LONGEST_STEP, SETTLED = 8, 2, 0.1  # the last two are in logits
-# For each fold, the lanes that its rows inform.
+# The per-fold tables are padded to the SIMD width, `LANES`.
+# For each fold, these are the tables that its rows inform.
 _INFORMS = 1 - np.eye(FOLDS, LANES, dtype=np.float32)
 
 
@@ -35,7 +36,7 @@ class RandomEffects:
     """What each group adds beyond its content. The additive model fits that again afterwards."""
 
     variances: Floats  # [groups]
-    means: Floats  # [groups, lanes]
+    means: Floats  # [groups, tables]
 
     @classmethod
     def of(cls, groups: int, variance: float | Floats) -> "RandomEffects":
@@ -50,10 +51,10 @@ class Block:
     unit_of_row: Rows
     groups: Rows  # each unit's
     random: RandomEffects
-    effects: Floats  # [units, lanes], the term's part of the logits
+    effects: Floats  # [units, tables], the term's part of the logits
     prior_precisions: Floats  # [entries]
-    prior_means: Floats  # [entries, lanes]
-    weights: Floats  # [entries, lanes], less their prior means
+    prior_means: Floats  # [entries, tables]
+    weights: Floats  # [entries, tables], less their prior means
 
     @property
     def has_groups(self) -> bool:
@@ -64,20 +65,20 @@ class Fitted(NamedTuple):
     """A block's result, for the entries that its rows have."""
 
     entries: Rows
-    weights: Floats  # [entries, lanes]
+    weights: Floats  # [entries, tables]
     information: Floats  # [entries], which the rows have added to the prior's precision
 
 
 class Counts(NamedTuple):
     entries: Rows
-    sums: Floats  # [2, entries, lanes]: the positives and the trials of the rows with each entry
+    sums: Floats  # [2, entries, tables]: the positives and the trials of the rows with each entry
 
 
 class Backfit:
     """A goal's rows, and their logits under each fold's table."""
 
     def __init__(self, encoder: Encoder, task: Task, rows: Rows, offsets: Floats) -> None:
-        """`offsets`, [rows] or [rows, lanes], are the other terms' logits, without weights."""
+        """`offsets`, [rows] or [rows, tables], are the other terms' logits, without weights."""
         self.encoder, self.task, self.rows = encoder, task, rows
         self.logits = np.empty((len(rows), LANES), np.float32)
         self.logits[:] = offsets if offsets.ndim == 2 else offsets[:, None]
@@ -203,15 +204,15 @@ def _unit_sums(
     weight: NDArray[np.float64],
     maturity: NDArray[np.float64],
 ) -> tuple[Floats, Floats]:
-    """Each unit's gradient and information, [units, lanes], without the lane's own fold."""
+    """Each unit's gradient and information, [units, tables], without the table's own fold."""
     gradient, information = (
         np.zeros((units, LANES), np.float32),
         np.zeros((units, LANES), np.float32),
     )
     bounded = np.empty(LANES, np.float32)
     for row, unit in enumerate(unit_of_row):
-        for lane in range(LANES):
-            bounded[lane] = min(max(logits[row, lane], -15), 15)
+        for table in range(LANES):
+            bounded[table] = min(max(logits[row, table], -15), 15)
         rate = 1 / (1 + quick_exp(0 - load(LANES, bounded, 0)))
         weights = weight[row] * load(LANES, _INFORMS, folds[row], 0)
         slope, curvature = slope_and_information(rate, positive[row], weights, maturity[row])
